@@ -1,0 +1,1 @@
+"""Networking and scheduling that the SDK and the services share."""

@@ -1,0 +1,58 @@
+"""aiohttp's client with its surprises turned off, and reads that have a bound."""
+
+import math
+import time
+from email.utils import parsedate_to_datetime
+
+import aiohttp
+
+# Below the 5 seconds after which many servers close an idle connection.
+KEEPALIVE_SEC = 4
+
+
+class TooLarge(Exception):
+    """A body went past its bound."""
+
+
+def open_session() -> aiohttp.ClientSession:
+    """A session with no shared connection limit, no cookies, no timeout and no hidden repeats."""
+    session = aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SEC),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(),
+    )
+    # aiohttp sends GET, PUT and DELETE again after a disconnect, and has no public switch for it.
+    session._retry_connection = False
+    return session
+
+
+async def read_bounded(stream: aiohttp.StreamReader, max_bytes: int) -> bytes:
+    """Read a whole body. The bound counts bytes after decompression."""
+    body = bytearray()
+    while not stream.at_eof():
+        body += await stream.readany()
+        if len(body) > max_bytes:
+            raise TooLarge
+    return bytes(body)
+
+
+def retry_after_sec(header: str | None) -> float | None:
+    """Read `Retry-After` as seconds or as a date. None if it is absent or neither."""
+    if not header:
+        return None
+    try:
+        seconds = float(header)
+    except ValueError:
+        try:
+            seconds = parsedate_to_datetime(header).timestamp() - time.time()
+        except (ValueError, OverflowError):
+            return None
+    return max(seconds, 0) if math.isfinite(seconds) else None
+
+
+def describe(error: BaseException) -> str:
+    """A network error in a few words. Timeouts have none of their own."""
+    if isinstance(error, aiohttp.ClientConnectorError):
+        cause = error.os_error
+        return "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause)
+    return str(error) or ("timed out" if isinstance(error, TimeoutError) else type(error).__name__)

@@ -1,0 +1,56 @@
+"""One end of a link. Frames sent in one turn of the loop leave as one WebSocket message."""
+
+import asyncio
+import contextlib
+from collections import deque
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import aiohttp
+
+from agent_reach.net.bell import Bell
+from agent_reach.protocol import frames
+
+if TYPE_CHECKING:
+    from aiohttp import web
+
+
+class LinkEnd:
+    def __init__(self) -> None:
+        self._outgoing: deque[bytes] = deque()
+        self._bell = Bell()
+
+    def send(self, kind: frames.Kind, hop_token: str, body: bytes = b"") -> None:
+        self._outgoing.append(frames.pack(kind, hop_token, body))
+        self._bell.ring()
+
+    async def flushed(self) -> None:
+        while self._outgoing:  # noqa: ASYNC110 (only when stopping)
+            await asyncio.sleep(0.005)
+
+    async def run(
+        self,
+        socket: "aiohttp.ClientWebSocketResponse | web.WebSocketResponse",
+        receive: Callable[[int, str, bytes], None],
+    ) -> None:
+        """Carry frames both ways until the socket closes or the other end talks nonsense."""
+        writer = asyncio.create_task(self._write(socket))
+        try:
+            with contextlib.suppress(ValueError):
+                while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
+                    for frame in frames.unpack(message.data):
+                        receive(*frame)
+        finally:
+            writer.cancel()
+
+    async def _write(
+        self, socket: "aiohttp.ClientWebSocketResponse | web.WebSocketResponse"
+    ) -> None:
+        with contextlib.suppress(ConnectionError):  # the reader sees it too
+            while True:
+                await self._bell.wait()
+                while self._outgoing:
+                    batch = bytearray()
+                    while self._outgoing and len(batch) < frames.BATCH_BYTES:
+                        batch += self._outgoing.popleft()
+                    await socket.send_bytes(bytes(batch))

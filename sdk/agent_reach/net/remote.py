@@ -1,0 +1,200 @@
+"""A registry or a router as its clients see it: some URLs, a token, and errors of our own."""
+
+import asyncio
+import contextlib
+import os
+import random
+import time
+from collections.abc import AsyncIterator, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote, urlencode
+
+import aiohttp
+from yarl import URL
+
+from agent_reach.net import http
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import (
+    AgentReachError,
+    InvalidRequest,
+    Problem,
+    Unavailable,
+    from_problem,
+)
+from agent_reach.protocol.names import Page
+
+T = TypeVar("T")
+
+Urls = str | Sequence[str]
+
+_LOCAL_PORTS = {"registry": 8700, "router": 8701}
+_CONNECT_SEC = 5
+# A service that has never answered is more likely misnamed than restarting.
+_FIRST_CONTACT_SEC = 5
+_MAX_PROBLEM_BYTES = 1024 * 1024
+
+
+def path(*segments: str, **query: Any) -> str:
+    """An encoded path under `/v1`, with a query of the arguments that are not None."""
+    pairs = urlencode({key: value for key, value in query.items() if value is not None}, doseq=True)
+    encoded = "/".join(quote(segment, safe="") for segment in segments)
+    return f"/v1/{encoded}?{pairs}" if pairs else f"/v1/{encoded}"
+
+
+@dataclass
+class _Pool:
+    session: aiohttp.ClientSession
+    keeper: asyncio.Task[None] | None = None
+    users: int = 0
+    used: bool = True
+
+
+class Remote:
+    def __init__(
+        self, service: Literal["registry", "router"], urls: Urls | None, token: str | None
+    ) -> None:
+        local = f"http://127.0.0.1:{_LOCAL_PORTS[service]}"
+        urls = urls or os.environ.get(f"AGENT_REACH_{service.upper()}") or local
+        self._service = service
+        self._urls = [
+            self._base(url) for url in (urls.split(",") if isinstance(urls, str) else urls)
+        ]
+        self._headers = {"Content-Type": codec.JSON}
+        if token := (os.environ.get("AGENT_REACH_TOKEN") if token is None else token):
+            self._headers["Authorization"] = f"Bearer {token.strip()}"
+        self._has_answered = False
+        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
+
+    @property
+    def url(self) -> str:
+        """The URL in use. A failure moves it to the end of the list."""
+        return self._urls[0]
+
+    async def call(
+        self,
+        method: str,
+        target: str,
+        body: Any = None,
+        *,
+        timeout_sec: float = 10,
+        retry_sec: float = 0,
+        accept: str = codec.JSON,
+    ) -> bytes:
+        """Send a request that is safe to repeat, again and again while the service is away."""
+        pauses = self.pauses(retry_sec)
+        while True:
+            try:
+                async with self.open(method, target, body, timeout_sec, accept) as response:
+                    return await response.read()
+            except Unavailable as error:
+                if error.status == 429 or (pause := next(pauses, None)) is None:
+                    raise
+                await asyncio.sleep(pause)
+
+    async def walk(
+        self, kind: type[T], *segments: str, retry_sec: float, **query: Any
+    ) -> AsyncIterator[T]:
+        """The items of a list, page after page."""
+        cursor = None
+        while True:
+            body = await self.call(
+                "GET", path(*segments, cursor=cursor, **query), retry_sec=retry_sec
+            )
+            page = codec.from_json(body, Page[kind])  # type: ignore[valid-type]  # built at run time
+            for item in page.items:
+                yield item
+            if (cursor := page.next) is None:
+                return
+
+    def pauses(self, retry_sec: float) -> Iterator[float]:
+        """The pauses between tries: each URL once at once, then backing off for `retry_sec`."""
+        began = time.monotonic()
+        yield from [0.0] * (len(self._urls) - 1)
+        patience = retry_sec if self._has_answered else min(retry_sec, _FIRST_CONTACT_SEC)
+        pause = 0.05
+        while time.monotonic() - began < patience:
+            yield pause * random.uniform(0.5, 1)
+            pause = min(pause * 2, 1.0)
+
+    @contextlib.asynccontextmanager
+    async def open(
+        self, method: str, target: str, body: Any, silence_sec: float, accept: str
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        """One request. Raises the service's own error, or Unavailable if the network fails."""
+        base, pool = self.url, self._pool()
+        data = None if body is None else encode(body)
+        pool.users += 1
+        try:
+            async with pool.session.request(
+                method,
+                URL(base + target, encoded=True),
+                data=data,
+                headers={**self._headers, "Accept": accept},
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SEC, sock_read=silence_sec),
+                allow_redirects=False,
+            ) as response:
+                self._has_answered = True
+                if response.status >= 300:
+                    raise await self._error_of(response)
+                yield response
+        except Unavailable:
+            self._move_on(base)
+            raise
+        except (aiohttp.ClientError, TimeoutError) as error:
+            self._move_on(base)
+            detail = f"cannot reach the {self._service} at {base}: {http.describe(error)}"
+            raise Unavailable("unreachable", detail) from None
+        finally:
+            pool.users -= 1
+            pool.used = True
+
+    async def close(self) -> None:
+        if (pool := self._pools.pop(asyncio.get_running_loop(), None)) and pool.keeper:
+            pool.keeper.cancel()
+            await pool.session.close()
+
+    def _pool(self) -> _Pool:
+        loop = asyncio.get_running_loop()
+        if (pool := self._pools.get(loop)) is None:
+            pool = self._pools[loop] = _Pool(http.open_session())
+            pool.keeper = loop.create_task(self._close_when_idle(loop, pool))
+        return pool
+
+    async def _close_when_idle(self, loop: asyncio.AbstractEventLoop, pool: _Pool) -> None:
+        """So that a client need not be closed: `asyncio.run` cancels this as it ends."""
+        try:
+            while pool.users or pool.used:
+                pool.used = False
+                await asyncio.sleep(http.KEEPALIVE_SEC * 2)
+        finally:
+            if self._pools.get(loop) is pool:
+                del self._pools[loop]
+                await pool.session.close()
+
+    def _move_on(self, failed: str) -> None:
+        if self.url == failed:
+            self._urls = [*self._urls[1:], failed]
+
+    async def _error_of(self, response: aiohttp.ClientResponse) -> AgentReachError:
+        try:
+            body = await http.read_bounded(response.content, _MAX_PROBLEM_BYTES)
+            problem = codec.from_json(body, Problem)
+        except (ValueError, http.TooLarge):
+            detail = f"{self.url} answered HTTP {response.status}; is it the {self._service}?"
+            problem = Problem("", response.status, "unexpected_reply", detail)
+        return from_problem(problem, http.retry_after_sec(response.headers.get("Retry-After")))
+
+    def _base(self, text: str) -> str:
+        url = URL(text.strip())
+        if url.scheme not in ("http", "https") or not url.host:
+            detail = f"the {self._service}'s URL must start with http:// or https://, not {text!r}"
+            raise InvalidRequest("invalid_url", detail)
+        return str(url).rstrip("/")
+
+
+def encode(body: Any) -> bytes:
+    try:
+        return codec.to_json(body)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest("not_json", str(error)) from None

@@ -1,0 +1,47 @@
+"""The frames of a link: `[kind, hop_token, body]` in msgpack, many to one WebSocket message.
+
+A body is JSON bytes, because msgpack cannot hold every number that JSON can.
+"""
+
+from collections.abc import Iterator
+from enum import IntEnum
+
+import msgpack
+
+SUBPROTOCOL = "agent-reach.link.1"
+# A message is closed once it holds this much, so none is longer than this and one frame.
+BATCH_BYTES = 256 * 1024
+
+
+class Kind(IntEnum):
+    # From the router.
+    RUN = 1  # HopRequest. Start it, or join it if it is known.
+    FETCH = 2  # Join it if it is known; never start it.
+    RELEASE = 3  # The attempt is over: stop it if it runs, and forget its answer.
+    # From the agent.
+    ANSWER = 4  # Answer
+    NOTE = 5  # Note
+    BUSY = 6  # Not started.
+    HANDED_BACK = 7  # Started, and given up because the agent is stopping.
+    UNKNOWN = 8  # Not started now, and no answer is kept.
+
+
+def pack(kind: Kind, hop_token: str, body: bytes) -> bytes:
+    frame: bytes = msgpack.packb((kind, hop_token, body))
+    return frame
+
+
+def unpack(message: bytes) -> Iterator[tuple[int, str, bytes]]:
+    """Raises ValueError at the first thing that is not a whole frame."""
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=len(message) or 1)
+    unpacker.feed(message)
+    read = 0
+    for frame in unpacker:
+        match frame:
+            case (int(), str(), bytes()):
+                read = unpacker.tell()
+                yield frame
+            case _:
+                raise ValueError("a link message holds something other than frames")
+    if read != len(message):
+        raise ValueError("a link message ends in mid-frame")

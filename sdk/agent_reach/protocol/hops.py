@@ -1,0 +1,118 @@
+"""What a router and an agent tell each other about one hop."""
+
+import os
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from typing import Any, Literal, TypeVar
+
+from msgspec import UNSET, Struct
+
+from agent_reach.protocol.names import Name, Tags
+from agent_reach.protocol.tasks import Error, Task
+
+T = TypeVar("T")
+
+# From the router, so that an agent can fail an oversized answer itself, and keep its link.
+MAX_BODY_HEADER = "Agent-Reach-Max-Body-Bytes"
+# On an agent's 503, to say that it is stopping and had started the hop.
+HANDED_BACK_HEADER = "Agent-Reach-Handed-Back"
+
+
+class Rejection(Struct, frozen=True):
+    agent_id: str
+    skill_id: str
+    reason: str
+
+
+class HopRequest(Struct, kw_only=True):
+    task_id: str
+    hop: int
+    attempt: int
+    instance_id: str
+    hop_token: str
+    skill_id: str
+    payload: Any
+    intent: str | None = None
+    context: dict[str, Any] = {}
+    task_payload: Any = None
+    previous: list[Any] = []
+    rejections: list[Rejection] = []
+    timeout_sec: float | None = None
+    traceparent: str | None = None
+
+
+class Next(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
+    """Who should take a hop, and with what."""
+
+    tags: Tags = []
+    skill_id: Name | None = None
+    intent: str | None = None
+    fallback_tags: Tags = []
+    payload: Any = UNSET
+
+    @property
+    def names_someone(self) -> bool:
+        return bool(self.tags or self.skill_id or self.intent)
+
+
+class Done(Struct, tag_field="status", tag="done"):
+    output: Any = None
+
+
+class HandedOff(Struct, tag_field="status", tag="handoff", omit_defaults=True):
+    next: Next
+    output: Any = UNSET
+    context: dict[str, Any] = {}
+
+
+class Rejected(Struct, tag_field="status", tag="rejected"):
+    reason: str = ""
+    next: Next | None = None
+
+
+class Failed(Struct, tag_field="status", tag="failed"):
+    error: Error
+    retryable: bool = False
+    traceback: str | None = None
+
+
+Answer = Done | HandedOff | Rejected | Failed
+
+NoteType = Literal["progress", "text", "log"]
+
+
+class Note(Struct):
+    """Something that a running attempt adds to the timeline."""
+
+    type: NoteType
+    data: Any = None
+
+
+def join_text(notes: Iterable[tuple[T, Note]]) -> Iterator[tuple[T, Note]]:
+    """Make one note of each run of text. It keeps the stamp that came with the run's first."""
+    for is_text, run in groupby(
+        notes, lambda each: each[1].type == "text" and type(each[1].data) is str
+    ):
+        if is_text:
+            pieces = list(run)
+            yield pieces[0][0], Note("text", "".join(note.data for _, note in pieces))
+        else:
+            yield from run
+
+
+class PostedNote(Struct):
+    """A note sent over HTTP. `ping` adds nothing: it only asks if the attempt is still wanted."""
+
+    hop_token: str
+    type: NoteType | Literal["ping"]
+    data: Any = None
+
+
+class Delegation(Struct, forbid_unknown_fields=True):
+    hop_token: str
+    task: Task
+
+
+def new_hop_token(task_id: str) -> str:
+    """Proof of one attempt. It names its task, so any router can check it against the journal."""
+    return f"{os.urandom(16).hex()}.{task_id}"

@@ -1,0 +1,72 @@
+"""What an agent tells the registry."""
+
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from agent_reach.protocol.names import Id, Name, Seconds, Tags, fold_tag
+
+JsonSchema = dict[str, Any] | bool
+# A manifest arrives with whole schemas. The registry and the routers keep their digests instead.
+S = TypeVar("S")
+
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+
+
+class Skill(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
+    skill_id: Name
+    input_schema: S
+    output_schema: S
+    description: str = ""
+    tags: Tags = []
+    examples: list[str] = []
+    avg_duration_sec: Annotated[float, Meta(ge=0, le=1e7)] | None = None
+    timeout_sec: Seconds | None = None
+    cost: Annotated[float, Meta(ge=0)] | None = None
+    at_most_once: bool = False
+    approval_required: bool = False
+
+
+class Runtime(Struct, frozen=True, forbid_unknown_fields=True):
+    endpoint: Annotated[str, Meta(max_length=2048)]
+    transport: Literal["http", "link"] = "http"
+    instance_id: Id | None = None
+    heartbeat_interval_sec: Seconds | None = None
+    max_concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 256
+    zone: Name | None = None
+    auth_token: Annotated[str, Meta(pattern=r"^[!-~]+$(?!\n)", max_length=4096)] | None = None
+
+
+class Manifest(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
+    agent_id: Name
+    runtime: Runtime
+    skills: list[Skill[S]] = []
+    display_name: Annotated[str, Meta(max_length=256)] | None = None
+    tags: Tags = []
+
+    def tags_of(self, skill: Skill[S]) -> frozenset[str]:
+        return frozenset(map(fold_tag, (*self.tags, *skill.tags, skill.skill_id)))
+
+
+class Registration(Struct):
+    agent_id: str
+    instance_id: str
+    ttl_sec: float
+
+
+class Heartbeat(Struct):
+    agent_id: str
+    timestamp: float  # the sender's clock, which is shown and never trusted
+    load_level: Annotated[float, Meta(ge=0, le=1)]
+
+
+class Report(Struct):
+    """An instance's own account of its work since the last report. It is shown, not scored."""
+
+    running_hops: Count = 0
+    avg_duration_ms: Annotated[dict[Name, float], Meta(max_length=1000)] = {}  # by skill_id
+    recent_outcomes: Annotated[dict[Name, Count], Meta(max_length=16)] = {}  # by status
+
+
+def default_heartbeat_sec(ttl_sec: float) -> float:
+    return min(5.0, ttl_sec / 3)

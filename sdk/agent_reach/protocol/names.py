@@ -1,0 +1,41 @@
+"""Ids, tags and the other small values that every message shares."""
+
+import os
+import time
+import unicodedata
+from datetime import UTC, datetime
+from typing import Annotated, Generic, TypeVar
+
+from msgspec import Meta, Struct
+
+T = TypeVar("T")
+
+YEAR_SEC = 365 * 86400
+
+# `$` alone would let a closing newline through.
+Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._:-]+$(?!\n)", max_length=128)]
+Name = Annotated[
+    str, Meta(pattern=r"^(?![\s.])[^/\x00-\x1f\x7f]*[^/\x00-\x20\x7f]$(?!\n)", max_length=128)
+]
+Tag = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*$", max_length=128)]
+Tags = Annotated[list[Tag], Meta(max_length=64)]
+Seconds = Annotated[float, Meta(gt=0, le=YEAR_SEC)]
+
+
+class Page(Struct, Generic[T]):
+    items: list[T]
+    next: str | None = None
+
+
+def new_id() -> str:
+    """An id that sorts by time, so the journal's indexes grow at one end and stay cheap."""
+    return f"{time.time_ns() // 1000:014x}{os.urandom(7).hex()}"
+
+
+def fold_tag(tag: str) -> str:
+    """The form in which tags are compared: no case, no outer spaces, one spelling per letter."""
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", tag).casefold()).strip()
+
+
+def moment(unix_sec: float) -> datetime:
+    return datetime.fromtimestamp(unix_sec, UTC)

@@ -1,0 +1,47 @@
+"""What the registry and the routers tell each other."""
+
+from typing import Annotated, NamedTuple
+
+from msgspec import Meta, Struct
+
+from agent_reach.protocol.manifest import Count, Manifest
+
+
+class Instance(Struct, frozen=True):
+    instance_id: str
+    manifest: Manifest[str]
+    region: str
+    drained: bool = False
+
+
+class Score(NamedTuple):
+    health: float = 1.0
+    success_rate: float = 1.0
+
+
+class Delta(Struct):
+    """The changes up to `version`. With `full`, they start from nothing: a snapshot."""
+
+    epoch: str  # new at each start of a registry; versions compare only within one
+    version: int
+    full: bool
+    ttl_sec: float
+    instances: list[Instance] = []
+    # By digest, for each schema that `instances` names. JSON text, so that numbers stay exact.
+    schemas: dict[str, str] = {}
+    scores: dict[str, Score] = {}
+    removed: list[str] = []
+
+
+class Outcomes(Struct):
+    """How one instance's attempts went, as one router saw them since its last batch."""
+
+    succeeded: Count = 0
+    failed: Count = 0
+    # Over the successes, the sum of how far each fell short of its declared speed, from 0 to 1.
+    slowness: Annotated[float, Meta(ge=0)] = 0.0
+
+
+def digests_of(instance: Instance) -> list[str]:
+    skills = instance.manifest.skills
+    return [digest for skill in skills for digest in (skill.input_schema, skill.output_schema)]

@@ -1,0 +1,155 @@
+"""Tasks as callers and operators see them."""
+
+from datetime import datetime
+from typing import Annotated, Any, Literal
+
+from msgspec import UNSET, Meta, Struct, field
+
+from agent_reach.protocol.names import Id, Name, Seconds, Tags
+
+State = Literal[
+    "queued",
+    "running",
+    "awaiting_approval",
+    "needs_human",
+    "paused",
+    "succeeded",
+    "cancelled",
+    "denied",
+    "unrouted",
+    "failed",
+    "timed_out",
+]
+HELD: frozenset[State] = frozenset({"awaiting_approval", "needs_human", "paused"})
+FINAL: frozenset[State] = frozenset(
+    {"succeeded", "cancelled", "denied", "unrouted", "failed", "timed_out"}
+)
+
+AttemptStatus = Literal[
+    "running", "done", "handoff", "rejected", "failed", "timed_out", "cancelled", "handed_back"
+]
+MatchedBy = Literal["tags", "skill_id", "fallback_tags"]
+
+
+class Task(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
+    """A piece of work, and who may do it: a skill with all of `tags`, or the one `skill_id`."""
+
+    # The same id with the same content joins the same task. Left out, each submission gets its own.
+    task_id: Id | None = None
+    tags: Tags = []
+    skill_id: Name | None = None
+    intent: str | None = None
+    fallback_tags: Tags = []
+    on_unrouted: Literal["return", "needs_human"] = "return"
+    payload: Any = field(default_factory=dict)
+    context: dict[str, Any] = {}
+    timeout_sec: Seconds | None = None
+    priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
+    zone: Name | None = None
+
+
+class Error(Struct, frozen=True):
+    code: str
+    detail: str = ""
+
+
+class Reason(Struct, frozen=True):
+    """Why a candidate fell out of a placement, or why there was none."""
+
+    code: str
+    detail: str
+    agent_id: str | None = None
+    skill_id: str | None = None
+    pointer: str | None = None  # the payload's field, for `schema_mismatch`
+
+
+class Hold(Struct, frozen=True):
+    hold_id: str
+    reason: str
+    expires_at: datetime
+    pending: dict[str, Any]  # what would be sent
+
+
+class Attempt(Struct):
+    hop: int
+    attempt: int
+    agent_id: str
+    instance_id: str
+    skill_id: str
+    matched_by: MatchedBy
+    started_at: datetime
+    status: AttemptStatus = "running"
+    output: Any = None
+    error: Error | None = None
+    duration_ms: float | None = None
+
+
+class TaskRecord(Struct, kw_only=True):
+    """Where a task stands. If it ended early, `output` is that of its last finished hop."""
+
+    task_id: str
+    state: State
+    output: Any = None
+    context: dict[str, Any]
+    error: Error | None = None
+    hold: Hold | None = None
+    reasons: list[Reason] = []
+    request: Task
+    identity_id: str
+    parent_task_id: str | None = None
+    retry_of: str | None = None
+    created_at: datetime
+    finished_at: datetime | None = None
+    attempts: list[Attempt] = []
+
+
+class Event(Struct, frozen=True):
+    """One line of a task's timeline. `seq` counts from 1, without gaps."""
+
+    seq: int
+    at: datetime
+    type: str
+    hop: int | None
+    attempt: int | None
+    data: Any
+
+
+class Decision(Struct, frozen=True):
+    """Where a task would go now."""
+
+    state: Literal["routed", "unrouted"]
+    agent_id: str | None = None
+    skill_id: str | None = None
+    instance_id: str | None = None
+    matched_by: MatchedBy | None = None
+    score: float | None = None
+    reasons: list[Reason] = []
+
+
+class Candidate(Struct, frozen=True):
+    """One skill on one instance."""
+
+    agent_id: str
+    instance_id: str
+    skill: dict[str, Any]
+    health_score: float
+    history_success_rate: float
+
+
+class Verdict(Struct, forbid_unknown_fields=True):
+    """An operator's yes or no. It names the hold, so it cannot land on a later one."""
+
+    hold_id: str
+    note: Annotated[str, Meta(max_length=4096)] = ""
+
+
+class Resolution(Verdict):
+    """An operator's answer to `needs_human`: one of `output`, `tags` and `error`."""
+
+    output: Any = UNSET
+    tags: Tags | None = None
+    error: Error | str | None = None
+
+
+class Retry(Struct, forbid_unknown_fields=True):
+    task_id: Id | None = None  # of the new task; sent again, it joins that task
