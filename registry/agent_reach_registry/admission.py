@@ -1,0 +1,115 @@
+"""What a manifest must satisfy beyond its shape."""
+
+import ipaddress
+from collections.abc import Container
+
+import jsonschema
+import jsonschema_rs
+from msgspec.structs import replace
+from yarl import URL
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AccessDenied, invalid_field
+from agent_reach.protocol.manifest import JsonSchema, Manifest
+from agent_reach.server.access import check_acts_as
+from agent_reach.server.schemas import Schema, field_error, shorten
+from agent_reach.server.settings import Identity, Settings, allows
+
+
+def check_permission(manifest: Manifest[JsonSchema], identity: Identity) -> None:
+    check_acts_as(identity, manifest.agent_id)
+    for skill in manifest.skills:
+        if not allows(identity.may_offer, skill.skill_id):
+            detail = f"{identity.id} may not offer the skill {skill.skill_id} (see may_offer)"
+            raise AccessDenied("may_not_offer", detail)
+    zone = manifest.runtime.zone
+    if zone is not None and not allows(identity.zones, zone):
+        raise AccessDenied("may_not_claim_zone", f"{identity.id} may not claim the zone {zone}")
+
+
+def check_values(manifest: Manifest[JsonSchema], settings: Settings) -> None:
+    max_skills, ttl_sec = settings.limits.max_skills, settings.registry.ttl_sec
+    if len(manifest.skills) > max_skills:
+        detail = f"there are more skills than limits.max_skills ({max_skills})"
+        raise invalid_field("/skills", detail, "too_many_skills")
+    first: dict[str, int] = {}
+    for index, skill in enumerate(manifest.skills):
+        if first.setdefault(skill.skill_id, index) != index:
+            raise invalid_field(f"/skills/{index}/skill_id", f"{skill.skill_id} is given twice")
+    if (manifest.runtime.heartbeat_interval_sec or 0) > ttl_sec / 3:
+        detail = f"must be at most a third of the registry's ttl_sec ({ttl_sec:g})"
+        raise invalid_field("/runtime/heartbeat_interval_sec", detail, "heartbeat_too_slow")
+    if fault := _endpoint_fault(manifest.runtime.endpoint):
+        raise invalid_field("/runtime/endpoint", fault)
+
+
+def _endpoint_fault(endpoint: str) -> str | None:
+    try:
+        url = URL(endpoint)
+        host = url.host
+    except ValueError as error:
+        return f"is not a URL: {error}"
+    if url.scheme not in ("http", "https") or not host:
+        return "must be a URL that starts with http:// or https://"
+    if url.user or url.password:
+        return "is shown in listings, so it may not hold credentials; use auth_token"
+    try:
+        unspecified = ipaddress.ip_address(host).is_unspecified
+    except ValueError:
+        return None
+    return f"{host} is an address to bind; give one that routers can reach" if unspecified else None
+
+
+def split_schemas(
+    manifest: Manifest[JsonSchema], known: Container[str]
+) -> tuple[Manifest[str], dict[str, str]]:
+    """Swap the schemas for their digests, checking each that is not yet `known`."""
+    texts: dict[str, str] = {}
+
+    def swap(schema: JsonSchema, pointer: str) -> str:
+        digest = codec.digest(schema)
+        if digest not in texts:
+            if digest not in known:
+                _check_schema(schema, pointer)
+            texts[digest] = codec.to_json(schema).decode()
+        return digest
+
+    skills = [
+        replace(
+            skill,
+            input_schema=swap(skill.input_schema, f"/skills/{index}/input_schema"),
+            output_schema=swap(skill.output_schema, f"/skills/{index}/output_schema"),
+        )
+        for index, skill in enumerate(manifest.skills)
+    ]
+    return replace(manifest, skills=skills), texts  # type: ignore[arg-type]  # S has changed
+
+
+_REFERENCES: dict[type, type[jsonschema.protocols.Validator]] = {
+    jsonschema_rs.Draft4Validator: jsonschema.Draft4Validator,
+    jsonschema_rs.Draft6Validator: jsonschema.Draft6Validator,
+    jsonschema_rs.Draft7Validator: jsonschema.Draft7Validator,
+    jsonschema_rs.Draft201909Validator: jsonschema.Draft201909Validator,
+    jsonschema_rs.Draft202012Validator: jsonschema.Draft202012Validator,
+}
+
+
+def _check_schema(schema: JsonSchema, pointer: str) -> None:
+    """The reference implementation must find it valid, and the routers' must compile it."""
+    try:
+        reference = _REFERENCES[jsonschema_rs.validator_cls_for(schema)]
+        # With no format checker, because it would read patterns as Python's and not ECMAScript's.
+        faults = reference(reference.META_SCHEMA).iter_errors(schema)
+        if fault := jsonschema.exceptions.best_match(faults):
+            where, detail = codec.pointer(fault.absolute_path), shorten(fault.message)
+        else:
+            Schema(schema)
+            return
+    except jsonschema_rs.ValidationError as error:
+        spot = field_error(error)
+        where, detail = spot.pointer, spot.detail
+    except RecursionError:
+        where, detail = "", "the schema is nested too deeply"
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        where, detail = "", shorten(str(error))
+    raise invalid_field(pointer + where, detail, "invalid_schema")

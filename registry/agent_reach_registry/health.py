@@ -1,0 +1,68 @@
+"""The health score: a weighted sum of four parts, each from 0 to 1.
+
+Each part has one source, so no two mechanisms overwrite each other: routers report success and
+speed, the agent reports load, and the registry's clock gives freshness.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from agent_reach.protocol.snapshot import Outcomes, Score
+from agent_reach.server.settings import HealthWeights
+
+_HALF_LIFE_SEC = 30
+# Every instance is credited with this many good attempts. So a new one starts healthy, and one
+# that gets no traffic drifts back to healthy as its real attempts fade.
+_BENEFIT_OF_DOUBT = 3
+# However busy an instance was, its past weighs no more than this many attempts.
+_MAX_WEIGHT = 100
+_WORTH_TELLING = 0.02
+
+
+@dataclass(slots=True)
+class TrackRecord:
+    succeeded: float = 0.0
+    failed: float = 0.0
+    slowness: float = 0.0  # at most `succeeded`
+    as_of: float = 0.0
+
+    def add(self, outcomes: Outcomes, now: float) -> None:
+        kept = self._fade(now)
+        succeeded = self.succeeded * kept + outcomes.succeeded
+        failed = self.failed * kept + outcomes.failed
+        slowness = self.slowness * kept + min(outcomes.slowness, outcomes.succeeded)
+        scale = _MAX_WEIGHT / max(succeeded + failed, _MAX_WEIGHT)
+        self.succeeded, self.failed = succeeded * scale, failed * scale
+        self.slowness, self.as_of = slowness * scale, now
+
+    def success_and_speed(self, now: float) -> tuple[float, float]:
+        kept = self._fade(now)
+        good = self.succeeded * kept + _BENEFIT_OF_DOUBT
+        return good / (good + self.failed * kept), 1 - self.slowness * kept / good
+
+    def _fade(self, now: float) -> float:
+        return float(0.5 ** ((now - self.as_of) / _HALF_LIFE_SEC))
+
+
+class Health(NamedTuple):
+    success: float
+    load: float  # spare capacity
+    speed: float
+    freshness: float
+
+    def score(self, weights: HealthWeights) -> Score:
+        total = (
+            weights.success * self.success
+            + weights.load * self.load
+            + weights.speed * self.speed
+            + weights.freshness * self.freshness
+        )
+        return Score(round(total, 3), round(self.success, 3))
+
+
+def worth_telling(told: Score, score: Score) -> bool:
+    """Routers hear of a score when it has moved enough to matter, or is perfect again."""
+    if score == told:
+        return False
+    moved = max(abs(score.health - told.health), abs(score.success_rate - told.success_rate))
+    return moved >= _WORTH_TELLING or score == Score()

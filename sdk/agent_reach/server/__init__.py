@@ -1,0 +1,1 @@
+"""Hosting for both services: settings, identities, replies, logs and the launcher."""

@@ -1,0 +1,30 @@
+"""The command behind both `agent-reach serve` and `python -m agent_reach.server`."""
+
+import asyncio
+from pathlib import Path
+
+import click
+
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.server import launcher, settings_file
+from agent_reach.server.settings import Settings
+
+_DEFAULT_FILE = Path("server.yaml")
+
+
+@click.command()
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path),
+    help="The settings file.  [default: server.yaml, if there is one]",
+)
+@click.option("--only", type=click.Choice(["registry", "router"]), help="Run one service alone.")
+def serve(config: Path | None, only: launcher.Only) -> None:
+    """Run the registry and the router until SIGTERM or Ctrl-C."""
+    if config is None and _DEFAULT_FILE.exists():
+        config = _DEFAULT_FILE
+    try:
+        settings = settings_file.load(config) if config else Settings()
+        asyncio.run(launcher.run_until_signalled(settings, only))
+    except AgentReachError as error:
+        raise click.ClickException(error.detail) from None

@@ -1,0 +1,79 @@
+"""One request and its reply, as a handler sees them."""
+
+import random
+import re
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from agent_reach.net.http import TooLarge, describe, read_bounded
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.server.settings import Identity, Settings
+
+T = TypeVar("T")
+
+Wait = Annotated[float, msgspec.Meta(ge=0, le=86400)]
+Limit = Annotated[int, msgspec.Meta(ge=1, le=1000)]
+
+_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+
+
+class Query(msgspec.Struct, forbid_unknown_fields=True):
+    """A route's query parameters. A misspelt filter is refused, not ignored."""
+
+
+class Exchange:
+    __slots__ = ("identity", "request", "settings")
+
+    def __init__(self, request: web.Request, identity: Identity, settings: Settings) -> None:
+        self.request = request
+        self.identity = identity
+        self.settings = settings
+
+    def path(self, name: str) -> str:
+        return self.request.match_info[name]
+
+    def traceparent(self) -> str:
+        """The W3C trace that the request belongs to, or a new one."""
+        given = self.request.headers.get("traceparent")
+        if given and _TRACEPARENT.fullmatch(given):
+            return given
+        return f"00-{random.getrandbits(128):032x}-{random.getrandbits(64):016x}-00"
+
+    def query(self, kind: type[T]) -> T:
+        """Parameters named `tag` may repeat, and come as a list."""
+        if not self.request.rel_url.raw_query_string:
+            return kind()
+        given = self.request.query
+        values = {key: given.getall(key) if key == "tag" else given[key] for key in given}
+        try:
+            return msgspec.convert(values, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise codec.refusal(error) from None
+
+    async def body(self, kind: type[T]) -> T:
+        """An empty body counts as `{}`."""
+        request, limits = self.request, self.settings.limits
+        try:
+            if (request.content_length or 0) > limits.max_body_bytes:
+                raise TooLarge
+            data = await read_bounded(request.content, limits.max_body_bytes)
+        except TooLarge:
+            detail = f"the body is larger than limits.max_body_bytes ({limits.max_body_bytes})"
+            raise InvalidRequest("body_too_large", detail, status=413) from None
+        except (web.RequestPayloadError, ConnectionError) as error:
+            detail = f"the body cannot be read: {' '.join(describe(error).split())}"
+            raise InvalidRequest("malformed_body", detail, status=400) from None
+        packed = bool(data) and "msgpack" in request.headers.get("Content-Type", "")
+        return codec.parse(data or b"{}", kind, limits.max_nesting, packed=packed)
+
+    def reply(self, value: Any, status: int = 200) -> web.Response:
+        if "msgpack" in self.request.headers.get("Accept", ""):
+            try:
+                body = codec.to_msgpack(value)
+                return web.Response(body=body, status=status, content_type=codec.MSGPACK)
+            except OverflowError:
+                pass  # an integer that only JSON can hold
+        return web.Response(body=codec.to_json(value), status=status, content_type=codec.JSON)

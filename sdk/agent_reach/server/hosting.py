@@ -1,0 +1,117 @@
+"""What makes a list of routes a service: access, problem replies, probes and a socket."""
+
+import math
+import os
+import socket
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple, Protocol
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.server import log
+from agent_reach.server.access import Audience, admit
+from agent_reach.server.exchange import Exchange
+from agent_reach.server.settings import Address, Config
+
+_BACKLOG = 4096
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    audience: Audience
+    handler: Callable[[Exchange], Awaitable[web.StreamResponse]]
+
+
+class Service(Protocol):
+    app: web.Application
+
+    def routes(self) -> Iterable[Route]: ...
+
+    def check_ready(self) -> None:
+        """Raise Unavailable, with the reason, unless new work is welcome."""
+
+    async def start(self) -> None: ...
+
+    async def drain(self) -> None:
+        """Finish or let go of running work, and end long polls and streams."""
+
+    async def close(self) -> None: ...
+
+
+def bind(name: str, address: Address) -> socket.socket:
+    try:
+        family, *_, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
+        return socket.create_server(where, family=family, backlog=_BACKLOG)
+    except (OSError, UnicodeError) as error:
+        number = getattr(error, "errno", None) or 0
+        cause = os.strerror(number) if number > 0 else "no such host"
+        detail = f"the {name} cannot listen on {address.host}:{address.port}: {cause}"
+        raise AgentReachError("cannot_listen", f"{detail} (see {name}.listen)") from None
+
+
+async def serve(service: Service, config: Config, listener: socket.socket) -> web.AppRunner:
+    async def healthz(exchange: Exchange) -> web.Response:
+        return exchange.reply({"status": "ok"})
+
+    async def readyz(exchange: Exchange) -> web.Response:
+        service.check_ready()
+        return exchange.reply({"status": "ready"})
+
+    probes = [
+        Route("GET", "/healthz", "public", healthz),
+        Route("GET", "/readyz", "public", readyz),
+    ]
+    service.app.middlewares.append(_problems)
+    service.app.add_routes(
+        web.route(route.method, route.path, _guarded(route, config))
+        for route in (*service.routes(), *probes)
+    )
+    runner = web.AppRunner(service.app, access_log=None, shutdown_timeout=1)
+    await runner.setup()
+    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    return runner
+
+
+def _guarded(route: Route, config: Config) -> Handler:
+    async def handle(request: web.Request) -> web.StreamResponse:
+        settings = config.current
+        identity = admit(request, route.audience, settings)
+        return await route.handler(Exchange(request, identity, settings))
+
+    return handle
+
+
+@web.middleware
+async def _problems(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except AgentReachError as error:
+        return _problem(error)
+    except web.HTTPError as error:
+        code = error.reason.lower().replace(" ", "_")
+        detail = f"there is no route {request.method} {request.rel_url.raw_path}"
+        response = _problem(AgentReachError(code, detail, status=error.status))
+        if "Allow" in error.headers:
+            response.headers["Allow"] = error.headers["Allow"]
+        return response
+    except Exception as error:
+        log.error("request_failed", error, method=request.method, path=request.rel_url.raw_path)
+        return _problem(AgentReachError("internal_error", "something broke; see the service's log"))
+
+
+def _problem(error: AgentReachError) -> web.Response:
+    headers = {}
+    if error.status == 401:
+        headers["WWW-Authenticate"] = "Bearer"
+    if error.status in (429, 503):
+        headers["Retry-After"] = str(math.ceil(error.retry_after_sec or 1))
+    return web.Response(
+        body=codec.to_json(error.to_problem()),
+        status=error.status,
+        headers=headers,
+        content_type="application/problem+json",
+    )

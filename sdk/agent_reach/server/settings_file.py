@@ -1,0 +1,165 @@
+"""Read server.yaml as it was typed.
+
+YAML guesses types: `no` is false, `012345` is octal, `1.10` is 1.1. So the file is only parsed into
+nodes, whose scalars are still text and know their line, and each setting decides what they mean.
+"""
+
+import difflib
+import os
+import re
+import types
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
+
+import msgspec
+import yaml
+
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.server.settings import SECRET, BadValue, Section, Settings
+
+_BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
+_NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
+
+
+class SettingsError(AgentReachError):
+    def __init__(self, detail: str) -> None:
+        super().__init__("bad_settings", detail, status=422)
+
+
+def load(path: Path, environ: Mapping[str, str] = os.environ) -> Settings:
+    try:
+        settings = parse(path.read_bytes(), str(path), environ)
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+    data_dir = path.resolve().parent / Path(settings.data_dir).expanduser()
+    return msgspec.structs.replace(settings, data_dir=str(data_dir))
+
+
+def parse(content: bytes, name: str, environ: Mapping[str, str]) -> Settings:
+    try:
+        root = yaml.compose(content, yaml.SafeLoader)
+        if root is None or root.tag == _NULL:
+            return Settings()
+        settings: Settings = _Reader(name, environ).read(root, Settings, "")
+        return settings
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        hint = (
+            "; inside [ ] or { }, put ${VAR} in quotes" if "got '{'" in str(error.problem) else ""
+        )
+        raise SettingsError(f"{name}, line {line}: not valid YAML: {error.problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        detail = f"{error.reason} at byte {error.position}; save the file as UTF-8"
+        raise SettingsError(f"{name}: {detail}") from None
+    except RecursionError:
+        raise SettingsError(f"{name}: nested too deeply") from None
+
+
+class _Reader:
+    def __init__(self, name: str, environ: Mapping[str, str]) -> None:
+        self._name = name
+        self._environ = environ
+        self._seen: dict[str, yaml.Node] = {}  # by path, for complaints that come later
+
+    def read(self, node: yaml.Node, kind: Any, path: str) -> Any:
+        self._seen[path] = node
+        kind = _without_none(kind)
+        if get_origin(kind) is tuple:
+            items = node.value if isinstance(node, yaml.SequenceNode) else [node]
+            member = get_args(kind)[0]
+            return tuple(self.read(item, member, f"{path}[{i}]") for i, item in enumerate(items))
+        if isinstance(kind, type) and issubclass(kind, Section):
+            return self._section(node, kind, path)
+        return self._scalar(node, kind, path)
+
+    def _section(self, node: yaml.Node, kind: type[Section], path: str) -> Section:
+        fields = {field.name: field for field in msgspec.structs.fields(kind)}
+        prefix = f"{path}." if path else ""
+        values = {}
+        for key, (key_node, value) in self._pairs(node, path).items():
+            if key not in fields:
+                nearest = difflib.get_close_matches(key, fields, n=1, cutoff=0)[0]
+                self._fail(key_node, path, f"unknown key {key!r}; the nearest is {nearest!r}")
+            if value.tag != _NULL or not _may_be_blank(fields[key].type):
+                values[key] = self.read(value, fields[key].type, prefix + key)
+        for field in fields.values():
+            if field.required and field.name not in values:
+                self._fail(node, path, f"the key {field.name!r} is missing")
+        try:
+            return kind(**values)
+        except BadValue as error:
+            self._fail(self._seen.get(prefix + error.key, node), prefix + error.key, str(error))
+        except ValueError as error:
+            self._fail(node, path, str(error))
+
+    def _pairs(self, node: yaml.Node, path: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+        if not isinstance(node, yaml.MappingNode):
+            self._fail(node, path, "expected `key: value` lines")
+        merged, own = {}, {}
+        for key_node, value in node.value:
+            if key_node.tag == _MERGE:
+                sources = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for source in reversed(sources):
+                    merged.update(self._pairs(source, path))
+                continue
+            key = self._text(key_node, path).strip().lower()
+            if key in own:
+                self._fail(key_node, path, f"the key {key!r} is given twice")
+            own[key] = (key_node, value)
+        return merged | own
+
+    def _scalar(self, node: yaml.Node, kind: Any, path: str) -> Any:
+        text = self._text(node, path)
+        base, *marks = get_args(kind) if get_origin(kind) is Annotated else (kind,)
+        if not text.strip() or (node.tag == _NULL and SECRET in marks):
+            self._fail(node, path, "is empty")
+        if get_origin(base) is Literal:
+            return self._choice(node, {str(choice): choice for choice in get_args(base)}, path)
+        if base is bool:
+            return self._choice(node, _BOOLEANS, path)
+        try:
+            value = base(text)
+        except ValueError:
+            self._fail(node, path, f"expected a {'whole ' * (base is int)}number, not {text!r}")
+        try:
+            return msgspec.convert(value, kind)
+        except msgspec.ValidationError as error:
+            self._fail(node, path, str(error))
+
+    def _choice(self, node: yaml.Node, choices: Mapping[str, Any], path: str) -> Any:
+        text = self._text(node, path)
+        for spelling, choice in choices.items():
+            if spelling.lower() == text.strip().lower():
+                return choice
+        self._fail(node, path, f"expected {' or '.join(choices)}, not {text!r}")
+
+    def _text(self, node: yaml.Node, path: str) -> str:
+        if not isinstance(node, yaml.ScalarNode):
+            self._fail(node, path, "expected a single value")
+
+        def substitute(match: re.Match[str]) -> str:
+            if match[1]:
+                return match[0][1:]
+            if match[2] not in self._environ:
+                self._fail(node, path, f"the environment variable {match[2]} is not set")
+            return self._environ[match[2]].strip()
+
+        return _VARIABLE.sub(substitute, node.value)
+
+    def _fail(self, node: yaml.Node, path: str, detail: str) -> NoReturn:
+        where = f"{self._name}, line {node.start_mark.line + 1}"
+        raise SettingsError(": ".join(filter(None, (where, path, detail)))) from None
+
+
+def _without_none(kind: Any) -> Any:
+    if get_origin(kind) in (Union, types.UnionType):
+        return next(member for member in get_args(kind) if member is not type(None))
+    return kind
+
+
+def _may_be_blank(kind: Any) -> bool:
+    """A key with no value keeps its default, unless that could let someone in by mistake."""
+    kind = _without_none(kind)
+    return SECRET not in get_args(kind) and kind != tuple[str, ...]

@@ -1,0 +1,80 @@
+"""Files that only speed up a restart: the registry's checkpoint and a router's last snapshot."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import msgpack
+import msgspec
+
+from agent_reach.net.bell import Bell
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.server import log
+
+T = TypeVar("T")
+
+_SAVE_EVERY_SEC = 1.0
+
+
+class SoftStateFile(Generic[T]):
+    """`[format, content]` in msgpack, replaced whole or not at all, and for its owner only."""
+
+    def __init__(self, path: Path, version: int, kind: type[T], content: Callable[[], T]) -> None:
+        self._path = path
+        self._version = version
+        self._kind = kind
+        self._content = content
+        self._stale = False
+        self._bell = Bell()
+        self._saving = asyncio.Lock()
+
+    def load(self) -> T | None:
+        """None if there is no usable file: the agents will rebuild what it held."""
+        try:
+            version, content = msgpack.unpackb(self._path.read_bytes())
+            if version > self._version:
+                detail = f"{self._path} has format {version}, which needs a newer Agent-Reach"
+                raise AgentReachError("newer_format", detail)
+            return msgspec.convert(content, self._kind)
+        except FileNotFoundError:
+            return None
+        except (OSError, ValueError, TypeError) as error:
+            log.warning("file_ignored", path=str(self._path), detail=f"it is damaged: {error}")
+            return None
+
+    def touch(self) -> None:
+        """The content has changed, and should be saved soon."""
+        self._stale = True
+        self._bell.ring()
+
+    async def keep_saved(self) -> None:
+        while True:
+            await self._bell.wait()
+            await asyncio.shield(self.save())
+            await asyncio.sleep(_SAVE_EVERY_SEC)
+
+    async def save(self) -> None:
+        async with self._saving:
+            if not self._stale:
+                return
+            self._stale = False
+            try:
+                await asyncio.to_thread(self._write, self._content())
+            except OSError as error:
+                log.warning("file_not_saved", path=str(self._path), detail=error.strerror)
+                self.touch()
+
+    def _write(self, content: T) -> None:
+        handle, draft = tempfile.mkstemp(dir=self._path.parent, prefix=f"{self._path.name}.")
+        try:
+            with open(handle, "wb") as file:
+                file.write(codec.to_msgpack((self._version, content)))
+                file.flush()
+                os.fsync(handle)
+            os.replace(draft, self._path)
+        finally:
+            Path(draft).unlink(missing_ok=True)
