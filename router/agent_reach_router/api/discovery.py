@@ -1,0 +1,79 @@
+"""Placement without running anything."""
+
+import heapq
+import time
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta
+from msgspec.structs import asdict
+
+from agent_reach.protocol.names import Page
+from agent_reach.protocol.tasks import Candidate, Task
+from agent_reach.server.access import CALLER
+from agent_reach.server.exchange import Exchange, Limit, Query
+from agent_reach.server.hosting import Route
+from agent_reach_router.follower import Follower
+from agent_reach_router.placement.member import Offer
+from agent_reach_router.placement.place import Demand, ruled_out
+from agent_reach_router.tasks import requests, routing
+from agent_reach_router.tasks.engine import Engine
+
+
+class CandidateQuery(Query):
+    tag: Annotated[list[str], Meta(max_length=64)] = []
+    limit: Limit = 100
+    cursor: str = ""
+
+
+class DiscoveryApi:
+    def __init__(self, engine: Engine, follower: Follower) -> None:
+        self._engine = engine
+        self._follower = follower
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/route", CALLER, self.route),
+            Route("GET", "/v1/candidates", CALLER, self.candidates),
+        ]
+
+    async def route(self, exchange: Exchange) -> web.Response:
+        task = await exchange.body(Task)
+        requests.check_task(task, exchange.settings)
+        return exchange.reply(
+            await self._engine.decide(routing.for_new(task, exchange.identity.may_use))
+        )
+
+    async def candidates(self, exchange: Exchange) -> web.Response:
+        """The offers with all the tags that the caller's tasks could go to."""
+        query = exchange.query(CandidateQuery)
+        await self._follower.catch_up()
+        self._follower.check_ready()
+        fleet, now = self._follower.fleet, time.monotonic()
+        demand = Demand(query.tag, None, None, "tags", may_use=exchange.identity.may_use)
+        offers = (
+            (offer for group in fleet.lookup(query.tag) for offer in group.offers)
+            if query.tag
+            else (offer for member in fleet.members.values() for offer in member.offers.values())
+        )
+        later = (
+            each
+            for each in offers
+            if _key(each) > query.cursor and not ruled_out(each, demand, now)
+        )
+        found = heapq.nsmallest(query.limit + 1, later, key=_key)
+        shown = found[: query.limit]
+        cursor = _key(shown[-1]) if len(found) > query.limit else None
+        return exchange.reply(Page(list(map(_candidate, shown)), cursor))
+
+
+def _key(offer: Offer) -> str:
+    return f"{offer.instance_id}/{offer.skill.skill_id}"
+
+
+def _candidate(offer: Offer) -> Candidate:
+    skill = asdict(offer.skill) | {
+        "input_schema": offer.input_schema.document,
+        "output_schema": offer.output_schema.document,
+    }
+    return Candidate(offer.agent_id, offer.instance_id, skill, *offer.member.score)

@@ -1,0 +1,100 @@
+"""A task's timeline: as a list, as a stream, and what agents add to it."""
+
+import contextlib
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import Unavailable, invalid_field
+from agent_reach.protocol.hops import Note, PostedNote
+from agent_reach.protocol.names import Page, moment
+from agent_reach.protocol.tasks import Event
+from agent_reach.server.access import AGENT, CALLER
+from agent_reach.server.exchange import Exchange, Limit, Query
+from agent_reach.server.hosting import Route
+from agent_reach_router.api.tasks import own_attempt, visible_task
+from agent_reach_router.journal import task_reads
+from agent_reach_router.tasks.engine import Engine
+
+# A silent stream gets a comment this often, so that neither proxies nor clients give up on it.
+_KEEPALIVE_SEC = 4
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream",
+    "Cache-Control": "no-cache, no-transform",
+    "X-Accel-Buffering": "no",
+}
+
+
+class TimelineQuery(Query):
+    limit: Limit = 1000
+    cursor: Annotated[int, Meta(ge=0, le=2**53)] = 0  # the last `seq` already seen
+
+
+class TimelineApi:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("GET", "/v1/tasks/{id}/events", CALLER, self.read),
+            Route("POST", "/v1/tasks/{id}/events", AGENT, self.add),
+        ]
+
+    async def read(self, exchange: Exchange) -> web.StreamResponse:
+        query, headers = exchange.query(TimelineQuery), exchange.request.headers
+        task_id = (await visible_task(self._engine, exchange)).record.task_id
+        if "text/event-stream" not in headers.get("Accept", ""):
+            events, timeline = await self._page(task_id, query.cursor, query.limit)
+            return exchange.reply(Page(events, str(events[-1].seq) if timeline.more else None))
+        seen = headers.get("Last-Event-ID") or str(query.cursor)
+        if not seen.isdecimal() or len(seen) > 16:
+            raise invalid_field("", "Last-Event-ID must be the `seq` of an event")
+        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        with contextlib.suppress(ConnectionError, Unavailable):  # the client resumes where it was
+            await response.prepare(exchange.request)
+            await self._stream(response, task_id, int(seen), query.limit)
+        return response
+
+    async def add(self, exchange: Exchange) -> web.Response:
+        note = await exchange.body(PostedNote)
+        entry = await own_attempt(self._engine, exchange, note.hop_token)
+        if note.type != "ping":
+            await self._engine.add_note(entry, Note(note.type, note.data))
+        return web.Response(status=204)
+
+    async def _stream(
+        self, response: web.StreamResponse, task_id: str, seen: int, limit: int
+    ) -> None:
+        watchers = self._engine.store.watchers
+        with watchers.watch(task_id, every_event=True) as watch:
+            while not watchers.closing:
+                events, timeline = await self._page(task_id, seen, limit)
+                await response.write(b"".join(map(_frame, events)) or b":\n\n")
+                seen = events[-1].seq if events else seen
+                if not timeline.more:
+                    if timeline.finished:
+                        return
+                    await watch.bell.wait(_KEEPALIVE_SEC)
+
+    async def _page(
+        self, task_id: str, seen: int, limit: int
+    ) -> tuple[list[Event], task_reads.Timeline]:
+        timeline = await self._engine.store.journal.read(task_reads.timeline(task_id, seen, limit))
+        events = [
+            Event(
+                seq,
+                moment(row.at),
+                row.type,
+                row.hop,
+                row.attempt,
+                codec.from_json(row.data, object),
+            )
+            for seq, row in timeline.events
+        ]
+        return events, timeline
+
+
+def _frame(event: Event) -> bytes:
+    return f"id: {event.seq}\nevent: {event.type}\ndata: ".encode() + codec.to_json(event) + b"\n\n"

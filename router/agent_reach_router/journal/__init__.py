@@ -1,0 +1,1 @@
+"""The journal: SQL written once, and one small driver per database."""

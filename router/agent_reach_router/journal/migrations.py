@@ -1,0 +1,89 @@
+"""The journal's format. Its version is the number of migrations applied; never edit a released one.
+
+Times are Unix seconds. JSON is stored as bytes, so that numbers stay exact.
+"""
+
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach_router.journal.script import Script, Sql
+
+_TASKS = """
+CREATE TABLE tasks (
+    task_id        TEXT NOT NULL UNIQUE,
+    identity_id    TEXT NOT NULL,
+    parent_task_id TEXT,
+    created_at     DOUBLE PRECISION NOT NULL,
+    revision       BIGINT NOT NULL,   -- grows by one with each write, which must name the last
+    state          TEXT NOT NULL,
+    owner          TEXT,              -- the router that drives it, unless it is held or final
+    deadline       DOUBLE PRECISION,  -- null while the task's clock is stopped
+    hold_until     DOUBLE PRECISION,
+    finished_at    DOUBLE PRECISION,
+    progress       BLOB NOT NULL,     -- what a router needs to carry on
+    record         BLOB NOT NULL,     -- what callers see
+    CHECK (owner IS NULL OR (finished_at IS NULL AND hold_until IS NULL))
+);
+CREATE INDEX tasks_by_age ON tasks (created_at, task_id);
+CREATE INDEX tasks_by_state ON tasks (state, created_at, task_id);
+CREATE INDEX tasks_by_identity ON tasks (identity_id, created_at, task_id);
+CREATE INDEX tasks_by_parent ON tasks (parent_task_id, created_at, task_id)
+    WHERE parent_task_id IS NOT NULL;
+CREATE INDEX open_subtasks ON tasks (parent_task_id, deadline)
+    WHERE parent_task_id IS NOT NULL AND finished_at IS NULL;
+CREATE INDEX tasks_by_owner ON tasks (owner) WHERE owner IS NOT NULL;
+CREATE INDEX tasks_by_hold ON tasks (hold_until) WHERE hold_until IS NOT NULL;
+
+-- For the filters that a task can match more than once: `tag:…` and `agent:…`.
+CREATE TABLE task_labels (
+    label      TEXT NOT NULL,
+    created_at DOUBLE PRECISION NOT NULL,
+    task_id    TEXT NOT NULL,
+    PRIMARY KEY (label, created_at, task_id)
+) WITHOUT ROWID;
+
+CREATE TABLE events (
+    task_id TEXT NOT NULL,
+    seq     BIGINT NOT NULL,
+    at      DOUBLE PRECISION NOT NULL,
+    type    TEXT NOT NULL,
+    hop     BIGINT,
+    attempt BIGINT,
+    data    BLOB NOT NULL,
+    PRIMARY KEY (task_id, seq)
+) WITHOUT ROWID;
+
+CREATE TABLE routers (
+    router_id   TEXT PRIMARY KEY,
+    lease_until DOUBLE PRECISION NOT NULL
+);
+
+-- "Look at this task again", left for its owner by another router.
+CREATE TABLE signals (
+    router_id TEXT NOT NULL,
+    task_id   TEXT NOT NULL,
+    PRIMARY KEY (router_id, task_id)
+) WITHOUT ROWID;
+
+-- Webhooks that have not been delivered yet.
+CREATE TABLE outbox (
+    message_id TEXT PRIMARY KEY,
+    url        TEXT NOT NULL,
+    tries      BIGINT NOT NULL,
+    due_at     DOUBLE PRECISION NOT NULL,
+    body       BLOB NOT NULL
+);
+CREATE INDEX outbox_by_due ON outbox (url, due_at)
+"""
+
+MIGRATIONS = [_TASKS]
+
+
+def migrate() -> Script[None]:
+    yield Sql("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")
+    [(version,)] = yield Sql("SELECT coalesce(max(version), 0) FROM migrations")
+    if version > len(MIGRATIONS):
+        detail = f"the journal has format {version}, which needs a newer Agent-Reach"
+        raise AgentReachError("newer_format", detail)
+    for number, migration in enumerate(MIGRATIONS[version:], version + 1):
+        for statement in migration.split(";\n"):
+            yield Sql(statement)
+        yield Sql("INSERT INTO migrations VALUES (?)", (number,))

@@ -1,0 +1,27 @@
+"""Each router's one lease, on the database's clock, and the signals that others leave for it."""
+
+from agent_reach_router.journal.script import Script, Sql
+
+
+def renew_lease(router_id: str, lease_sec: float) -> Script[None]:
+    yield Sql(
+        """INSERT INTO routers VALUES (?, unix_now() + ?)
+           ON CONFLICT (router_id) DO UPDATE SET lease_until = excluded.lease_until""",
+        (router_id, lease_sec),
+    )
+    # A router that was only frozen still needs its signals when it wakes, so they stay a while.
+    yield Sql("DELETE FROM routers WHERE lease_until < unix_now() - 3600")
+    yield Sql("DELETE FROM signals WHERE router_id NOT IN (SELECT router_id FROM routers)")
+
+
+def give_up_lease(router_id: str) -> Script[None]:
+    yield Sql("DELETE FROM routers WHERE router_id = ?", (router_id,))
+
+
+def has_signals(router_id: str) -> Script[bool]:
+    return bool((yield Sql("SELECT 1 FROM signals WHERE router_id = ? LIMIT 1", (router_id,))))
+
+
+def take_signals(router_id: str) -> Script[list[str]]:
+    rows = yield Sql("DELETE FROM signals WHERE router_id = ? RETURNING task_id", (router_id,))
+    return [row[0] for row in rows]

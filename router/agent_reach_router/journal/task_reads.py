@@ -1,0 +1,165 @@
+"""Reading tasks and their timelines."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, marks
+from agent_reach_router.journal.task_writes import LAST_SEQ, EventRow, TaskRow
+
+_COLUMNS = ", ".join(TaskRow._fields)
+# A page ends early once it holds this much, so that large records cannot exhaust memory.
+_PAGE_BYTES = 8 * 1024 * 1024
+
+
+class Position(NamedTuple):
+    """A task's place in a listing."""
+
+    created_at: float
+    task_id: str
+
+
+class TaskFilter(NamedTuple):
+    identity_id: str | None = None
+    state: str | None = None
+    parent_task_id: str | None = None
+    labels: Sequence[str] = ()
+    since: float | None = None
+    before: Position | None = None
+
+
+class Timeline(NamedTuple):
+    events: list[tuple[int, EventRow]]
+    more: bool  # there are later events already
+    finished: bool  # the task is final, or gone
+
+
+def one(task_id: str) -> Script[TaskRow | None]:
+    rows = yield Sql(f"SELECT {_COLUMNS} FROM tasks WHERE task_id = ?", (task_id,))
+    return TaskRow(*rows[0]) if rows else None
+
+
+def page(where: TaskFilter, limit: int) -> Script[tuple[list[bytes], Position | None]]:
+    """Records, newest first, and where the next page starts."""
+    # With a label, its own index gives the order.
+    by = "task_labels" if where.labels else "tasks"
+    source = "task_labels CROSS JOIN tasks" if where.labels else "tasks"
+    tests: list[tuple[str, Row]] = [
+        (f"tasks.{column} = ?", [value])
+        for column in ("identity_id", "state", "parent_task_id")
+        if (value := getattr(where, column)) is not None
+    ]
+    for label in where.labels[:1]:
+        tests.append(("tasks.task_id = task_labels.task_id AND label = ?", [label]))
+    for label in where.labels[1:]:
+        also = "(also.label, also.created_at, also.task_id) = (?, tasks.created_at, tasks.task_id)"
+        tests.append((f"EXISTS (SELECT 1 FROM task_labels also WHERE {also})", [label]))
+    if where.since is not None:
+        tests.append((f"{by}.created_at >= ?", [where.since]))
+    if where.before is not None:
+        tests.append((f"({by}.created_at, {by}.task_id) < (?, ?)", where.before))
+    found = yield Sql(
+        f"""SELECT length(record), tasks.created_at, tasks.task_id FROM {source}
+            WHERE {" AND ".join(test for test, _ in tests) or "TRUE"}
+            ORDER BY {by}.created_at DESC, {by}.task_id DESC LIMIT ?""",
+        [*(value for _, values in tests for value in values), limit + 1],
+    )
+    shown = [Position(*row[1:]) for row in _within_page(found, limit)]
+    if not shown:
+        return [], None
+    ids = [position.task_id for position in shown]
+    rows = yield Sql(f"SELECT task_id, record FROM tasks WHERE task_id IN ({marks(ids)})", ids)
+    records = {row[0]: row[1] for row in rows}
+    return [records[each] for each in ids], shown[-1] if len(found) > len(shown) else None
+
+
+def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
+    open_now = yield Sql(
+        "SELECT 1 FROM tasks WHERE task_id = ? AND finished_at IS NULL", (task_id,)
+    )
+    later = "FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
+    sizes = yield Sql(f"SELECT length(data) {later}", (task_id, after_seq, limit + 1))
+    count = len(_within_page(sizes, limit))
+    rows = yield Sql(
+        f"SELECT seq, at, type, hop, attempt, data {later}", (task_id, after_seq, count)
+    )
+    return Timeline(
+        [(row[0], EventRow(*row[1:])) for row in rows], len(sizes) > count, not open_now
+    )
+
+
+def last_seqs(task_ids: Sequence[str]) -> Script[dict[str, int]]:
+    """Every change adds an event, so this tells whether a task has changed at all."""
+    found: dict[str, int] = {}
+    for start in range(0, len(task_ids), MAX_BATCH):
+        some = task_ids[start : start + MAX_BATCH]
+        rows = yield Sql(
+            f"SELECT task_id, {LAST_SEQ} FROM tasks WHERE task_id IN ({marks(some)})", some
+        )
+        found.update((row[0], row[1]) for row in rows)
+    return found
+
+
+def open_subtasks(task_id: str) -> Script[tuple[int, int]]:
+    """How many are unfinished, and how many of those have their clock stopped."""
+    [(count, ticking)] = yield Sql(
+        """SELECT count(*), count(deadline) FROM tasks
+           WHERE parent_task_id = ? AND finished_at IS NULL""",
+        (task_id,),
+    )
+    return count, count - ticking
+
+
+def abandoned(router_id: str) -> Script[list[Row]]:
+    """Tasks whose router's lease has lapsed, each with that router."""
+    rows = yield Sql(
+        """SELECT task_id, owner FROM tasks WHERE owner IS NOT NULL AND owner <> ?
+           AND owner NOT IN (SELECT router_id FROM routers WHERE lease_until > unix_now())
+           LIMIT ?""",
+        (router_id, MAX_BATCH),
+    )
+    return rows
+
+
+def orphans() -> Script[list[str]]:
+    """Unfinished sub-tasks whose parent has ended."""
+    return _ids(
+        """SELECT task_id FROM tasks WHERE parent_task_id IS NOT NULL AND finished_at IS NULL
+           AND NOT EXISTS (SELECT 1 FROM tasks parent
+                           WHERE parent.task_id = tasks.parent_task_id
+                           AND parent.finished_at IS NULL)"""
+    )
+
+
+def held_too_long(now: float) -> Script[list[str]]:
+    return _ids("SELECT task_id FROM tasks WHERE hold_until <= ?", now)
+
+
+def finished_before(cutoff: float, limit: int) -> Script[list[TaskRow]]:
+    """A sub-task stays while its parent runs, which may yet ask for it again."""
+    sizes = yield Sql(
+        """SELECT length(record), task_id FROM tasks WHERE created_at < ? AND finished_at < ?
+           AND NOT EXISTS (SELECT 1 FROM tasks parent
+                           WHERE parent.task_id = tasks.parent_task_id
+                           AND parent.finished_at IS NULL)
+           ORDER BY created_at LIMIT ?""",
+        (cutoff, cutoff, limit),
+    )
+    if not (ids := [row[1] for row in _within_page(sizes, limit)]):
+        return []
+    rows = yield Sql(f"SELECT {_COLUMNS} FROM tasks WHERE task_id IN ({marks(ids)})", ids)
+    return [TaskRow(*row) for row in rows]
+
+
+def _ids(select: str, *params: Any) -> Script[list[str]]:
+    rows = yield Sql(f"{select} LIMIT {MAX_BATCH}", params)
+    return [row[0] for row in rows]
+
+
+def _within_page(rows: list[Row], limit: int) -> list[Row]:
+    """Each row starts with its size."""
+    total = 0
+    for count, row in enumerate(rows[:limit], 1):
+        total += row[0]
+        if total >= _PAGE_BYTES:
+            return rows[:count]
+    return rows[:limit]

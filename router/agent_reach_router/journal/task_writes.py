@@ -1,0 +1,155 @@
+"""Writing tasks and their timelines.
+
+A write names the revision that it was made from, and is refused if the task has moved on. That one
+rule fences off a router that lost its lease, lets one decision win on a hold, and keeps a late
+result from replacing a cancel.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from agent_reach_router.journal import outbox
+from agent_reach_router.journal.script import Row, Script, Sql, SqlForEach, marks
+
+
+class TaskRow(NamedTuple):
+    task_id: str
+    identity_id: str
+    parent_task_id: str | None
+    created_at: float
+    revision: int
+    state: str
+    owner: str | None
+    deadline: float | None
+    hold_until: float | None
+    finished_at: float | None
+    progress: bytes
+    record: bytes
+
+
+class EventRow(NamedTuple):
+    at: float
+    type: str
+    hop: int | None
+    attempt: int | None
+    data: bytes
+
+
+class Change(NamedTuple):
+    """A task's next revision, with all that must be committed along with it."""
+
+    router_id: str
+    row: TaskRow
+    events: Sequence[EventRow]
+    new_labels: Iterable[str]
+    old_labels: Iterable[str]
+    messages: Sequence[outbox.Message]
+
+
+class Notes(NamedTuple):
+    """Events alone. Any router may add them, without disturbing the task's owner."""
+
+    task_id: str
+    events: Sequence[EventRow]
+    max_events: int
+
+
+@dataclass(slots=True)
+class _Head:
+    revision: int = 0
+    owner: str | None = None
+    finished_at: float | None = None
+    last_seq: int = 0
+
+
+_INSERT = f"INSERT INTO tasks ({', '.join(TaskRow._fields)}) VALUES ({marks(TaskRow._fields)})"
+_CHANGING = TaskRow._fields.index("revision")
+_UPDATE = f"UPDATE tasks SET {' = ?, '.join(TaskRow._fields[_CHANGING:])} = ? WHERE task_id = ?"
+_INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
+_INSERT_LABEL = "INSERT INTO task_labels VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
+_DELETE_LABEL = "DELETE FROM task_labels WHERE label = ? AND created_at = ? AND task_id = ?"
+_SIGNAL = "INSERT INTO signals VALUES (?, ?) ON CONFLICT DO NOTHING"
+_SIGNAL_OWNER = """
+    INSERT INTO signals SELECT owner, task_id FROM tasks WHERE task_id = ? AND owner <> ?
+    ON CONFLICT DO NOTHING"""
+LAST_SEQ = "(SELECT coalesce(max(seq), 0) FROM events WHERE events.task_id = tasks.task_id)"
+
+
+def save(changes: list[Change]) -> Script[list[bool]]:
+    """Says for each change whether it was accepted."""
+    heads = yield from _heads({change.row.task_id for change in changes})
+    accepted: list[bool] = []
+    inserts: list[Row] = []
+    updates: list[Row] = []
+    events: list[Row] = []
+    new_labels: list[Row] = []
+    old_labels: list[Row] = []
+    signals: list[Row] = []
+    parents: list[Row] = []
+    messages: list[outbox.Message] = []
+    for change in changes:
+        row = change.row
+        head = heads.get(row.task_id) or heads.setdefault(row.task_id, _Head())
+        accepted.append(row.revision == head.revision + 1 and head.finished_at is None)
+        if not accepted[-1]:
+            continue
+        if head.revision:
+            updates.append((*row[_CHANGING:], row.task_id))
+        else:
+            inserts.append(row)
+        events += _numbered(row.task_id, head, change.events)
+        new_labels += [(label, row.created_at, row.task_id) for label in change.new_labels]
+        old_labels += [(label, row.created_at, row.task_id) for label in change.old_labels]
+        messages += change.messages
+        if head.owner not in (None, change.router_id):
+            signals.append((head.owner, row.task_id))
+        if row.parent_task_id:
+            parents.append((row.parent_task_id, change.router_id))
+        head.revision, head.owner, head.finished_at = row.revision, row.owner, row.finished_at
+    yield SqlForEach(_INSERT, inserts)
+    yield SqlForEach(_UPDATE, updates)
+    yield SqlForEach(_INSERT_EVENT, events)
+    yield SqlForEach(_INSERT_LABEL, new_labels)
+    yield SqlForEach(_DELETE_LABEL, old_labels)
+    yield SqlForEach(_SIGNAL, signals)
+    yield SqlForEach(_SIGNAL_OWNER, parents)
+    yield from outbox.add(messages)
+    return accepted
+
+
+def add_notes(batch: list[Notes]) -> Script[list[None]]:
+    """Nothing follows a task's last event, and notes past `max_events` give way to one marker."""
+    heads = yield from _heads({notes.task_id for notes in batch})
+    events: list[Row] = []
+    for task_id, given, max_events in batch:
+        head = heads.get(task_id)
+        if head is None or head.finished_at is not None or head.last_seq > max_events:
+            continue
+        kept = list(given[: max_events - head.last_seq])
+        if len(kept) < len(given):
+            data = b'{"limit":"limits.max_events"}'
+            kept.append(given[len(kept)]._replace(type="truncated", data=data))
+        events += _numbered(task_id, head, kept)
+    yield SqlForEach(_INSERT_EVENT, events)
+    return [None] * len(batch)
+
+
+def delete(task_ids: Sequence[str], labels: Sequence[tuple[str, float, str]]) -> Script[None]:
+    yield Sql(f"DELETE FROM tasks WHERE task_id IN ({marks(task_ids)})", task_ids)
+    yield Sql(f"DELETE FROM events WHERE task_id IN ({marks(task_ids)})", task_ids)
+    yield SqlForEach(_DELETE_LABEL, labels)
+
+
+def _heads(task_ids: set[str]) -> Script[dict[str, _Head]]:
+    rows = yield Sql(
+        f"""SELECT task_id, revision, owner, finished_at, {LAST_SEQ}
+            FROM tasks WHERE task_id IN ({marks(task_ids)})""",
+        tuple(task_ids),
+    )
+    return {row[0]: _Head(*row[1:]) for row in rows}
+
+
+def _numbered(task_id: str, head: _Head, events: Sequence[EventRow]) -> list[Row]:
+    first, head.last_seq = head.last_seq + 1, head.last_seq + len(events)
+    return [(task_id, seq, *event) for seq, event in enumerate(events, first)]

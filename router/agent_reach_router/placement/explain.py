@@ -1,0 +1,70 @@
+"""Why candidates fell out. Built only when nothing fits, so a placed hop never pays for it."""
+
+import difflib
+from collections.abc import Iterable, Iterator
+from itertools import islice
+
+from agent_reach.protocol.names import fold_tag
+from agent_reach.protocol.tasks import Reason
+from agent_reach_router.placement.fleet import Fleet
+from agent_reach_router.placement.place import Demand, ruled_out
+
+_MAX_REASONS = 50
+_MAX_TAGS_TO_COMPARE = 500
+
+_DETAILS = {
+    "not_permitted": "may_use does not allow this skill",
+    "wrong_zone": "it does not run in the task's zone",
+    "drained": "an operator has drained it",
+    "rejected": "it rejected this hop",
+}
+
+
+def explain(fleet: Fleet, demands: Iterable[Demand], now: float) -> list[Reason]:
+    reasons = (each for demand in demands for each in _reasons(fleet, demand, now))
+    return list(islice(_distinct(reasons), _MAX_REASONS))
+
+
+def _reasons(fleet: Fleet, demand: Demand, now: float) -> Iterator[Reason]:
+    groups = fleet.lookup(demand.tags, demand.skill_id)
+    if not groups:
+        yield Reason("no_match", _no_match(fleet, demand))
+    for schema, offers in groups:
+        errors = schema.errors(demand.payload)
+        for offer in offers:
+            who = offer.agent_id, offer.skill.skill_id
+            code = ruled_out(offer, demand, now)
+            if code in _DETAILS:
+                yield Reason(code, _DETAILS[code], *who)
+            if code != "not_permitted":
+                for error in errors:
+                    yield Reason("schema_mismatch", str(error), *who, error.pointer)
+
+
+def _no_match(fleet: Fleet, demand: Demand) -> str:
+    if not demand.tags and not demand.skill_id:
+        return "an intent is passed to the agent but does not choose it; give tags or a skill_id"
+    if demand.skill_id and not fleet.lookup([], demand.skill_id):
+        return f"no live agent has the skill {demand.skill_id!r}{_nearest(fleet, demand.skill_id)}"
+    for tag in demand.tags:
+        if fold_tag(tag) not in fleet.tags:
+            return f"no live skill has the tag {tag!r}{_nearest(fleet, tag)}"
+    skill = f" and the id {demand.skill_id!r}" if demand.skill_id else ""
+    return f"no one skill has all of the tags {', '.join(demand.tags)}{skill}"
+
+
+def _nearest(fleet: Fleet, name: str) -> str:
+    known = islice(fleet.tags, _MAX_TAGS_TO_COMPARE)
+    return "".join(
+        f"; did you mean {each!r}?"
+        for each in difflib.get_close_matches(fold_tag(name), known, n=1, cutoff=0.75)
+    )
+
+
+def _distinct(reasons: Iterable[Reason]) -> Iterator[Reason]:
+    """Replicas fall out for the same reasons."""
+    seen = set()
+    for reason in reasons:
+        if reason not in seen:
+            seen.add(reason)
+            yield reason

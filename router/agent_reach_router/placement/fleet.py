@@ -1,0 +1,177 @@
+"""The router's copy of the catalog, indexed for placement and kept up by deltas."""
+
+from collections import Counter, deque
+from collections.abc import Iterable, KeysView, Sequence
+from typing import NamedTuple
+
+import msgspec
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.names import fold_tag
+from agent_reach.protocol.snapshot import Delta, Instance, Score
+from agent_reach.server import log
+from agent_reach.server.schemas import Schema
+from agent_reach_router.placement.member import Member, Offer
+
+_MAX_CACHED_LOOKUPS = 1024
+_MAX_REMEMBERED_LOSSES = 4096
+
+
+class Group(NamedTuple):
+    """Offers with the same input schema, so that a payload is checked once for all of them."""
+
+    input_schema: Schema
+    offers: list[Offer]
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.epoch: str | None = None  # None until the first snapshot
+        self.version = 0
+        self.members: dict[str, Member] = {}
+        self.ttl_sec = 0.0
+        self._by_tag: dict[str, set[Offer]] = {}
+        self._schemas: dict[str, Schema] = {}
+        self._schema_uses: Counter[str] = Counter()
+        self._lookups: dict[tuple[str | None, ...], list[Group]] = {}
+        # Known under an earlier epoch, and not yet to the present one; with the time they must go.
+        self._carried: dict[str, float] = {}
+        self._losses: deque[tuple[float, str, frozenset[str]]] = deque(
+            maxlen=_MAX_REMEMBERED_LOSSES
+        )
+
+    @property
+    def tags(self) -> KeysView[str]:
+        return self._by_tag.keys()
+
+    def lookup(self, tags: Sequence[str], skill_id: str | None = None) -> list[Group]:
+        """The offers that have all the tags, and the skill_id if one is given."""
+        key = (skill_id, *tags)
+        groups = self._lookups.get(key)
+        if groups is None:
+            if len(self._lookups) >= _MAX_CACHED_LOOKUPS:
+                del self._lookups[next(iter(self._lookups))]
+            groups = self._lookups[key] = self._search(tags, skill_id)
+        return groups
+
+    def lost_at(self, tags: Sequence[str], skill_id: str | None, since: float) -> float | None:
+        """When an offer that `lookup` would have found last left, if that was after `since`."""
+        wanted = set(map(fold_tag, tags))
+        for at, lost_skill_id, lost_tags in reversed(self._losses):
+            if at <= since:
+                break
+            if (wanted or skill_id) and wanted <= lost_tags and skill_id in (None, lost_skill_id):
+                return at
+        return None
+
+    def apply(self, delta: Delta, now: float) -> bool:
+        """Says whether anything but scores changed.
+
+        Instances leave only here, on the registry's word: a router that is cut off expires nobody.
+        """
+        same_epoch = delta.epoch == self.epoch
+        is_news = delta.version > self.version if same_epoch else delta.full
+        arrivals = delta.instances if is_news else []
+        removed = self._take_in(delta, now) if is_news else set()
+        if self._carried:
+            removed |= self._done_carrying(arrivals, now)
+        self._remove(removed, now)
+        return bool(removed or arrivals)
+
+    def to_snapshot(self) -> Delta:
+        return Delta(
+            epoch=self.epoch or "",
+            version=self.version,
+            full=True,
+            ttl_sec=self.ttl_sec,
+            instances=[member.instance for member in self.members.values()],
+            schemas={
+                key: codec.to_json(each.document).decode() for key, each in self._schemas.items()
+            },
+        )
+
+    def _take_in(self, delta: Delta, now: float) -> set[str]:
+        """Returns the instances that have left."""
+        removed = set(delta.removed)
+        if delta.full:
+            absent = self.members.keys() - {each.instance_id for each in delta.instances}
+            if delta.epoch == self.epoch:
+                removed |= absent - self._carried.keys()
+            else:  # a registry that has lost its memory knows less than we do
+                self._carried = dict.fromkeys(absent, now + delta.ttl_sec) | self._carried
+        self.epoch, self.version, self.ttl_sec = delta.epoch, delta.version, delta.ttl_sec
+        for instance in delta.instances:
+            self._put(instance, delta)
+        for instance_id, score in delta.scores.items():
+            if member := self.members.get(instance_id):
+                member.score = score
+        return removed
+
+    def _search(self, tags: Sequence[str], skill_id: str | None) -> list[Group]:
+        wanted = [*tags, skill_id] if skill_id else tags
+        sets = sorted((self._by_tag.get(fold_tag(tag), set()) for tag in wanted), key=len)
+        groups: dict[Schema, list[Offer]] = {}
+        for offer in set.intersection(*sets) if sets else ():
+            if skill_id in (None, offer.skill.skill_id):
+                groups.setdefault(offer.input_schema, []).append(offer)
+        return [Group(*group) for group in groups.items()]
+
+    def _done_carrying(self, arrivals: list[Instance], now: float) -> set[str]:
+        places = set(map(_place_of, arrivals))
+        return {
+            instance_id
+            for instance_id, until in self._carried.items()
+            if now >= until or _place_of(self.members[instance_id].instance) in places
+        }
+
+    def _put(self, instance: Instance, delta: Delta) -> None:
+        manifest, instance_id = instance.manifest, instance.instance_id
+        member = self.members.setdefault(instance_id, Member(instance))
+        outdated = member.offers
+        member.instance, member.offers, member.score = instance, {}, Score()
+        self._carried.pop(instance_id, None)
+        for skill in manifest.skills:
+            try:
+                schemas = [
+                    self._schemas.get(digest) or Schema(msgspec.json.decode(delta.schemas[digest]))
+                    for digest in (skill.input_schema, skill.output_schema)
+                ]
+            except ValueError as error:  # the registry runs another version of the validator
+                log.warning("skill_ignored", skill_id=skill.skill_id, detail=str(error))
+                continue
+            tags = manifest.tags_of(skill)
+            self._index(Offer(member, manifest.agent_id, instance_id, skill, tags, *schemas))
+        self._unindex(outdated.values())
+
+    def _remove(self, instance_ids: Iterable[str], now: float) -> None:
+        for instance_id in instance_ids:
+            self._carried.pop(instance_id, None)
+            if member := self.members.pop(instance_id, None):
+                self._unindex(member.offers.values())
+                self._losses += ((now, key, offer.tags) for key, offer in member.offers.items())
+
+    def _index(self, offer: Offer) -> None:
+        skill = offer.skill
+        offer.member.offers[skill.skill_id] = offer
+        for tag in offer.tags:
+            self._by_tag.setdefault(tag, set()).add(offer)
+        self._schemas[skill.input_schema] = offer.input_schema
+        self._schemas[skill.output_schema] = offer.output_schema
+        self._schema_uses.update((skill.input_schema, skill.output_schema))
+        self._lookups.clear()
+
+    def _unindex(self, offers: Iterable[Offer]) -> None:
+        for offer in offers:
+            for tag in offer.tags:
+                self._by_tag[tag].remove(offer)
+                if not self._by_tag[tag]:
+                    del self._by_tag[tag]
+            for digest in (offer.skill.input_schema, offer.skill.output_schema):
+                self._schema_uses[digest] -= 1
+                if not self._schema_uses[digest]:
+                    del self._schema_uses[digest], self._schemas[digest]
+            self._lookups.clear()
+
+
+def _place_of(instance: Instance) -> tuple[str, str]:
+    return instance.manifest.agent_id, instance.manifest.runtime.endpoint

@@ -1,0 +1,70 @@
+"""An instance as this router knows it: the registry's word, and its own experience."""
+
+from dataclasses import dataclass, field
+
+from agent_reach.protocol.manifest import Skill
+from agent_reach.protocol.snapshot import Instance, Score
+from agent_reach.server.schemas import Schema
+
+_FAILURES_TO_EJECT = 5
+_FIRST_EJECTION_SEC = 0.5
+_LONGEST_EJECTION_SEC = 30.0
+_FIRST_BUSY_SEC = 0.05
+_LONGEST_BUSY_SEC = 2.0
+_LONGEST_RETRY_AFTER_SEC = 60.0
+
+
+@dataclass(slots=True, eq=False)
+class Member:
+    instance: Instance
+    offers: dict[str, "Offer"] = field(default_factory=dict)  # by skill_id
+    score: Score = field(default_factory=Score)
+    in_flight: int = 0  # this router's hops there
+    ejected_until: float = 0.0
+    busy_until: float = 0.0
+    _failures: int = 0  # in a row
+    _ejection_sec: float = 0.0  # 0 unless it has been ejected and has not succeeded since
+    _busy_sec: float = 0.0
+
+    def has_room(self, now: float) -> bool:
+        limit = self.instance.manifest.runtime.max_concurrency
+        return self.in_flight < limit and now >= self.busy_until
+
+    def dispatched(self, now: float) -> None:
+        """The first hop after an ejection is a probe; the next waits a little for its outcome."""
+        self.in_flight += 1
+        if self._ejection_sec and now >= self.ejected_until:
+            self.ejected_until = now + _FIRST_EJECTION_SEC
+
+    def answered(self) -> None:
+        self._failures = 0
+        self._ejection_sec = self.ejected_until = self._busy_sec = 0.0
+
+    def failed(self, now: float, *, unreachable: bool) -> None:
+        self._failures += 1
+        if not unreachable and self._failures < _FAILURES_TO_EJECT:
+            return
+        # Hops that fail together lengthen the pause once, not once each.
+        if not self._ejection_sec or self.ejected_until - now <= _FIRST_EJECTION_SEC:
+            doubled = max(2 * self._ejection_sec, _FIRST_EJECTION_SEC)
+            self._ejection_sec = min(doubled, _LONGEST_EJECTION_SEC)
+            self.ejected_until = now + self._ejection_sec
+
+    def was_busy(self, now: float, retry_after_sec: float | None) -> None:
+        if now >= self.busy_until:
+            self._busy_sec = min(max(2 * self._busy_sec, _FIRST_BUSY_SEC), _LONGEST_BUSY_SEC)
+        asked = min(retry_after_sec or 0, _LONGEST_RETRY_AFTER_SEC)
+        self.busy_until = max(self.busy_until, now + max(self._busy_sec, asked))
+
+
+@dataclass(slots=True, eq=False)
+class Offer:
+    """One skill on one instance."""
+
+    member: Member
+    agent_id: str
+    instance_id: str
+    skill: Skill[str]
+    tags: frozenset[str]
+    input_schema: Schema
+    output_schema: Schema

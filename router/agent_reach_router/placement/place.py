@@ -1,0 +1,113 @@
+"""Place one hop: tags, then schema, then policy, then health.
+
+The snapshot is always a little stale. Ranking by its score alone would send every hop to one
+instance, so the hops that this router has in flight there count against it. In a large fleet only a
+random sample is ranked, which is nearly as good and costs the same at any size.
+"""
+
+from collections.abc import Collection, Sequence
+from random import Random
+from typing import Any, NamedTuple
+
+from msgspec import Struct
+
+from agent_reach.protocol.tasks import MatchedBy
+from agent_reach.server.settings import allows
+from agent_reach_router.placement.fleet import Fleet
+from agent_reach_router.placement.member import Offer
+
+_SAMPLE = 8
+# An instance with this many of our hops, or a full one, ranks half a point lower.
+_CROWDED = 16
+
+
+class Demand(Struct, frozen=True):
+    """What one hop needs."""
+
+    tags: Sequence[str]
+    skill_id: str | None
+    payload: Any
+    matched_by: MatchedBy
+    zone: str | None = None
+    may_use: tuple[str, ...] = ("*",)
+    rejected_by: Collection[tuple[str, str]] = ()  # agent_id and skill_id
+    tried: Collection[str] = ()  # instances that failed this hop; others go first
+    stalled: Collection[str] = ()  # those of them that timed out
+    # Whether ejected and stalled instances will do when there is no other.
+    last_resort: bool = True
+    suggested: bool = False  # by an agent that rejected the hop
+
+
+class Placement(NamedTuple):
+    offer: Offer
+    # Empty if `offer` has room. Otherwise all the candidates, which are all busy.
+    busy: Sequence[Offer] = ()
+
+
+def place(fleet: Fleet, demand: Demand, now: float, random: Random) -> Placement | None:
+    groups = fleet.lookup(demand.tags, demand.skill_id)
+    fitting = [offers for schema, offers in groups if schema.accepts(demand.payload)]
+    sample = _sample(fitting, random)
+    free = [
+        offer
+        for offer in sample
+        if offer.member.has_room(now)
+        and not ruled_out(offer, demand, now)
+        and not _reluctance(offer, demand, now)
+    ]
+    return Placement(_healthiest(free, random)) if free else _scan(fitting, demand, now, random)
+
+
+def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
+    """The policy step. Gives the code of the reason, if there is one."""
+    instance, skill_id = offer.member.instance, offer.skill.skill_id
+    if not allows(demand.may_use, skill_id):
+        return "not_permitted"
+    if demand.zone is not None and instance.manifest.runtime.zone != demand.zone:
+        return "wrong_zone"
+    if instance.drained:
+        return "drained"
+    if demand.rejected_by and (offer.agent_id, skill_id) in demand.rejected_by:
+        return "rejected"
+    if not demand.last_resort and (
+        now < offer.member.ejected_until or offer.instance_id in demand.stalled
+    ):
+        return "ejected"
+    return None
+
+
+def _scan(
+    fitting: list[list[Offer]], demand: Demand, now: float, random: Random
+) -> Placement | None:
+    """Look at every offer. It is better to wait for a good one than to take a doubtful one."""
+    allowed = [each for offers in fitting for each in offers if not ruled_out(each, demand, now)]
+    if not allowed:
+        return None
+    least = min(_reluctance(offer, demand, now) for offer in allowed)
+    best = [offer for offer in allowed if _reluctance(offer, demand, now) == least]
+    free = [offer for offer in best if offer.member.has_room(now)]
+    return Placement(_healthiest(free or best, random), () if free else best)
+
+
+def _reluctance(offer: Offer, demand: Demand, now: float) -> int:
+    return 2 * (now < offer.member.ejected_until) + (offer.instance_id in demand.tried)
+
+
+def _sample(groups: list[list[Offer]], random: Random) -> list[Offer]:
+    if len(groups) > _SAMPLE:
+        groups = random.choices(groups, [len(offers) for offers in groups], k=_SAMPLE)
+        return [random.choice(offers) for offers in groups]
+    sample: list[Offer] = []
+    for offers in groups:
+        sample += offers if len(offers) <= _SAMPLE else random.choices(offers, k=_SAMPLE)
+    return sample
+
+
+def _healthiest(offers: list[Offer], random: Random) -> Offer:
+    def rank(offer: Offer) -> tuple[float, float, float]:
+        member = offer.member
+        crowded = min(member.instance.manifest.runtime.max_concurrency, _CROWDED)
+        health, success_rate = member.score
+        return health - 0.5 * member.in_flight / crowded, success_rate, random.random()
+
+    return offers[0] if len(offers) == 1 else max(offers, key=rank)

@@ -1,0 +1,165 @@
+"""The way in to tasks: submit, wait and change. It keeps a Run for each task that is ours."""
+
+import asyncio
+import time
+from collections.abc import Collection
+
+from agent_reach.net.bell import Bell
+from agent_reach.net.jobs import Jobs
+from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
+from agent_reach.protocol.hops import Note
+from agent_reach.protocol.names import new_id
+from agent_reach.protocol.tasks import FINAL, Decision, Error, State, TaskRecord
+from agent_reach.server import log
+from agent_reach.server.settings import Config, Settings
+from agent_reach_router.follower import Follower
+from agent_reach_router.journal.journal import Journal
+from agent_reach_router.placement.explain import explain
+from agent_reach_router.placement.place import Demand
+from agent_reach_router.tasks import requests
+from agent_reach_router.tasks.entry import Entry, Rule
+from agent_reach_router.tasks.run import Parts, Run, choose
+from agent_reach_router.tasks.slots import Slots
+from agent_reach_router.tasks.store import Store, TaskExists
+from agent_reach_router.transports.channels import Channels
+
+
+class Engine:
+    def __init__(
+        self, config: Config, journal: Journal, follower: Follower, channels: Channels
+    ) -> None:
+        self.store = Store(journal, config, new_id(), self._committed)
+        self.slots = Slots(follower.fleet)
+        self.runs: dict[str, Run] = {}
+        self.ended_early = Bell()  # rung when a task may have left sub-tasks behind
+        self.stopping = False
+        self._parts = Parts(config, self.store, follower, self.slots, channels)
+        self._jobs = Jobs()
+
+    def check_ready(self) -> None:
+        if self.stopping:
+            raise Unavailable("stopping", "the router is stopping")
+        self._parts.follower.check_ready()
+
+    async def submit(self, entry: Entry) -> tuple[TaskRecord, bool]:
+        """Commit a new task, or join the one that has its id. Also says whether it is new."""
+        asked = entry.record
+        try:
+            self.check_ready()
+            run = Run(self._parts, entry)
+            await run.admit()
+        except (TaskExists, Unavailable) as refusal:
+            try:  # a repeat adds no work, so it is welcome even when new work is not
+                known = (await self.store.load(asked.task_id)).record
+            except NotFound:
+                if isinstance(refusal, Unavailable):
+                    raise refusal from None
+                raise Unavailable("just_removed", "that task has just been removed") from None
+            requests.check_repeat(known, asked)
+            return known, False
+        if run.entry.owner:
+            self._launch(run)
+        return run.entry.record, True
+
+    async def wait(
+        self,
+        record: TaskRecord,
+        states: Collection[State],
+        timeout_sec: float | None,
+        *,
+        fresh: bool,
+    ) -> TaskRecord:
+        """The record once it is in one of `states`, or as it stands when the time is up.
+
+        A `fresh` record has just been committed here, so no change can have been missed.
+        """
+        if record.state in states or timeout_sec == 0:
+            return record
+        watchers, task_id = self.store.watchers, record.task_id
+        deadline = None if timeout_sec is None else time.monotonic() + timeout_sec
+        with watchers.watch(task_id, every_event=False) as watch:
+            if not fresh or watchers.closing:
+                watch.bell.ring()
+            while True:
+                await watch.bell.wait(deadline and deadline - time.monotonic())
+                told, watch.record = watch.record, None
+                record = told or (await self.store.load(task_id)).record
+                out_of_time = deadline is not None and time.monotonic() >= deadline
+                if record.state in states or out_of_time or watchers.closing:
+                    return record
+
+    async def change(self, entry: Entry, rule: Rule) -> TaskRecord:
+        """Apply a rule from outside the task's run, on whichever router that is."""
+        entry = await self.store.change(entry, rule)
+        if run := self.runs.get(entry.record.task_id):
+            run.poke()
+        elif entry.owner == self.store.router_id:
+            self._launch(Run(self._parts, entry))
+        return entry.record
+
+    async def decide(self, demands: list[Demand]) -> Decision:
+        """Where a hop would go, without committing or reserving anything."""
+        if chosen := await choose(self._parts, demands):
+            demand, (offer, _) = chosen
+            who = offer.agent_id, offer.skill.skill_id, offer.instance_id
+            return Decision("routed", *who, demand.matched_by, offer.member.score.health)
+        self._parts.follower.check_ready()
+        reasons = explain(self._parts.follower.fleet, demands, time.monotonic())
+        return Decision("unrouted", reasons=reasons)
+
+    async def attempt_in_flight(self, task_id: str, hop_token: str) -> Entry:
+        """Raises Conflict unless the token is that of the task's present attempt."""
+        entry = await self.store.load(task_id)
+        if not entry.is_flying(hop_token):
+            raise Conflict("attempt_over", "this attempt is over; stop working on it")
+        return entry
+
+    async def add_note(self, entry: Entry, note: Note) -> None:
+        task_id, flight = entry.record.task_id, entry.progress.flight
+        run = self.runs.get(task_id)
+        if run and flight and run.entry.is_flying(flight.hop_token):
+            run.on_note(note)
+        else:
+            await self.store.add_notes(task_id, [entry.event(note.type, note.data, time.time())])
+
+    def poke(self, task_id: str) -> None:
+        if run := self.runs.get(task_id):
+            run.poke()
+
+    async def drain(self, timeout_sec: float) -> None:
+        """Give running tasks time to finish, then leave the rest as they are for another router."""
+        self.stopping = True
+        deadline = time.monotonic() + timeout_sec
+        while self.runs and time.monotonic() < deadline:  # noqa: ASYNC110 (once, and bounded)
+            await asyncio.sleep(0.02)
+        self.store.watchers.close()
+        await self._jobs.stop()
+
+    def _launch(self, run: Run) -> None:
+        if not self.store.watchers.closing:
+            self.runs[run.entry.record.task_id] = run
+            self._jobs.spawn(self._drive(run))
+
+    async def _drive(self, run: Run) -> None:
+        task_id = run.entry.record.task_id
+        try:
+            await run.drive()
+        except NotFound:
+            pass  # it ended elsewhere, and retention has removed it
+        except Exception as error:
+            log.error("task_crashed", error, task_id=task_id)
+            await self.store.change(await self.store.load(task_id), _crashed, patient=True)
+        finally:
+            del self.runs[task_id]
+
+    def _committed(self, entry: Entry) -> None:
+        record = entry.record
+        if record.parent_task_id:
+            self.poke(record.parent_task_id)
+        if record.state in FINAL and record.state != "succeeded":
+            self.ended_early.ring()
+
+
+def _crashed(entry: Entry, settings: Settings, now: float) -> None:
+    if not entry.at_rest:
+        entry.finish("fail", Error("internal_error", "the router broke; see its log"), now)

@@ -1,0 +1,228 @@
+"""The rules of the hop loop: what comes before an attempt, and what follows from its outcome."""
+
+from itertools import takewhile
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.hops import Done, Failed, HandedOff, Rejected, new_hop_token
+from agent_reach.protocol.manifest import Skill
+from agent_reach.protocol.names import moment
+from agent_reach.protocol.tasks import Attempt, Error, Reason
+from agent_reach.server.schemas import Schema
+from agent_reach.server.settings import Settings
+from agent_reach_router.placement.member import Offer
+from agent_reach_router.placement.place import Demand
+from agent_reach_router.tasks import context, routing
+from agent_reach_router.tasks.entry import Entry, Flight
+from agent_reach_router.tasks.lifecycle import Move
+from agent_reach_router.transports.channel import Mishap, Outcome
+
+_VISITS_THAT_MAKE_A_LOOP = 3
+
+
+def reason_to_hold(entry: Entry, demand: Demand, offer: Offer) -> tuple[Move, str] | None:
+    """Why a person must look before this hop goes to this offer, if one must."""
+    progress, skill = entry.progress, offer.skill
+    if progress.visits:
+        visits = progress.visits.count(_visit(skill.skill_id, demand.payload)) + 1
+        if visits >= _VISITS_THAT_MAKE_A_LOOP:
+            return "ask_person", f"a loop: {skill.skill_id} would get the same payload a third time"
+    if entry.record.context["approval_required"]:
+        return "ask_approval", "the context asks for approval"
+    if skill.approval_required and progress.approved_skill_id != skill.skill_id:
+        return "ask_approval", f"the skill {skill.skill_id} asks for approval"
+    return None
+
+
+def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now: float) -> None:
+    """Start an attempt at the offer, unless a person must look first."""
+    record, progress, skill = entry.record, entry.progress, offer.skill
+    if why := reason_to_hold(entry, demand, offer):
+        pending = routing.to_be_sent(entry, demand.payload)
+        if why[0] == "ask_approval":  # as the agent will get it, once the flag is cleared
+            pending["context"] = record.context | {"approval_required": False}
+        pending |= {"agent_id": offer.agent_id, "skill_id": skill.skill_id}
+        entry.hold(*why, pending, settings, now)
+        return
+    entry.move("dispatch")
+    last = record.attempts[-1] if record.attempts else None
+    number = last.attempt + 1 if last and last.hop == progress.hop else 1
+    who = offer.agent_id, offer.instance_id, skill.skill_id
+    record.attempts.append(Attempt(progress.hop, number, *who, demand.matched_by, moment(now)))
+    progress.flight = Flight(
+        new_hop_token(record.task_id),
+        skill.at_most_once,
+        _hop_timeout_sec(skill, settings),
+        demand.payload if demand.suggested else UNSET,
+    )
+    placement = {
+        "agent_id": offer.agent_id,
+        "instance_id": offer.instance_id,
+        "skill_id": skill.skill_id,
+        "matched_by": demand.matched_by,
+        "score": offer.member.score.health,
+    }
+    entry.tell("attempt_started", placement, now)
+
+
+def wait(why: str, entry: Entry, settings: Settings, now: float) -> None:
+    if entry.record.state != "queued" or not entry.revision:
+        entry.move("wait")
+        entry.tell("queued", {"reason": why}, now)
+
+
+def find_nobody(reasons: list[Reason], entry: Entry, settings: Settings, now: float) -> None:
+    entry.record.reasons = reasons
+    last = entry.round[-1] if entry.round else None
+    if last and last.status == "rejected":
+        _ask_person("rejected, and no other candidate is left", entry, settings, now)
+    elif last and last.status != "handed_back":
+        entry.finish("fail", last.error, now)
+    elif entry.record.request.on_unrouted == "needs_human":
+        _ask_person("no agent fits", entry, settings, now)
+    else:
+        detail = f"no agent fits hop {entry.progress.hop}"
+        if reasons:
+            detail += ": " + ": ".join(filter(None, (reasons[0].skill_id, reasons[0].detail)))
+        entry.finish("find_nobody", Error("unrouted", detail), now)
+
+
+def time_out(entry: Entry, settings: Settings, now: float) -> None:
+    if entry.remaining_sec(now) <= 0:
+        detail = f"the task's time ran out while hop {entry.progress.hop} was {entry.record.state}"
+        entry.finish("time_out", Error("task_timeout", detail), now)
+
+
+def set_clock(stopped: bool, entry: Entry, settings: Settings, now: float) -> None:
+    """A task's clock stops while one of its sub-tasks waits for a person."""
+    if stopped != (entry.progress.clock_stopped_at is not None):
+        (entry.stop_clock if stopped else entry.start_clock)(now)
+        entry.tell("clock_stopped" if stopped else "clock_started", {}, now)
+
+
+def checked(outcome: Outcome, output_schema: Schema) -> Outcome:
+    """An answer that breaks the skill's promises is a failed attempt."""
+    if isinstance(outcome, HandedOff):
+        try:
+            context.check(outcome.context)
+        except InvalidRequest as error:
+            return Failed(Error("invalid_context", error.detail), retryable=True)
+        if not outcome.next.names_someone:
+            detail = "a handoff's `next` needs tags, a skill_id or an intent"
+            return Failed(Error("invalid_handoff", detail), retryable=True)
+        if outcome.output is UNSET and outcome.next.payload is UNSET:
+            detail = "a handoff needs an `output`, or a `payload` in `next`"
+            return Failed(Error("invalid_handoff", detail), retryable=True)
+    if isinstance(outcome, Done | HandedOff):
+        output = outcome.output
+        if output is not UNSET and not output_schema.accepts(output):
+            faults = "; ".join(map(str, output_schema.errors(output)))
+            detail = f"the output does not fit the skill's schema: {faults}"
+            return Failed(Error("invalid_output", detail), retryable=True)
+    return outcome
+
+
+def settle(outcome: Outcome, entry: Entry, settings: Settings, now: float) -> None:
+    """End the attempt in flight with its outcome, and decide what follows."""
+    flight = entry.progress.flight
+    if flight is None:
+        return
+    match outcome:
+        case Done():
+            entry.record.output = entry.record.attempts[-1].output = outcome.output
+            entry.land("done", None, now)
+            entry.finish("succeed", None, now)
+        case HandedOff():
+            _hand_off(outcome, entry, settings, now)
+        case Rejected():
+            _reject(outcome, entry, settings, now)
+        case Failed():
+            entry.land("failed", outcome.error, now, traceback=outcome.traceback)
+            if not outcome.retryable or flight.at_most_once or not routing.demands(entry, settings):
+                entry.finish("fail", outcome.error, now)
+        case Mishap():
+            _recover(outcome, flight, entry, settings, now)
+    pause_if_requested(entry, settings, now)
+
+
+def pause_if_requested(entry: Entry, settings: Settings, now: float) -> None:
+    if entry.progress.pause_requested and not entry.at_rest and not entry.progress.flight:
+        entry.hold("pause", "paused by request", _pending(entry), settings, now)
+
+
+def _hand_off(answer: HandedOff, entry: Entry, settings: Settings, now: float) -> None:
+    record, progress = entry.record, entry.progress
+    attempt = record.attempts[-1]
+    if answer.output is not UNSET:
+        record.output = attempt.output = answer.output
+    entry.land("handoff", None, now)
+    merged, change = context.merge(record.context, answer.context, record.request.context)
+    size, max_size = len(codec.to_json(merged)), settings.limits.max_context_bytes
+    wanted = replace(answer.next, payload=UNSET)
+    entry.tell("handoff", {"next": wanted, "context_change": change, "context_bytes": size}, now)
+    progress.visits.append(_visit(attempt.skill_id, entry.payload))
+    payload = answer.output if answer.next.payload is UNSET else answer.next.payload
+    progress.next = replace(answer.next, payload=payload)
+    progress.hop += 1
+    progress.round_start = len(record.attempts)
+    progress.acting_id = attempt.agent_id
+    progress.suggestion = progress.approved_skill_id = None
+    if size > max_size:
+        detail = f"{attempt.skill_id} grew the context past limits.max_context_bytes ({max_size})"
+        entry.finish("fail", Error("context_too_large", detail), now)
+        return
+    record.context = merged
+    if progress.hop > settings.router.max_hops:
+        detail = f"the task has used up router.max_hops ({settings.router.max_hops})"
+        entry.finish("fail", Error("too_many_hops", detail), now)
+
+
+def _reject(answer: Rejected, entry: Entry, settings: Settings, now: float) -> None:
+    entry.land("rejected", Error("rejected", answer.reason), now)
+    entry.progress.suggestion = answer.next if answer.next and answer.next.names_someone else None
+    in_a_row = len(list(takewhile(lambda each: each.status == "rejected", reversed(entry.round))))
+    if in_a_row >= settings.router.max_rejections:
+        _ask_person(f"rejected {in_a_row} times in a row: {answer.reason}", entry, settings, now)
+
+
+def _recover(mishap: Mishap, flight: Flight, entry: Entry, settings: Settings, now: float) -> None:
+    error = Error(mishap.code, mishap.detail)
+    if mishap.code == "busy":  # no attempt was made after all
+        entry.tell("busy", {"instance_id": entry.record.attempts[-1].instance_id}, now)
+        entry.record.attempts.pop()
+        entry.progress.flight = None
+        return
+    if mishap.code == "handed_back":
+        entry.land("handed_back", error, now)
+    else:
+        entry.land("timed_out" if mishap.code == "hop_timeout" else "failed", error, now)
+    if flight.at_most_once and mishap.code != "unreachable":
+        reason = f"an at_most_once hop may have started, and did not finish: {mishap.detail}"
+        _ask_person(reason, entry, settings, now)
+    elif not routing.demands(entry, settings):
+        entry.finish("fail", error, now)
+
+
+def _ask_person(reason: str, entry: Entry, settings: Settings, now: float) -> None:
+    entry.hold("ask_person", reason, _pending(entry), settings, now)
+
+
+def _pending(entry: Entry) -> dict[str, Any]:
+    wanted = entry.wanted
+    return routing.to_be_sent(entry, entry.payload) | {
+        "tags": wanted.tags,
+        "skill_id": wanted.skill_id,
+    }
+
+
+def _hop_timeout_sec(skill: Skill[str], settings: Settings) -> float | None:
+    declared = skill.timeout_sec or 2 * (skill.avg_duration_sec or 0)
+    return declared + settings.router.route_timeout_grace if declared else None
+
+
+def _visit(skill_id: str, payload: Any) -> str:
+    return codec.digest([skill_id, payload])

@@ -1,0 +1,51 @@
+"""Every move that a task can make. The code and the docs' diagram both follow this table."""
+
+from typing import Literal
+
+from agent_reach.protocol.errors import Conflict
+from agent_reach.protocol.tasks import State
+
+Move = Literal[
+    "dispatch",
+    "wait",
+    "succeed",
+    "fail",
+    "find_nobody",
+    "ask_approval",
+    "approve",
+    "deny",
+    "ask_person",
+    "route_again",
+    "pause",
+    "resume",
+    "cancel",
+    "time_out",
+]
+
+_LIVE: set[State] = {"queued", "running"}
+_OPEN: set[State] = {*_LIVE, "awaiting_approval", "needs_human", "paused"}
+
+# A task starts as `queued`. No move starts from a final state.
+MOVES: dict[Move, tuple[set[State], State]] = {
+    "dispatch": (_LIVE, "running"),
+    "wait": (_LIVE, "queued"),
+    "succeed": ({"running", "needs_human"}, "succeeded"),
+    "fail": ({*_LIVE, "needs_human"}, "failed"),
+    "find_nobody": (_LIVE, "unrouted"),
+    "ask_approval": (_LIVE, "awaiting_approval"),
+    "approve": ({"awaiting_approval"}, "queued"),
+    "deny": ({"awaiting_approval"}, "denied"),
+    "ask_person": (_LIVE, "needs_human"),
+    "route_again": ({"needs_human"}, "queued"),
+    "pause": (_LIVE, "paused"),
+    "resume": ({"paused"}, "queued"),
+    "cancel": (_OPEN, "cancelled"),
+    "time_out": (_OPEN, "timed_out"),
+}
+
+
+def after(state: State, move: Move) -> State:
+    sources, target = MOVES[move]
+    if state not in sources:
+        raise Conflict("wrong_state", f"cannot {move.replace('_', ' ')} a task that is {state}")
+    return target

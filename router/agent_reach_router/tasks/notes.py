@@ -1,0 +1,28 @@
+"""An attempt's notes on their way to the journal. They are committed in batches."""
+
+import time
+
+from agent_reach.protocol.hops import Note, join_text
+from agent_reach_router.journal.task_writes import EventRow
+from agent_reach_router.tasks.entry import Entry
+
+BATCH_SEC = 0.05
+# Only reached while the journal is away.
+_MAX_NOTES = 100_000
+
+
+class NoteBuffer:
+    __slots__ = ("_notes", "due_at")
+
+    def __init__(self) -> None:
+        self.due_at: float | None = None  # monotonic
+        self._notes: list[tuple[float, Note]] = []
+
+    def add(self, note: Note) -> None:
+        if len(self._notes) < _MAX_NOTES:
+            self._notes.append((time.time(), note))
+        self.due_at = self.due_at or time.monotonic() + BATCH_SEC
+
+    def take(self, entry: Entry) -> list[EventRow]:
+        notes, self._notes, self.due_at = self._notes, [], None
+        return [entry.event(note.type, note.data, at) for at, note in join_text(notes)]

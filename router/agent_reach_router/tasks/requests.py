@@ -1,0 +1,176 @@
+"""The rules for what people ask of tasks: new ones, and decisions on those that exist."""
+
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
+from agent_reach.protocol.hops import Next
+from agent_reach.protocol.names import moment, new_id
+from agent_reach.protocol.tasks import FINAL, Error, Hold, Resolution, Task, TaskRecord, Verdict
+from agent_reach.server.settings import Settings
+from agent_reach_router.tasks import context, hops
+from agent_reach_router.tasks.entry import Entry, Progress
+
+
+def check_task(task: Task, settings: Settings) -> None:
+    if not (task.tags or task.skill_id or task.intent):
+        raise invalid_field("/tags", "a task needs tags or a skill_id")
+    if task.context:
+        context.check(task.context)
+        if len(codec.to_json(task.context)) > (limit := settings.limits.max_context_bytes):
+            detail = f"is larger than limits.max_context_bytes ({limit})"
+            raise invalid_field("/context", detail, "context_too_large")
+
+
+def new_task(
+    task: Task, identity_id: str, traceparent: str, settings: Settings, now: float
+) -> Entry:
+    check_task(task, settings)
+    task_id = task.task_id or new_id()
+    record = TaskRecord(
+        task_id=task_id,
+        state="queued",
+        context=context.start(task_id, task.context),
+        request=task,
+        identity_id=identity_id,
+        created_at=moment(now),
+    )
+    deadline = now + (task.timeout_sec or settings.router.task_timeout_sec)
+    return Entry(record, Progress(deadline, identity_id, traceparent))
+
+
+def new_subtask(task: Task, parent: Entry, settings: Settings, now: float) -> Entry:
+    """It belongs to the parent's caller, so whichever agent takes the parent's hop can join it."""
+    above, zone = parent.progress, parent.record.request.zone
+    if above.depth >= (limit := settings.router.max_delegation_depth):
+        detail = f"sub-tasks are nested deeper than router.max_delegation_depth ({limit})"
+        raise InvalidRequest("delegation_too_deep", detail)
+    if zone is not None and task.zone not in (None, zone):
+        raise invalid_field("/task/zone", f"a sub-task must stay in its parent's zone, {zone}")
+    task = replace(
+        task, zone=zone or task.zone, priority=task.priority or parent.record.request.priority
+    )
+    entry = new_task(task, parent.record.identity_id, above.traceparent, settings, now)
+    entry.record.parent_task_id = parent.record.task_id
+    entry.progress.acting_id = parent.record.attempts[-1].agent_id
+    entry.progress.depth = above.depth + 1
+    inherited_sec = parent.remaining_sec(now)
+    entry.progress.deadline = now + min(task.timeout_sec or inherited_sec, inherited_sec)
+    return entry
+
+
+def new_retry(old: Entry, task_id: str | None, settings: Settings, now: float) -> Entry:
+    """A new task that starts at the hop where the old one stopped, with all it had gathered."""
+    was, before = old.record, old.progress
+    if was.state not in FINAL or was.state == "succeeded":
+        raise Conflict("wrong_state", f"cannot retry a task that is {was.state}")
+    task = replace(was.request, task_id=task_id)
+    entry = new_task(task, was.identity_id, before.traceparent, settings, now)
+    record = entry.record
+    record.retry_of, record.output = was.task_id, was.output
+    record.context = was.context | {"task_id": record.task_id}
+    record.attempts = [attempt for attempt in was.attempts if attempt.status == "handoff"]
+    entry.progress = replace(
+        entry.progress,
+        acting_id=before.acting_id,
+        hop=before.hop,
+        next=before.next,
+        round_start=len(record.attempts),
+    )
+    entry.tell("retried", {"retry_of": was.task_id}, now)
+    return entry
+
+
+def check_repeat(known: TaskRecord, repeat: TaskRecord) -> None:
+    """A task_id that is sent again joins its task, if it is the same request."""
+    if (known.identity_id, known.parent_task_id) != (repeat.identity_id, repeat.parent_task_id):
+        raise Conflict("task_id_taken", "this task_id belongs to someone else's task")
+    if known.parent_task_id:  # a retried hop may word its sub-task differently
+        return
+    if _content(known) != _content(repeat):
+        detail = "was used before, for a task with other content"
+        raise invalid_field("/task_id", detail, "task_id_reused")
+
+
+def cancel(why: str, entry: Entry, settings: Settings, now: float) -> None:
+    if entry.record.state != "cancelled":
+        entry.finish("cancel", Error("cancelled", why), now)
+
+
+def pause(by: str, entry: Entry, settings: Settings, now: float) -> None:
+    if entry.record.state in FINAL:
+        raise Conflict("wrong_state", f"cannot pause a task that is {entry.record.state}")
+    if not entry.progress.pause_requested:
+        entry.progress.pause_requested = True
+        entry.tell("pause_requested", {"by": by}, now)
+        hops.pause_if_requested(entry, settings, now)
+
+
+def resume(by: str, entry: Entry, settings: Settings, now: float) -> None:
+    if entry.record.state in FINAL or not entry.progress.pause_requested:
+        raise Conflict("wrong_state", f"cannot resume a task that is {entry.record.state}")
+    entry.progress.pause_requested = False
+    entry.tell("resumed", {"by": by}, now)
+    if entry.record.state == "paused":
+        entry.move("resume")
+        entry.start_clock(now)
+
+
+def approve(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: float) -> None:
+    hold = _decide("approved", verdict, by, entry, now)
+    entry.move("approve")
+    entry.record.context = entry.record.context | {"approval_required": False}
+    entry.progress.approved_skill_id = hold.pending["skill_id"]
+    _carry_on(entry, settings, now)
+
+
+def deny(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: float) -> None:
+    _decide("denied", verdict, by, entry, now)
+    entry.finish("deny", Error("denied", verdict.note or f"denied by {by}"), now)
+
+
+def resolve(answer: Resolution, by: str, entry: Entry, settings: Settings, now: float) -> None:
+    if (answer.output is not UNSET) + bool(answer.tags) + (answer.error is not None) != 1:
+        raise invalid_field("", "give exactly one of output, tags and error")
+    _decide("resolved", answer, by, entry, now)
+    record, progress = entry.record, entry.progress
+    if answer.tags:
+        entry.move("route_again")
+        intent = entry.wanted.intent
+        progress.next = Next(answer.tags, intent=intent, payload=entry.payload)
+        progress.round_start, progress.acting_id = len(record.attempts), by
+        progress.suggestion = progress.approved_skill_id = None
+        progress.visits, record.reasons = [], []
+        _carry_on(entry, settings, now)
+    elif answer.error is not None:
+        error = answer.error
+        entry.finish("fail", Error("resolved", error) if isinstance(error, str) else error, now)
+    else:
+        entry.finish("succeed", None, now)
+        record.output = answer.output
+
+
+def expire_hold(entry: Entry, settings: Settings, now: float) -> None:
+    if (hold := entry.record.hold) and hold.expires_at.timestamp() <= now:
+        detail = f"nobody acted within router.hold_timeout_sec ({hold.reason})"
+        entry.finish("time_out", Error("hold_expired", detail), now)
+
+
+def _decide(kind: str, verdict: Verdict, by: str, entry: Entry, now: float) -> Hold:
+    hold = entry.record.hold
+    if hold is None or hold.hold_id != verdict.hold_id or hold.expires_at.timestamp() <= now:
+        raise Conflict("hold_over", "this hold has been decided, has expired or is not the task's")
+    entry.tell(kind, {"hold_id": hold.hold_id, "by": by, "note": verdict.note}, now)
+    return hold
+
+
+def _carry_on(entry: Entry, settings: Settings, now: float) -> None:
+    entry.start_clock(now)
+    hops.pause_if_requested(entry, settings, now)
+
+
+def _content(record: TaskRecord) -> tuple[Any, ...]:
+    return codec.to_sorted_json(replace(record.request, task_id=None)), record.retry_of

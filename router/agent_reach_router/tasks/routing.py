@@ -1,0 +1,133 @@
+"""Whom a hop may still go to, and what is sent there. All of it is read off the attempts so far."""
+
+from collections import Counter
+from typing import Any
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from agent_reach.protocol.hops import HopRequest, Next, Rejection
+from agent_reach.protocol.tasks import Attempt, MatchedBy, Task
+from agent_reach.server.settings import Settings
+from agent_reach_router.placement.member import Offer
+from agent_reach_router.placement.place import Demand
+from agent_reach_router.tasks.entry import Entry, Flight
+
+# Instances that are down cost no attempt while others remain, but the search has an end.
+_UNREACHABLE_PER_ATTEMPT = 10
+_RETRY_PAUSE_SEC = 0.05
+
+
+def for_new(task: Task, may_use: tuple[str, ...]) -> list[Demand]:
+    return _own_and_fallback(task, task.payload, task.zone, may_use)
+
+
+def demands(entry: Entry, settings: Settings) -> list[Demand]:
+    """The ways to place the present hop, best first. None if its attempts are used up."""
+    progress, task, tried = entry.progress, entry.record.request, entry.round
+    may_use = _may_use(progress.acting_id, settings)
+    found = _own_and_fallback(progress.next or task, entry.payload, task.zone, may_use)
+    if hint := progress.suggestion:
+        payload = entry.payload if hint.payload is UNSET else hint.payload
+        may_use = _may_use(_last_to_reject(entry), settings)
+        hinted = _own_and_fallback(hint, payload, task.zone, may_use)
+        found = [replace(each, suggested=True) for each in hinted] + found
+    if approved := progress.approved_skill_id:  # what a person saw goes before all else
+        could_be = [each for each in found if each.skill_id in (None, approved)]
+        found = [replace(each, skill_id=approved) for each in could_be] + found
+    if not tried:
+        return found
+    history = {
+        "rejected_by": {
+            (each.agent_id, each.skill_id) for each in tried if each.status == "rejected"
+        },
+        "tried": {each.instance_id for each in tried if each.status != "rejected"},
+        "stalled": {each.instance_id for each in tried if each.status == "timed_out"},
+    }
+    limit = settings.router.max_attempts
+    return [replace(each, **history) for each in found if _spent(tried, each) < limit]
+
+
+def retry_pause_sec(entry: Entry, offer: Offer, settings: Settings) -> float:
+    """How long after a failure to wait before trying the same instance again.
+
+    For one that is down, the pauses add up to the grace, which covers a quick restart.
+    """
+    errors = [
+        each.error.code
+        for each in entry.round
+        if each.instance_id == offer.instance_id and each.error and each.status == "failed"
+    ]
+    if errors and errors[-1] in ("unreachable", "connection_lost"):
+        return settings.router.route_timeout_grace / max(settings.router.max_attempts - 1, 1)
+    return _RETRY_PAUSE_SEC * len(errors)
+
+
+def to_be_sent(entry: Entry, payload: Any) -> dict[str, Any]:
+    """The part of a hop request that does not depend on the attempt."""
+    record, hop = entry.record, entry.progress.hop
+    return {
+        "task_id": record.task_id,
+        "hop": hop,
+        "payload": payload,
+        "intent": entry.wanted.intent or record.request.intent,
+        "context": record.context,
+        "task_payload": record.request.payload if hop > 1 else None,
+        "previous": [each.output for each in record.attempts if each.status == "handoff"],
+        "rejections": [
+            Rejection(each.agent_id, each.skill_id, each.error.detail)
+            for each in record.attempts
+            if each.hop == hop and each.status == "rejected" and each.error
+        ],
+    }
+
+
+def hop_request(entry: Entry, flight: Flight, now: float) -> HopRequest:
+    attempt, remaining_sec = entry.record.attempts[-1], max(entry.remaining_sec(now), 0)
+    return HopRequest(
+        attempt=attempt.attempt,
+        instance_id=attempt.instance_id,
+        hop_token=flight.hop_token,
+        skill_id=attempt.skill_id,
+        timeout_sec=round(min(flight.timeout_sec or remaining_sec, remaining_sec), 3),
+        traceparent=entry.progress.traceparent,
+        **to_be_sent(entry, entry.payload if flight.payload is UNSET else flight.payload),
+    )
+
+
+def _own_and_fallback(
+    wanted: Task | Next, payload: Any, zone: str | None, may_use: tuple[str, ...]
+) -> list[Demand]:
+    matched_by: MatchedBy = "skill_id" if wanted.skill_id else "tags"
+    own = Demand(wanted.tags, wanted.skill_id, payload, matched_by, zone, may_use)
+    if not wanted.fallback_tags:
+        return [own]
+    fallback = Demand(wanted.fallback_tags, None, payload, "fallback_tags", zone, may_use)
+    return [replace(own, last_resort=False), fallback, own]
+
+
+def _may_use(identity_id: str, settings: Settings) -> tuple[str, ...]:
+    if not settings.agents:
+        return ("*",)
+    identity = settings.identities.get(identity_id)
+    return identity.may_use if identity else ()
+
+
+def _last_to_reject(entry: Entry) -> str:
+    return next(each.agent_id for each in reversed(entry.round) if each.status == "rejected")
+
+
+def _spent(tried: list[Attempt], demand: Demand) -> int:
+    """The hop's own candidates and the fallback each get `max_attempts`."""
+    on_fallback = demand.matched_by == "fallback_tags"
+    failures = [
+        each
+        for each in tried
+        if each.status in ("failed", "timed_out")
+        and (each.matched_by == "fallback_tags") == on_fallback
+    ]
+    down = Counter(
+        each.instance_id for each in failures if each.error and each.error.code == "unreachable"
+    )
+    for_down = max(*down.values(), down.total() // _UNREACHABLE_PER_ATTEMPT, 0)
+    return len(failures) - down.total() + for_down

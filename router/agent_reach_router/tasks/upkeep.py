@@ -1,0 +1,140 @@
+"""What no single task does for itself: the lease, takeover, expiry, and news from other routers.
+
+Every router does all of it. Each change is a rule like any other, so when two routers attempt the
+same one, the journal accepts the first and the second finds nothing left to do.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from agent_reach.net.jobs import Jobs
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
+from agent_reach.protocol.tasks import TaskRecord
+from agent_reach.server import log
+from agent_reach.server.settings import Config, Settings
+from agent_reach_router.follower import Follower
+from agent_reach_router.journal import routers, task_reads, task_writes
+from agent_reach_router.journal.script import MAX_BATCH, Script
+from agent_reach_router.tasks import requests
+from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.entry import Entry, Rule
+from agent_reach_router.tasks.store import labels_of
+
+_NEWS_SEC = 0.1
+# Asking after many tasks takes longer, so it is done less often.
+_NEWS_SEC_PER_TASK = 1e-4
+_SWEEP_SEC = 0.5
+_RETENTION_STEP = 200
+
+
+class Upkeep:
+    def __init__(self, engine: Engine, follower: Follower, config: Config) -> None:
+        self._engine = engine
+        self._store = engine.store
+        self._journal = engine.store.journal
+        self._router_id = engine.store.router_id
+        self._follower = follower
+        self._config = config
+        self._jobs = Jobs()
+        self._last_seqs: dict[str, int] = {}
+
+    async def start(self) -> None:
+        await self._renew_lease()
+        for step in (
+            self._renew_lease,
+            self._hear_news,
+            self._sweep,
+            self._cancel_orphans,
+            self._remove_old,
+        ):
+            self._jobs.spawn(repeat(step))
+
+    async def close(self) -> None:
+        """Giving up the lease lets another router take over at once."""
+        await self._jobs.stop()
+        with contextlib.suppress(Unavailable):
+            await self._journal.write(routers.give_up_lease(self._router_id))
+
+    async def _renew_lease(self) -> float:
+        lease_sec = self._config.current.router.lease_sec
+        await self._journal.write(routers.renew_lease(self._router_id, lease_sec))
+        return lease_sec / 4
+
+    async def _hear_news(self) -> float:
+        """Learn what other routers did to our tasks, and to those that our callers wait for."""
+        if await self._journal.read(routers.has_signals(self._router_id)):
+            for task_id in await self._journal.write(routers.take_signals(self._router_id)):
+                self._engine.poke(task_id)
+        watchers, runs = self._store.watchers, self._engine.runs
+        watched = [
+            each for each in watchers.task_ids if each not in runs or watchers.is_streamed(each)
+        ]
+        last_seqs = await self._journal.read(task_reads.last_seqs(watched)) if watched else {}
+        for task_id in watched:
+            if last_seqs.get(task_id) != self._last_seqs.get(task_id, -1):
+                watchers.look_again(task_id)
+        self._last_seqs = last_seqs
+        return _NEWS_SEC + _NEWS_SEC_PER_TASK * len(watched)
+
+    async def _sweep(self) -> float:
+        more = await self._apply(task_reads.held_too_long(time.time()), requests.expire_hold)
+        if not self._engine.stopping and self._follower.fleet.epoch is not None:
+            abandoned = await self._journal.read(task_reads.abandoned(self._router_id))
+            await asyncio.gather(
+                *(self._change(task_id, partial(_take_over, owner)) for task_id, owner in abandoned)
+            )
+            more |= len(abandoned) == MAX_BATCH
+        return 0 if more else _SWEEP_SEC
+
+    async def _cancel_orphans(self) -> float:
+        cancel = partial(requests.cancel, "its parent task has ended")
+        if not await self._apply(task_reads.orphans(), cancel):
+            await self._engine.ended_early.wait(_SWEEP_SEC)
+        return 0.02
+
+    async def _remove_old(self) -> float:
+        """In small steps, so that no commit of live work waits long behind one."""
+        keep_sec = self._config.current.router.retention_days.tasks * 86400
+        script = task_reads.finished_before(time.time() - keep_sec, _RETENTION_STEP)
+        if not (rows := await self._journal.read(script)):
+            return min(max(keep_sec / 2, _SWEEP_SEC), 60)
+        labels = [
+            (label, row.created_at, row.task_id)
+            for row in rows
+            for label in labels_of(codec.from_json(row.record, TaskRecord))
+        ]
+        await self._journal.write(task_writes.delete([row.task_id for row in rows], labels))
+        return 0.01
+
+    async def _apply(self, finder: Script[list[str]], rule: Rule) -> bool:
+        """Says whether there may be more to do."""
+        task_ids = await self._journal.read(finder)
+        await asyncio.gather(*(self._change(task_id, rule) for task_id in task_ids))
+        return len(task_ids) == MAX_BATCH
+
+    async def _change(self, task_id: str, rule: Rule) -> None:
+        with contextlib.suppress(Conflict, NotFound):  # it ended first
+            await self._engine.change(await self._store.load(task_id), rule)
+
+
+def _take_over(lapsed_owner: str, entry: Entry, settings: Settings, now: float) -> None:
+    if entry.owner == lapsed_owner:
+        entry.owner = None  # a live task without an owner goes to the router that commits it
+        entry.tell("taken_over", {"from_router_id": lapsed_owner}, now)
+
+
+async def repeat(step: Callable[[], Awaitable[float]]) -> None:
+    """Run a step for ever, pausing for as many seconds as it returns."""
+    while True:
+        try:
+            pause_sec = await step()
+        except Unavailable:
+            pause_sec = _SWEEP_SEC
+        except Exception as error:
+            log.error("upkeep_failed", error)
+            pause_sec = 5
+        await asyncio.sleep(pause_sec)

@@ -1,0 +1,102 @@
+"""What every transport has in common: the attempts that are open on one instance."""
+
+from abc import ABC, abstractmethod
+from typing import Literal, NamedTuple, Protocol
+
+import aiohttp
+
+from agent_reach.net.jobs import Jobs
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.hops import MAX_BODY_HEADER, Answer, HopRequest, Note
+from agent_reach.protocol.manifest import Runtime
+from agent_reach.server.settings import Config
+
+CONNECT_TIMEOUT_SEC = 5
+
+
+class Mishap(NamedTuple):
+    """An attempt that ended without an answer."""
+
+    code: Literal[
+        "busy",  # not started
+        "unreachable",  # not started
+        "handed_back",  # started, and given up by an agent that is stopping
+        "connection_lost",
+        "bad_reply",
+        "hop_timeout",
+    ]
+    detail: str
+    retry_after_sec: float | None = None
+
+
+Outcome = Answer | Mishap
+
+HANDED_BACK = Mishap("handed_back", "the agent stopped before it had finished")
+
+
+class Listener(Protocol):
+    def on_note(self, note: Note) -> None: ...
+
+    def on_outcome(self, outcome: Outcome) -> None: ...
+
+
+class Channel(ABC):
+    def __init__(
+        self, runtime: Runtime, session: aiohttp.ClientSession, config: Config, jobs: Jobs
+    ) -> None:
+        self.runtime = runtime
+        self.listeners: dict[str, Listener] = {}  # by hop_token, until each has its outcome
+        self._session = session
+        self._config = config
+        self._jobs = jobs
+
+    @abstractmethod
+    def run(self, request: HopRequest, listener: Listener) -> None:
+        """Start the attempt, or join it if the agent knows it already."""
+
+    @abstractmethod
+    def fetch(self, hop_token: str, listener: Listener) -> None:
+        """Join the attempt if the agent knows it, but never start it."""
+
+    @abstractmethod
+    def detach(self, hop_token: str, *, over: bool) -> None:
+        """Stop listening. If the attempt is `over`, the agent should stop it and forget it."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Give up the connections."""
+
+    async def is_frozen(self) -> bool:
+        """Whether the endpoint is silent. Any reply, or a refusal, is a sign of life."""
+        timeout = aiohttp.ClientTimeout(total=CONNECT_TIMEOUT_SEC)
+        try:
+            async with self._session.options(
+                self.runtime.endpoint, timeout=timeout, allow_redirects=False
+            ):
+                return False
+        except TimeoutError:
+            return True
+        except aiohttp.ClientError:
+            return False
+
+    def end_all(self, mishap: Mishap) -> None:
+        for hop_token in list(self.listeners):
+            self._end(hop_token, mishap)
+
+    def _headers(self) -> dict[str, str]:
+        headers = {MAX_BODY_HEADER: str(self._config.current.limits.max_body_bytes)}
+        if self.runtime.auth_token:
+            headers["Authorization"] = f"Bearer {self.runtime.auth_token}"
+        return headers
+
+    def _end(self, hop_token: str, outcome: Outcome) -> None:
+        if listener := self.listeners.pop(hop_token, None):
+            listener.on_outcome(outcome)
+
+    def _read_answer(self, body: bytes, *, packed: bool = False) -> Outcome:
+        max_nesting = self._config.current.limits.max_nesting
+        try:
+            return codec.parse(body, Answer, max_nesting, packed=packed)  # type: ignore[arg-type]  # a union
+        except InvalidRequest as error:
+            return Mishap("bad_reply", f"the agent's answer is unusable: {error}")

@@ -1,0 +1,54 @@
+"""One channel for each instance that this router has work for."""
+
+import asyncio
+from collections.abc import Callable
+
+from agent_reach.net.http import open_session
+from agent_reach.net.jobs import Jobs
+from agent_reach.protocol.snapshot import Instance
+from agent_reach.server.settings import Config
+from agent_reach_router.transports.channel import Channel, Mishap
+from agent_reach_router.transports.http import HttpChannel
+from agent_reach_router.transports.link import LinkChannel
+
+_TRANSPORTS: dict[str, type[Channel]] = {"http": HttpChannel, "link": LinkChannel}
+_CHECK_EVERY_SEC = 1
+
+
+class Channels:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._session = open_session()
+        self._jobs = Jobs()
+        self._channels: dict[str, Channel] = {}
+
+    def to(self, instance: Instance) -> Channel:
+        runtime = instance.manifest.runtime
+        channel = self._channels.get(instance.instance_id)
+        if channel is None or channel.runtime != runtime:
+            if channel is not None:
+                self._jobs.spawn(self._retire(channel))
+            channel = _TRANSPORTS[runtime.transport](
+                runtime, self._session, self._config, self._jobs
+            )
+            self._channels[instance.instance_id] = channel
+        return channel
+
+    async def keep_tidy(self, is_member: Callable[[str], bool]) -> None:
+        while True:
+            await asyncio.sleep(_CHECK_EVERY_SEC)
+            for instance_id in [each for each in self._channels if not is_member(each)]:
+                self._jobs.spawn(self._retire(self._channels.pop(instance_id)))
+
+    async def close(self) -> None:
+        await self._jobs.stop()
+        await self._session.close()
+
+    async def _retire(self, channel: Channel) -> None:
+        """An instance that has left the registry may be finishing its hops, or frozen with them."""
+        while channel.listeners:
+            if await channel.is_frozen():
+                detail = "the agent has left the registry and does not answer"
+                channel.end_all(Mishap("connection_lost", detail))
+            await asyncio.sleep(_CHECK_EVERY_SEC)
+        channel.close()

@@ -1,0 +1,84 @@
+"""The `http` transport: one POST per attempt, for agents in any language."""
+
+import asyncio
+from functools import cached_property
+
+import aiohttp
+
+from agent_reach.net.http import TooLarge, describe, read_bounded, retry_after_sec
+from agent_reach.protocol import codec
+from agent_reach.protocol.hops import HANDED_BACK_HEADER, HopRequest
+from agent_reach_router.transports.channel import (
+    CONNECT_TIMEOUT_SEC,
+    HANDED_BACK,
+    Channel,
+    Listener,
+    Mishap,
+    Outcome,
+)
+
+_TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_SEC)
+
+
+class HttpChannel(Channel):
+    @cached_property
+    def _posts(self) -> dict[str, asyncio.Task[None]]:
+        return {}
+
+    def run(self, request: HopRequest, listener: Listener) -> None:
+        self.listeners[request.hop_token] = listener
+        self._posts[request.hop_token] = self._jobs.spawn(self._deliver(request))
+
+    def fetch(self, hop_token: str, listener: Listener) -> None:
+        detail = "the router changed in mid-hop, and over http it cannot ask without starting again"
+        listener.on_outcome(Mishap("connection_lost", detail))
+
+    def detach(self, hop_token: str, *, over: bool) -> None:
+        """The agent sees the connection close, and learns why when it next posts a note."""
+        self.listeners.pop(hop_token, None)
+        if post := self._posts.pop(hop_token, None):
+            post.cancel()
+
+    def close(self) -> None:
+        for post in self._posts.values():
+            post.cancel()
+
+    async def _deliver(self, request: HopRequest) -> None:
+        max_bytes = self._config.current.limits.max_body_bytes
+        try:
+            outcome = await self._post(request, max_bytes)
+        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError) as error:
+            outcome = Mishap("unreachable", f"cannot connect to the agent: {describe(error)}")
+        except aiohttp.ClientError as error:
+            outcome = Mishap("connection_lost", f"the agent did not answer: {describe(error)}")
+        except TooLarge:
+            detail = f"the agent's answer is larger than limits.max_body_bytes ({max_bytes})"
+            outcome = Mishap("bad_reply", detail)
+        self._end(request.hop_token, outcome)
+
+    async def _post(self, request: HopRequest, max_bytes: int) -> Outcome:
+        headers = self._headers() | {
+            "Content-Type": codec.JSON,
+            "Idempotency-Key": f"{request.task_id}:{request.hop}:{request.attempt}",
+        }
+        if request.traceparent:
+            headers["traceparent"] = request.traceparent
+        async with self._session.post(
+            self.runtime.endpoint,
+            data=codec.to_json(request),
+            headers=headers,
+            timeout=_TIMEOUT,
+            allow_redirects=False,
+        ) as response:
+            if HANDED_BACK_HEADER in response.headers:
+                return HANDED_BACK
+            if response.status in (429, 503):
+                wait_sec = retry_after_sec(response.headers.get("Retry-After"))
+                return Mishap("busy", f"the agent answered HTTP {response.status}", wait_sec)
+            if response.status == 401:  # another process has taken the endpoint over
+                return Mishap("unreachable", "the endpoint refused the instance's auth_token")
+            body = await read_bounded(response.content, max_bytes)
+        if response.status != 200:
+            excerpt = body[:200].decode(errors="replace")
+            return Mishap("bad_reply", f"the agent answered HTTP {response.status}: {excerpt}")
+        return self._read_answer(body, packed="msgpack" in response.content_type)

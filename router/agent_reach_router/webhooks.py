@@ -1,0 +1,104 @@
+"""Sends what is in the outbox, signed as Standard Webhooks, until each receiver has taken it."""
+
+import asyncio
+import base64
+import contextlib
+import hashlib
+import hmac
+import random
+import time
+from typing import Any
+
+import aiohttp
+
+from agent_reach.net.http import describe, open_session, retry_after_sec
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import Unavailable
+from agent_reach.protocol.names import moment, new_id
+from agent_reach.server import log
+from agent_reach.server.settings import Config, Settings, Webhook
+from agent_reach_router.journal import outbox
+from agent_reach_router.journal.journal import Journal
+
+_POLL_SEC = 0.1
+_AT_ONCE = 64
+_TIMEOUT_SEC = 10
+_FIRST_PAUSE_SEC = 0.5
+_LONGEST_PAUSE_SEC = 3600
+_MAX_TRIES = 36  # about a day
+_UNWANTED_AFTER_SEC = 86400
+
+
+def messages(settings: Settings, event: str, data: Any, now: float) -> list[outbox.Message]:
+    urls = [webhook.url for webhook in settings.webhooks if event in webhook.events]
+    if not urls:
+        return []
+    body = codec.to_json({"type": event, "timestamp": moment(now), "data": data})
+    return [outbox.Message(f"msg_{new_id()}", url, body) for url in urls]
+
+
+def signed_headers(key: bytes, message: outbox.Message, now: float) -> dict[str, str]:
+    timestamp = str(int(now))
+    signed = f"{message.message_id}.{timestamp}.".encode() + message.body
+    signature = base64.b64encode(hmac.digest(key, signed, hashlib.sha256)).decode()
+    return {
+        "Content-Type": codec.JSON,
+        "webhook-id": message.message_id,
+        "webhook-timestamp": timestamp,
+        "webhook-signature": f"v1,{signature}",
+    }
+
+
+class Courier:
+    def __init__(self, journal: Journal, config: Config) -> None:
+        self._journal = journal
+        self._config = config
+
+    async def keep_delivering(self) -> None:
+        """Each receiver has its own loop, so that a slow one holds up no other."""
+        loops: dict[str, asyncio.Task[None]] = {}
+        async with open_session() as session, asyncio.TaskGroup() as group:
+            urls = [webhook.url for webhook in self._config.current.webhooks]
+            with contextlib.suppress(Unavailable):
+                await self._journal.write(outbox.remove_unwanted(urls, _UNWANTED_AFTER_SEC))
+            while True:
+                for webhook in self._config.current.webhooks:
+                    if webhook.url not in loops or loops[webhook.url].done():
+                        loops[webhook.url] = group.create_task(self._deliver_due(session, webhook))
+                await asyncio.sleep(_POLL_SEC)
+
+    async def _deliver_due(self, session: aiohttp.ClientSession, webhook: Webhook) -> None:
+        with contextlib.suppress(Unavailable):
+            while await self._journal.read(outbox.any_due(webhook.url)):
+                due = await self._journal.write(
+                    outbox.claim_due(webhook.url, _AT_ONCE, _TIMEOUT_SEC + 1)
+                )
+                await asyncio.gather(*(self._deliver(session, webhook, each) for each in due))
+
+    async def _deliver(
+        self, session: aiohttp.ClientSession, webhook: Webhook, message: outbox.Message
+    ) -> None:
+        asked_sec = None
+        try:
+            async with session.post(
+                webhook.url,
+                data=message.body,
+                headers=signed_headers(webhook.key, message, time.time()),
+                timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SEC),
+                allow_redirects=False,
+            ) as response:
+                fault = None if 200 <= response.status < 300 else f"HTTP {response.status}"
+                asked_sec = retry_after_sec(response.headers.get("Retry-After"))
+        except aiohttp.ClientResponseError:  # its text holds the URL, which may hold a secret
+            fault = "the reply is not HTTP"
+        except (aiohttp.ClientError, TimeoutError) as error:
+            fault = describe(error)
+        if fault is not None:
+            event = "webhook_failed" if message.tries < _MAX_TRIES else "webhook_dropped"
+            log.warning(event, message_id=message.message_id, tries=message.tries, detail=fault)
+        if fault is None or message.tries >= _MAX_TRIES:
+            await self._journal.write(outbox.remove(message.message_id))
+        else:
+            pause_sec = _FIRST_PAUSE_SEC * 2 ** (message.tries - 1) * random.uniform(0.8, 1.2)
+            pause_sec = min(max(pause_sec, asked_sec or 0), _LONGEST_PAUSE_SEC)
+            await self._journal.write(outbox.postpone(message.message_id, pause_sec))
