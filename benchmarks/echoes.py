@@ -1,0 +1,54 @@
+"""The programs behind the benchmark: `echo PORT`, `proxy PORT ECHO_URL` and `agent`."""
+
+import sys
+
+import aiohttp
+from aiohttp import web
+
+from agent_reach import AgentRuntime
+
+
+def serve(port, handler, *contexts):
+    async def ready(request):
+        return web.Response()
+
+    app = web.Application()
+    app.add_routes([web.post("/", handler), web.get("/readyz", ready)])
+    app.cleanup_ctx.extend(contexts)
+    web.run_app(app, host="127.0.0.1", port=int(port), access_log=None, print=None)
+
+
+def echo(port):
+    async def handle(request):
+        return web.json_response(await request.json())
+
+    serve(port, handle)
+
+
+def proxy(port, echo_url):
+    """The least that any router must do: take a request, pass it on, and pass the reply back."""
+    key = web.AppKey("session", aiohttp.ClientSession)
+
+    async def session(app):
+        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as app[key]:
+            yield
+
+    async def handle(request):
+        async with request.app[key].post(echo_url, data=await request.read()) as reply:
+            return web.Response(body=await reply.read(), content_type="application/json")
+
+    serve(port, handle, session)
+
+
+def agent():
+    runtime = AgentRuntime("echo-agent")
+
+    @runtime.skill
+    async def echo(text: str) -> dict[str, str]:
+        return {"text": text}
+
+    runtime.run()
+
+
+if __name__ == "__main__":
+    {"echo": echo, "proxy": proxy, "agent": agent}[sys.argv[1]](*sys.argv[2:])

@@ -1,0 +1,38 @@
+"""Agent-Reach: agents register their skills, and callers submit a task and get its result.
+
+These names, and `agent_reach.testing`, are the public interface. Everything else may change.
+"""
+
+from agent_reach.agent.hop import Handoff, Hop, Reject
+from agent_reach.agent.runtime import AgentRuntime
+from agent_reach.caller.blocking import Client
+from agent_reach.caller.client import AsyncClient
+from agent_reach.caller.discovery import Router
+from agent_reach.protocol.errors import (
+    AccessDenied,
+    AgentReachError,
+    Conflict,
+    InvalidRequest,
+    NotFound,
+    Unavailable,
+)
+from agent_reach.protocol.tasks import Event, Task, TaskRecord
+
+__all__ = [
+    "AccessDenied",
+    "AgentReachError",
+    "AgentRuntime",
+    "AsyncClient",
+    "Client",
+    "Conflict",
+    "Event",
+    "Handoff",
+    "Hop",
+    "InvalidRequest",
+    "NotFound",
+    "Reject",
+    "Router",
+    "Task",
+    "TaskRecord",
+    "Unavailable",
+]

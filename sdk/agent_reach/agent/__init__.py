@@ -1,0 +1,1 @@
+"""The SDK for those who offer skills."""

@@ -1,0 +1,51 @@
+"""Where an instance listens, and the address that it tells routers."""
+
+import ipaddress
+import os
+import socket
+
+from yarl import URL
+
+from agent_reach.protocol.errors import AgentReachError, Unavailable
+
+
+def listen(
+    host: str | None, port: int, endpoint: str | None, registry_url: str
+) -> tuple[socket.socket, str]:
+    """A listening socket and its endpoint. By default, at the address facing the registry."""
+    if endpoint is not None:
+        port = port or URL(endpoint).explicit_port or 0
+    if host is None:
+        host = _facing(registry_url)
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else "no such host"
+        raise AgentReachError("cannot_listen", f"cannot listen on {host}:{port}: {cause}") from None
+    bound, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(bound).is_unspecified:  # a fine address to bind, and none to dial
+        bound = _facing(registry_url)
+        if family == socket.AF_INET6 and ":" not in bound:
+            listener.close()
+            everywhere = ("::", port)
+            listener = socket.create_server(
+                everywhere, family=family, backlog=1024, dualstack_ipv6=True
+            )
+    return listener, endpoint or str(
+        URL.build(scheme="http", host=bound, port=port, path="/execute")
+    )
+
+
+def _facing(url: str) -> str:
+    """Connecting a UDP socket sends nothing, but makes the kernel pick the address it would use."""
+    target = URL(url)
+    try:
+        found = socket.getaddrinfo(target.host, target.port, type=socket.SOCK_DGRAM)
+        family, *_, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.connect(address)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        detail = f"cannot reach the registry at {url}: {error.strerror}"
+        raise Unavailable("unreachable", detail) from None

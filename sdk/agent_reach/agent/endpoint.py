@@ -1,0 +1,175 @@
+"""Where routers reach this instance: a link, or one POST per hop."""
+
+import asyncio
+import contextlib
+import hmac
+import socket
+from collections import deque
+
+from aiohttp import web
+
+from agent_reach.agent.executions import Executions
+from agent_reach.net.bell import Bell
+from agent_reach.net.http import TooLarge, read_bounded
+from agent_reach.net.jobs import Jobs
+from agent_reach.net.link import LinkEnd
+from agent_reach.net.remote import Remote, path
+from agent_reach.protocol import codec, frames
+from agent_reach.protocol.errors import AgentReachError, Conflict
+from agent_reach.protocol.frames import Kind
+from agent_reach.protocol.hops import (
+    HANDED_BACK_HEADER,
+    MAX_BODY_HEADER,
+    HopRequest,
+    Note,
+    PostedNote,
+    join_text,
+)
+
+# A hop carries every earlier output, so it may be many times the size of one body.
+_MAX_HOP_BYTES = 512 * 1024 * 1024
+_DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
+_CHECK_EVERY_SEC = 1
+
+
+def _max_body_bytes(request: web.Request) -> int:
+    return int(request.headers.get(MAX_BODY_HEADER, _DEFAULT_MAX_BODY_BYTES))
+
+
+class _Link(LinkEnd):
+    def __init__(self, max_body_bytes: int) -> None:
+        super().__init__()
+        self.max_body_bytes = max_body_bytes
+
+
+class _Post:
+    """A router that waits on a POST."""
+
+    def __init__(self, max_body_bytes: int) -> None:
+        self.max_body_bytes = max_body_bytes
+        self.notes: deque[bytes] = deque()
+        self.reply: web.Response | None = None
+        self.bell = Bell()
+
+    def send(self, kind: Kind, hop_token: str, body: bytes = b"") -> None:
+        if kind is Kind.NOTE:
+            self.notes.append(body)
+        elif kind is Kind.ANSWER:
+            self.reply = web.Response(body=body, content_type=codec.JSON)
+        elif kind is Kind.UNKNOWN:
+            self.reply = web.Response(status=410, text="the answer is no longer kept")
+        elif kind is Kind.HANDED_BACK:
+            self.reply = web.Response(status=503, headers={HANDED_BACK_HEADER: "true"})
+        else:
+            self.reply = web.Response(status=429)
+        self.bell.ring()
+
+
+class Endpoint:
+    def __init__(self, executions: Executions, router: Remote, auth_token: str) -> None:
+        self._executions = executions
+        self._router = router
+        self._authorization = f"Bearer {auth_token}".encode()
+        self._links: dict[_Link, web.WebSocketResponse] = {}
+        self._jobs = Jobs()
+        app = web.Application()
+        # Any path, because a proxy in front may have changed it.
+        app.add_routes([web.get("/{path:.*}", self._link), web.post("/{path:.*}", self._post)])
+        self._runner = web.AppRunner(
+            app, access_log=None, shutdown_timeout=1, handler_cancellation=True
+        )
+
+    async def open(self, listener: socket.socket) -> None:
+        await self._runner.setup()
+        await web.SockSite(self._runner, listener, backlog=1024).start()
+        self._jobs.spawn(self._keep_checking())
+
+    async def close(self, timeout_sec: float) -> None:
+        await self._executions.finish(timeout_sec)
+        await self._jobs.stop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                for link, websocket in list(self._links.items()):
+                    await link.flushed()
+                    await websocket.close()
+        await self._runner.cleanup()
+        await self._router.close()
+
+    async def _link(self, request: web.Request) -> web.WebSocketResponse:
+        self._check(request)
+        websocket = web.WebSocketResponse(
+            protocols=[frames.SUBPROTOCOL], max_msg_size=_MAX_HOP_BYTES, compress=False, timeout=1
+        )
+        await websocket.prepare(request)
+        link, executions = _Link(_max_body_bytes(request)), self._executions
+
+        def receive(kind: int, hop_token: str, body: bytes) -> None:
+            if kind == Kind.RUN:
+                executions.run(codec.from_json(body, HopRequest), link)
+            elif kind == Kind.RELEASE:
+                executions.release(hop_token)
+            elif kind == Kind.FETCH:
+                executions.fetch(hop_token, link)
+
+        self._links[link] = websocket
+        try:
+            await link.run(websocket, receive)
+        finally:
+            del self._links[link]
+            executions.detach(link, executions.running)
+        return websocket
+
+    async def _post(self, request: web.Request) -> web.Response:
+        self._check(request)
+        try:
+            hop = codec.from_json(await read_bounded(request.content, _MAX_HOP_BYTES), HopRequest)
+        except (ValueError, TooLarge) as error:
+            raise web.HTTPBadRequest(text=f"this is not a hop: {error}") from None
+        post = _Post(_max_body_bytes(request))
+        self._executions.run(hop, post)
+        try:
+            while post.notes or post.reply is None:
+                if post.notes:
+                    await self._post_notes(hop, post.notes)
+                else:
+                    await post.bell.wait()
+        finally:
+            self._executions.detach(post, [hop.hop_token])
+        return post.reply
+
+    async def _post_notes(self, hop: HopRequest, bodies: deque[bytes]) -> None:
+        notes = [(None, codec.from_json(bodies.popleft(), Note)) for _ in range(len(bodies))]
+        for _, note in join_text(notes):
+            if not await self._tell_router(
+                hop.task_id, PostedNote(hop.hop_token, note.type, note.data)
+            ):
+                return
+
+    async def _keep_checking(self) -> None:
+        """A router that hangs up may have crashed, or may have ended the attempt. Ask which."""
+        while True:
+            await asyncio.sleep(_CHECK_EVERY_SEC)
+            self._executions.forget_old_answers()
+            for execution in list(self._executions.running.values()):
+                hop = execution.hop
+                if execution.sinks or hop.cancelled:
+                    continue
+                if not await self._tell_router(hop.task_id, PostedNote(hop.hop_token, "ping")):
+                    break
+
+    async def _tell_router(self, task_id: str, note: PostedNote) -> bool:
+        """Says whether a router answered."""
+        try:
+            await self._router.call("POST", path("tasks", task_id, "events"), note, timeout_sec=5)
+        except Conflict:
+            self._executions.release(note.hop_token)
+        except AgentReachError as error:
+            return error.status < 500
+        return True
+
+    def _check(self, request: web.Request) -> None:
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, self._authorization):
+            raise web.HTTPUnauthorized(
+                text="hops need the auth_token that this instance registered"
+            )

@@ -1,0 +1,203 @@
+"""The attempts that this instance is running, and the answers that no router has committed yet.
+
+An attempt is known by its hop_token. When a router that has taken a task over sends it again, it is
+joined to the running handler or given the kept answer, so a router's crash repeats no work.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections import Counter, OrderedDict, deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from agent_reach.agent.handler import Handler
+from agent_reach.agent.hop import Hop
+from agent_reach.net.jobs import Jobs
+from agent_reach.net.remote import Remote
+from agent_reach.protocol import codec
+from agent_reach.protocol.frames import Kind
+from agent_reach.protocol.hops import Answer, Failed, HopRequest, Note
+from agent_reach.protocol.manifest import Report
+from agent_reach.protocol.tasks import Error
+
+_KEEP_ANSWER_SEC = 900
+_MAX_KEPT_BYTES = 64 * 1024 * 1024
+# Tokens are remembered after their answers, so that a router that wakes late starts nothing again.
+_MAX_REMEMBERED = 20_000
+_MAX_NOTE_BYTES = 16 * 1024 * 1024  # per attempt
+_NOTES_DROPPED = codec.to_json(
+    Note("log", {"level": "warning", "message": "a note was too large, or one too many; dropped"})
+)
+
+
+class Sink(Protocol):
+    """A router that is listening."""
+
+    max_body_bytes: int
+
+    def send(self, kind: Kind, hop_token: str, body: bytes = b"") -> None: ...
+
+
+@dataclass(slots=True, eq=False)
+class Execution:
+    hop: Hop
+    handler: Handler
+    max_body_bytes: int
+    sinks: list[Sink]
+    job: asyncio.Task[None] | None = None
+    unsent_notes: deque[bytes] = field(default_factory=deque)
+    note_bytes: int = 0
+
+
+class Executions:
+    def __init__(
+        self, handlers: Mapping[str, Handler], router: Remote, max_concurrency: int
+    ) -> None:
+        self.running: dict[str, Execution] = {}
+        self._handlers = handlers
+        self._router = router
+        self._max_concurrency = max_concurrency
+        self._jobs = Jobs()
+        self._accepting = True
+        # With the time it was made, and the notes that no router was there to hear.
+        self._kept: OrderedDict[str, tuple[float, bytes, deque[bytes]]] = OrderedDict()
+        self._kept_bytes = 0
+        self._over: OrderedDict[str, None] = OrderedDict()
+        self._outcomes: Counter[str] = Counter()
+        self._durations: dict[str, tuple[int, float]] = {}
+
+    @property
+    def load_level(self) -> float:
+        return min(self._working() / self._max_concurrency, 1.0)
+
+    def take_report(self) -> Report:
+        outcomes, self._outcomes = self._outcomes, Counter()
+        durations, self._durations = self._durations, {}
+        means = {
+            key: round(1000 * total / count, 3) for key, (count, total) in durations.copy().items()
+        }
+        return Report(len(self.running), means, dict(outcomes))
+
+    def run(self, request: HopRequest, sink: Sink) -> None:
+        hop_token = request.hop_token
+        if hop_token in self.running or hop_token in self._kept or hop_token in self._over:
+            return self.fetch(hop_token, sink)
+        is_full = len(self.running) >= self._max_concurrency and self.load_level == 1
+        handler = self._handlers.get(request.skill_id)
+        if is_full or not self._accepting or handler is None:
+            return sink.send(Kind.BUSY, hop_token)
+        hop = Hop(request, self._router, lambda body: self._note(hop_token, body))
+        execution = self.running[hop_token] = Execution(hop, handler, sink.max_body_bytes, [sink])
+        execution.job = self._jobs.spawn(self._execute(execution))
+        return None
+
+    def fetch(self, hop_token: str, sink: Sink) -> None:
+        execution = self.running.get(hop_token)
+        if execution is not None and not execution.hop.cancelled:
+            if sink not in execution.sinks:
+                execution.sinks.append(sink)
+            _send_all(execution.unsent_notes, hop_token, sink)
+        elif kept := self._kept.get(hop_token):
+            self._kept_bytes -= _send_all(kept[2], hop_token, sink)
+            sink.send(Kind.ANSWER, hop_token, kept[1])
+        else:
+            self._remember(hop_token)
+            sink.send(Kind.UNKNOWN, hop_token)
+
+    def release(self, hop_token: str) -> None:
+        """The attempt is over. A `def` handler cannot be stopped, so it keeps its slot."""
+        self._remember(hop_token)
+        if kept := self._kept.pop(hop_token, None):
+            self._kept_bytes -= len(kept[1]) + sum(map(len, kept[2]))
+        elif (execution := self.running.get(hop_token)) and not execution.hop.cancelled:
+            execution.hop.cancelled = True
+            if execution.handler.is_async and execution.job is not None:
+                # Not before the job has begun, or its clean-up would never run.
+                asyncio.get_running_loop().call_soon(execution.job.cancel)
+
+    def detach(self, sink: Sink, hop_tokens: Iterable[str]) -> None:
+        for hop_token in hop_tokens:
+            if (execution := self.running.get(hop_token)) and sink in execution.sinks:
+                execution.sinks.remove(sink)
+
+    def forget_old_answers(self) -> None:
+        too_old = time.monotonic() - _KEEP_ANSWER_SEC
+        while self._kept:
+            hop_token, (made_at, _, _) = next(iter(self._kept.items()))
+            over_bound = self._kept_bytes > _MAX_KEPT_BYTES or len(self._kept) > _MAX_REMEMBERED
+            if made_at > too_old and not over_bound:
+                break
+            self.release(hop_token)
+
+    async def finish(self, timeout_sec: float) -> None:
+        """Take no more work, wait for what runs, and hand back what does not end in time."""
+        self._accepting = False
+        wanted = [each.job for each in self.running.values() if each.job and not each.hop.cancelled]
+        if wanted:
+            await asyncio.wait(wanted, timeout=timeout_sec)
+        for hop_token, execution in list(self.running.items()):
+            if not execution.hop.cancelled:
+                self.release(hop_token)
+                for sink in execution.sinks:
+                    sink.send(Kind.HANDED_BACK, hop_token)
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._jobs.stop(), 1)
+
+    def _working(self) -> int:
+        """A handler that waits for a sub-task holds no slot. The heartbeat's thread asks too."""
+        return sum(not each.hop._waits for each in list(self.running.values()))
+
+    async def _execute(self, execution: Execution) -> None:
+        hop, began = execution.hop, time.monotonic()
+        try:
+            answer = await execution.handler.answer(hop)
+        finally:
+            del self.running[hop.hop_token]
+        if hop.cancelled:
+            return
+        body = _encode(answer, execution.max_body_bytes)
+        self._kept[hop.hop_token] = time.monotonic(), body, execution.unsent_notes
+        self._kept_bytes += len(body) + sum(map(len, execution.unsent_notes))
+        self.forget_old_answers()
+        for sink in execution.sinks:
+            sink.send(Kind.ANSWER, hop.hop_token, body)
+        self._outcomes[str(answer.__struct_config__.tag)] += 1
+        count, total = self._durations.get(hop.skill_id, (0, 0.0))
+        self._durations[hop.skill_id] = count + 1, total + time.monotonic() - began
+
+    def _note(self, hop_token: str, body: bytes) -> None:
+        execution = self.running.get(hop_token)
+        if execution is None or execution.note_bytes > _MAX_NOTE_BYTES:
+            return
+        execution.note_bytes += len(body)
+        if execution.note_bytes > _MAX_NOTE_BYTES or len(body) > execution.max_body_bytes:
+            body = _NOTES_DROPPED
+        for sink in execution.sinks:
+            sink.send(Kind.NOTE, hop_token, body)
+        if not execution.sinks:
+            execution.unsent_notes.append(body)
+
+    def _remember(self, hop_token: str) -> None:
+        self._over[hop_token] = None
+        if len(self._over) > _MAX_REMEMBERED:
+            self._over.popitem(last=False)
+
+
+def _send_all(notes: deque[bytes], hop_token: str, sink: Sink) -> int:
+    size = sum(map(len, notes))
+    while notes:
+        sink.send(Kind.NOTE, hop_token, notes.popleft())
+    return size
+
+
+def _encode(answer: Answer, max_bytes: int) -> bytes:
+    try:
+        body = codec.to_json(answer)
+    except Exception as error:  # a user's model may raise anything while it is dumped
+        return codec.to_json(Failed(Error("invalid_output", f"the output is not JSON: {error!r}")))
+    if len(body) > max_bytes:
+        detail = f"the answer is larger than limits.max_body_bytes ({max_bytes})"
+        return codec.to_json(Failed(Error("output_too_large", detail)))
+    return body

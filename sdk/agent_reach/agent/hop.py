@@ -1,0 +1,166 @@
+"""What a handler is given, and the ways in which it can pass work on."""
+
+import asyncio
+import threading
+from collections import Counter
+from collections.abc import Callable, Coroutine, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Generic, TypeVar
+
+from msgspec import UNSET
+from msgspec.structs import replace
+
+from agent_reach.caller.client import RETRY_SEC, frozen, poll
+from agent_reach.net.remote import Remote
+from agent_reach.protocol import codec
+from agent_reach.protocol.hops import Delegation, HandedOff, HopRequest, Next, Note, Rejected
+from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+
+_COLLECTED = ("key_facts", "source_links", "user_preferences", "already_done", "blockers")
+_TOP_LEVEL = ("current_state", "next_expected_steps", "constraints", "approval_required")
+
+
+@dataclass(frozen=True)
+class Handoff(Generic[T_co]):
+    """Return this to finish a hop and send the task on, to a skill with `tags` or to `skill_id`.
+
+    The next hop's payload is `payload`, or else `output`. The other arguments change the context;
+    what they leave out stays as it is. `context` is for fields that have no argument of their own.
+    """
+
+    output: T_co = UNSET  # type: ignore[assignment]  # may be left out when `payload` is given
+    _: KW_ONLY
+    tags: Sequence[str] = ()
+    skill_id: str | None = None
+    intent: str | None = None
+    fallback_tags: Sequence[str] = ()
+    payload: Any = UNSET
+    current_state: str | None = None
+    next_expected_steps: Sequence[str] | None = None
+    constraints: Mapping[str, Any] | None = None
+    key_facts: Sequence[Any] | None = None
+    source_links: Sequence[Any] | None = None
+    user_preferences: Sequence[Any] | None = None
+    already_done: Sequence[Any] | None = None
+    blockers: Sequence[Any] | None = None
+    approval_required: bool | None = None
+    context: Mapping[str, Any] | None = None
+
+
+class Reject(Exception):
+    """Raise this when the hop is not for this skill. It is routed again, to `tags` if any."""
+
+    def __init__(
+        self, reason: str, *, tags: Sequence[str] = (), skill_id: str | None = None
+    ) -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.tags = tags
+        self.skill_id = skill_id
+
+
+def tag_list(tags: Sequence[str]) -> list[str]:
+    return [tags] if isinstance(tags, str) else list(tags)
+
+
+def handed_off(handoff: Handoff[Any]) -> HandedOff:
+    def given(names: tuple[str, ...]) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(handoff, name)) is not None}
+
+    context = {**(handoff.context or {}), **given(_TOP_LEVEL)}
+    if collected := given(_COLLECTED):
+        context["collected"] = {**context.get("collected", {}), **collected}
+    tags, fallback_tags = tag_list(handoff.tags), tag_list(handoff.fallback_tags)
+    wanted = Next(tags, handoff.skill_id, handoff.intent, fallback_tags, handoff.payload)
+    return HandedOff(wanted, handoff.output, context)
+
+
+def rejected(reject: Reject) -> Rejected:
+    wanted = Next(tag_list(reject.tags), reject.skill_id)
+    return Rejected(str(reject.reason), wanted if wanted.names_someone else None)
+
+
+class Hop:
+    """One attempt at one hop. A handler gets it by having a parameter of this type.
+
+    Its methods may be called from any thread.
+    """
+
+    def __init__(
+        self, request: HopRequest, router: Remote, send_note: Callable[[bytes], None]
+    ) -> None:
+        self.task_id = request.task_id
+        self.hop = request.hop
+        self.attempt = request.attempt
+        self.instance_id = request.instance_id
+        self.hop_token = request.hop_token
+        self.skill_id = request.skill_id
+        self.payload = request.payload
+        self.intent = request.intent
+        self.context = request.context
+        self.task_payload = request.task_payload
+        self.previous = request.previous
+        self.rejections = request.rejections
+        self.timeout_sec = request.timeout_sec
+        self.traceparent = request.traceparent
+        #: The attempt is over: cancelled, timed out or handed back. An `async def` handler is
+        #: interrupted; a `def` handler should look here now and then, and return.
+        self.cancelled = False
+        self._router = router
+        self._send_note = send_note
+        self._loop = asyncio.get_running_loop()
+        self._thread_id = threading.get_ident()
+        self._waits = 0
+        self._delegated: Counter[str] | None = None
+
+    def progress(self, data: Any) -> None:
+        """Put any JSON value on the timeline."""
+        self._note(Note("progress", data))
+
+    def stream(self, text: str) -> None:
+        """Send the next piece of a text. Pieces that follow closely are joined."""
+        self._note(Note("text", text))
+
+    def log(self, message: str, *, level: str = "info", **fields: Any) -> None:
+        self._note(Note("log", {"level": level, "message": message, **fields}))
+
+    def delegate(self, task: Task, *, key: str | None = None) -> TaskRecord:
+        """Run a sub-task and return its final record, whatever its state.
+
+        If this hop is tried again, it joins the sub-task that it began before: the one with the
+        same `key`, or with no key, the same content. Give a key when the content may vary.
+        """
+        return self._block_on("adelegate", lambda: self.adelegate(task, key=key))
+
+    async def adelegate(self, task: Task, *, key: str | None = None) -> TaskRecord:
+        """`delegate` for `async def` handlers. Gather several to run them side by side."""
+        task = replace(task, task_id=task.task_id or self._subtask_id(task, key))
+        body, where = Delegation(self.hop_token, frozen(task)), ["tasks", self.task_id, "subtasks"]
+        self._waits += 1
+        try:
+            return await poll(self._router, "POST", where, body, FINAL, None, RETRY_SEC)
+        finally:
+            self._waits -= 1
+
+    def _subtask_id(self, task: Task, key: str | None) -> str:
+        name = codec.digest([self.task_id, self.hop, task if key is None else key])
+        if key is not None:
+            return f"{self.task_id[:64]}.{name[:20]}"
+        self._delegated = self._delegated or Counter()
+        self._delegated[name] += 1  # asking the same thing twice in one attempt means twice
+        return f"{self.task_id[:64]}.{name[:20]}-{self._delegated[name]}"
+
+    def _block_on(self, twin: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        if threading.get_ident() == self._thread_id:
+            raise RuntimeError(f"in an `async def` handler, use `await hop.{twin}(…)`")
+        return asyncio.run_coroutine_threadsafe(work(), self._loop).result()
+
+    def _note(self, note: Note) -> None:
+        body = codec.to_json(note)
+        if threading.get_ident() == self._thread_id:
+            self._send_note(body)
+        elif not self.cancelled:
+            self._loop.call_soon_threadsafe(self._send_note, body)

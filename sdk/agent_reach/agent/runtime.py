@@ -1,0 +1,262 @@
+"""AgentRuntime: the skills of one instance, and its life from start to stop."""
+
+import asyncio
+import inspect
+import os
+import secrets
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
+
+from msgspec.structs import replace
+
+from agent_reach.agent import addresses
+from agent_reach.agent.executions import Executions
+from agent_reach.agent.handler import Handler
+from agent_reach.agent.hop import tag_list
+from agent_reach.agent.presence import Presence
+from agent_reach.net.remote import Remote, Urls
+from agent_reach.net.threads import LoopThread, background
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.manifest import JsonSchema, Manifest, Runtime, Skill
+from agent_reach.protocol.names import new_id
+
+if TYPE_CHECKING:
+    from agent_reach.agent.endpoint import Endpoint
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STOP_TIMEOUT_SEC = 30.0
+
+
+@dataclass
+class _Started:
+    endpoint: "Endpoint"
+    presence: Presence
+    loop: asyncio.AbstractEventLoop
+
+
+class AgentRuntime:
+    """One instance of an agent. Declare skills with `@runtime.skill`, then start it.
+
+    `registry`, `router` (each a URL, or a list to fail over along), `token` and `endpoint` default
+    to `AGENT_REACH_REGISTRY`, `…_ROUTER`, `…_TOKEN` and `…_ENDPOINT`; then to the local ports, and
+    to a free port at the address that faces the registry. `endpoint` is the URL that routers dial,
+    for when that is not where the instance listens.
+    """
+
+    def __init__(
+        self,
+        agent_id: str | None = None,
+        *,
+        tags: Sequence[str] = (),
+        display_name: str | None = None,
+        max_concurrency: int = 64,
+        zone: str | None = None,
+        registry: Urls | None = None,
+        router: Urls | None = None,
+        token: str | None = None,
+        host: str | None = None,
+        port: int = 0,
+        endpoint: str | None = None,
+        transport: Literal["link", "http"] = "link",
+        heartbeat_interval_sec: float | None = None,
+    ) -> None:
+        self.instance_id = new_id()
+        self.agent_id = agent_id or f"agent-{self.instance_id[-6:]}"
+        self._tags = tag_list(tags)
+        self._display_name = display_name
+        self._registry = Remote("registry", registry, token)
+        self._router = Remote("router", router, token)
+        self._address = host, port, endpoint or os.environ.get("AGENT_REACH_ENDPOINT") or None
+        self._runtime = Runtime(
+            endpoint="",
+            transport=transport,
+            instance_id=self.instance_id,
+            heartbeat_interval_sec=heartbeat_interval_sec,
+            max_concurrency=max_concurrency,
+            zone=zone,
+            auth_token=secrets.token_urlsafe(32),
+        )
+        self._skills: dict[str, Skill[JsonSchema]] = {}
+        self._handlers: dict[str, Handler] = {}
+        self._started: _Started | None = None
+        self._own_thread: LoopThread | None = None
+        self._switching = threading.Lock()
+
+    @property
+    def endpoint(self) -> str | None:
+        """The URL that routers dial, while the runtime is started."""
+        return self._runtime.endpoint if self._started else None
+
+    @overload
+    def skill(self, function: F, /) -> F: ...
+
+    @overload
+    def skill(
+        self,
+        skill_id: str | None = None,
+        *,
+        description: str | None = None,
+        tags: Sequence[str] = (),
+        input_schema: JsonSchema | None = None,
+        output_schema: JsonSchema | None = None,
+        examples: Sequence[str] = (),
+        avg_duration_sec: float | None = None,
+        timeout_sec: float | None = None,
+        cost: float | None = None,
+        at_most_once: bool = False,
+        approval_required: bool = False,
+    ) -> Callable[[F], F]: ...
+
+    def skill(
+        self,
+        skill_id: Any = None,
+        *,
+        description: str | None = None,
+        tags: Sequence[str] = (),
+        input_schema: JsonSchema | None = None,
+        output_schema: JsonSchema | None = None,
+        **options: Any,
+    ) -> Any:
+        """Offer a function, `def` or `async def`, as a skill. It stays an ordinary function.
+
+        Its name, docstring and hints give the skill's id, description and schemas. On a started
+        runtime, the skill is routable by the time the decorator returns.
+        """
+        if callable(skill_id):
+            return self.skill(
+                description=description,
+                tags=tags,
+                input_schema=input_schema,
+                output_schema=output_schema,
+                **options,
+            )(skill_id)
+
+        def declare(function: F) -> F:
+            handler = Handler(function, input_schema, output_schema)
+            skill = Skill(
+                skill_id or function.__name__,
+                handler.input_schema,
+                handler.output_schema,
+                description or inspect.getdoc(function) or "",
+                tag_list(tags),
+                **options,
+            )
+            self._add(skill, handler)
+            return function
+
+        return declare
+
+    def start(self) -> Self:
+        """Serve on a thread of its own. Returns once the skills are routable."""
+        with self._switching:
+            if self._started is None:
+                thread = LoopThread(f"agent-reach {self.agent_id}")
+                try:
+                    thread.call(self._start())
+                except BaseException:
+                    thread.close()
+                    raise
+                self._own_thread = thread
+        return self
+
+    def stop(self, timeout: float = _STOP_TIMEOUT_SEC) -> None:
+        """Leave the registry, and give running hops `timeout` seconds to finish.
+
+        Those that do not are handed back, and go to another instance at no cost of an attempt.
+        """
+        with self._switching:
+            if self._started is None:
+                return
+            loop, thread = self._started.loop, self._own_thread
+            if asyncio._get_running_loop() is loop:
+                raise RuntimeError(
+                    "stop() would block the loop that it waits for; call it from a thread"
+                )
+            asyncio.run_coroutine_threadsafe(self._stop(timeout), loop).result()
+            self._own_thread = None
+            if thread is not None:
+                thread.close()
+
+    def run(self) -> None:
+        """Serve until SIGTERM or Ctrl-C, then stop cleanly. For a program's main thread."""
+        signals: list[int] = []
+        numbers = signal.SIGINT, signal.SIGTERM
+        before = [signal.signal(each, lambda number, _: signals.append(number)) for each in numbers]
+        try:
+            self.start()
+            while not signals and self._started:
+                time.sleep(0.05)
+        except AgentReachError as error:
+            raise SystemExit(f"{self.agent_id}: {error}") from None
+        finally:
+            for number, handler in zip(numbers, before, strict=True):
+                signal.signal(number, handler)  # a second signal ends the program at once
+            self.stop()
+
+    def __enter__(self) -> Self:
+        return self.start()
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        """Serve on the running loop, so that `async def` handlers can share its connections."""
+        if self._started is None:
+            await self._start()
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        if self._own_thread is not None:
+            await asyncio.to_thread(self.stop)
+        else:
+            await self._stop(_STOP_TIMEOUT_SEC)
+
+    async def _start(self) -> None:
+        # aiohttp's server is a fifth of the time to import, and callers never need it.
+        from agent_reach.agent.endpoint import Endpoint
+
+        listener, url = await asyncio.to_thread(
+            addresses.listen, *self._address, self._registry.url
+        )
+        runtime = self._runtime = replace(self._runtime, endpoint=url)
+        executions = Executions(self._handlers, self._router, runtime.max_concurrency)
+        endpoint = Endpoint(executions, self._router, runtime.auth_token or "")
+        presence = Presence(self._registry, self._manifest, executions)
+        self._started = _Started(endpoint, presence, asyncio.get_running_loop())
+        try:
+            await endpoint.open(listener)
+            await asyncio.wrap_future(background().submit(presence.register()))
+        except BaseException:
+            await self._stop(0)
+            raise
+
+    async def _stop(self, timeout_sec: float) -> None:
+        started, self._started = self._started, None
+        if started is not None:
+            await asyncio.wrap_future(background().submit(started.presence.leave()))
+            await started.endpoint.close(timeout_sec)
+
+    def _add(self, skill: Skill[JsonSchema], handler: Handler) -> None:
+        """If the registry refuses the skill, the runtime goes on as it was."""
+        key = skill.skill_id
+        before = self._skills.get(key), self._handlers.get(key)
+        self._skills[key], self._handlers[key] = skill, handler
+        if (started := self._started) is None:
+            return
+        try:
+            background().call(started.presence.register())
+        except AgentReachError:
+            if before[0] and before[1]:
+                self._skills[key], self._handlers[key] = before[0], before[1]
+            else:
+                del self._skills[key], self._handlers[key]
+            raise
+
+    def _manifest(self) -> Manifest[JsonSchema]:
+        skills = list(self._skills.values())
+        return Manifest(self.agent_id, self._runtime, skills, self._display_name, self._tags)

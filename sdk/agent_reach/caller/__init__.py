@@ -1,0 +1,1 @@
+"""The SDK for those who submit tasks."""

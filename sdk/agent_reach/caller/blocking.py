@@ -1,0 +1,103 @@
+"""The blocking client: the asynchronous one, run on a thread of its own.
+
+So it also works where a loop is already running, as in a notebook.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from concurrent.futures import Future
+from functools import partial, wraps
+from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+
+from agent_reach.caller.client import RETRY_SEC, AsyncClient, OnEvent, OnFinal, frozen
+from agent_reach.net.remote import Urls
+from agent_reach.net.threads import background, in_thread
+from agent_reach.protocol.tasks import Event, Task, TaskRecord
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def _blocking(
+    method: Callable[Concatenate[AsyncClient, P], Coroutine[Any, Any, T]],
+) -> Callable[Concatenate["Client", P], T]:
+    @wraps(method)
+    def call(client: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return background().call(method(client._client, *args, **kwargs))
+
+    return call
+
+
+def _off_the_loop(listener: Callable[[T], object]) -> Callable[[T], object]:
+    """Users' callbacks may block, or use the client themselves."""
+    return lambda news: in_thread(partial(listener, news))
+
+
+class Client:
+    """`AsyncClient` for code that is not async. It is safe to share between threads."""
+
+    def __init__(
+        self, url: Urls | None = None, *, token: str | None = None, retry_sec: float = RETRY_SEC
+    ) -> None:
+        self._client = AsyncClient(url, token=token, retry_sec=retry_sec)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self.close()
+
+    @overload
+    def submit_task(
+        self, task: Task, *, wait: float | None = None, on_event: OnEvent | None = None
+    ) -> TaskRecord: ...
+
+    @overload
+    def submit_task(
+        self, task: Task, *, callback: OnFinal, on_event: OnEvent | None = None
+    ) -> Future[TaskRecord]: ...
+
+    def submit_task(
+        self,
+        task: Task,
+        *,
+        wait: float | None = None,
+        callback: OnFinal | None = None,
+        on_event: OnEvent | None = None,
+    ) -> TaskRecord | Future[TaskRecord]:
+        """See `AsyncClient.submit_task`. `callback` and `on_event` run on a worker thread."""
+        on_event = on_event and _off_the_loop(on_event)
+        if callback is None:
+            return background().call(self._client.submit_task(task, wait=wait, on_event=on_event))
+        started = self._client.submit_task(
+            frozen(task), callback=_off_the_loop(callback), on_event=on_event
+        )
+        return background().submit(_finish(started))
+
+    def stream(self, task: Task | str, *, after: int = 0) -> Iterator[Event]:
+        """The timeline as it grows, up to `finished`. Given a Task, this submits it first."""
+        events = self._client.stream(task, after=after)
+        # When this generator is dropped, the loop closes the asynchronous one.
+        while event := background().call(_next(events)):
+            yield event
+
+    close = _blocking(AsyncClient.close)
+    get_task = _blocking(AsyncClient.get_task)
+    wait = _blocking(AsyncClient.wait)
+    list_tasks = _blocking(AsyncClient.list_tasks)
+    events = _blocking(AsyncClient.events)
+    cancel = _blocking(AsyncClient.cancel)
+    pause = _blocking(AsyncClient.pause)
+    resume = _blocking(AsyncClient.resume)
+    retry = _blocking(AsyncClient.retry)
+    approve = _blocking(AsyncClient.approve)
+    deny = _blocking(AsyncClient.deny)
+    resolve = _blocking(AsyncClient.resolve)
+
+
+async def _finish(started: Coroutine[Any, Any, asyncio.Task[T]]) -> T:
+    return await (await started)
+
+
+async def _next(events: AsyncIterator[T]) -> T | None:
+    return await anext(events, None)

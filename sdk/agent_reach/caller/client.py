@@ -1,0 +1,271 @@
+"""The asynchronous client. `blocking.Client` is a thin wrapper around it."""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import time
+from collections.abc import AsyncGenerator, Callable, Collection, Sequence
+from datetime import datetime
+from typing import Any, Self, overload
+
+from msgspec import UNSET, Raw
+from msgspec.structs import replace
+
+from agent_reach.caller import event_stream
+from agent_reach.net.jobs import Jobs
+from agent_reach.net.remote import Remote, Urls, encode, path
+from agent_reach.protocol import codec
+from agent_reach.protocol.names import new_id
+from agent_reach.protocol.tasks import (
+    FINAL,
+    HELD,
+    Event,
+    Resolution,
+    Retry,
+    State,
+    Task,
+    TaskRecord,
+    Verdict,
+)
+
+logger = logging.getLogger("agent_reach")
+
+RETRY_SEC = 60.0
+# A long wait is made of short ones, which outlast no proxy's patience and expose a frozen router.
+_POLL_SEC = 20.0
+_AT_REST = FINAL | HELD
+
+OnFinal = Callable[[TaskRecord], object]
+OnEvent = Callable[[Event], object]
+
+
+def pinned(task: Task) -> Task:
+    """The task with an id, so that sending it again cannot run it twice."""
+    return task if task.task_id else replace(task, task_id=new_id())
+
+
+def frozen(task: Task) -> Task:
+    """A copy that the caller's later changes to the payload and the context do not reach."""
+    context = codec.from_json(encode(task.context), dict[str, Any])
+    return replace(pinned(task), payload=Raw(encode(task.payload)), context=context)
+
+
+async def poll(
+    router: Remote,
+    method: str,
+    segments: Sequence[str],
+    body: Any,
+    states: Collection[State],
+    timeout_sec: float | None,
+    retry_sec: float,
+) -> TaskRecord:
+    """Repeat a request that answers with a task, until the task is in one of `states`."""
+    deadline = None if timeout_sec is None else time.monotonic() + timeout_sec
+    while True:
+        left_sec = _POLL_SEC if deadline is None else max(deadline - time.monotonic(), 0)
+        wait_sec = round(min(left_sec, _POLL_SEC), 3)
+        target = path(*segments, wait=wait_sec)
+        reply = await router.call(
+            method, target, body, timeout_sec=wait_sec + 15, retry_sec=retry_sec
+        )
+        record = codec.from_json(reply, TaskRecord)
+        if record.state in states or (deadline is not None and time.monotonic() >= deadline):
+            return record
+
+
+class AsyncClient:
+    """Submits tasks and follows them.
+
+    `url` (one, or a list to fail over along) and `token` default to `AGENT_REACH_ROUTER` and
+    `AGENT_REACH_TOKEN`, and the URL then to the local port. While no router answers, a request is
+    sent again for up to `retry_sec`, and then raises `Unavailable`. Closing is optional.
+    """
+
+    def __init__(
+        self, url: Urls | None = None, *, token: str | None = None, retry_sec: float = RETRY_SEC
+    ) -> None:
+        self._router = Remote("router", url, token)
+        self._retry_sec = retry_sec
+        self._jobs = Jobs()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        """Stop waiting on behalf of callbacks. The tasks themselves go on."""
+        await self._jobs.stop()
+        await self._router.close()
+
+    @overload
+    async def submit_task(
+        self, task: Task, *, wait: float | None = None, on_event: OnEvent | None = None
+    ) -> TaskRecord: ...
+
+    @overload
+    async def submit_task(
+        self, task: Task, *, callback: OnFinal, on_event: OnEvent | None = None
+    ) -> asyncio.Task[TaskRecord]: ...
+
+    async def submit_task(
+        self,
+        task: Task,
+        *,
+        wait: float | None = None,
+        callback: OnFinal | None = None,
+        on_event: OnEvent | None = None,
+    ) -> TaskRecord | asyncio.Task[TaskRecord]:
+        """Run a task, and return its record once it is final or on hold, or after `wait` seconds.
+
+        A task that fails or finds no agent is a result, not an exception: look at `state`.
+
+        With `callback`, this returns a future at once. The callback and the future get the final
+        record, however many holds come before it. `on_event` gets each event of the timeline.
+        """
+        if callback is not None:
+            return self._jobs.spawn(self._call_back(frozen(task), callback, on_event))
+        return await self._submit(pinned(task), _AT_REST, wait, on_event)
+
+    async def get_task(self, task_id: str) -> TaskRecord:
+        return await self.wait(task_id, timeout=0)
+
+    async def wait(self, task_id: str, timeout: float | None = None) -> TaskRecord:
+        """The record once it is final, or as it stands after `timeout` seconds."""
+        return await self._poll("GET", ["tasks", task_id], None, FINAL, timeout)
+
+    async def list_tasks(
+        self,
+        *,
+        state: State | None = None,
+        agent_id: str | None = None,
+        tag: str | None = None,
+        since: datetime | None = None,
+        parent_task_id: str | None = None,
+        limit: int = 50,
+    ) -> list[TaskRecord]:
+        """Up to `limit` tasks, newest first."""
+        found: list[TaskRecord] = []
+        async for record in self._router.walk(
+            TaskRecord,
+            "tasks",
+            retry_sec=self._retry_sec,
+            state=state,
+            agent_id=agent_id,
+            tag=tag,
+            since=since and since.astimezone().isoformat(),
+            parent_task_id=parent_task_id,
+            limit=min(limit, 1000),
+        ):
+            found.append(record)
+            if len(found) == limit:
+                break
+        return found
+
+    async def events(self, task_id: str) -> list[Event]:
+        """The timeline so far."""
+        pages = self._router.walk(Event, "tasks", task_id, "events", retry_sec=self._retry_sec)
+        return [event async for event in pages]
+
+    async def stream(self, task: Task | str, *, after: int = 0) -> AsyncGenerator[Event, None]:
+        """The timeline as it grows, up to `finished`. Given a Task, this submits it first."""
+        task_id = task if isinstance(task, str) else (await self.submit_task(task, wait=0)).task_id
+        events = event_stream.follow(self._router, task_id, after, self._retry_sec)
+        async with contextlib.aclosing(events):
+            async for event in events:
+                yield event
+
+    async def cancel(self, task_id: str) -> TaskRecord:
+        """Raises Conflict if the task has already ended in another way."""
+        return await self._act(task_id, "cancel", None, self._retry_sec)
+
+    async def pause(self, task_id: str) -> TaskRecord:
+        """A running hop finishes first."""
+        return await self._act(task_id, "pause", None, self._retry_sec)
+
+    async def resume(self, task_id: str) -> TaskRecord:
+        return await self._act(task_id, "resume", None)
+
+    async def retry(self, task_id: str, *, wait: float | None = None) -> TaskRecord:
+        """Start a new task from the hop where this one stopped. Returns like `submit_task`."""
+        return await self._poll(
+            "POST", ["tasks", task_id, "retry"], Retry(new_id()), _AT_REST, wait
+        )
+
+    async def approve(self, task_id: str, hold_id: str, *, note: str = "") -> TaskRecord:
+        """For operators. Raises Conflict if another decision came first."""
+        return await self._act(task_id, "approve", Verdict(hold_id, note))
+
+    async def deny(self, task_id: str, hold_id: str, *, note: str = "") -> TaskRecord:
+        """For operators. Raises Conflict if another decision came first."""
+        return await self._act(task_id, "deny", Verdict(hold_id, note))
+
+    async def resolve(
+        self,
+        task_id: str,
+        hold_id: str,
+        *,
+        output: Any = UNSET,
+        tags: list[str] | None = None,
+        error: str | None = None,
+        note: str = "",
+    ) -> TaskRecord:
+        """For operators: answer a task that `needs_human`, route it again, or fail it."""
+        return await self._act(task_id, "resolve", Resolution(hold_id, note, output, tags, error))
+
+    async def _submit(
+        self,
+        task: Task,
+        states: Collection[State],
+        wait_sec: float | None,
+        on_event: OnEvent | None,
+    ) -> TaskRecord:
+        if on_event is None:
+            record = await self._poll("POST", ["tasks"], task, _AT_REST, wait_sec)
+            return await self.wait(record.task_id) if record.hold and states == FINAL else record
+        task_id = (await self._poll("POST", ["tasks"], task, _AT_REST, 0)).task_id
+        try:
+            async with asyncio.timeout(wait_sec) as timeout:
+                async with contextlib.aclosing(self.stream(task_id)) as events:
+                    async for event in events:
+                        await _tell(on_event, event)
+                        if event.type == "held" and states != FINAL:
+                            record = await self.get_task(task_id)
+                            if record.hold and record.hold.hold_id == event.data["hold_id"]:
+                                return record
+        except TimeoutError:
+            if not timeout.expired():
+                raise
+        return await self.get_task(task_id)
+
+    async def _call_back(
+        self, task: Task, callback: OnFinal, on_event: OnEvent | None
+    ) -> TaskRecord:
+        record = await self._submit(task, FINAL, None, on_event)
+        try:
+            await _tell(callback, record)
+        except Exception:
+            logger.exception("the callback for task %s failed", record.task_id)
+        return record
+
+    async def _poll(
+        self,
+        method: str,
+        segments: list[str],
+        body: Any,
+        states: Collection[State],
+        wait_sec: float | None,
+    ) -> TaskRecord:
+        return await poll(self._router, method, segments, body, states, wait_sec, self._retry_sec)
+
+    async def _act(self, task_id: str, action: str, body: Any, retry_sec: float = 0) -> TaskRecord:
+        target = path("tasks", task_id, action)
+        reply = await self._router.call("POST", target, body, retry_sec=retry_sec)
+        return codec.from_json(reply, TaskRecord)
+
+
+async def _tell(listener: Callable[[Any], object], news: object) -> None:
+    if inspect.isawaitable(told := listener(news)):
+        await told

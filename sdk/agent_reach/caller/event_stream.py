@@ -1,0 +1,56 @@
+"""Following a timeline as server-sent events, across reconnections."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+
+import aiohttp
+
+from agent_reach.net.remote import Remote, path
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import Unavailable
+from agent_reach.protocol.tasks import FINAL, Event, TaskRecord
+
+# The router sends a comment every few seconds.
+_SILENCE_SEC = 15
+
+
+async def follow(
+    router: Remote, task_id: str, after: int, retry_sec: float
+) -> AsyncGenerator[Event, None]:
+    """Each event after the given `seq`, once, up to the task's last."""
+    pauses = router.pauses(retry_sec)
+    while True:
+        seen, target = after, path("tasks", task_id, "events", cursor=after)
+        try:
+            async with router.open("GET", target, None, _SILENCE_SEC, "text/event-stream") as reply:
+                pauses = router.pauses(retry_sec)
+                async for event in _events(reply.content):
+                    after = event.seq
+                    yield event
+                    if event.type == "finished":
+                        return
+        except Unavailable:
+            if (pause := next(pauses, None)) is None:
+                raise
+            await asyncio.sleep(pause)
+            continue
+        # The stream ended: the router is stopping, or `after` was past the last event.
+        body = await router.call("GET", path("tasks", task_id), retry_sec=retry_sec)
+        if after == seen and codec.from_json(body, TaskRecord).state in FINAL:
+            async for event in router.walk(Event, "tasks", task_id, "events", retry_sec=retry_sec):
+                if event.seq > after:
+                    yield event
+            return
+        await asyncio.sleep(0.1)
+
+
+async def _events(content: aiohttp.StreamReader) -> AsyncIterator[Event]:
+    """aiohttp's own `readline` refuses long lines, and an event may be very long."""
+    pieces: list[bytes] = []
+    async for chunk in content.iter_any():
+        *ended, rest = chunk.split(b"\n")
+        for end in ended:
+            line, pieces = b"".join([*pieces, end]), []
+            if line.startswith(b"data: "):
+                yield codec.from_json(line[6:], Event)
+        pieces.append(rest)
