@@ -1,21 +1,25 @@
 """The programs behind the benchmark: `echo PORT`, `proxy PORT ECHO_URL` and `agent`."""
 
+import os
 import sys
 
 import aiohttp
+import uvloop
 from aiohttp import web
 
 from agent_reach import AgentRuntime
 
 
 def serve(port, handler, *contexts):
+    loop = uvloop.new_event_loop() if os.environ.get("UVLOOP") else None
+
     async def ready(request):
         return web.Response()
 
     app = web.Application()
     app.add_routes([web.post("/", handler), web.get("/readyz", ready)])
     app.cleanup_ctx.extend(contexts)
-    web.run_app(app, host="127.0.0.1", port=int(port), access_log=None, print=None)
+    web.run_app(app, host="127.0.0.1", port=int(port), access_log=None, print=None, loop=loop)
 
 
 def echo(port):

@@ -34,10 +34,10 @@ async def register_many(registry_url, count):
         await asyncio.gather(*(register(session) for _ in range(64)))
 
 
-def bare(deployment, program, *args):
+def bare(deployment, program, *args, env=None):
     port = free_port()
     url = f"http://127.0.0.1:{port}"
-    return deployment.python("-m", "benchmarks.echoes", program, port, *args, url=url).url
+    return deployment.python("-m", "benchmarks.echoes", program, port, *args, env=env, url=url).url
 
 
 def measure(rows, rounds, seconds):
@@ -60,14 +60,15 @@ def measure(rows, rounds, seconds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--instances", type=int, default=10_000)
     options = parser.parse_args()
     # Nothing heartbeats for the large fleet, so its registry alone has a long TTL.
     with Deployment() as product, Deployment({"registry": {"ttl_sec": 86400}}) as large:
         echo_url = bare(product, "echo")
         proxy_url = bare(product, "proxy", echo_url)
+        quick_proxy_url = bare(product, "proxy", echo_url, env={"UVLOOP": "1"})
         product.python("-m", "benchmarks.echoes", "agent")
         client = Client(product.router_url, token="")
         wait_until(lambda: client.submit_task(Task(**TASK)).state == "succeeded")
@@ -84,6 +85,7 @@ def main():
             crowded: (f"{large.router_url}/v1/route", TASK, b'"routed"', "/v1/route"),
             "bare hop": (proxy_url, TASK, b"hello", None),
             "durable tasks": (f"{product.router_url}/v1/tasks", TASK, b'"succeeded"', "bare hop"),
+            "bare hop on uvloop": (quick_proxy_url, TASK, b"hello", "bare hop"),
         }
         measure(rows, options.rounds, options.seconds)
 

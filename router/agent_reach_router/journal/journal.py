@@ -6,7 +6,9 @@ There is no timer: a lone write goes at once, and groups grow by themselves unde
 import asyncio
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.server import log
@@ -21,7 +23,7 @@ W = TypeVar("W")
 Batcher = Callable[[list[W]], Script[list[T]]]
 
 
-class _Pending(NamedTuple):
+class _Pending(Struct):
     batcher: Batcher[Any, Any]
     item: Any
     result: asyncio.Future[Any]

@@ -29,7 +29,6 @@ CREATE INDEX tasks_by_parent ON tasks (parent_task_id, created_at, task_id)
     WHERE parent_task_id IS NOT NULL;
 CREATE INDEX open_subtasks ON tasks (parent_task_id, deadline)
     WHERE parent_task_id IS NOT NULL AND finished_at IS NULL;
-CREATE INDEX tasks_by_owner ON tasks (owner) WHERE owner IS NOT NULL;
 CREATE INDEX tasks_by_hold ON tasks (hold_until) WHERE hold_until IS NOT NULL;
 
 -- For the filters that a task can match more than once: `tag:…` and `agent:…`.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent_reach_router.journal.script import Script, Sql, SqlForEach, marks
+from agent_reach_router.journal.script import Script, Sql, SqlValues, marks
 
 
 class Message(NamedTuple):
@@ -14,8 +14,9 @@ class Message(NamedTuple):
 
 
 def add(messages: Sequence[Message]) -> Script[None]:
-    yield SqlForEach(
-        "INSERT INTO outbox (message_id, url, body, tries, due_at) VALUES (?, ?, ?, ?, unix_now())",
+    yield SqlValues(
+        """INSERT INTO outbox (message_id, url, body, tries, due_at)
+           SELECT *, unix_now() FROM ({values}) AS new""",
         messages,
     )
 

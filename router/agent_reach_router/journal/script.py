@@ -17,12 +17,14 @@ class Sql(NamedTuple):
     params: Row = ()
 
 
-class SqlForEach(NamedTuple):
+class SqlValues(NamedTuple):
+    """A statement over many rows. `{values}` in its text stands for `VALUES (?, …), …`."""
+
     text: str
     rows: Sequence[Row]
 
 
-Script = Generator[Sql | SqlForEach, list[Row], T]
+Script = Generator[Sql | SqlValues, list[Row], T]
 
 # The most values in one `IN (…)`, and so the most writes in one commit.
 MAX_BATCH = 500

@@ -6,15 +6,18 @@ import sqlite3
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, TypeVar
 
 from agent_reach.protocol.errors import Unavailable
-from agent_reach_router.journal.script import Script, SqlForEach
+from agent_reach_router.journal.script import Row, Script, SqlValues, marks
 
 T = TypeVar("T")
 
 _BUSY_TIMEOUT_SEC = 5
+_MAX_CHUNK = 64
 
 
 class Sqlite:
@@ -46,8 +49,8 @@ class Sqlite:
             try:
                 while True:
                     statement = script.send(rows)
-                    if isinstance(statement, SqlForEach):
-                        rows = statement.rows and connection.executemany(*statement).fetchall()
+                    if isinstance(statement, SqlValues):
+                        rows = _in_chunks(connection, statement)
                     else:
                         rows = connection.execute(*statement).fetchall()
             except StopIteration as end:
@@ -75,6 +78,8 @@ class Sqlite:
         try:
             _switch_to_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA temp_store = MEMORY")
+            connection.execute("PRAGMA wal_autocheckpoint = 4000")
             connection.execute("PRAGMA journal_size_limit = 67108864")
         except sqlite3.Error:
             connection.close()
@@ -86,6 +91,24 @@ class Sqlite:
         self._readers.shutdown()
         for connection in self._connections:
             connection.close()
+
+
+def _in_chunks(connection: sqlite3.Connection, statement: SqlValues) -> list[Row]:
+    """`executemany` would take the GIL back after every row, and wait for the event loop each time.
+
+    Chunks are powers of two, so that few statements need preparing.
+    """
+    text, rows = statement
+    while rows:
+        count = min(1 << (len(rows).bit_length() - 1), _MAX_CHUNK)
+        connection.execute(_expand(text, count, len(rows[0])), [*chain(*rows[:count])])
+        rows = rows[count:]
+    return []
+
+
+@lru_cache(maxsize=256)
+def _expand(text: str, rows: int, columns: int) -> str:
+    return text.format(values="VALUES " + ",".join([f"({marks(range(columns))})"] * rows))
 
 
 def _switch_to_wal(connection: sqlite3.Connection) -> None:

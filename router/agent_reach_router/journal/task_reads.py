@@ -112,7 +112,7 @@ def open_subtasks(task_id: str) -> Script[tuple[int, int]]:
 def abandoned(router_id: str) -> Script[list[Row]]:
     """Tasks whose router's lease has lapsed, each with that router."""
     rows = yield Sql(
-        """SELECT task_id, owner FROM tasks WHERE owner IS NOT NULL AND owner <> ?
+        """SELECT task_id, owner FROM tasks WHERE state IN ('queued', 'running') AND owner <> ?
            AND owner NOT IN (SELECT router_id FROM routers WHERE lease_until > unix_now())
            LIMIT ?""",
         (router_id, MAX_BATCH),

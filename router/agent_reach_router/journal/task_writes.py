@@ -6,11 +6,12 @@ result from replacing a cancel.
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from agent_reach_router.journal import outbox
-from agent_reach_router.journal.script import Row, Script, Sql, SqlForEach, marks
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues, marks
 
 
 class TaskRow(NamedTuple):
@@ -36,7 +37,7 @@ class EventRow(NamedTuple):
     data: bytes
 
 
-class Change(NamedTuple):
+class Change(Struct):
     """A task's next revision, with all that must be committed along with it."""
 
     router_id: str
@@ -55,24 +56,23 @@ class Notes(NamedTuple):
     max_events: int
 
 
-@dataclass(slots=True)
-class _Head:
+class _Head(Struct):
     revision: int = 0
     owner: str | None = None
     finished_at: float | None = None
     last_seq: int = 0
 
 
-_INSERT = f"INSERT INTO tasks ({', '.join(TaskRow._fields)}) VALUES ({marks(TaskRow._fields)})"
-_CHANGING = TaskRow._fields.index("revision")
-_UPDATE = f"UPDATE tasks SET {' = ?, '.join(TaskRow._fields[_CHANGING:])} = ? WHERE task_id = ?"
-_INSERT_EVENT = "INSERT INTO events VALUES (?, ?, ?, ?, ?, ?, ?)"
-_INSERT_LABEL = "INSERT INTO task_labels VALUES (?, ?, ?) ON CONFLICT DO NOTHING"
-_DELETE_LABEL = "DELETE FROM task_labels WHERE label = ? AND created_at = ? AND task_id = ?"
-_SIGNAL = "INSERT INTO signals VALUES (?, ?) ON CONFLICT DO NOTHING"
-_SIGNAL_OWNER = """
-    INSERT INTO signals SELECT owner, task_id FROM tasks WHERE task_id = ? AND owner <> ?
-    ON CONFLICT DO NOTHING"""
+_CHANGING = TaskRow._fields[TaskRow._fields.index("revision") :]
+_PUT_TASKS = f"""
+    INSERT INTO tasks ({", ".join(TaskRow._fields)}) {{values}} ON CONFLICT (task_id)
+    DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in _CHANGING)}"""
+_ADD_EVENTS = "INSERT INTO events {values}"
+_ADD_LABELS = "INSERT INTO task_labels {values} ON CONFLICT DO NOTHING"
+_SIGNAL = "INSERT INTO signals {values} ON CONFLICT DO NOTHING"
+_SIGNAL_OWNERS = """
+    INSERT INTO signals SELECT owner, task_id FROM ({values}) AS told CROSS JOIN tasks
+    WHERE task_id = told.column1 AND owner <> told.column2 ON CONFLICT DO NOTHING"""
 LAST_SEQ = "(SELECT coalesce(max(seq), 0) FROM events WHERE events.task_id = tasks.task_id)"
 
 
@@ -80,8 +80,7 @@ def save(changes: list[Change]) -> Script[list[bool]]:
     """Says for each change whether it was accepted."""
     heads = yield from _heads({change.row.task_id for change in changes})
     accepted: list[bool] = []
-    inserts: list[Row] = []
-    updates: list[Row] = []
+    tasks: dict[str, Row] = {}
     events: list[Row] = []
     new_labels: list[Row] = []
     old_labels: list[Row] = []
@@ -94,26 +93,24 @@ def save(changes: list[Change]) -> Script[list[bool]]:
         accepted.append(row.revision == head.revision + 1 and head.finished_at is None)
         if not accepted[-1]:
             continue
-        if head.revision:
-            updates.append((*row[_CHANGING:], row.task_id))
-        else:
-            inserts.append(row)
+        tasks[row.task_id] = row
         events += _numbered(row.task_id, head, change.events)
-        new_labels += [(label, row.created_at, row.task_id) for label in change.new_labels]
-        old_labels += [(label, row.created_at, row.task_id) for label in change.old_labels]
+        for label in change.new_labels:
+            new_labels.append((label, row.created_at, row.task_id))
+        for label in change.old_labels:
+            old_labels.append((label, row.created_at, row.task_id))
         messages += change.messages
         if head.owner not in (None, change.router_id):
             signals.append((head.owner, row.task_id))
         if row.parent_task_id:
             parents.append((row.parent_task_id, change.router_id))
         head.revision, head.owner, head.finished_at = row.revision, row.owner, row.finished_at
-    yield SqlForEach(_INSERT, inserts)
-    yield SqlForEach(_UPDATE, updates)
-    yield SqlForEach(_INSERT_EVENT, events)
-    yield SqlForEach(_INSERT_LABEL, new_labels)
-    yield SqlForEach(_DELETE_LABEL, old_labels)
-    yield SqlForEach(_SIGNAL, signals)
-    yield SqlForEach(_SIGNAL_OWNER, parents)
+    yield SqlValues(_PUT_TASKS, list(tasks.values()))
+    yield SqlValues(_ADD_EVENTS, events)
+    yield SqlValues(_ADD_LABELS, new_labels)
+    yield from _remove_labels(old_labels)
+    yield SqlValues(_SIGNAL, signals)
+    yield SqlValues(_SIGNAL_OWNERS, parents)
     yield from outbox.add(messages)
     return accepted
 
@@ -131,14 +128,19 @@ def add_notes(batch: list[Notes]) -> Script[list[None]]:
             data = b'{"limit":"limits.max_events"}'
             kept.append(given[len(kept)]._replace(type="truncated", data=data))
         events += _numbered(task_id, head, kept)
-    yield SqlForEach(_INSERT_EVENT, events)
+    yield SqlValues(_ADD_EVENTS, events)
     return [None] * len(batch)
 
 
 def delete(task_ids: Sequence[str], labels: Sequence[tuple[str, float, str]]) -> Script[None]:
     yield Sql(f"DELETE FROM tasks WHERE task_id IN ({marks(task_ids)})", task_ids)
     yield Sql(f"DELETE FROM events WHERE task_id IN ({marks(task_ids)})", task_ids)
-    yield SqlForEach(_DELETE_LABEL, labels)
+    yield from _remove_labels(labels)
+
+
+def _remove_labels(labels: Sequence[Row]) -> Script[None]:
+    for label in labels:
+        yield Sql("DELETE FROM task_labels WHERE (label, created_at, task_id) = (?, ?, ?)", label)
 
 
 def _heads(task_ids: set[str]) -> Script[dict[str, _Head]]:

@@ -7,7 +7,7 @@ random sample is ranked, which is nearly as good and costs the same at any size.
 
 from collections.abc import Collection, Sequence
 from random import Random
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import Struct
 
@@ -38,7 +38,7 @@ class Demand(Struct, frozen=True):
     suggested: bool = False  # by an agent that rejected the hop
 
 
-class Placement(NamedTuple):
+class Placement(Struct, frozen=True):
     offer: Offer
     # Empty if `offer` has room. Otherwise all the candidates, which are all busy.
     busy: Sequence[Offer] = ()
@@ -47,15 +47,11 @@ class Placement(NamedTuple):
 def place(fleet: Fleet, demand: Demand, now: float, random: Random) -> Placement | None:
     groups = fleet.lookup(demand.tags, demand.skill_id)
     fitting = [offers for schema, offers in groups if schema.accepts(demand.payload)]
-    sample = _sample(fitting, random)
-    free = [
-        offer
-        for offer in sample
-        if offer.member.has_room(now)
-        and not ruled_out(offer, demand, now)
-        and not _reluctance(offer, demand, now)
-    ]
-    return Placement(_healthiest(free, random)) if free else _scan(fitting, demand, now, random)
+    for offer in sorted(_sample(fitting, random), key=_rank, reverse=True):
+        is_free = offer.member.has_room(now) and not _reluctance(offer, demand, now)
+        if is_free and not ruled_out(offer, demand, now):
+            return Placement(offer)
+    return _scan(fitting, demand, now, random)
 
 
 def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
@@ -86,7 +82,8 @@ def _scan(
     least = min(_reluctance(offer, demand, now) for offer in allowed)
     best = [offer for offer in allowed if _reluctance(offer, demand, now) == least]
     free = [offer for offer in best if offer.member.has_room(now)]
-    return Placement(_healthiest(free or best, random), () if free else best)
+    chosen = max(_rotated(free or best, random), key=_rank)
+    return Placement(chosen, () if free else best)
 
 
 def _reluctance(offer: Offer, demand: Demand, now: float) -> int:
@@ -94,20 +91,28 @@ def _reluctance(offer: Offer, demand: Demand, now: float) -> int:
 
 
 def _sample(groups: list[list[Offer]], random: Random) -> list[Offer]:
+    """In a random order, so that equals take turns."""
     if len(groups) > _SAMPLE:
-        groups = random.choices(groups, [len(offers) for offers in groups], k=_SAMPLE)
+        groups = random.choices(groups, list(map(len, groups)), k=_SAMPLE)
         return [random.choice(offers) for offers in groups]
     sample: list[Offer] = []
     for offers in groups:
-        sample += offers if len(offers) <= _SAMPLE else random.choices(offers, k=_SAMPLE)
-    return sample
+        if len(offers) <= _SAMPLE:
+            sample += offers
+        else:  # a run from a random start, wrapping round; their order is that of a hash table
+            start = int(random.random() * len(offers))
+            sample += (offers[start : start + _SAMPLE] + offers[:_SAMPLE])[:_SAMPLE]
+    return _rotated(sample, random)
 
 
-def _healthiest(offers: list[Offer], random: Random) -> Offer:
-    def rank(offer: Offer) -> tuple[float, float, float]:
-        member = offer.member
-        crowded = min(member.instance.manifest.runtime.max_concurrency, _CROWDED)
-        health, success_rate = member.score
-        return health - 0.5 * member.in_flight / crowded, success_rate, random.random()
+def _rotated(offers: list[Offer], random: Random) -> list[Offer]:
+    start = int(random.random() * len(offers))
+    return offers[start:] + offers[:start]
 
-    return offers[0] if len(offers) == 1 else max(offers, key=rank)
+
+def _rank(offer: Offer) -> tuple[float, float]:
+    member = offer.member
+    if not member.in_flight:
+        return member.score
+    crowded = min(member.instance.manifest.runtime.max_concurrency, _CROWDED)
+    return member.score.health - 0.5 * member.in_flight / crowded, member.score.success_rate

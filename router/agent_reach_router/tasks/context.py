@@ -29,6 +29,10 @@ class _Shape(Struct):
     approval_required: bool = False
 
 
+# Contexts share its lists, which is safe because no context is ever changed in place.
+_BLANK: Context = msgspec.to_builtins(_Shape())
+
+
 def check(context: Context) -> None:
     try:
         msgspec.convert(context, _Shape)
@@ -38,9 +42,8 @@ def check(context: Context) -> None:
 
 def start(task_id: str, given: Context) -> Context:
     """The caller's context with every known field present, so agents need not test for them."""
-    blank: Context = msgspec.to_builtins(_Shape())
-    collected = blank["collected"] | given.get("collected", {})
-    return {"task_id": task_id, **blank, **given} | {"task_id": task_id, "collected": collected}
+    collected = _BLANK["collected"] | given.get("collected", {})
+    return {"task_id": task_id, **_BLANK, **given} | {"task_id": task_id, "collected": collected}
 
 
 def merge(context: Context, update: Context, callers: Context) -> tuple[Context, Context]:

@@ -100,7 +100,7 @@ class Engine:
     async def decide(self, demands: list[Demand]) -> Decision:
         """Where a hop would go, without committing or reserving anything."""
         if chosen := await choose(self._parts, demands):
-            demand, (offer, _) = chosen
+            demand, offer = chosen[0], chosen[1].offer
             who = offer.agent_id, offer.skill.skill_id, offer.instance_id
             return Decision("routed", *who, demand.matched_by, offer.member.score.health)
         self._parts.follower.check_ready()

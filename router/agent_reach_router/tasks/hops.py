@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
-from agent_reach.protocol.hops import Done, Failed, HandedOff, Rejected, new_hop_token
+from agent_reach.protocol.hops import Done, Failed, HandedOff, Rejected
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Attempt, Error, Reason
@@ -18,6 +18,7 @@ from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import Demand
 from agent_reach_router.tasks import context, routing
 from agent_reach_router.tasks.entry import Entry, Flight
+from agent_reach_router.tasks.hop_tokens import new_hop_token
 from agent_reach_router.tasks.lifecycle import Move
 from agent_reach_router.transports.channel import Mishap, Outcome
 

@@ -116,15 +116,16 @@ class Run:
         chosen = await choose(parts, demands)
         if chosen is None:
             return await self._find_nobody(demands, settings)
-        demand, (offer, busy) = chosen
+        demand, placement = chosen
+        offer = placement.offer
         if hops.reason_to_hold(entry, demand, offer):
             return await self._change(partial(hops.dispatch, demand, offer))
         if demand.tried:
             retry_at = self._landed_at + routing.retry_pause_sec(entry, offer, settings)
             if time.monotonic() < retry_at:
                 return await self._sleep_until(retry_at)
-        if busy:
-            return await self._queue(demand, Placement(offer, busy), math.inf)
+        if placement.busy:
+            return await self._queue(demand, placement, math.inf)
         return await self._dispatch(demand, parts.slots.take(offer))
 
     async def _find_nobody(self, demands: list[Demand], settings: Settings) -> None:

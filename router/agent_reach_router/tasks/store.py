@@ -33,8 +33,9 @@ def agent_label(agent_id: str) -> str:
 
 
 def labels_of(record: TaskRecord) -> set[str]:
-    labels = {agent_label(attempt.agent_id) for attempt in record.attempts}
-    labels.update(map(tag_label, record.request.tags))
+    labels = set(map(tag_label, record.request.tags))
+    for attempt in record.attempts:
+        labels.add(agent_label(attempt.agent_id))
     return labels
 
 
@@ -113,8 +114,8 @@ class Store:
             codec.to_json(record),
         )
         messages = []
-        if (last := entry.events[-1].type) in ("held", "finished") and record.state != "paused":
-            messages = webhooks.messages(self._config.current, last, record, now)
+        if (event := entry.events[-1].type) in ("held", "finished") and record.state != "paused":
+            messages = webhooks.messages(self._config.current, event, record, now)
         labels = labels_of(record)
         added, removed = labels - entry.labels, entry.labels - labels
         entry.labels = labels
@@ -124,7 +125,7 @@ class Store:
         record = entry.record
         entry.revision += 1
         entry.events = []
-        if entry.at_rest:
+        if entry.owner is None:
             self.watchers.look_again(record.task_id, record)
             log.info(
                 "task_held" if record.hold else "task_finished",

@@ -1,18 +1,32 @@
 """Those who wait for a task to change."""
 
-import contextlib
-from collections.abc import Iterator, KeysView
-from dataclasses import dataclass, field
+from collections.abc import KeysView
+from typing import Self
 
 from agent_reach.net.bell import Bell
 from agent_reach.protocol.tasks import TaskRecord
 
 
-@dataclass(slots=True, eq=False)
 class Watch:
-    every_event: bool  # or only when the task comes to rest
-    bell: Bell = field(default_factory=Bell)
-    record: TaskRecord | None = None  # handed over with a ring, to save a read
+    """Its bell is rung for the length of a `with` block."""
+
+    __slots__ = ("_all", "_task_id", "bell", "every_event", "record")
+
+    def __init__(self, watches: dict[str, list["Watch"]], task_id: str, every_event: bool) -> None:
+        self.every_event = every_event  # or only when the task comes to rest
+        self.bell = Bell()
+        self.record: TaskRecord | None = None  # handed over with a ring, to save a read
+        self._all = watches
+        self._task_id = task_id
+
+    def __enter__(self) -> Self:
+        self._all.setdefault(self._task_id, []).append(self)
+        return self
+
+    def __exit__(self, *exc_info: object) -> None:
+        self._all[self._task_id].remove(self)
+        if not self._all[self._task_id]:
+            del self._all[self._task_id]
 
 
 class Watchers:
@@ -24,17 +38,8 @@ class Watchers:
     def task_ids(self) -> KeysView[str]:
         return self._watches.keys()
 
-    @contextlib.contextmanager
-    def watch(self, task_id: str, *, every_event: bool) -> Iterator[Watch]:
-        watch = Watch(every_event)
-        watches = self._watches.setdefault(task_id, [])
-        watches.append(watch)
-        try:
-            yield watch
-        finally:
-            watches.remove(watch)
-            if not watches:
-                del self._watches[task_id]
+    def watch(self, task_id: str, *, every_event: bool) -> Watch:
+        return Watch(self._watches, task_id, every_event)
 
     def is_streamed(self, task_id: str) -> bool:
         return any(watch.every_event for watch in self._watches[task_id])

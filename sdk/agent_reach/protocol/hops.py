@@ -1,6 +1,5 @@
 """What a router and an agent tell each other about one hop."""
 
-import os
 from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any, Literal, TypeVar
@@ -111,8 +110,3 @@ class PostedNote(Struct):
 class Delegation(Struct, forbid_unknown_fields=True):
     hop_token: str
     task: Task
-
-
-def new_hop_token(task_id: str) -> str:
-    """Proof of one attempt. It names its task, so any router can check it against the journal."""
-    return f"{os.urandom(16).hex()}.{task_id}"

@@ -1,9 +1,11 @@
 """Ids, tags and the other small values that every message shares."""
 
 import os
+import random
 import time
 import unicodedata
 from datetime import UTC, datetime
+from functools import lru_cache
 from typing import Annotated, Generic, TypeVar
 
 from msgspec import Meta, Struct
@@ -21,6 +23,11 @@ Tag = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*$", max_length=128)]
 Tags = Annotated[list[Tag], Meta(max_length=64)]
 Seconds = Annotated[float, Meta(gt=0, le=YEAR_SEC)]
 
+# Ids are no secret, so they need no system call; but a program's `random.seed` must not reach them.
+_random = random.Random()
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=_random.seed)
+
 
 class Page(Struct, Generic[T]):
     items: list[T]
@@ -29,9 +36,10 @@ class Page(Struct, Generic[T]):
 
 def new_id() -> str:
     """An id that sorts by time, so the journal's indexes grow at one end and stay cheap."""
-    return f"{time.time_ns() // 1000:014x}{os.urandom(7).hex()}"
+    return f"{time.time_ns() // 1000:014x}{_random.getrandbits(56):014x}"
 
 
+@lru_cache(maxsize=4096)
 def fold_tag(tag: str) -> str:
     """The form in which tags are compared: no case, no outer spaces, one spelling per letter."""
     return unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", tag).casefold()).strip()

@@ -43,7 +43,7 @@ def admit(request: web.Request, audience: Audience, settings: Settings) -> Ident
         raise AccessDenied("unauthenticated", detail, status=401)
     if not identity.enabled:
         raise AccessDenied("identity_disabled", f"the identity {identity.id} is switched off")
-    if not any(role in audience for role in identity.roles):
+    if set(audience).isdisjoint(identity.roles):
         detail = f"this needs the role {' or '.join(audience)}, which {identity.id} lacks"
         raise AccessDenied("role_required", detail)
     return identity

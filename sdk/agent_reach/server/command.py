@@ -1,6 +1,5 @@
 """The command behind both `agent-reach serve` and `python -m agent_reach.server`."""
 
-import asyncio
 from pathlib import Path
 
 import click
@@ -21,10 +20,12 @@ _DEFAULT_FILE = Path("server.yaml")
 @click.option("--only", type=click.Choice(["registry", "router"]), help="Run one service alone.")
 def serve(config: Path | None, only: launcher.Only) -> None:
     """Run the registry and the router until SIGTERM or Ctrl-C."""
+    import uvloop  # here, because Windows has none, and can still run the other commands
+
     if config is None and _DEFAULT_FILE.exists():
         config = _DEFAULT_FILE
     try:
         settings = settings_file.load(config) if config else Settings()
-        asyncio.run(launcher.run_until_signalled(settings, only))
+        uvloop.run(launcher.run_until_signalled(settings, only))
     except AgentReachError as error:
         raise click.ClickException(error.detail) from None

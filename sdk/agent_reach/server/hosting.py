@@ -10,7 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.errors import AgentReachError, NotFound
 from agent_reach.server import log
 from agent_reach.server.access import Audience, admit
 from agent_reach.server.exchange import Exchange
@@ -65,11 +65,11 @@ async def serve(service: Service, config: Config, listener: socket.socket) -> we
         Route("GET", "/healthz", "public", healthz),
         Route("GET", "/readyz", "public", readyz),
     ]
-    service.app.middlewares.append(_problems)
     service.app.add_routes(
         web.route(route.method, route.path, _guarded(route, config))
         for route in (*service.routes(), *probes)
     )
+    service.app.router.add_route("*", "/{anything:(?s:.*)}", _no_route)
     runner = web.AppRunner(service.app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     await web.SockSite(runner, listener, backlog=_BACKLOG).start()
@@ -79,28 +79,29 @@ async def serve(service: Service, config: Config, listener: socket.socket) -> we
 def _guarded(route: Route, config: Config) -> Handler:
     async def handle(request: web.Request) -> web.StreamResponse:
         settings = config.current
-        identity = admit(request, route.audience, settings)
-        return await route.handler(Exchange(request, identity, settings))
+        try:
+            identity = admit(request, route.audience, settings)
+            return await route.handler(Exchange(request, identity, settings))
+        except AgentReachError as error:
+            return _problem(error)
+        except Exception as error:
+            log.error("request_failed", error, method=request.method, path=request.rel_url.raw_path)
+            return _problem(AgentReachError("internal_error", "something broke; see the log"))
 
     return handle
 
 
-@web.middleware
-async def _problems(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except AgentReachError as error:
-        return _problem(error)
-    except web.HTTPError as error:
-        code = error.reason.lower().replace(" ", "_")
-        detail = f"there is no route {request.method} {request.rel_url.raw_path}"
-        response = _problem(AgentReachError(code, detail, status=error.status))
-        if "Allow" in error.headers:
-            response.headers["Allow"] = error.headers["Allow"]
-        return response
-    except Exception as error:
-        log.error("request_failed", error, method=request.method, path=request.rel_url.raw_path)
-        return _problem(AgentReachError("internal_error", "something broke; see the service's log"))
+async def _no_route(request: web.Request) -> web.Response:
+    allowed: set[str] = set()
+    for resource in request.app.router.resources():
+        if resource is not request.match_info.route.resource:
+            allowed |= (await resource.resolve(request))[1]
+    detail = f"there is no route {request.method} {request.rel_url.raw_path}"
+    if not allowed:
+        return _problem(NotFound("not_found", detail))
+    response = _problem(AgentReachError("method_not_allowed", detail, status=405))
+    response.headers["Allow"] = ", ".join(sorted(allowed))
+    return response
 
 
 def _problem(error: AgentReachError) -> web.Response:
