@@ -22,6 +22,8 @@ W = TypeVar("W")
 # Writes many things of one kind with a few statements, and gives a result for each.
 Batcher = Callable[[list[W]], Script[list[T]]]
 
+_TURNS_FROM_SOCKET_TO_WRITE = 3
+
 
 class _Pending(Struct):
     batcher: Batcher[Any, Any]
@@ -63,12 +65,21 @@ class Journal:
 
     async def _commit_all(self) -> None:
         while self._pending:
+            await self._gather()
             groups: dict[Batcher[Any, Any], list[_Pending]] = {}
             for _ in range(min(len(self._pending), MAX_BATCH)):
                 pending = self._pending.popleft()
                 groups.setdefault(pending.batcher, []).append(pending)
             await self._commit(groups)
         self._committer = None
+
+    async def _gather(self) -> None:
+        """Let work that is under way reach its write. In an idle loop this takes no time."""
+        count = 0
+        while count < len(self._pending) < MAX_BATCH:
+            count = len(self._pending)
+            for _ in range(_TURNS_FROM_SOCKET_TO_WRITE):
+                await asyncio.sleep(0)
 
     async def _commit(self, groups: dict[Batcher[Any, Any], list[_Pending]]) -> None:
         futures = [pending.result for group in groups.values() for pending in group]

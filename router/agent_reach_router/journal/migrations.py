@@ -23,7 +23,8 @@ CREATE TABLE tasks (
     CHECK (owner IS NULL OR (finished_at IS NULL AND hold_until IS NULL))
 );
 CREATE INDEX tasks_by_age ON tasks (created_at, task_id);
-CREATE INDEX tasks_by_state ON tasks (state, created_at, task_id);
+-- Most tasks succeed, so tasks_by_age finds those quickly enough.
+CREATE INDEX tasks_by_state ON tasks (state, created_at, task_id) WHERE state <> 'succeeded';
 CREATE INDEX tasks_by_identity ON tasks (identity_id, created_at, task_id);
 CREATE INDEX tasks_by_parent ON tasks (parent_task_id, created_at, task_id)
     WHERE parent_task_id IS NOT NULL;

@@ -7,6 +7,8 @@ from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, marks
 from agent_reach_router.journal.task_writes import LAST_SEQ, EventRow, TaskRow
 
 _COLUMNS = ", ".join(TaskRow._fields)
+# A partial index is used only by a query that repeats its condition.
+_IN_STATE_INDEX = "state <> 'succeeded'"
 # A page ends early once it holds this much, so that large records cannot exhaust memory.
 _PAGE_BYTES = 8 * 1024 * 1024
 
@@ -48,6 +50,8 @@ def page(where: TaskFilter, limit: int) -> Script[tuple[list[bytes], Position | 
         for column in ("identity_id", "state", "parent_task_id")
         if (value := getattr(where, column)) is not None
     ]
+    if where.state not in (None, "succeeded"):
+        tests.append((_IN_STATE_INDEX, []))
     for label in where.labels[:1]:
         tests.append(("tasks.task_id = task_labels.task_id AND label = ?", [label]))
     for label in where.labels[1:]:
@@ -112,7 +116,8 @@ def open_subtasks(task_id: str) -> Script[tuple[int, int]]:
 def abandoned(router_id: str) -> Script[list[Row]]:
     """Tasks whose router's lease has lapsed, each with that router."""
     rows = yield Sql(
-        """SELECT task_id, owner FROM tasks WHERE state IN ('queued', 'running') AND owner <> ?
+        f"""SELECT task_id, owner FROM tasks
+           WHERE state IN ('queued', 'running') AND {_IN_STATE_INDEX} AND owner <> ?
            AND owner NOT IN (SELECT router_id FROM routers WHERE lease_until > unix_now())
            LIMIT ?""",
         (router_id, MAX_BATCH),

@@ -42,9 +42,9 @@ class LinkChannel(Channel):
         self._dialled().send(Kind.FETCH, hop_token)
 
     def detach(self, hop_token: str, *, over: bool) -> None:
-        self.listeners.pop(hop_token, None)
+        still_runs = self.listeners.pop(hop_token, None) is not None
         if over and self._link is not None:
-            self._link.send(Kind.RELEASE, hop_token)
+            (self._link.send if still_runs else self._link.send_unhurried)(Kind.RELEASE, hop_token)
 
     def close(self) -> None:
         if self._carrier is not None:

@@ -14,6 +14,8 @@ from agent_reach.protocol import frames
 if TYPE_CHECKING:
     from aiohttp import web
 
+_UNHURRIED_SEC = 0.05
+
 
 class LinkEnd:
     def __init__(self) -> None:
@@ -23,6 +25,12 @@ class LinkEnd:
     def send(self, kind: frames.Kind, hop_token: str, body: bytes = b"") -> None:
         self._outgoing.append(frames.pack(kind, hop_token, body))
         self._bell.ring()
+
+    def send_unhurried(self, kind: frames.Kind, hop_token: str) -> None:
+        """Let the frame ride with the next message, if one leaves soon."""
+        self._outgoing.append(frames.pack(kind, hop_token, b""))
+        if len(self._outgoing) == 1:
+            asyncio.get_running_loop().call_later(_UNHURRIED_SEC, self._bell.ring)
 
     async def flushed(self) -> None:
         while self._outgoing:  # noqa: ASYNC110 (only when stopping)
