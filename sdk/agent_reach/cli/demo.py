@@ -1,6 +1,7 @@
 """`agent-reach demo`: both services, three agents and one task, in one process."""
 
 import contextlib
+import os
 import signal
 import time
 from pathlib import Path
@@ -20,27 +21,33 @@ from agent_reach.testing import Cluster
     "folder", required=False, type=click.Path(exists=True, file_okay=False, path_type=Path)
 )
 @click.option("--once", is_flag=True, help="Exit after the task, and use free ports.")
-def demo(folder: Path | None, once: bool) -> None:
+@click.option("--free-ports", is_flag=True, help="Stay up on free ports, not on 8700 and 8701.")
+def demo(folder: Path | None, once: bool, free_ports: bool) -> None:
     """Have three agents write a report on the text files in FOLDER.
 
     The default is Agent-Reach's own source. The task goes back once for data that was missing.
     """
     root = (folder or Path(agent_reach.__file__).parent).resolve()
-    console = Console(highlight=False)
+    console = Console(highlight=False, emoji=False)
+    os.environ.pop("AGENT_REACH_ENDPOINT", None)  # it names one agent, and not one of these
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         try:
-            cluster = _start(stack, on_usual_ports=not once)
+            cluster = _start(stack, on_usual_ports=not (once or free_ports))
             for agent in demo_agents.build(root, cluster.registry_url, cluster.router_url):
                 stack.enter_context(agent)
             _show(cluster.client(token=""), root, console)
         except AgentReachError as error:
             raise click.ClickException(error.detail) from None
-        console.print(f"\nStatus page: {cluster.registry_url}/\nRouter:      {cluster.router_url}")
-        if not once:
-            console.print("Press Ctrl-C to stop.")
-            while True:
-                time.sleep(3600)
+        click.echo(f"\nStatus page: {cluster.registry_url}/\nRouter:      {cluster.router_url}\n")
+        if once:
+            click.echo("Both stop now. Leave out --once to keep them up.")
+            return
+        variables = " ".join(f"{name}={url}" for name, url in cluster.env.items())
+        click.echo(f"To connect your own agents and callers:\n  export {variables}")
+        click.echo("Press Ctrl-C to stop.")
+        while True:
+            time.sleep(3600)
 
 
 def _start(stack: contextlib.ExitStack, on_usual_ports: bool) -> Cluster:
@@ -61,10 +68,13 @@ def _show(client: Client, root: Path, console: Console) -> None:
     result = client.submit_task(
         Task(tags=["gather"], payload={"folder": "."}, context={"goal": goal})
     )
-    console.print(render.timeline(client.events(result.task_id)))
-    console.print(
-        f"\nTask {result.task_id} [bold]{result.state}[/] in {len(result.attempts)} hops.\n"
-    )
+    for heading, content in (
+        ("Timeline", render.timeline(client.events(result.task_id))),
+        ("Hops", render.attempts(result.attempts)),
+    ):
+        console.print(f"[bold]{heading}[/]", content, "", sep="\n")
+    hops = len({attempt.hop for attempt in result.attempts})
+    console.print(f"Task {result.task_id} [bold]{result.state}[/] after {hops} hops.\n")
     if result.state != "succeeded":
         raise click.ClickException("the demo's task did not succeed")
-    console.print(render.plain(result.output))
+    console.print(render.plain(result.output), soft_wrap=True)

@@ -1,5 +1,6 @@
 """The demo's three agents. They gather a folder's text files, analyse them and write a report."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -68,7 +69,7 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
         words = {
             each.name: re.findall(r"[^\W\d_]+", each.text.lower()) for each in payload.documents
         }
-        counts = Counter(word for found in words.values() for word in found if len(word) > 5)
+        counts = Counter(word for found in words.values() for word in found if 5 < len(word) < 40)
         sizes = {name: len(found) for name, found in words.items()}
         hop.progress({"files": len(sizes), "words": sum(sizes.values())})
         findings = Findings(payload.folder, sizes, counts.most_common(5))
@@ -78,14 +79,13 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
     def report(payload: Findings, hop: Hop) -> str:
         """Write findings up in Markdown."""
         sizes = payload.words_by_file
+        rows = [f"| {word} | {count} |" for word, count in payload.common_words]
         lines = [
             f"# {hop.context['goal'] or 'Report'}",
             "",
             f"{len(sizes)} files, with {sum(sizes.values()):,} words in their opening pages.",
             "",
-            "| Common word | Times |",
-            "|---|---|",
-            *(f"| {word} | {count} |" for word, count in payload.common_words),
+            *(["| Common word | Times |", "|---|---|", *rows] if rows else ["No words to rank."]),
             "",
             f"Steps: {'; '.join(hop.context['collected']['already_done'])}.",
         ]
@@ -95,10 +95,15 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
 
 
 def _entries(folder: Path) -> list[Path]:
+    """What can be read, without links and hidden files."""
+    if not os.access(folder, os.R_OK | os.X_OK):
+        return []
     return sorted(
         path
         for path in folder.iterdir()
-        if not path.is_symlink() and not path.name.startswith((".", "__pycache__"))
+        if os.access(path, os.R_OK)
+        and not path.is_symlink()
+        and not path.name.startswith((".", "__pycache__"))
     )
 
 

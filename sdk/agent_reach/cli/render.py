@@ -7,8 +7,9 @@ from rich.table import Table
 from rich.text import Text
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.tasks import Event
+from agent_reach.protocol.tasks import Attempt, Event
 
+_MAX_RESULT_CHARS = 200
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -18,11 +19,20 @@ def plain(value: object, style: str = "") -> Text:
 
 
 def timeline(events: Sequence[Event]) -> Table:
-    table = Table("ms", "hop", "event", "", box=None, pad_edge=False)
+    table = Table("ms", "hop", "event", "detail", box=None, pad_edge=False)
     table.columns[0].justify = "right"
     for event in events:
         elapsed_ms = (event.at - events[0].at).total_seconds() * 1000
         table.add_row(f"{elapsed_ms:.0f}", str(event.hop), plain(event.type), plain(summary(event)))
+    return table
+
+
+def attempts(tried: Sequence[Attempt]) -> Table:
+    table = Table("hop", "agent", "skill", "status", "result", box=None, pad_edge=False)
+    for each in tried:
+        result = each.error.detail if each.error else _outline(each.output)
+        cells = each.hop, each.agent_id, each.skill_id, each.status, result[:_MAX_RESULT_CHARS]
+        table.add_row(*map(plain, cells))
     return table
 
 
@@ -45,6 +55,16 @@ def summary(event: Event) -> str:
         case "log", {"message": message}:
             return str(message)
     return _brief(event.data)
+
+
+def _outline(output: object) -> str:
+    """An output in a line: a text's first, or an object's fields with lists as their lengths."""
+    if isinstance(output, dict):
+        return ", ".join(
+            f"{len(value)} {key}" if isinstance(value, list | dict) else f"{key}: {_brief(value)}"
+            for key, value in output.items()
+        )
+    return "no output" if output is None else _brief(output).partition("\n")[0]
 
 
 def _brief(value: object) -> str:

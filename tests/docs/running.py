@@ -1,0 +1,28 @@
+"""Running what a reader would run."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+from benchmarks.processes import ROOT, Process
+
+AGENT_REACH = [sys.executable, "-c", "from agent_reach.cli import main; main()"]
+
+
+def output_of(args, env=None, cwd=ROOT):
+    """The program must succeed, and say nothing on stderr."""
+    done = subprocess.run(
+        args, env=os.environ | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=100
+    )
+    assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+    return done.stdout
+
+
+@contextlib.contextmanager
+def in_background(args, folder, env=None):
+    process = Process(args, folder / "output.log", os.environ | (env or {})).start()
+    try:
+        yield process
+    finally:
+        process.kill()
