@@ -5,6 +5,7 @@ import contextlib
 import gc
 import secrets
 import signal
+import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Literal
@@ -83,6 +84,7 @@ def _completed(settings: Settings, addresses: dict[str, Address]) -> Settings:
 def _make_data_dir(path: Path) -> None:
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.NamedTemporaryFile(dir=path).close()
     except OSError as error:
-        detail = f"cannot make the data_dir {path}: {error.strerror}"
+        detail = f"cannot write to the data_dir {path}: {error.strerror}"
         raise AgentReachError("bad_data_dir", detail) from None

@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from typing import Any
 
+from aiohttp.http import HttpProcessingError
+
 from agent_reach.protocol.codec import to_json
 
 _FLUSH_SEC = 0.05
@@ -37,6 +39,11 @@ class _Lines(logging.Handler):
             self._loop.call_later(_FLUSH_SEC, self.flush)
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.exc_info and isinstance(cause := record.exc_info[1], HttpProcessingError):
+            # Its message quotes the request's own lines, and one of them may hold a token.
+            fields = {"detail": type(cause).__name__}
+            self._loop.call_soon_threadsafe(self.add, "warning", "malformed_request", fields)
+            return
         fields = {"detail": self.format(record).encode(errors="replace").decode()}
         self._loop.call_soon_threadsafe(self.add, record.levelname.lower(), record.name, fields)
 

@@ -145,6 +145,8 @@ class Identity(Section, frozen=True):
     def __post_init__(self) -> None:
         _check_tokens("token", self.token or "")
         _check_tokens("tokens", *self.tokens)
+        if hash_token("") in self.token_hashes:
+            raise BadValue("token_sha256", "is the hash of an empty token")
 
     @property
     def token_hashes(self) -> set[str]:

@@ -19,7 +19,8 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach.server.settings import SECRET, BadValue, Section, Settings
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_VARIABLE = re.compile(r"\$(\$?)\{([^}]*)\}")
+_VARIABLE = re.compile(r"\$(\$?)\{([^}]*)(\}?)")
+_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -33,7 +34,7 @@ def load(path: Path, environ: Mapping[str, str] = os.environ) -> Settings:
         settings = parse(path.read_bytes(), str(path), environ)
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    data_dir = path.resolve().parent / Path(settings.data_dir).expanduser()
+    data_dir = path.resolve().parent / os.path.expanduser(settings.data_dir)
     return msgspec.structs.replace(settings, data_dir=str(data_dir))
 
 
@@ -46,15 +47,24 @@ def parse(content: bytes, name: str, environ: Mapping[str, str]) -> Settings:
         return settings
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = (
-            "; inside [ ] or { }, put ${VAR} in quotes" if "got '{'" in str(error.problem) else ""
-        )
+        hint = _hint(str(error.problem), content)
         raise SettingsError(f"{name}, line {line}: not valid YAML: {error.problem}{hint}") from None
     except yaml.reader.ReaderError as error:
         detail = f"{error.reason} at byte {error.position}; save the file as UTF-8"
         raise SettingsError(f"{name}: {detail}") from None
     except RecursionError:
         raise SettingsError(f"{name}: nested too deeply") from None
+
+
+def _hint(problem: str, content: bytes) -> str:
+    if "got '{'" in problem:
+        return "; inside [ ] or { }, put ${VAR} in quotes"
+    if "'\\t'" in problem:
+        return "; indent with spaces, not tabs"
+    if (at := content.find(":\N{NO-BREAK SPACE}".encode())) >= 0:
+        line = len(content[: at + 1].splitlines())
+        return f"; on line {line}, a no-break space follows the colon; type a plain one"
+    return ""
 
 
 class _Reader:
@@ -115,6 +125,8 @@ class _Reader:
         base, *marks = get_args(kind) if get_origin(kind) is Annotated else (kind,)
         if not text.strip() or (node.tag == _NULL and SECRET in marks):
             self._fail(node, path, "is empty")
+        if _NOT_TEXT.search(text):
+            self._fail(node, path, "holds a character that is not text")
         if get_origin(base) is Literal:
             return self._choice(node, {str(choice): choice for choice in get_args(base)}, path)
         if base is bool:
@@ -142,6 +154,8 @@ class _Reader:
         def substitute(match: re.Match[str]) -> str:
             if match[1]:
                 return match[0][1:]
+            if not match[3]:
+                self._fail(node, path, "has a `${` with no `}`; write `$${` to mean it as it is")
             if match[2] not in self._environ:
                 self._fail(node, path, f"the environment variable {match[2]} is not set")
             return self._environ[match[2]].strip()
