@@ -51,6 +51,8 @@ def _endpoint_fault(endpoint: str) -> str | None:
         return f"is not a URL: {error}"
     if url.scheme not in ("http", "https") or not host:
         return "must be a URL that starts with http:// or https://"
+    if url.port == 0 or any(letter.isspace() for letter in host):
+        return "must name a host and a port that routers can dial"
     if url.user or url.password:
         return "is shown in listings, so it may not hold credentials; use auth_token"
     try:

@@ -13,6 +13,7 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
+from agent_reach.protocol.manifest import Manifest
 from agent_reach.protocol.snapshot import Instance, Score, digests_of
 from agent_reach_registry.tag_index import FrozenIndex, TagIndex
 
@@ -63,12 +64,16 @@ class Catalog:
         self._rescored: set[str] = set()
         self._history: deque[Change] = deque(maxlen=_HISTORY)
 
+    def occupant(self, manifest: Manifest[str]) -> str | None:
+        """The id of the agent's instance at the manifest's endpoint."""
+        return self._by_agent.get(manifest.agent_id, {}).get(manifest.runtime.endpoint)
+
     def put(self, instance: Instance, schemas: Mapping[str, str]) -> str | None:
         """Add or update an instance. Returns the id of another that it replaced at its endpoint."""
         manifest, instance_id = instance.manifest, instance.instance_id
         with self._lock:
             before = self._take_out(instance_id)
-            replaced = self._by_agent.get(manifest.agent_id, {}).get(manifest.runtime.endpoint)
+            replaced = self.occupant(manifest)
             if replaced is not None:
                 self._take_out(replaced)
             if manifest.agent_id in self._drained_agents or (before and before.drained):

@@ -55,7 +55,8 @@ class Registry:
         """Returns once the instance is in the snapshot."""
         lease = self.leases.get(instance.instance_id)
         limit = self._config.current.limits.max_instances
-        if lease is None and len(self.leases) >= limit:
+        is_extra = lease is None and not self.catalog.occupant(instance.manifest)
+        if is_extra and len(self.leases) >= limit:
             detail = f"the registry holds limits.max_instances ({limit}) instances already"
             raise Unavailable("too_many_instances", detail, status=429)
         if lease is not None and lease.agent_id != instance.manifest.agent_id:

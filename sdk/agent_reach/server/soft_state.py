@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import zlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Generic, TypeVar
@@ -21,7 +22,7 @@ _SAVE_EVERY_SEC = 1.0
 
 
 class SoftStateFile(Generic[T]):
-    """`[format, content]` in msgpack, replaced whole or not at all, and for its owner only."""
+    """`[format, content]` in msgpack, then a checksum. Replaced whole, and for its owner only."""
 
     def __init__(self, path: Path, version: int, kind: type[T], content: Callable[[], T]) -> None:
         self._path = path
@@ -35,7 +36,10 @@ class SoftStateFile(Generic[T]):
     def load(self) -> T | None:
         """None if there is no usable file: the agents will rebuild what it held."""
         try:
-            version, content = msgpack.unpackb(self._path.read_bytes())
+            saved = self._path.read_bytes()
+            if saved != _sealed(saved[:-4]):
+                raise ValueError("its checksum does not match")
+            version, content = msgpack.unpackb(saved[:-4])
             if version > self._version:
                 detail = f"{self._path} has format {version}, which needs a newer Agent-Reach"
                 raise AgentReachError("newer_format", detail)
@@ -72,9 +76,13 @@ class SoftStateFile(Generic[T]):
         handle, draft = tempfile.mkstemp(dir=self._path.parent, prefix=f"{self._path.name}.")
         try:
             with open(handle, "wb") as file:
-                file.write(codec.to_msgpack((self._version, content)))
+                file.write(_sealed(codec.to_msgpack((self._version, content))))
                 file.flush()
                 os.fsync(handle)
             os.replace(draft, self._path)
         finally:
             Path(draft).unlink(missing_ok=True)
+
+
+def _sealed(packed: bytes) -> bytes:
+    return packed + zlib.crc32(packed).to_bytes(4)
