@@ -42,8 +42,6 @@ class Follower:
 
     async def start(self) -> None:
         if saved := self._file.load():
-            # It may hold carried instances, so it stands for no version that the registry knows.
-            saved.epoch = "saved"
             self.fleet.apply(saved, time.monotonic())
         await self.catch_up()
         for job in (self._keep_following(), self._keep_reporting(), self._file.keep_saved()):

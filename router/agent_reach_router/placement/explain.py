@@ -10,7 +10,7 @@ from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.place import Demand, ruled_out
 
 _MAX_REASONS = 50
-_MAX_TAGS_TO_COMPARE = 500
+_MAX_NAMES_TO_COMPARE = 500
 
 _DETAILS = {
     "not_permitted": "may_use does not allow this skill",
@@ -45,19 +45,21 @@ def _no_match(fleet: Fleet, demand: Demand) -> str:
     if not demand.tags and not demand.skill_id:
         return "an intent is passed to the agent but does not choose it; give tags or a skill_id"
     if demand.skill_id and not fleet.lookup([], demand.skill_id):
-        return f"no live agent has the skill {demand.skill_id!r}{_nearest(fleet, demand.skill_id)}"
+        skill_ids = (key for member in fleet.members.values() for key in member.offers)
+        hint = _nearest(demand.skill_id, skill_ids)
+        return f"no live agent has the skill {demand.skill_id!r}{hint}"
     for tag in demand.tags:
         if fold_tag(tag) not in fleet.tags:
-            return f"no live skill has the tag {tag!r}{_nearest(fleet, tag)}"
+            return f"no live skill has the tag {tag!r}{_nearest(fold_tag(tag), fleet.tags)}"
     skill = f" and the id {demand.skill_id!r}" if demand.skill_id else ""
     return f"no one skill has all of the tags {', '.join(demand.tags)}{skill}"
 
 
-def _nearest(fleet: Fleet, name: str) -> str:
-    known = islice(fleet.tags, _MAX_TAGS_TO_COMPARE)
+def _nearest(name: str, names: Iterable[str]) -> str:
+    known = set(islice(names, _MAX_NAMES_TO_COMPARE))
     return "".join(
         f"; did you mean {each!r}?"
-        for each in difflib.get_close_matches(fold_tag(name), known, n=1, cutoff=0.75)
+        for each in difflib.get_close_matches(name, known, n=1, cutoff=0.75)
     )
 
 

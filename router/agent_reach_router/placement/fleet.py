@@ -79,9 +79,14 @@ class Fleet:
         return bool(removed or arrivals)
 
     def to_snapshot(self) -> Delta:
+        """To restart from. It has no scores, so its version asks the registry for everything.
+
+        Under its own epoch, the registry's word removes at once whoever has left meanwhile. With
+        carried instances it belongs to no epoch, so that they are carried again.
+        """
         return Delta(
-            epoch=self.epoch or "",
-            version=self.version,
+            epoch=self.epoch if self.epoch and not self._carried else "mixed",
+            version=-1,
             full=True,
             ttl_sec=self.ttl_sec,
             instances=[member.instance for member in self.members.values()],

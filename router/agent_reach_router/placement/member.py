@@ -24,6 +24,7 @@ class Member:
     busy_until: float = 0.0
     _failures: int = 0  # in a row
     _ejection_sec: float = 0.0  # 0 unless it has been ejected and has not succeeded since
+    _pause_ends_at: float = 0.0  # as `ejected_until`, but a probe does not move it
     _busy_sec: float = 0.0
 
     def has_room(self, now: float) -> bool:
@@ -45,10 +46,10 @@ class Member:
         if not unreachable and self._failures < _FAILURES_TO_EJECT:
             return
         # Hops that fail together lengthen the pause once, not once each.
-        if not self._ejection_sec or self.ejected_until - now <= _FIRST_EJECTION_SEC:
+        if not self._ejection_sec or now >= self._pause_ends_at:
             doubled = max(2 * self._ejection_sec, _FIRST_EJECTION_SEC)
             self._ejection_sec = min(doubled, _LONGEST_EJECTION_SEC)
-            self.ejected_until = now + self._ejection_sec
+            self.ejected_until = self._pause_ends_at = now + self._ejection_sec
 
     def was_busy(self, now: float, retry_after_sec: float | None) -> None:
         if now >= self.busy_until:

@@ -1,5 +1,6 @@
 """JSON Schemas, compiled. The registry and the routers use the same validator, so they agree."""
 
+import re
 from itertools import islice
 from typing import Any
 
@@ -8,17 +9,20 @@ import jsonschema_rs
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import FieldError
 from agent_reach.protocol.manifest import JsonSchema
+from agent_reach.server.schema_cost import is_walkable
 
 _MAX_ERRORS = 5
 _MAX_DETAIL = 240
 # The validator finds every error before it returns the first, so a large value is asked for one.
 _THOROUGH_UP_TO_BYTES = 64 * 1024
+_SPARE_STEPS = 20_000
+_REFERENCE = re.compile(rb'"\$(ref|dynamicRef|recursiveRef)":')
 
 
 class Schema:
     """Raises ValueError if the schema does not compile. Nothing is ever fetched."""
 
-    __slots__ = ("_validator", "accepts", "document")
+    __slots__ = ("_refers", "_validator", "accepts", "document")
 
     def __init__(self, document: JsonSchema) -> None:
         self.document = document
@@ -26,12 +30,18 @@ class Schema:
             document, validate_formats=False, offline=True
         )
         self.accepts = self._validator.is_valid
+        self._refers = bool(_REFERENCE.search(codec.to_json(document)))
 
     def errors(self, value: Any) -> list[FieldError]:
+        if self.accepts(value):
+            return []
+        size = len(codec.to_json(value))
+        if self._refers and not is_walkable(self.document, value, _SPARE_STEPS + size // 2):
+            return [FieldError("", "does not fit the schema, which branches too much to say where")]
         try:
             self._validator.validate(value)
         except jsonschema_rs.ValidationError as first:
-            if len(codec.to_json(value)) > _THOROUGH_UP_TO_BYTES:
+            if size > _THOROUGH_UP_TO_BYTES:
                 return [field_error(first)]
             return list(map(field_error, islice(self._validator.iter_errors(value), _MAX_ERRORS)))
         return []
