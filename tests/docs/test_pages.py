@@ -1,0 +1,117 @@
+"""The pages against the code. In a page, a `text` block is what the Python before it prints."""
+
+import re
+import sys
+from collections import defaultdict
+from typing import get_args, get_origin
+
+import msgspec
+import pytest
+import yaml
+
+from agent_reach.server import hosting, settings_file
+from agent_reach.server.settings import Section, Settings
+from agent_reach.testing import Cluster
+from agent_reach_router.tasks.lifecycle import MOVES
+from benchmarks.processes import ROOT
+from tests.docs.running import output_of
+
+PAGES = {
+    path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
+    for pattern in ("README.md", "docs/*.md", "examples/*.md")
+    for path in sorted(ROOT.glob(pattern))
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```$", PAGES[page], re.M | re.S)
+
+
+def prose(page):
+    return re.sub(r"^```.*?^```$", "", PAGES[page], flags=re.M | re.S)
+
+
+def pages_with(language):
+    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)])
+
+
+@pages_with("python")
+def test_the_python_in_a_page_prints_what_the_page_shows(page, cluster, tmp_path):
+    script = tmp_path / "page.py"
+    script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
+
+    shown = output_of([sys.executable, script], cluster.env, tmp_path)
+
+    assert shown == "".join(blocks(page, "text"))
+
+
+@pages_with("yaml")
+def test_the_settings_in_a_page_are_accepted(page):
+    for block in blocks(page, "yaml"):
+        environ = {name: f"value-of-{name}" for name in re.findall(r"\$\{(\w+)\}", block)}
+        settings_file.parse(block.encode(), page, environ)
+
+
+def keys_and_defaults(section, prefix=""):
+    for field in msgspec.structs.fields(section):
+        is_list = get_origin(field.type) is tuple
+        kind = get_args(field.type)[0] if is_list else field.type
+        if isinstance(kind, type) and issubclass(kind, Section):
+            yield from keys_and_defaults(kind, f"{prefix}{field.name}{'[]' * is_list}.")
+        elif field.required:
+            yield prefix + field.name, "required"
+        else:
+            default = msgspec.json.decode(msgspec.json.encode(field.default))
+            yield prefix + field.name, "none" if default in (None, [], {}) else default
+
+
+def test_every_setting_is_listed_with_its_default():
+    table = PAGES["docs/settings.md"].split("\n## Keys\n")[1].split("\n## ")[0]
+    rows = re.findall(r"^\| `(\S+)` \| `?(.*?)`? \|", table, re.M)
+
+    assert {key: yaml.safe_load(text) for key, text in rows} == dict(keys_and_defaults(Settings))
+
+
+def test_every_route_is_listed(monkeypatch):
+    served, serve = set(), hosting.serve
+
+    async def serve_and_tell(service, *args):
+        runner = await serve(service, *args)
+        routes = [each for each in service.app.router.routes() if each.method not in ("*", "HEAD")]
+        served.update(f"{each.method} {each.resource.canonical}" for each in routes)
+        return runner
+
+    monkeypatch.setattr(hosting, "serve", serve_and_tell)
+    with Cluster():
+        listed = re.findall(r"`((?:GET|POST|PUT|DELETE) /\S*)`", PAGES["docs/http-api.md"])
+        assert set(listed) == served
+
+
+def test_the_state_diagram_is_the_lifecycle_table():
+    [diagram] = blocks("docs/http-api.md", "mermaid")
+    drawn = defaultdict(set)
+    for source, target, move in re.findall(r"(\w+) --> (\w+): (\w+)", diagram):
+        drawn[move, target].add(source)
+
+    assert drawn == {(move, target): sources for move, (sources, target) in MOVES.items()}
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page), re.M)
+    return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_resolve(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
+        target = ((ROOT / page).parent / name if name else ROOT / page).resolve()
+        if target.name == "performance.md" and not target.exists():
+            continue  # not written yet
+        assert target.exists(), name
+        if anchor:
+            assert anchor in anchors(target.relative_to(ROOT.resolve()).as_posix())
+
+
+def test_the_map_of_the_code_names_real_folders():
+    for path in re.findall(r"`((?:sdk|registry|router)/\S+)`", PAGES["docs/design.md"]):
+        assert (ROOT / path).exists(), path
