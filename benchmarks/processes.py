@@ -1,5 +1,6 @@
 """Real processes on loopback, for the benchmarks and the tests. Each is ended by its own id."""
 
+import json
 import os
 import signal
 import socket
@@ -8,6 +9,7 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import Counter
 from pathlib import Path
 
 import yaml
@@ -76,6 +78,7 @@ class Process:
 
     def freeze(self):
         self.popen.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, self.popen.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
 
     def thaw(self):
         self.popen.send_signal(signal.SIGCONT)
@@ -84,6 +87,21 @@ class Process:
         """Linux only. VmHWM is the peak."""
         status = Path(f"/proc/{self.popen.pid}/status").read_text()
         return int(status.split(f"{field}:")[1].split()[0]) / 1024
+
+
+class Ledger:
+    """Lines that many processes append to, and that outlast a kill: what really happened."""
+
+    def __init__(self, path):
+        self.path = Path(path)
+        self.path.touch()
+
+    def add(self, line):
+        with self.path.open("ab", buffering=0) as file:
+            file.write(f"{line}\n".encode())
+
+    def counts(self):
+        return Counter(self.path.read_text().splitlines())
 
 
 class Deployment:
@@ -117,6 +135,11 @@ class Deployment:
         for process in self._processes:
             process.kill()
         self._temporary.cleanup()
+
+    def instances(self):
+        """What the registry lists."""
+        with urllib.request.urlopen(f"{self.registry_url}/v1/agents", timeout=10) as reply:
+            return json.load(reply)["items"]
 
     def python(self, *args, env=None, url=None):
         return self.run([sys.executable, *map(str, args)], env, url)

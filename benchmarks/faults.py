@@ -1,0 +1,280 @@
+"""Run chains while routers and agents are killed and frozen, then check the record.
+
+    python -m benchmarks.faults --tasks 10000 --kills 50 --seed 1
+
+The seed fixes the chains and the faults, but not how they interleave. A new kind of work is an
+entry in `STEPS` and a skill in `serve`; a new promise is a function in `CHECKS`.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import random
+import sys
+import time
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from agent_reach import AgentRuntime, AsyncClient, Conflict, Handoff, Hop, Task, Unavailable
+from agent_reach.protocol.tasks import FINAL
+from benchmarks.processes import Deployment, Ledger, wait_until
+
+LEASE_SEC, TTL_SEC = 1, 2
+SETTINGS = {
+    "registry": {"ttl_sec": TTL_SEC},
+    "router": {"lease_sec": LEASE_SEC, "max_attempts": 5},
+}
+TRANSPORTS = ["link", "link", "http", "http"]  # one agent each
+STEPS = {"plain": 5, "blocking": 2, "once": 2, "delegating": 1}  # skills, and how common each is
+TASKS_AT_ONCE, FAULTS_AT_ONCE = 60, 2
+CANCELLED_SHARE = 0.03
+# No task should need this long. One that does counts as lost.
+PATIENCE_SEC = 90
+
+
+def serve(transport, ledger_path):
+    """An agent. Each skill adds its name to `trail` and hands off to the next in `plan`."""
+    runtime, starts = AgentRuntime("worker", transport=transport), Ledger(ledger_path)
+
+    def onward(hop):
+        plan, trail = hop.payload["plan"], [*hop.payload["trail"], hop.skill_id]
+        output = {"plan": plan, "trail": trail}
+        return output if trail == plan else Handoff(output, skill_id=plan[len(trail)])
+
+    @runtime.skill
+    async def plain(hop: Hop):
+        hop.progress("working")
+        await asyncio.sleep(random.uniform(0, 0.1))
+        return onward(hop)
+
+    @runtime.skill
+    def blocking(hop: Hop):
+        time.sleep(random.uniform(0, 0.1))
+        return onward(hop)
+
+    @runtime.skill(at_most_once=True)
+    async def once(hop: Hop):
+        starts.add(f"{hop.task_id} hop {hop.hop}")
+        await asyncio.sleep(random.uniform(0, 0.1))
+        return onward(hop)
+
+    @runtime.skill
+    async def delegating(hop: Hop):
+        await asyncio.gather(*(hop.adelegate(chain(plan)) for plan in (["plain"], ["once"])))
+        return onward(hop)
+
+    runtime.run()
+
+
+def chain(plan):
+    return Task(skill_id=plan[0], payload={"plan": plan, "trail": []})
+
+
+@dataclass
+class Evidence:
+    accepted: list = field(default_factory=list)  # task ids
+    seen: dict = field(default_factory=lambda: defaultdict(list))  # final records, as they came
+    faults: Counter = field(default_factory=Counter)
+    # Read once all is quiet. These cover sub-tasks too.
+    records: dict = field(default_factory=dict)
+    timelines: dict = field(default_factory=dict)
+    starts: Counter = field(default_factory=Counter)  # of at_most_once handlers
+    logs: str = ""
+
+
+def every_task_ends(evidence):
+    for task_id in {*evidence.accepted, *evidence.records}:
+        record = evidence.records.get(task_id)
+        if record is None or record.state not in FINAL:
+            yield f"{task_id} is {record.state if record else 'lost'}"
+
+
+def every_timeline_ends_once(evidence):
+    for task_id, events in evidence.timelines.items():
+        if [event.seq for event in events] != list(range(1, len(events) + 1)):
+            yield f"{task_id} has a gap in its timeline"
+        ends = [(event.seq, event.data["state"]) for event in events if event.type == "finished"]
+        if ends != [(len(events), evidence.records[task_id].state)]:
+            yield f"{task_id} has {len(events)} events, and finished at {ends}"
+
+
+def no_final_record_changes(evidence):
+    for task_id, records in evidence.seen.items():
+        for record in records:
+            if record != evidence.records.get(task_id):
+                yield f"{task_id} was {record}, and now is {evidence.records.get(task_id)}"
+
+
+def a_success_did_each_step_once(evidence):
+    for task_id, record in evidence.records.items():
+        plan = record.request.payload["plan"]
+        done = [each.skill_id for each in record.attempts if each.status in ("done", "handoff")]
+        if record.state == "succeeded" and not done == record.output["trail"] == plan:
+            yield f"{task_id} did {done}, and should have done {plan}"
+
+
+def no_at_most_once_handler_starts_twice(evidence):
+    return (f"{hop} started {count} times" for hop, count in evidence.starts.items() if count > 1)
+
+
+def no_process_breaks(evidence):
+    signs = '"task_crashed"', '"upkeep_failed"', "Traceback"
+    return (line[:2000] for line in evidence.logs.splitlines() if any(s in line for s in signs))
+
+
+CHECKS = [
+    every_task_ends,
+    every_timeline_ends_once,
+    no_final_record_changes,
+    a_success_did_each_step_once,
+    no_at_most_once_handler_starts_twice,
+    no_process_breaks,
+]
+
+
+class Trial:
+    def __init__(self, deployment, seed):
+        self.evidence = Evidence()
+        self._random = random.Random(seed)
+        self._starts = Ledger(deployment.dir / "starts")
+        agents = [
+            deployment.python("-m", "benchmarks.faults", "--serve", transport, self._starts.path)
+            for transport in TRANSPORTS
+        ]
+        wait_until(lambda: len(deployment.instances()) == len(agents), timeout=60)
+        self._victims = {"router": deployment.routers, "agent": agents}
+        self._struck = defaultdict(asyncio.Lock)
+        urls = deployment.router_urls
+        self._clients = [AsyncClient(urls), AsyncClient(urls[::-1])]
+
+    async def run(self, tasks, kills):
+        """Faults are spread over the tasks, not the clock, so they come under load at any speed."""
+        faults = [(how, ("router", "agent")[n % 2]) for how, n in _numbered(kills)]
+        self._random.shuffle(faults)
+        due = defaultdict(list)
+        for number, fault in enumerate(faults, 1):
+            due[number * tasks // (len(faults) + 1)].append(fault)
+        task_room, fault_room = asyncio.Semaphore(TASKS_AT_ONCE), asyncio.Semaphore(FAULTS_AT_ONCE)
+        async with asyncio.TaskGroup() as outer:
+            operator = outer.create_task(self._operate())
+            async with asyncio.TaskGroup() as group:
+
+                async def begin(room, work):
+                    await room.acquire()
+                    group.create_task(work).add_done_callback(lambda _: room.release())
+
+                for number in range(tasks):
+                    await begin(task_room, self._call(random.Random(self._random.random())))
+                    for fault in due[number]:
+                        source = random.Random(self._random.random())
+                        await begin(fault_room, self._strike(*fault, source))
+            await self._settle()
+            operator.cancel()
+        await self._gather_evidence()
+
+    async def _call(self, source):
+        plan = source.choices(list(STEPS), list(STEPS.values()), k=source.randint(2, 4))
+        client, other = source.sample(self._clients, 2)
+        task_id = (await client.submit_task(chain(plan), wait=0)).task_id
+        self.evidence.accepted.append(task_id)
+        if source.random() < CANCELLED_SHARE:
+            await asyncio.sleep(source.uniform(0, 0.3))
+            with contextlib.suppress(Conflict):
+                self._saw(await other.cancel(task_id))
+        self._saw(await client.wait(task_id, PATIENCE_SEC))
+
+    async def _strike(self, how, kind, source):
+        victim = source.choice(self._victims[kind])
+        async with self._struck[victim]:
+            await asyncio.sleep(source.uniform(0, 0.3))
+            if how == "kill":
+                victim.kill()
+                await asyncio.sleep(source.uniform(0, 1.5 * LEASE_SEC))
+                await asyncio.to_thread(victim.start)
+            else:
+                limit_sec = LEASE_SEC if kind == "router" else TTL_SEC
+                victim.freeze()
+                await asyncio.sleep(source.choice([0.5, 2, 2.5]) * limit_sec)
+                victim.thaw()
+            self.evidence.faults[f"{kind} {how}"] += 1
+
+    async def _operate(self):
+        """The person who decides. Failing a task is the one answer that starts nothing again."""
+        client = self._clients[0]
+        while True:
+            await asyncio.sleep(0.2)
+            for record in await client.list_tasks(state="needs_human"):
+                with contextlib.suppress(Conflict, Unavailable):
+                    hold_id = record.hold.hold_id
+                    self._saw(await client.resolve(record.task_id, hold_id, error="given up"))
+
+    async def _settle(self):
+        """Sub-tasks of a task that ended early are cancelled a little later."""
+        client = self._clients[0]
+        for state in ("needs_human", "queued", "running") * 2:
+            for record in await client.list_tasks(state=state, limit=1000):
+                self._saw(await client.wait(record.task_id, PATIENCE_SEC))
+
+    async def _gather_evidence(self):
+        evidence, client = self.evidence, self._clients[0]
+        evidence.records = {each.task_id: each for each in await client.list_tasks(limit=10**9)}
+        for task_id in evidence.records:
+            evidence.timelines[task_id] = await client.events(task_id)
+        evidence.starts = self._starts.counts()
+        evidence.logs = "".join(each.log for kind in self._victims.values() for each in kind)
+
+    def _saw(self, record):
+        if record.state in FINAL:
+            self.evidence.seen[record.task_id].append(record)
+
+
+def _numbered(kills):
+    return [("kill", n) for n in range(kills)] + [("freeze", n) for n in range(kills // 2)]
+
+
+def gather(tasks, kills, seed):
+    with Deployment(SETTINGS, routers=2) as deployment:
+        trial = Trial(deployment, seed)
+        asyncio.run(trial.run(tasks, kills))
+        return trial.evidence
+
+
+def violations(evidence):
+    return [f"{check.__name__}: {found}" for check in CHECKS for found in check(evidence)]
+
+
+def summary(evidence):
+    def listed(counts):
+        return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
+
+    records, accepted = evidence.records.values(), len(evidence.accepted)
+    events = Counter(event.type for each in evidence.timelines.values() for event in each)
+    return f"""\
+tasks      {accepted} accepted, and {len(records) - accepted} sub-tasks
+faults     {listed(evidence.faults)}
+states     {listed(each.state for each in records)}
+errors     {listed(each.error.code for each in records if each.error) or "none"}
+attempts   {listed(attempt.status for each in records for attempt in each.attempts)}
+recovery   {events["taken_over"]} takeovers, {events["held"]} decisions by a person
+once       {evidence.starts.total()} starts of {len(evidence.starts)} at_most_once hops"""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--tasks", type=int, default=10_000)
+    parser.add_argument("--kills", type=int, default=50, help="and half as many freezes")
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.serve:
+        return serve(*options.serve)
+    began = time.monotonic()
+    evidence = gather(options.tasks, options.kills, options.seed)
+    found = violations(evidence)
+    print(summary(evidence), *found[:20], sep="\n")
+    print(f"{len(found)} violations in {time.monotonic() - began:.0f} s, seed {options.seed}")
+    return bool(found)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
