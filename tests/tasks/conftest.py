@@ -1,0 +1,34 @@
+import contextlib
+
+import pytest
+
+from agent_reach.testing import Cluster
+
+pytest.register_assert_rewrite("tests.tasks.stage")
+
+from tests.tasks.stage import Api, PlainAgents  # noqa: E402 (after its asserts are registered)
+
+
+@pytest.fixture
+def api(cluster, http):
+    return Api(http, cluster.router_url)
+
+
+@pytest.fixture
+async def agents(cluster, http):
+    agents = PlainAgents(http, cluster.registry_url)
+    yield agents
+    await agents.close()
+
+
+@pytest.fixture
+async def router(cluster, http, tmp_path):
+    """Opens routers that share one journal and the cluster's registry, for `async with`."""
+
+    @contextlib.asynccontextmanager
+    async def open_router(**settings):
+        own = {"registry_urls": [cluster.registry_url], **settings.pop("router", {})}
+        async with Cluster({"data_dir": str(tmp_path / "data"), "router": own, **settings}) as it:
+            yield Api(http, it.router_url)
+
+    return open_router

@@ -1,0 +1,189 @@
+"""The journal by itself, on a real file."""
+
+import asyncio
+import contextlib
+import stat
+
+import pytest
+
+from agent_reach.protocol.errors import AgentReachError, Unavailable
+from agent_reach_router.journal import migrations, routers, task_reads, task_writes
+from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.script import MAX_BATCH, Sql
+from agent_reach_router.journal.sqlite import Sqlite
+from agent_reach_router.journal.task_reads import Position, TaskFilter
+from agent_reach_router.journal.task_writes import Change, EventRow, Notes, TaskRow
+
+EVENT = EventRow(0, "log", 1, 1, b"null")
+
+
+@contextlib.asynccontextmanager
+async def opened(path):
+    journal = Journal(Sqlite(path))
+    try:
+        await journal.open()
+        yield journal
+    finally:
+        await journal.close()
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "journal.sqlite"
+
+
+@pytest.fixture
+async def journal(path):
+    async with opened(path) as journal:
+        yield journal
+
+
+def sql(text, params=()):
+    return (yield Sql(text, params))
+
+
+def save(journal, revision, task_id="t", router_id="r1", record=b"{}", finished_at=None):
+    state, owner = ("running", router_id) if finished_at is None else ("failed", None)
+    row = TaskRow(
+        task_id, "ann", None, 0, revision, state, owner, None, None, finished_at, b"{}", record
+    )
+    return journal.write_batched(task_writes.save, Change(router_id, row, [EVENT], [], [], []))
+
+
+async def seqs(journal):
+    return [seq for seq, _ in (await journal.read(task_reads.timeline("t", 0, 100))).events]
+
+
+async def test_a_later_migration_runs_once_and_keeps_the_data(path, monkeypatch):
+    async with opened(path) as journal:
+        await save(journal, 1)
+    later = [*migrations.MIGRATIONS, "CREATE TABLE later (x TEXT)"]
+    monkeypatch.setattr(migrations, "MIGRATIONS", later)
+    for _ in range(2):
+        async with opened(path) as journal:
+            assert await journal.read(sql("SELECT * FROM later")) == []
+            assert await seqs(journal) == [1]
+
+
+async def test_a_migration_that_fails_leaves_the_old_format(path, journal, monkeypatch):
+    broken = [*migrations.MIGRATIONS, "CREATE TABLE half (x TEXT);\nNOT SQL"]
+    monkeypatch.setattr(migrations, "MIGRATIONS", broken)
+    with pytest.raises(Unavailable):
+        await journal.open()
+    assert await journal.read(sql("SELECT 1 FROM sqlite_master WHERE name = 'half'")) == []
+
+
+async def test_a_newer_format_is_refused(journal):
+    await journal.write(sql("INSERT INTO migrations VALUES (999)"))
+    with pytest.raises(AgentReachError, match="needs a newer Agent-Reach"):
+        await journal.open()
+
+
+async def test_a_file_that_is_no_journal_is_refused_and_left_alone(path):
+    path.write_text("someone's notes\n" * 100)
+    with pytest.raises(Unavailable, match="cannot be used"):
+        async with opened(path):
+            pass
+    assert path.read_text() == "someone's notes\n" * 100
+
+
+async def test_routers_may_start_together_on_a_new_file(path):
+    async def start(task_id):
+        async with opened(path) as journal:
+            return await save(journal, 1, task_id)
+
+    assert await asyncio.gather(*map(start, "abcd")) == [True] * 4
+
+
+async def test_commits_are_flushed_to_files_that_only_their_owner_can_read(path, journal):
+    assert await journal.write(sql("PRAGMA synchronous")) == [(2,)]  # FULL
+    modes = {each.name: stat.S_IMODE(each.stat().st_mode) for each in path.parent.iterdir()}
+    assert modes == {path.name + suffix: 0o600 for suffix in ("", "-wal", "-shm")}
+
+
+async def test_a_write_from_a_stale_revision_is_refused_with_its_events(journal):
+    assert await asyncio.gather(*(save(journal, n) for n in (1, 1, 2, 2, 4))) == [1, 0, 1, 0, 0]
+    assert not await save(journal, 2, record=b"late")
+    assert (await journal.read(task_reads.one("t"))).record == b"{}"
+    assert await seqs(journal) == [1, 2]
+
+
+async def test_nothing_follows_a_final_state(journal):
+    await save(journal, 1, finished_at=1)
+    assert not await save(journal, 2)
+    await journal.write_batched(task_writes.add_notes, Notes("t", [EVENT], 100))
+    assert await seqs(journal) == [1]
+
+
+async def test_a_lapsed_lease_offers_its_tasks_and_the_old_owner_is_told(journal):
+    await journal.write(routers.renew_lease("r1", 60))
+    await save(journal, 1)
+    assert await journal.read(task_reads.abandoned("r2")) == []
+    await journal.write(routers.renew_lease("r1", -1))
+    assert await journal.read(task_reads.abandoned("r2")) == [("t", "r1")]
+    await save(journal, 2, router_id="r2")
+    assert await journal.write(routers.take_signals("r1")) == ["t"]
+    assert not await journal.read(routers.has_signals("r1"))
+
+
+async def test_writes_that_come_together_share_commits_and_get_their_own_results(journal):
+    sizes = []
+
+    def double(numbers):
+        sizes.append(len(numbers))
+        yield Sql("SELECT 1")
+        return [2 * each for each in numbers]
+
+    writes = [journal.write_batched(double, n) for n in range(MAX_BATCH + 7)]
+    writes[0].cancel()
+    assert await asyncio.gather(*writes[1:]) == [2 * n for n in range(1, MAX_BATCH + 7)]
+    assert sizes == [MAX_BATCH, 7]
+
+
+async def test_a_failed_commit_keeps_nothing_and_the_next_one_works(journal):
+    writes = save(journal, 1), journal.write(sql("NOT SQL"))
+    assert list(map(type, await asyncio.gather(*writes, return_exceptions=True))) == [
+        Unavailable,
+        Unavailable,
+    ]
+    assert journal.fault
+    assert (await save(journal, 1), journal.fault) == (True, None)
+
+
+async def test_pages_of_large_records_end_early_and_equal_times_are_not_skipped(journal):
+    for task_id in "abc":
+        await save(journal, 1, task_id, record=task_id.encode() * 2**22)
+    first, last = await journal.read(task_reads.page(TaskFilter(), 50))
+    rest, end = await journal.read(task_reads.page(TaskFilter(before=last), 50))
+    assert ([each[:1] for each in first + rest], len(first), end) == ([b"c", b"b", b"a"], 2, None)
+
+
+def page(**where):
+    return task_reads.page(TaskFilter(before=Position(9, "t"), **where), 50)
+
+
+@pytest.mark.parametrize(
+    ("script", "index"),
+    [
+        (lambda: page(), "tasks_by_age"),
+        (lambda: page(since=1), "tasks_by_age"),
+        (lambda: page(state="succeeded"), "tasks_by_age"),
+        (lambda: page(state="failed"), "tasks_by_state"),
+        (lambda: page(identity_id="ann"), "tasks_by_identity"),
+        (lambda: page(parent_task_id="p"), "tasks_by_parent"),
+        (lambda: page(identity_id="ann", state="needs_human"), "tasks_by_state"),
+        (lambda: page(identity_id="ann", parent_task_id="p"), "tasks_by_parent"),
+        (lambda: page(labels=["tag:a", "agent:b"], state="failed"), "task_labels USING PRIMARY"),
+        (lambda: task_reads.abandoned("r1"), "tasks_by_state"),
+        (lambda: task_reads.orphans(), "open_subtasks"),
+        (lambda: task_reads.open_subtasks("p"), "open_subtasks"),
+        (lambda: task_reads.held_too_long(1), "tasks_by_hold"),
+        (lambda: task_reads.finished_before(1, 10), "tasks_by_age"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+async def test_filters_and_sweeps_use_an_index_and_sort_nothing(journal, script, index):
+    text, params = next(script())
+    plan = str(await journal.read(sql(f"EXPLAIN QUERY PLAN {text}", params)))
+    assert index in plan
+    assert "TEMP B-TREE" not in plan
