@@ -6,15 +6,18 @@ import socket
 
 from yarl import URL
 
-from agent_reach.protocol.errors import AgentReachError, Unavailable
+from agent_reach.protocol.errors import AgentReachError, Unavailable, invalid_field
 
 
 def listen(
     host: str | None, port: int, endpoint: str | None, registry_url: str
 ) -> tuple[socket.socket, str]:
     """A listening socket and its endpoint. By default, at the address facing the registry."""
-    if endpoint is not None:
-        port = port or URL(endpoint).explicit_port or 0
+    if endpoint is not None and not port:
+        url = _dialled(endpoint)
+        port = url.explicit_port or 0
+        if host is None and _is_own_address(url.host or ""):
+            host = url.host
     if host is None:
         host = _facing(registry_url)
     try:
@@ -26,7 +29,7 @@ def listen(
     bound, port = listener.getsockname()[:2]
     if ipaddress.ip_address(bound).is_unspecified:  # a fine address to bind, and none to dial
         bound = _facing(registry_url)
-        if family == socket.AF_INET6 and ":" not in bound:
+        if (family == socket.AF_INET6) != (":" in bound):
             listener.close()
             everywhere = ("::", port)
             listener = socket.create_server(
@@ -35,6 +38,27 @@ def listen(
     return listener, endpoint or str(
         URL.build(scheme="http", host=bound, port=port, path="/execute")
     )
+
+
+def _dialled(endpoint: str) -> URL:
+    """An endpoint that has to supply the port. No fixed URL could lead to a random one."""
+    try:
+        if (url := URL(endpoint)).explicit_port:
+            return url
+    except ValueError as error:
+        raise invalid_field("/runtime/endpoint", f"is not a URL: {error}") from None
+    detail = f"{endpoint} is not a URL with a port; add one, or give port= to listen on"
+    raise invalid_field("/runtime/endpoint", detail)
+
+
+def _is_own_address(host: str) -> bool:
+    try:
+        family = socket.AF_INET6 if ipaddress.ip_address(host).version == 6 else socket.AF_INET
+        with socket.socket(family, socket.SOCK_DGRAM) as probe:
+            probe.bind((host, 0))
+    except (ValueError, OSError):
+        return False
+    return True
 
 
 def _facing(url: str) -> str:

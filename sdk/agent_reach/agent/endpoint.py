@@ -3,12 +3,13 @@
 import asyncio
 import contextlib
 import hmac
+import logging
 import socket
 from collections import deque
 
 from aiohttp import web
 
-from agent_reach.agent.executions import Executions
+from agent_reach.agent.executions import NOTE_ENVELOPE_BYTES, Executions
 from agent_reach.net.bell import Bell
 from agent_reach.net.http import TooLarge, read_bounded
 from agent_reach.net.jobs import Jobs
@@ -25,6 +26,8 @@ from agent_reach.protocol.hops import (
     PostedNote,
     join_text,
 )
+
+logger = logging.getLogger("agent_reach")
 
 # A hop carries every earlier output, so it may be many times the size of one body.
 _MAX_HOP_BYTES = 512 * 1024 * 1024
@@ -64,6 +67,14 @@ class _Post:
             self.reply = web.Response(status=429)
         self.bell.ring()
 
+    def take_notes(self) -> list[Note]:
+        """The oldest notes, with text joined; no more than would fit in one body."""
+        bodies = [self.notes.popleft()]
+        room = self.max_body_bytes - NOTE_ENVELOPE_BYTES - len(bodies[0])
+        while self.notes and (room := room - len(self.notes[0])) >= 0:
+            bodies.append(self.notes.popleft())
+        return [note for _, note in join_text((0, codec.from_json(each, Note)) for each in bodies)]
+
 
 class Endpoint:
     def __init__(self, executions: Executions, router: Remote, auth_token: str) -> None:
@@ -72,6 +83,7 @@ class Endpoint:
         self._authorization = f"Bearer {auth_token}".encode()
         self._links: dict[_Link, web.WebSocketResponse] = {}
         self._jobs = Jobs()
+        self._in_touch = True
         app = web.Application()
         # Any path, because a proxy in front may have changed it.
         app.add_routes([web.get("/{path:.*}", self._link), web.post("/{path:.*}", self._post)])
@@ -84,8 +96,9 @@ class Endpoint:
         await web.SockSite(self._runner, listener, backlog=1024).start()
         self._jobs.spawn(self._keep_checking())
 
-    async def close(self, timeout_sec: float) -> None:
-        await self._executions.finish(timeout_sec)
+    async def close(self) -> None:
+        """Hand back what still runs, and stop listening."""
+        await self._executions.hand_back()
         await self._jobs.stop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):
@@ -130,19 +143,19 @@ class Endpoint:
         try:
             while post.notes or post.reply is None:
                 if post.notes:
-                    await self._post_notes(hop, post.notes)
+                    await self._post_notes(hop, post)
                 else:
                     await post.bell.wait()
         finally:
             self._executions.detach(post, [hop.hop_token])
         return post.reply
 
-    async def _post_notes(self, hop: HopRequest, bodies: deque[bytes]) -> None:
-        notes = [(None, codec.from_json(bodies.popleft(), Note)) for _ in range(len(bodies))]
-        for _, note in join_text(notes):
+    async def _post_notes(self, hop: HopRequest, post: _Post) -> None:
+        for note in post.take_notes():
             if not await self._tell_router(
                 hop.task_id, PostedNote(hop.hop_token, note.type, note.data)
             ):
+                post.notes.clear()  # or each batch would hold the answer up in turn
                 return
 
     async def _keep_checking(self) -> None:
@@ -164,7 +177,11 @@ class Endpoint:
         except Conflict:
             self._executions.release(note.hop_token)
         except AgentReachError as error:
+            if self._in_touch:
+                logger.warning("notes are being lost, and cancels may be missed: %s", error)
+            self._in_touch = False
             return error.status < 500
+        self._in_touch = True
         return True
 
     def _check(self, request: web.Request) -> None:

@@ -6,13 +6,14 @@ joined to the running handler or given the kept answer, so a router's crash repe
 
 import asyncio
 import contextlib
+import threading
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from agent_reach.agent.handler import Handler
+from agent_reach.agent.handler import Handler, failure
 from agent_reach.agent.hop import Hop
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
@@ -27,6 +28,10 @@ _MAX_KEPT_BYTES = 64 * 1024 * 1024
 # Tokens are remembered after their answers, so that a router that wakes late starts nothing again.
 _MAX_REMEMBERED = 20_000
 _MAX_NOTE_BYTES = 16 * 1024 * 1024  # per attempt
+# What a note may gain on its way: over http, it is posted with its hop_token.
+NOTE_ENVELOPE_BYTES = 256
+_CLEAN_UP_SEC = 1
+_MAX_DETAIL = 500
 _NOTES_DROPPED = codec.to_json(
     Note("log", {"level": "warning", "message": "a note was too large, or one too many; dropped"})
 )
@@ -132,18 +137,27 @@ class Executions:
             self.release(hop_token)
 
     async def finish(self, timeout_sec: float) -> None:
-        """Take no more work, wait for what runs, and hand back what does not end in time."""
+        """Take no more work, and wait for what runs."""
         self._accepting = False
         wanted = [each.job for each in self.running.values() if each.job and not each.hop.cancelled]
         if wanted:
             await asyncio.wait(wanted, timeout=timeout_sec)
+
+    async def hand_back(self) -> None:
+        """Take no more work, and give up what runs."""
+        self._accepting = False
         for hop_token, execution in list(self.running.items()):
             if not execution.hop.cancelled:
                 self.release(hop_token)
                 for sink in execution.sinks:
                     sink.send(Kind.HANDED_BACK, hop_token)
+        # These were cancelled once already; a second time would cut their `finally` short.
+        if ending := [
+            each.job for each in self.running.values() if each.job and each.handler.is_async
+        ]:
+            await asyncio.wait(ending, timeout=_CLEAN_UP_SEC)
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._jobs.stop(), 1)
+            await asyncio.wait_for(self._jobs.stop(), _CLEAN_UP_SEC)
 
     def _working(self) -> int:
         """A handler that waits for a sub-task holds no slot. The heartbeat's thread asks too."""
@@ -153,6 +167,10 @@ class Executions:
         hop, began = execution.hop, time.monotonic()
         try:
             answer = await execution.handler.answer(hop)
+        except BaseException as error:  # unanswered, the task would wait out its whole timeout
+            if _is_ctrl_c(error, execution.handler):
+                raise
+            answer = _last_resort(error)
         finally:
             del self.running[hop.hop_token]
         if hop.cancelled:
@@ -172,7 +190,8 @@ class Executions:
         if execution is None or execution.note_bytes > _MAX_NOTE_BYTES:
             return
         execution.note_bytes += len(body)
-        if execution.note_bytes > _MAX_NOTE_BYTES or len(body) > execution.max_body_bytes:
+        is_too_large = len(body) + NOTE_ENVELOPE_BYTES > execution.max_body_bytes
+        if execution.note_bytes > _MAX_NOTE_BYTES or is_too_large:
             body = _NOTES_DROPPED
         for sink in execution.sinks:
             sink.send(Kind.NOTE, hop_token, body)
@@ -192,11 +211,25 @@ def _send_all(notes: deque[bytes], hop_token: str, sink: Sink) -> int:
     return size
 
 
+def _is_ctrl_c(error: BaseException, handler: Handler) -> bool:
+    """Python raises the real one on the main thread only."""
+    on_main = handler.is_async and threading.current_thread() is threading.main_thread()
+    return on_main and isinstance(error, KeyboardInterrupt)
+
+
+def _last_resort(error: BaseException) -> Failed:
+    try:
+        return failure(error)
+    except Exception:  # it cannot even be printed
+        return Failed(Error("handler_error", type(error).__name__), retryable=True)
+
+
 def _encode(answer: Answer, max_bytes: int) -> bytes:
     try:
         body = codec.to_json(answer)
     except Exception as error:  # a user's model may raise anything while it is dumped
-        return codec.to_json(Failed(Error("invalid_output", f"the output is not JSON: {error!r}")))
+        detail = f"the output is not JSON: {_last_resort(error).error.detail[:_MAX_DETAIL]}"
+        return codec.to_json(Failed(Error("invalid_output", detail)))
     if len(body) > max_bytes:
         detail = f"the answer is larger than limits.max_body_bytes ({max_bytes})"
         return codec.to_json(Failed(Error("output_too_large", detail)))

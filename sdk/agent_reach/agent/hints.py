@@ -3,24 +3,32 @@
 msgspec does both. It does not know pydantic's models, so those are asked to do it themselves.
 """
 
+import re
 import types
 from collections.abc import Iterator
-from typing import Any, Union, get_args, get_origin
+from typing import Any, Literal, Never, NoReturn, Union, get_args, get_origin
 
 import msgspec
 
 from agent_reach.agent.hop import Handoff
 
 
-def schema_of(*kinds: Any) -> dict[str, Any]:
-    """A schema for a value of any of the types."""
+def schema_of(
+    *kinds: Any, mode: Literal["validation", "serialization"] = "validation"
+) -> dict[str, Any]:
+    """A schema for a value of any of the types. A model may be dumped otherwise than it is read."""
     models: dict[str, Any] = {}
+    prefixes: dict[Any, str] = {}
 
     def model_schema(kind: Any) -> dict[str, Any]:
+        if kind is object:
+            return {"title": "any"}  # msgspec takes an empty schema for a missing one
         if not hasattr(kind, "model_json_schema"):
             raise NotImplementedError  # how a hook tells msgspec that it does not know the type
-        name = kind.__name__
-        schema = kind.model_json_schema(ref_template=f"#/$defs/{name}.{{model}}")
+        # Models may share a name, and one such as `Page[Item]` cannot stand in a reference.
+        plain = re.sub(r"\W", "_", kind.__name__, flags=re.ASCII)
+        name = prefixes.setdefault(kind, f"{plain}{len(prefixes) or ''}")
+        schema = kind.model_json_schema(ref_template=f"#/$defs/{name}.{{model}}", mode=mode)
         models.update({f"{name}.{key}": each for key, each in schema.pop("$defs", {}).items()})
         return dict(schema)
 
@@ -46,7 +54,7 @@ def outputs_of(hint: Any) -> Iterator[Any]:
     elif origin is Handoff:
         yield from outputs_of(get_args(hint)[0])
     else:
-        yield Any if hint is Handoff else hint
+        yield Any if hint in (Handoff, Never, NoReturn) else hint
 
 
 def convert(value: Any, kind: Any) -> Any:

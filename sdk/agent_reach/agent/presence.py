@@ -26,6 +26,7 @@ _REPORT_EVERY_BEATS = 6
 _REGISTER_RETRY_SEC = 5
 # A registry checks a thousand new schemas in seconds, not minutes.
 _REGISTER_TIMEOUT_SEC = 30
+_LEAVE_TIMEOUT_SEC = 2
 
 
 def jittered(interval_sec: float, source: random.Random) -> float:
@@ -46,6 +47,11 @@ class Presence:
         self._registering = asyncio.Lock()
         self._jobs = Jobs()
 
+    async def find_registry(self) -> str:
+        """The URL of a registry that answers."""
+        await self._registry.call("GET", "/healthz", retry_sec=_REGISTER_RETRY_SEC)
+        return self._registry.url
+
     async def register(self, retry_sec: float = _REGISTER_RETRY_SEC) -> None:
         """Send the manifest as it now is. Returns once its skills are routable."""
         async with self._registering:
@@ -64,16 +70,23 @@ class Presence:
                 not self._registration,
                 codec.from_json(reply, Registration),
             )
-            if is_first:
+            if is_first and not self._left:
                 self._jobs.spawn(self._keep_beating(self._registration))
 
     async def leave(self) -> None:
+        """A registration that is under way ends first, or it could land after the leaving."""
+        if self._left:
+            return
         self._left = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LEAVE_TIMEOUT_SEC), self._registering:
+                pass
         await self._jobs.stop()
-        if self._registration is not None:
-            target = path("instances", self._registration.instance_id)
-            with contextlib.suppress(AgentReachError):  # then the lease will lapse
-                await self._registry.call("DELETE", target, timeout_sec=2)
+        if self._registration is not None or self._outdated:
+            target = path("instances", self._manifest().runtime.instance_id or "")
+            # Then the lease will lapse. At exit, looking a name up may raise RuntimeError.
+            with contextlib.suppress(AgentReachError, RuntimeError):
+                await self._registry.call("DELETE", target, timeout_sec=_LEAVE_TIMEOUT_SEC)
         await self._registry.close()
 
     async def _keep_beating(self, registration: Registration) -> None:

@@ -1,6 +1,8 @@
 """AgentRuntime: the skills of one instance, and its life from start to stop."""
 
 import asyncio
+import atexit
+import contextlib
 import inspect
 import os
 import secrets
@@ -9,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
 from msgspec.structs import replace
@@ -30,13 +33,17 @@ if TYPE_CHECKING:
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STOP_TIMEOUT_SEC = 30.0
+# Leaving the registry and closing connections take less, unless a handler blocks the loop.
+_STOP_MARGIN_SEC = 10.0
 
 
 @dataclass
 class _Started:
     endpoint: "Endpoint"
+    executions: Executions
     presence: Presence
     loop: asyncio.AbstractEventLoop
+    process_id: int
 
 
 class AgentRuntime:
@@ -138,11 +145,14 @@ class AgentRuntime:
 
         def declare(function: F) -> F:
             handler = Handler(function, input_schema, output_schema)
+            named: Any = function
+            while isinstance(named, partial):
+                named = named.func
             skill = Skill(
-                skill_id or function.__name__,
+                skill_id or getattr(named, "__name__", type(named).__name__),
                 handler.input_schema,
                 handler.output_schema,
-                description or inspect.getdoc(function) or "",
+                description or inspect.getdoc(named) or "",
                 tag_list(tags),
                 **options,
             )
@@ -152,7 +162,10 @@ class AgentRuntime:
         return declare
 
     def start(self) -> Self:
-        """Serve on a thread of its own. Returns once the skills are routable."""
+        """Serve on a thread of its own, until `stop` or the program's end.
+
+        Returns once the skills are routable.
+        """
         with self._switching:
             if self._started is None:
                 thread = LoopThread(f"agent-reach {self.agent_id}")
@@ -162,6 +175,7 @@ class AgentRuntime:
                     thread.close()
                     raise
                 self._own_thread = thread
+                atexit.register(self._stop_at_exit)
         return self
 
     def stop(self, timeout: float = _STOP_TIMEOUT_SEC) -> None:
@@ -170,23 +184,38 @@ class AgentRuntime:
         Those that do not are handed back, and go to another instance at no cost of an attempt.
         """
         with self._switching:
-            if self._started is None:
+            # A forked child has a copy of this object, and none of its threads.
+            if (started := self._started) is None or started.process_id != os.getpid():
                 return
-            loop, thread = self._started.loop, self._own_thread
-            if asyncio._get_running_loop() is loop:
+            if asyncio._get_running_loop() is started.loop:
                 raise RuntimeError(
                     "stop() would block the loop that it waits for; call it from a thread"
                 )
-            asyncio.run_coroutine_threadsafe(self._stop(timeout), loop).result()
-            self._own_thread = None
-            if thread is not None:
-                thread.close()
+            atexit.unregister(self._stop_at_exit)
+            thread, self._own_thread = self._own_thread, None
+            stopping = asyncio.run_coroutine_threadsafe(self._stop(started, timeout), started.loop)
+            try:
+                stopping.result(min(timeout + _STOP_MARGIN_SEC, threading.TIMEOUT_MAX))
+            except TimeoutError:
+                self._started = None
+                background().call(started.presence.leave())
+            finally:
+                if thread is not None:
+                    thread.close()
 
     def run(self) -> None:
         """Serve until SIGTERM or Ctrl-C, then stop cleanly. For a program's main thread."""
         signals: list[int] = []
         numbers = signal.SIGINT, signal.SIGTERM
-        before = [signal.signal(each, lambda number, _: signals.append(number)) for each in numbers]
+        process_id = os.getpid()
+
+        def on_signal(number: int, _: object) -> None:
+            signals.append(number)
+            if os.getpid() != process_id:  # a handler's forked worker must stay killable
+                signal.signal(number, signal.SIG_DFL)
+                signal.raise_signal(number)
+
+        before = [signal.signal(each, on_signal) for each in numbers]
         try:
             self.start()
             while not signals and self._started:
@@ -213,33 +242,41 @@ class AgentRuntime:
     async def __aexit__(self, *exc_info: object) -> None:
         if self._own_thread is not None:
             await asyncio.to_thread(self.stop)
-        else:
-            await self._stop(_STOP_TIMEOUT_SEC)
+        elif self._started is not None:
+            await self._stop(self._started, _STOP_TIMEOUT_SEC)
 
     async def _start(self) -> None:
         # aiohttp's server is a fifth of the time to import, and callers never need it.
         from agent_reach.agent.endpoint import Endpoint
 
-        listener, url = await asyncio.to_thread(
-            addresses.listen, *self._address, self._registry.url
-        )
-        runtime = self._runtime = replace(self._runtime, endpoint=url)
-        executions = Executions(self._handlers, self._router, runtime.max_concurrency)
-        endpoint = Endpoint(executions, self._router, runtime.auth_token or "")
+        executions = Executions(self._handlers, self._router, self._runtime.max_concurrency)
+        endpoint = Endpoint(executions, self._router, self._runtime.auth_token or "")
         presence = Presence(self._registry, self._manifest, executions)
-        self._started = _Started(endpoint, presence, asyncio.get_running_loop())
+        registry_url = await background().acall(presence.find_registry())
+        listener, url = await asyncio.to_thread(addresses.listen, *self._address, registry_url)
+        self._runtime = replace(self._runtime, endpoint=url)
+        started = _Started(endpoint, executions, presence, asyncio.get_running_loop(), os.getpid())
+        self._started = started
         try:
             await endpoint.open(listener)
-            await asyncio.wrap_future(background().submit(presence.register()))
+            await background().acall(presence.register())
         except BaseException:
-            await self._stop(0)
+            await self._stop(started, 0)
             raise
 
-    async def _stop(self, timeout_sec: float) -> None:
-        started, self._started = self._started, None
-        if started is not None:
-            await asyncio.wrap_future(background().submit(started.presence.leave()))
-            await started.endpoint.close(timeout_sec)
+    async def _stop(self, started: _Started, timeout_sec: float) -> None:
+        if self._started is started:
+            self._started = None
+        try:
+            await background().acall(started.presence.leave())
+            await started.executions.finish(timeout_sec)
+        finally:  # also when the wait is cancelled
+            await started.endpoint.close()
+
+    def _stop_at_exit(self) -> None:
+        """Or each run of a script would leave a dead instance behind, to be tried for a TTL."""
+        with contextlib.suppress(KeyboardInterrupt):
+            self.stop(0)
 
     def _add(self, skill: Skill[JsonSchema], handler: Handler) -> None:
         """If the registry refuses the skill, the runtime goes on as it was."""

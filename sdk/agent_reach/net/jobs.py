@@ -23,10 +23,11 @@ class Jobs:
         return job
 
     async def stop(self) -> None:
-        while self._running:
-            for job in self._running:
+        """A job that asks for this itself, as a user's callback may, goes on."""
+        while others := self._running - {asyncio.current_task()}:
+            for job in others:
                 job.cancel()
-            await asyncio.wait(self._running)
+            await asyncio.wait(others)
 
     def _ended(self, job: asyncio.Task[Any]) -> None:
         self._running.discard(job)

@@ -7,11 +7,13 @@ That is why `ThreadPoolExecutor`, which joins its threads at exit, is not used.
 import asyncio
 import atexit
 import contextlib
+import contextvars
 import os
 import queue
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, TypeVar
 
 from agent_reach.net.bell import Bell
@@ -29,14 +31,30 @@ class LoopThread:
         self._thread.start()
 
     def submit(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        return asyncio.run_coroutine_threadsafe(work, self.loop)
+        """A future for users. It is settled on a worker, where their done-callbacks may block."""
+        inner = asyncio.run_coroutine_threadsafe(work, self.loop)
+        outer: Future[T] = Future()
+
+        def settle(_: object) -> None:
+            try:
+                _workers.start(partial(_copy_outcome, inner, outer))
+            except RuntimeError:  # no thread can start while the interpreter exits
+                _copy_outcome(inner, outer)
+
+        outer.add_done_callback(lambda _: inner.cancel())
+        inner.add_done_callback(settle)
+        return outer
 
     def call(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self.submit(work)
+        future = asyncio.run_coroutine_threadsafe(work, self.loop)
         try:
             return future.result()
         finally:
             future.cancel()  # after Ctrl-C
+
+    async def acall(self, work: Coroutine[Any, Any, T]) -> T:
+        """`call`, from another loop."""
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self.loop))
 
     def close(self) -> None:
         """Cancel what still runs, and give it a moment to clean up."""
@@ -47,6 +65,17 @@ class LoopThread:
     def _run(self) -> None:
         with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
             runner.run(self._closing.wait())
+
+
+def _copy_outcome(source: Future[T], target: Future[T]) -> None:
+    if source.cancelled():
+        target.cancel()
+    if not target.set_running_or_notify_cancel():
+        return
+    if (error := source.exception()) is not None:
+        target.set_exception(error)
+    else:
+        target.set_result(source.result())
 
 
 class _Workers:
@@ -87,13 +116,14 @@ def background() -> LoopThread:
 
 
 async def in_thread(function: Callable[[], T]) -> T:
-    loop = asyncio.get_running_loop()
+    """With a copy of the context, so what one handler sets never reaches the worker's next."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
     ended = Bell()
     outcome: Future[T] = Future()
 
     def work() -> None:
         try:
-            outcome.set_result(function())
+            outcome.set_result(context.run(function))
         except BaseException as error:
             outcome.set_exception(error)
         with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
