@@ -3,19 +3,19 @@
 import asyncio
 from functools import partial
 
-from aiohttp import web
+import msgspec
 
 from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.manifest import Heartbeat, JsonSchema, Manifest, Registration, Report
-from agent_reach.protocol.names import new_id
-from agent_reach.protocol.snapshot import Instance, Outcomes
+from agent_reach.protocol.names import Page, new_id
+from agent_reach.protocol.snapshot import Delta, Instance, Outcomes
 from agent_reach.server import log
 from agent_reach.server.access import AGENT, ANY_IDENTITY, OPERATOR, check_acts_as
 from agent_reach.server.exchange import Exchange, Query, Wait
-from agent_reach.server.hosting import Route
+from agent_reach.server.routes import Route
 from agent_reach_registry import admission
 from agent_reach_registry.leases import Lease
-from agent_reach_registry.listing import InstanceQuery, list_instances
+from agent_reach_registry.listing import InstanceQuery, InstanceView, list_instances
 from agent_reach_registry.registry import Registry
 
 
@@ -25,81 +25,98 @@ class SnapshotQuery(Query):
     wait: Wait = 0
 
 
+class Drain(msgspec.Struct, omit_defaults=True):
+    drained: bool
+    agent_id: str | None = None
+    instance_id: str | None = None
+
+
 class RegistryApi:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
     def routes(self) -> list[Route]:
+        agent, instance = "/v1/agents/{id:[^/]+}", "/v1/instances/{id}"
         return [
-            Route("POST", "/v1/agents", AGENT, self.register),
-            Route("GET", "/v1/agents", ANY_IDENTITY, self.list_agents),
-            Route("POST", "/v1/agents/{id:[^/]+}/drain", OPERATOR, partial(self.drain_agent, True)),
+            Route("POST", "/v1/agents", AGENT, self.register, "Register an instance", (201,)),
+            Route("GET", "/v1/agents", ANY_IDENTITY, self.list_agents, "List the instances"),
             Route(
-                "POST", "/v1/agents/{id:[^/]+}/undrain", OPERATOR, partial(self.drain_agent, False)
+                "POST",
+                f"{agent}/drain",
+                OPERATOR,
+                partial(self.drain_agent, True),
+                "Send an agent no new hops",
             ),
-            Route("POST", "/v1/instances/{id}/heartbeat", AGENT, self.heartbeat),
-            Route("POST", "/v1/instances/{id}/report", AGENT, self.report),
-            Route("DELETE", "/v1/instances/{id}", AGENT, self.leave),
-            Route("POST", "/v1/instances/{id}/drain", OPERATOR, partial(self.drain, True)),
-            Route("POST", "/v1/instances/{id}/undrain", OPERATOR, partial(self.drain, False)),
-            Route("GET", "/v1/snapshot", "service", self.snapshot),
-            Route("POST", "/v1/outcomes", "service", self.outcomes),
+            Route(
+                "POST",
+                f"{agent}/undrain",
+                OPERATOR,
+                partial(self.drain_agent, False),
+                "Send an agent hops again",
+            ),
+            Route("POST", f"{instance}/heartbeat", AGENT, self.heartbeat, "Renew a lease"),
+            Route("POST", f"{instance}/report", AGENT, self.report, "Report on recent work"),
+            Route("DELETE", instance, AGENT, self.leave, "Leave the registry"),
+            Route(
+                "POST",
+                f"{instance}/drain",
+                OPERATOR,
+                partial(self.drain, True),
+                "Send an instance no new hops",
+            ),
+            Route(
+                "POST",
+                f"{instance}/undrain",
+                OPERATOR,
+                partial(self.drain, False),
+                "Send an instance hops again",
+            ),
+            Route("GET", "/v1/snapshot", "service", self.snapshot, "The catalog, or its changes"),
+            Route("POST", "/v1/outcomes", "service", self.outcomes, "Count a router's outcomes"),
         ]
 
-    async def register(self, exchange: Exchange) -> web.Response:
+    async def register(self, exchange: Exchange, body: Manifest[JsonSchema]) -> Registration:
         settings = exchange.settings
-        given = await exchange.body(Manifest[JsonSchema])
-        admission.check_permission(given, exchange.identity)
-        admission.check_values(given, settings)
+        admission.check_permission(body, exchange.identity)
+        admission.check_values(body, settings)
         # A thousand new schemas take seconds to check, and heartbeats must not wait for that.
         known = self._registry.catalog.snapshot.schemas
-        manifest, schemas = await asyncio.to_thread(admission.split_schemas, given, known)
+        manifest, schemas = await asyncio.to_thread(admission.split_schemas, body, known)
         instance_id = manifest.runtime.instance_id or new_id()
         await self._registry.register(
             Instance(instance_id, manifest, settings.registry.region), schemas
         )
-        registration = Registration(manifest.agent_id, instance_id, settings.registry.ttl_sec)
-        return exchange.reply(registration, 201)
+        return Registration(manifest.agent_id, instance_id, settings.registry.ttl_sec)
 
-    async def list_agents(self, exchange: Exchange) -> web.Response:
-        weights = exchange.settings.registry.health_weights
-        return exchange.reply(
-            list_instances(self._registry, exchange.query(InstanceQuery), weights)
-        )
+    async def list_agents(self, exchange: Exchange, query: InstanceQuery) -> Page[InstanceView]:
+        return list_instances(self._registry, query, exchange.settings.registry.health_weights)
 
-    async def heartbeat(self, exchange: Exchange) -> web.Response:
-        heartbeat = await exchange.body(Heartbeat)
-        if self._own_lease(exchange).agent_id != heartbeat.agent_id:
+    async def heartbeat(self, exchange: Exchange, body: Heartbeat) -> None:
+        if self._own_lease(exchange).agent_id != body.agent_id:
             raise invalid_field("/agent_id", "this instance belongs to another agent")
-        self._registry.beat(exchange.path("id"), heartbeat)
-        return web.Response(status=204)
+        self._registry.beat(exchange.path("id"), body)
 
-    async def report(self, exchange: Exchange) -> web.Response:
-        report = await exchange.body(Report)
-        self._own_lease(exchange).report = report
-        return web.Response(status=204)
+    async def report(self, exchange: Exchange, body: Report) -> None:
+        self._own_lease(exchange).report = body
 
-    async def leave(self, exchange: Exchange) -> web.Response:
+    async def leave(self, exchange: Exchange) -> None:
         self._own_lease(exchange)
         await self._registry.leave(exchange.path("id"))
-        return web.Response(status=204)
 
-    async def drain(self, drained: bool, exchange: Exchange) -> web.Response:
+    async def drain(self, drained: bool, exchange: Exchange) -> Drain:
         await self._registry.drain_instance(exchange.path("id"), drained)
-        return _drained(exchange, "instance_id", drained)
+        return _logged(Drain(drained, instance_id=exchange.path("id")), exchange)
 
-    async def drain_agent(self, drained: bool, exchange: Exchange) -> web.Response:
+    async def drain_agent(self, drained: bool, exchange: Exchange) -> Drain:
         await self._registry.drain_agent(exchange.path("id"), drained)
-        return _drained(exchange, "agent_id", drained)
+        return _logged(Drain(drained, agent_id=exchange.path("id")), exchange)
 
-    async def snapshot(self, exchange: Exchange) -> web.Response:
-        query = exchange.query(SnapshotQuery)
+    async def snapshot(self, exchange: Exchange, query: SnapshotQuery) -> Delta:
         since = query.since if query.epoch in (None, self._registry.epoch) else None
-        return exchange.reply(await self._registry.delta(since, query.wait))
+        return await self._registry.delta(since, query.wait)
 
-    async def outcomes(self, exchange: Exchange) -> web.Response:
-        self._registry.add_outcomes(await exchange.body(dict[str, Outcomes]))
-        return web.Response(status=204)
+    async def outcomes(self, exchange: Exchange, body: dict[str, Outcomes]) -> None:
+        self._registry.add_outcomes(body)
 
     def _own_lease(self, exchange: Exchange) -> Lease:
         lease = self._registry.lease(exchange.path("id"))
@@ -107,7 +124,6 @@ class RegistryApi:
         return lease
 
 
-def _drained(exchange: Exchange, key: str, drained: bool) -> web.Response:
-    outcome = {key: exchange.path("id"), "drained": drained}
-    log.info("drain_changed", by=exchange.identity.id, **outcome)
-    return exchange.reply(outcome)
+def _logged(drain: Drain, exchange: Exchange) -> Drain:
+    log.info("drain_changed", by=exchange.identity.id, **msgspec.to_builtins(drain))
+    return drain

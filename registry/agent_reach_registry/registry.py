@@ -13,7 +13,7 @@ from agent_reach.protocol.manifest import Heartbeat, default_heartbeat_sec
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.snapshot import Delta, Instance, Outcomes, Score, digests_of
 from agent_reach.server import log
-from agent_reach.server.settings import Config
+from agent_reach.server.config import Config
 from agent_reach.server.soft_state import SoftStateFile
 from agent_reach_registry.catalog import Catalog
 from agent_reach_registry.health import Health, worth_telling

@@ -1,25 +1,28 @@
 """The registry's parts, put together for the launcher."""
 
+from collections.abc import Sequence
+
 from aiohttp import web
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.server.hosting import Route
-from agent_reach.server.settings import Config
+from agent_reach.server.config import Config
+from agent_reach.server.routes import Route
 from agent_reach_registry.api import RegistryApi
 from agent_reach_registry.console.views import Console
 from agent_reach_registry.registry import Registry
 
 
 class RegistryService:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, router_urls: Sequence[str]) -> None:
         self.app = web.Application()
         self._registry = Registry(config)
+        self._console = Console(self._registry, self.app, config, router_urls)
         self._jobs = Jobs()
         self._stopping = False
 
     def routes(self) -> list[Route]:
-        return RegistryApi(self._registry).routes() + Console(self._registry, self.app).routes()
+        return RegistryApi(self._registry).routes() + self._console.routes()
 
     def check_ready(self) -> None:
         if self._stopping:
@@ -33,6 +36,7 @@ class RegistryService:
     async def drain(self) -> None:
         self._stopping = True
         self._registry.publish()
+        await self._console.close()
 
     async def close(self) -> None:
         await self._jobs.stop()

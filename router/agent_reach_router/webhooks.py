@@ -16,7 +16,8 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.server import log
-from agent_reach.server.settings import Config, Settings, Webhook
+from agent_reach.server.config import Config
+from agent_reach.server.settings import Settings, Webhook
 from agent_reach_router.journal import outbox
 from agent_reach_router.journal.journal import Journal
 

@@ -8,6 +8,7 @@ from agent_reach.agent.runtime import AgentRuntime
 from agent_reach.caller.blocking import Client
 from agent_reach.caller.client import AsyncClient
 from agent_reach.caller.discovery import Router
+from agent_reach.protocol.calls import CallError, CallRecord
 from agent_reach.protocol.errors import (
     AccessDenied,
     AgentReachError,
@@ -23,6 +24,8 @@ __all__ = [
     "AgentReachError",
     "AgentRuntime",
     "AsyncClient",
+    "CallError",
+    "CallRecord",
     "Client",
     "Conflict",
     "Event",

@@ -9,9 +9,9 @@ import msgspec
 import pytest
 import yaml
 
-from agent_reach.server import hosting, settings_file
-from agent_reach.server.settings import Section, Settings
-from agent_reach.testing import Cluster
+from agent_reach.server import settings_file
+from agent_reach.server.sections import Section
+from agent_reach.server.settings import Settings
 from agent_reach_router.tasks.lifecycle import MOVES
 from benchmarks.processes import ROOT
 from tests.docs.running import output_of
@@ -54,37 +54,42 @@ def test_the_settings_in_a_page_are_accepted(page):
 
 def keys_and_defaults(section, prefix=""):
     for field in msgspec.structs.fields(section):
-        is_list = get_origin(field.type) is tuple
-        kind = get_args(field.type)[0] if is_list else field.type
-        if isinstance(kind, type) and issubclass(kind, Section):
-            yield from keys_and_defaults(kind, f"{prefix}{field.name}{'[]' * is_list}.")
+        kind, name = settings_file._without_none(field.type), prefix + field.name
+        member, mark = kind, ""
+        if get_origin(kind) in (tuple, dict):
+            member, mark = (
+                (get_args(kind)[0], "[]")
+                if get_origin(kind) is tuple
+                else (get_args(kind)[1], ".*")
+            )
+        if isinstance(member, type) and issubclass(member, Section):
+            yield from keys_and_defaults(member, f"{name}{mark}.")
         elif field.required:
-            yield prefix + field.name, "required"
+            yield name, "required"
+        elif field.default in (msgspec.NODEFAULT, msgspec.UNSET, None, (), ""):
+            yield name, "none"
         else:
-            default = msgspec.json.decode(msgspec.json.encode(field.default))
-            yield prefix + field.name, "none" if default in (None, [], {}) else default
+            yield name, msgspec.json.decode(msgspec.json.encode(field.default))
 
 
-def test_every_setting_is_listed_with_its_default():
-    table = PAGES["docs/settings.md"].split("\n## Keys\n")[1].split("\n## ")[0]
-    rows = re.findall(r"^\| `(\S+)` \| `?(.*?)`? \|", table, re.M)
+def test_every_setting_is_listed_once_with_its_default():
+    tables = re.findall(
+        r"^\| Key \| Default \|.*?(?:\n\n|\Z)", "\n".join(PAGES.values()), re.M | re.S
+    )
+    rows = re.findall(r"^\| `(\S+)` \| `?(.*?)`? \|", "".join(tables), re.M)
 
-    assert {key: yaml.safe_load(text) for key, text in rows} == dict(keys_and_defaults(Settings))
+    listed = sorted((key, yaml.safe_load(text)) for key, text in rows)
+    assert listed == sorted(keys_and_defaults(Settings))
 
 
-def test_every_route_is_listed(monkeypatch):
-    served, serve = set(), hosting.serve
+async def test_every_route_of_the_api_is_listed(cluster, http):
+    served = set()
+    for url in (cluster.registry_url, cluster.router_url):
+        async with http.get(f"{url}/openapi.json") as reply:
+            paths = (await reply.json())["paths"]
+        served.update(f"{method.upper()} {path}" for path in paths for method in paths[path])
 
-    async def serve_and_tell(service, *args):
-        runner = await serve(service, *args)
-        routes = [each for each in service.app.router.routes() if each.method not in ("*", "HEAD")]
-        served.update(f"{each.method} {each.resource.canonical}" for each in routes)
-        return runner
-
-    monkeypatch.setattr(hosting, "serve", serve_and_tell)
-    with Cluster():
-        listed = re.findall(r"`((?:GET|POST|PUT|DELETE) /\S*)`", PAGES["docs/http-api.md"])
-        assert set(listed) == served
+    assert set(re.findall(r"`((?:GET|POST|PUT|DELETE) /\S*)`", PAGES["docs/http-api.md"])) == served
 
 
 def test_the_state_diagram_is_the_lifecycle_table():

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
 from agent_reach.protocol.snapshot import Delta, Score, digests_of
-from agent_reach.server.settings import Config, Settings
+from agent_reach.server.config import Config
+from agent_reach.server.settings import Settings
 from agent_reach.testing import Cluster
 from agent_reach_registry.catalog import Catalog
 from agent_reach_registry.registry import Registry

@@ -123,7 +123,7 @@ class Api:
 
         return await until(record_in_state)
 
-    async def act(self, task_id, action, **body):
+    async def act(self, task_id, action, /, **body):
         return await self.ok("POST", f"/{task_id}/{action}", body)
 
     async def decide(self, held, action, **body):

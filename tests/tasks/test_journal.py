@@ -176,7 +176,7 @@ def page(**where):
         (lambda: page(labels=["tag:a", "agent:b"], state="failed"), "task_labels USING PRIMARY"),
         (lambda: task_reads.abandoned("r1"), "tasks_by_state"),
         (lambda: task_reads.orphans(), "open_subtasks"),
-        (lambda: task_reads.open_subtasks("p"), "open_subtasks"),
+        (lambda: task_reads.waits("p"), "open_subtasks"),
         (lambda: task_reads.held_too_long(1), "tasks_by_hold"),
         (lambda: task_reads.finished_before(1, 10), "tasks_by_age"),
     ],

@@ -11,12 +11,22 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, InvalidRequest
 from agent_reach.protocol.hops import Done, Failed, HandedOff, Next, Rejected
 from agent_reach.protocol.manifest import Skill
-from agent_reach.protocol.tasks import FINAL, HELD, Error, Resolution, Task, TaskRecord, Verdict
+from agent_reach.protocol.names import moment
+from agent_reach.protocol.tasks import (
+    FINAL,
+    HELD,
+    Error,
+    Hold,
+    Resolution,
+    Task,
+    TaskRecord,
+    Verdict,
+)
 from agent_reach.server.settings import RouterSettings, Settings
 from agent_reach_router.placement.member import Member, Offer
 from agent_reach_router.placement.place import Demand
 from agent_reach_router.tasks import hops, lifecycle, requests, routing
-from agent_reach_router.tasks.entry import Progress
+from agent_reach_router.tasks.entry import Approval, Progress
 from agent_reach_router.transports.channel import Mishap
 
 SETTINGS = Settings(router=RouterSettings(max_hops=5, task_timeout_sec=100, hold_timeout_sec=60))
@@ -38,6 +48,7 @@ OUTCOMES = [
     Rejected("no", Next(["y"], payload=3)),
     *(Mishap(code, "") for code in MISHAPS),
 ]
+CALL_HOLDS = [Hold(name, "", moment(1100), {"call_id": name}) for name in ("c1", "c2")]
 
 
 def routers_rule(entry, random):
@@ -46,7 +57,8 @@ def routers_rule(entry, random):
         return hops.time_out
     if entry.progress.flight:
         if random.random() < 0.2:
-            return partial(hops.set_clock, random.random() < 0.7)
+            call_hold = random.choice([None, None, *CALL_HOLDS])
+            return partial(hops.follow_waits, random.random() < 0.7, call_hold)
         return partial(hops.settle, random.choice(OUTCOMES))
     demands = routing.demands(entry, SETTINGS)
     if not demands or random.random() < 0.05:
@@ -85,10 +97,13 @@ def check(entry):
     running = [each for each in record.attempts if each.status == "running"]
     assert running == (record.attempts[-1:] if progress.flight else [])
     if progress.flight:
-        assert record.state == "running"
+        assert record.state == ("awaiting_approval" if record.hold in CALL_HOLDS else "running")
         assert not record.context["approval_required"]
-        assert running[0].skill_id != "guarded" or progress.approved_skill_id == "guarded"
+        assert running[0].skill_id != "guarded" or progress.approval == Approval.of(
+            "guarded", entry.payload_of(progress.flight)
+        )
     elif record.state not in FINAL:
+        assert record.hold not in CALL_HOLDS
         assert (progress.clock_stopped_at is not None) == (record.state in HELD)
         assert record.state in HELD or not progress.pause_requested
     assert all(each.hop <= SETTINGS.router.max_hops for each in record.attempts)
@@ -115,7 +130,7 @@ def live_a_life(random):
     entry, steps_since_final = requests.new_task(task, "ann", "", SETTINGS, now), 0
     while steps_since_final < 4:
         now += random.choices([1, 70], [40, 1])[0]
-        from_router = not entry.at_rest and random.random() < 0.85
+        from_router = (entry.progress.flight or not entry.at_rest) and random.random() < 0.85
         rule = (routers_rule if from_router else outside_rule)(entry, random)
         was, before = entry.record.state, stored(entry)
         left_sec = entry.remaining_sec(now)

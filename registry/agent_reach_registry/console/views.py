@@ -1,5 +1,6 @@
 """Pages for operators. Jinja escapes everything, and the policy below allows no script at all."""
 
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from importlib.resources import files
 
@@ -8,8 +9,9 @@ import jinja2
 from aiohttp import web
 
 from agent_reach.server.access import OPERATOR
+from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
-from agent_reach.server.hosting import Route
+from agent_reach.server.routes import Route
 from agent_reach_registry.listing import InstanceQuery, list_instances
 from agent_reach_registry.registry import Registry
 
@@ -23,7 +25,9 @@ _HEADERS = {
 
 
 class Console:
-    def __init__(self, registry: Registry, app: web.Application) -> None:
+    def __init__(
+        self, registry: Registry, app: web.Application, config: Config, router_urls: Sequence[str]
+    ) -> None:
         self._registry = registry
         self._style = (files(__package__) / "static" / "console.css").read_bytes()
         aiohttp_jinja2.setup(
@@ -32,6 +36,9 @@ class Console:
             autoescape=True,
             undefined=jinja2.StrictUndefined,
         )
+
+    async def close(self) -> None:
+        pass
 
     def routes(self) -> list[Route]:
         return [

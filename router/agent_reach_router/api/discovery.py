@@ -4,15 +4,14 @@ import heapq
 import time
 from typing import Annotated
 
-from aiohttp import web
 from msgspec import Meta
 from msgspec.structs import asdict
 
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.tasks import Candidate, Task
+from agent_reach.protocol.tasks import Candidate, Decision, Task
 from agent_reach.server.access import CALLER
 from agent_reach.server.exchange import Exchange, Limit, Query
-from agent_reach.server.hosting import Route
+from agent_reach.server.routes import Route
 from agent_reach_router.follower import Follower
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import Demand, ruled_out
@@ -33,20 +32,16 @@ class DiscoveryApi:
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/route", CALLER, self.route),
-            Route("GET", "/v1/candidates", CALLER, self.candidates),
+            Route("POST", "/v1/route", CALLER, self.route, "Place a task without running it"),
+            Route("GET", "/v1/candidates", CALLER, self.candidates, "List usable skills by tag"),
         ]
 
-    async def route(self, exchange: Exchange) -> web.Response:
-        task = await exchange.body(Task)
-        requests.check_task(task, exchange.settings)
-        return exchange.reply(
-            await self._engine.decide(routing.for_new(task, exchange.identity.may_use))
-        )
+    async def route(self, exchange: Exchange, body: Task) -> Decision:
+        requests.check_task(body, exchange.settings)
+        return await self._engine.decide(routing.for_new(body, exchange.identity.may_use))
 
-    async def candidates(self, exchange: Exchange) -> web.Response:
+    async def candidates(self, exchange: Exchange, query: CandidateQuery) -> Page[Candidate]:
         """The offers with all the tags that the caller's tasks could go to."""
-        query = exchange.query(CandidateQuery)
         await self._follower.catch_up()
         self._follower.check_ready()
         fleet, now = self._follower.fleet, time.monotonic()
@@ -64,7 +59,7 @@ class DiscoveryApi:
         found = heapq.nsmallest(query.limit + 1, later, key=_key)
         shown = found[: query.limit]
         cursor = _key(shown[-1]) if len(found) > query.limit else None
-        return exchange.reply(Page(list(map(_candidate, shown)), cursor))
+        return Page(list(map(_candidate, shown)), cursor)
 
 
 def _key(offer: Offer) -> str:

@@ -1,17 +1,13 @@
 """Submitting, reading and steering tasks."""
 
-import math
 import time
-from collections.abc import Callable
 from datetime import datetime
 from functools import partial
-from typing import Annotated, TypeVar
+from typing import Annotated
 
-from aiohttp import web
 from msgspec import Meta
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.hops import Delegation
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import (
@@ -25,23 +21,19 @@ from agent_reach.protocol.tasks import (
     Verdict,
 )
 from agent_reach.server.access import AGENT, CALLER, OPERATOR, check_acts_as
-from agent_reach.server.exchange import Exchange, Limit, Query, Wait
-from agent_reach.server.hosting import Route
-from agent_reach.server.settings import Settings
+from agent_reach.server.exchange import Exchange, Limit, Query
+from agent_reach.server.routes import Reply, Route
+from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
+from agent_reach_router.gateway import decisions
+from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import task_reads
-from agent_reach_router.journal.task_reads import Position, TaskFilter
-from agent_reach_router.tasks import requests
+from agent_reach_router.journal.task_reads import TaskFilter
+from agent_reach_router.tasks import hops, requests
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.store import agent_label, no_such_task, tag_label
 
-V = TypeVar("V", bound=Verdict)
-
 _AT_REST = FINAL | HELD
-
-
-class WaitQuery(Query):
-    wait: Wait | None = None
 
 
 class TaskQuery(Query):
@@ -70,68 +62,57 @@ async def own_attempt(engine: Engine, exchange: Exchange, hop_token: str) -> Ent
 
 
 class TaskApi:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, gateway: Gateway) -> None:
         self._engine = engine
+        self._gateway = gateway
 
     def routes(self) -> list[Route]:
-        one = "/v1/tasks/{id}"
+        one, waits = "/v1/tasks/{id}", (200, 202)
         return [
-            Route("POST", "/v1/tasks", CALLER, self.submit),
-            Route("GET", "/v1/tasks", CALLER, self.list_tasks),
-            Route("GET", one, CALLER, self.read),
-            Route("POST", f"{one}/subtasks", AGENT, self.delegate),
-            Route("POST", f"{one}/retry", CALLER, self.retry),
-            Route("POST", f"{one}/cancel", CALLER, self.cancel),
-            Route("POST", f"{one}/pause", CALLER, self.pause),
-            Route("POST", f"{one}/resume", CALLER, self.resume),
-            Route(
-                "POST", f"{one}/approve", OPERATOR, partial(self.decide, requests.approve, Verdict)
-            ),
-            Route("POST", f"{one}/deny", OPERATOR, partial(self.decide, requests.deny, Verdict)),
-            Route(
-                "POST",
-                f"{one}/resolve",
-                OPERATOR,
-                partial(self.decide, requests.resolve, Resolution),
-            ),
+            Route("POST", "/v1/tasks", CALLER, self.submit, "Submit a task, and wait", waits),
+            Route("GET", "/v1/tasks", CALLER, self.list_tasks, "List tasks, newest first"),
+            Route("GET", one, CALLER, self.read, "Read a task, or wait for its end"),
+            Route("POST", f"{one}/subtasks", AGENT, self.delegate, "Run a sub-task", waits),
+            Route("POST", f"{one}/retry", CALLER, self.retry, "Retry from the failed hop", waits),
+            Route("POST", f"{one}/cancel", CALLER, self.cancel, "Cancel a task"),
+            Route("POST", f"{one}/pause", CALLER, self.pause, "Pause before the next hop"),
+            Route("POST", f"{one}/resume", CALLER, self.resume, "Resume a paused task"),
+            Route("POST", f"{one}/approve", OPERATOR, partial(self.decide, True), "Approve a hold"),
+            Route("POST", f"{one}/deny", OPERATOR, partial(self.decide, False), "Deny a hold"),
+            Route("POST", f"{one}/resolve", OPERATOR, self.resolve, "Answer, route again or fail"),
         ]
 
-    async def submit(self, exchange: Exchange) -> web.Response:
-        wait_sec = exchange.query(WaitQuery).wait
-        task = await exchange.body(Task)
+    async def submit(self, exchange: Exchange, query: WaitQuery, body: Task) -> Reply[TaskRecord]:
         entry = requests.new_task(
-            task, exchange.identity.id, exchange.traceparent(), exchange.settings, time.time()
+            body, exchange.identity.id, exchange.traceparent(), exchange.settings, time.time()
         )
-        record, is_new = await self._engine.submit(entry)
-        return _reply(exchange, await self._engine.wait(record, _AT_REST, wait_sec, fresh=is_new))
+        return await self._run(entry, query.wait)
 
-    async def delegate(self, exchange: Exchange) -> web.Response:
-        wait_sec = exchange.query(WaitQuery).wait
-        delegation = await exchange.body(Delegation)
-        parent, now = await own_attempt(self._engine, exchange, delegation.hop_token), time.time()
-        entry = requests.new_subtask(delegation.task, parent, exchange.settings, now)
+    async def delegate(
+        self, exchange: Exchange, query: WaitQuery, body: Delegation
+    ) -> Reply[TaskRecord]:
+        parent, now = await own_attempt(self._engine, exchange, body.hop_token), time.time()
+        entry = requests.new_subtask(body, parent, exchange.settings, now)
         record, is_new = await self._engine.submit(entry)
         if is_new:
             event = parent.event("delegated", {"task_id": record.task_id}, now)
             await self._engine.store.add_notes(parent.record.task_id, [event])
             record = (await self._engine.store.load(record.task_id)).record
-        return _reply(exchange, await self._engine.wait(record, FINAL, wait_sec, fresh=False))
+        elif record.state not in FINAL:
+            await self._engine.remind(parent.record.task_id)
+        return _reply(await self._engine.wait(record, FINAL, query.wait, fresh=False))
 
-    async def retry(self, exchange: Exchange) -> web.Response:
-        wait_sec = exchange.query(WaitQuery).wait
-        task_id = (await exchange.body(Retry)).task_id
+    async def retry(self, exchange: Exchange, query: WaitQuery, body: Retry) -> Reply[TaskRecord]:
         old = await visible_task(self._engine, exchange)
-        entry = requests.new_retry(old, task_id, exchange.settings, time.time())
-        record, is_new = await self._engine.submit(entry)
-        return _reply(exchange, await self._engine.wait(record, _AT_REST, wait_sec, fresh=is_new))
+        entry = requests.new_retry(old, body.task_id, exchange.settings, time.time())
+        return await self._run(entry, query.wait)
 
-    async def read(self, exchange: Exchange) -> web.Response:
-        wait_sec = exchange.query(WaitQuery).wait or 0
+    async def read(self, exchange: Exchange, query: WaitQuery) -> TaskRecord:
         record = (await visible_task(self._engine, exchange)).record
-        return exchange.reply(await self._engine.wait(record, FINAL, wait_sec, fresh=False))
+        return await self._engine.wait(record, FINAL, query.wait or 0, fresh=False)
 
-    async def list_tasks(self, exchange: Exchange) -> web.Response:
-        query, identity = exchange.query(TaskQuery), exchange.identity
+    async def list_tasks(self, exchange: Exchange, query: TaskQuery) -> Page[TaskRecord]:
+        identity = exchange.identity
         labels = [agent_label(query.agent_id)] if query.agent_id else []
         where = TaskFilter(
             identity_id=None if "operator" in identity.roles else identity.id,
@@ -139,45 +120,42 @@ class TaskApi:
             parent_task_id=query.parent_task_id,
             labels=labels + [tag_label(tag) for tag in query.tag],
             since=query.since.timestamp() if query.since else None,
-            before=_position(query.cursor) if query.cursor else None,
+            before=position_of(query.cursor),
         )
         records, last = await self._engine.store.journal.read(task_reads.page(where, query.limit))
-        items = [codec.from_json(record, TaskRecord) for record in records]
-        return exchange.reply(Page(items, last and f"{last.created_at!r}_{last.task_id}"))
+        return Page([codec.from_json(record, TaskRecord) for record in records], cursor_of(last))
 
-    async def cancel(self, exchange: Exchange) -> web.Response:
+    async def cancel(self, exchange: Exchange) -> TaskRecord:
         why = f"cancelled by {exchange.identity.id}"
         return await self._change(exchange, partial(requests.cancel, why))
 
-    async def pause(self, exchange: Exchange) -> web.Response:
+    async def pause(self, exchange: Exchange) -> TaskRecord:
         return await self._change(exchange, partial(requests.pause, exchange.identity.id))
 
-    async def resume(self, exchange: Exchange) -> web.Response:
+    async def resume(self, exchange: Exchange) -> TaskRecord:
         return await self._change(exchange, partial(requests.resume, exchange.identity.id))
 
-    async def decide(
-        self,
-        rule: Callable[[V, str, Entry, Settings, float], None],
-        kind: type[V],
-        exchange: Exchange,
-    ) -> web.Response:
-        verdict = await exchange.body(kind)
-        return await self._change(exchange, partial(rule, verdict, exchange.identity.id))
+    async def decide(self, approved: bool, exchange: Exchange, body: Verdict) -> TaskRecord:
+        """Where a call holds the task, the decision is that call's, and the handler hears it."""
+        entry, by = await visible_task(self._engine, exchange), exchange.identity.id
+        if entry.is_held_by_call and entry.record.hold:
+            on_call = decisions.approve if approved else decisions.deny
+            call_id = entry.record.hold.pending["call_id"]
+            await self._gateway.change(call_id, partial(on_call, body, by))
+            return await self._change(exchange, partial(hops.carry_on, body.hold_id))
+        rule = partial(requests.approve if approved else requests.deny, body, by)
+        return await self._engine.change(entry, rule)
 
-    async def _change(self, exchange: Exchange, rule: Rule) -> web.Response:
-        entry = await visible_task(self._engine, exchange)
-        return exchange.reply(await self._engine.change(entry, rule))
+    async def resolve(self, exchange: Exchange, body: Resolution) -> TaskRecord:
+        return await self._change(exchange, partial(requests.resolve, body, exchange.identity.id))
+
+    async def _run(self, entry: Entry, wait_sec: float | None) -> Reply[TaskRecord]:
+        record, is_new = await self._engine.submit(entry)
+        return _reply(await self._engine.wait(record, _AT_REST, wait_sec, fresh=is_new))
+
+    async def _change(self, exchange: Exchange, rule: Rule) -> TaskRecord:
+        return await self._engine.change(await visible_task(self._engine, exchange), rule)
 
 
-def _reply(exchange: Exchange, record: TaskRecord) -> web.Response:
-    return exchange.reply(record, 200 if record.state in FINAL else 202)
-
-
-def _position(cursor: str) -> Position:
-    created_at, _, task_id = cursor.partition("_")
-    try:
-        if math.isfinite(float(created_at)):
-            return Position(float(created_at), task_id)
-    except ValueError:
-        pass
-    raise invalid_field("/cursor", "is not the `next` of an earlier page")
+def _reply(record: TaskRecord) -> Reply[TaskRecord]:
+    return Reply(record, 200 if record.state in FINAL else 202)

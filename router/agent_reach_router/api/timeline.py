@@ -13,7 +13,7 @@ from agent_reach.protocol.names import Page, moment
 from agent_reach.protocol.tasks import Event
 from agent_reach.server.access import AGENT, CALLER
 from agent_reach.server.exchange import Exchange, Limit, Query
-from agent_reach.server.hosting import Route
+from agent_reach.server.routes import Route
 from agent_reach_router.api.tasks import own_attempt, visible_task
 from agent_reach_router.journal import task_reads
 from agent_reach_router.tasks.engine import Engine
@@ -38,16 +38,25 @@ class TimelineApi:
 
     def routes(self) -> list[Route]:
         return [
-            Route("GET", "/v1/tasks/{id}/events", CALLER, self.read),
-            Route("POST", "/v1/tasks/{id}/events", AGENT, self.add),
+            Route(
+                "GET",
+                "/v1/tasks/{id}/events",
+                CALLER,
+                self.read,
+                "The timeline, as a list or a stream",
+                other_media=("text/event-stream",),
+            ),
+            Route("POST", "/v1/tasks/{id}/events", AGENT, self.add, "Add a note to the timeline"),
         ]
 
-    async def read(self, exchange: Exchange) -> web.StreamResponse:
-        query, headers = exchange.query(TimelineQuery), exchange.request.headers
+    async def read(
+        self, exchange: Exchange, query: TimelineQuery
+    ) -> Page[Event] | web.StreamResponse:
+        headers = exchange.request.headers
         task_id = (await visible_task(self._engine, exchange)).record.task_id
         if "text/event-stream" not in headers.get("Accept", ""):
             events, timeline = await self._page(task_id, query.cursor, query.limit)
-            return exchange.reply(Page(events, str(events[-1].seq) if timeline.more else None))
+            return Page(events, str(events[-1].seq) if timeline.more else None)
         seen = headers.get("Last-Event-ID") or str(query.cursor)
         if not seen.isdecimal() or len(seen) > 16:
             raise invalid_field("", "Last-Event-ID must be the `seq` of an event")
@@ -57,12 +66,10 @@ class TimelineApi:
             await self._stream(response, task_id, int(seen), query.limit)
         return response
 
-    async def add(self, exchange: Exchange) -> web.Response:
-        note = await exchange.body(PostedNote)
-        entry = await own_attempt(self._engine, exchange, note.hop_token)
-        if note.type != "ping":
-            await self._engine.add_note(entry, Note(note.type, note.data))
-        return web.Response(status=204)
+    async def add(self, exchange: Exchange, body: PostedNote) -> None:
+        entry = await own_attempt(self._engine, exchange, body.hop_token)
+        if body.type != "ping":
+            await self._engine.add_note(entry, Note(body.type, body.data))
 
     async def _stream(
         self, response: web.StreamResponse, task_id: str, seen: int, limit: int

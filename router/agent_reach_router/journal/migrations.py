@@ -14,13 +14,13 @@ CREATE TABLE tasks (
     created_at     DOUBLE PRECISION NOT NULL,
     revision       BIGINT NOT NULL,   -- grows by one with each write, which must name the last
     state          TEXT NOT NULL,
-    owner          TEXT,              -- the router that drives it, unless it is held or final
+    owner          TEXT,              -- the router that drives it, if it needs one
     deadline       DOUBLE PRECISION,  -- null while the task's clock is stopped
     hold_until     DOUBLE PRECISION,
     finished_at    DOUBLE PRECISION,
     progress       BLOB NOT NULL,     -- what a router needs to carry on
     record         BLOB NOT NULL,     -- what callers see
-    CHECK (owner IS NULL OR (finished_at IS NULL AND hold_until IS NULL))
+    CHECK (owner IS NULL OR finished_at IS NULL)
 );
 CREATE INDEX tasks_by_age ON tasks (created_at, task_id);
 -- Most tasks succeed, so tasks_by_age finds those quickly enough.
@@ -31,6 +31,8 @@ CREATE INDEX tasks_by_parent ON tasks (parent_task_id, created_at, task_id)
 CREATE INDEX open_subtasks ON tasks (parent_task_id, deadline)
     WHERE parent_task_id IS NOT NULL AND finished_at IS NULL;
 CREATE INDEX tasks_by_hold ON tasks (hold_until) WHERE hold_until IS NOT NULL;
+CREATE INDEX tasks_held_by_calls ON tasks (owner)
+    WHERE hold_until IS NOT NULL AND owner IS NOT NULL;
 
 -- For the filters that a task can match more than once: `tag:…` and `agent:…`.
 CREATE TABLE task_labels (
@@ -74,7 +76,51 @@ CREATE TABLE outbox (
 CREATE INDEX outbox_by_due ON outbox (url, due_at)
 """
 
-MIGRATIONS = [_TASKS]
+_CALLS = """
+CREATE TABLE calls (
+    call_id       TEXT NOT NULL UNIQUE,
+    identity_id   TEXT,              -- null for the refusal of an unknown token
+    target_id     TEXT NOT NULL,
+    task_id       TEXT,
+    skill_id      TEXT,              -- that made the call, if a hop did
+    created_at    DOUBLE PRECISION NOT NULL,
+    revision      BIGINT NOT NULL,
+    state         TEXT NOT NULL,
+    owner         TEXT,
+    hold_until    DOUBLE PRECISION,
+    holds_task_id TEXT,
+    repeats       BIGINT NOT NULL DEFAULT 0,
+    progress      BLOB NOT NULL,
+    record        BLOB NOT NULL,
+    CHECK ((owner IS NOT NULL) = (state = 'running'))
+);
+CREATE INDEX calls_by_age ON calls (created_at, call_id);
+CREATE INDEX calls_by_state ON calls (state, created_at, call_id) WHERE state <> 'delivered';
+CREATE INDEX calls_by_identity ON calls (identity_id, created_at, call_id);
+CREATE INDEX calls_by_target ON calls (target_id, created_at, call_id);
+CREATE INDEX calls_by_task ON calls (task_id, created_at, call_id) WHERE task_id IS NOT NULL;
+CREATE INDEX calls_by_hold ON calls (hold_until) WHERE hold_until IS NOT NULL;
+CREATE INDEX calls_holding_tasks ON calls (holds_task_id, created_at)
+    WHERE holds_task_id IS NOT NULL;
+
+-- A call that comes with one of these keys repeats the call that has it.
+CREATE TABLE call_keys (
+    key     TEXT PRIMARY KEY,
+    call_id TEXT NOT NULL,
+    until   DOUBLE PRECISION
+) WITHOUT ROWID;
+CREATE INDEX call_keys_by_call ON call_keys (call_id);
+
+-- When each of the latest calls under a rate limit was let through.
+CREATE TABLE quota_marks (
+    quota  TEXT NOT NULL,
+    number BIGINT NOT NULL,
+    at     DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (quota, number)
+) WITHOUT ROWID
+"""
+
+MIGRATIONS = [f"{_TASKS};\n{_CALLS}"]
 
 
 def migrate() -> Script[None]:

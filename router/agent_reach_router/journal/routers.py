@@ -1,6 +1,10 @@
 """Each router's one lease, on the database's clock, and the signals that others leave for it."""
 
-from agent_reach_router.journal.script import Script, Sql
+from collections.abc import Sequence
+
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
+
+LIVE_ROUTERS = "SELECT router_id FROM routers WHERE lease_until > unix_now()"
 
 
 def renew_lease(router_id: str, lease_sec: float) -> Script[None]:
@@ -16,6 +20,15 @@ def renew_lease(router_id: str, lease_sec: float) -> Script[None]:
 
 def give_up_lease(router_id: str) -> Script[None]:
     yield Sql("DELETE FROM routers WHERE router_id = ?", (router_id,))
+
+
+def signal_owners(told: Sequence[Row]) -> Script[None]:
+    """Each row is a task, and the router that has news of it and so needs no signal itself."""
+    yield SqlValues(
+        """INSERT INTO signals SELECT owner, task_id FROM ({values}) AS told CROSS JOIN tasks
+           WHERE task_id = told.column1 AND owner <> told.column2 ON CONFLICT DO NOTHING""",
+        told,
+    )
 
 
 def has_signals(router_id: str) -> Script[bool]:

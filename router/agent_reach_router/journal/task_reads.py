@@ -1,23 +1,16 @@
 """Reading tasks and their timelines."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from agent_reach_router.journal.pages import Position, first_column, within_page
+from agent_reach_router.journal.routers import LIVE_ROUTERS
 from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, marks
 from agent_reach_router.journal.task_writes import LAST_SEQ, EventRow, TaskRow
 
 _COLUMNS = ", ".join(TaskRow._fields)
 # A partial index is used only by a query that repeats its condition.
 _IN_STATE_INDEX = "state <> 'succeeded'"
-# A page ends early once it holds this much, so that large records cannot exhaust memory.
-_PAGE_BYTES = 8 * 1024 * 1024
-
-
-class Position(NamedTuple):
-    """A task's place in a listing."""
-
-    created_at: float
-    task_id: str
 
 
 class TaskFilter(NamedTuple):
@@ -33,6 +26,14 @@ class Timeline(NamedTuple):
     events: list[tuple[int, EventRow]]
     more: bool  # there are later events already
     finished: bool  # the task is final, or gone
+
+
+class Waits(NamedTuple):
+    """What a task's running hop may be waiting for."""
+
+    subtasks: int  # unfinished
+    held_subtasks: int  # those whose clock is stopped
+    held_call: bytes | None  # the record of the oldest
 
 
 def one(task_id: str) -> Script[TaskRow | None]:
@@ -67,10 +68,10 @@ def page(where: TaskFilter, limit: int) -> Script[tuple[list[bytes], Position | 
             ORDER BY {by}.created_at DESC, {by}.task_id DESC LIMIT ?""",
         [*(value for _, values in tests for value in values), limit + 1],
     )
-    shown = [Position(*row[1:]) for row in _within_page(found, limit)]
+    shown = [Position(*row[1:]) for row in within_page(found, limit)]
     if not shown:
         return [], None
-    ids = [position.task_id for position in shown]
+    ids = [position.id for position in shown]
     rows = yield Sql(f"SELECT task_id, record FROM tasks WHERE task_id IN ({marks(ids)})", ids)
     records = {row[0]: row[1] for row in rows}
     return [records[each] for each in ids], shown[-1] if len(found) > len(shown) else None
@@ -82,7 +83,7 @@ def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
     )
     later = "FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
     sizes = yield Sql(f"SELECT length(data) {later}", (task_id, after_seq, limit + 1))
-    count = len(_within_page(sizes, limit))
+    count = len(within_page(sizes, limit))
     rows = yield Sql(
         f"SELECT seq, at, type, hop, attempt, data {later}", (task_id, after_seq, count)
     )
@@ -103,31 +104,34 @@ def last_seqs(task_ids: Sequence[str]) -> Script[dict[str, int]]:
     return found
 
 
-def open_subtasks(task_id: str) -> Script[tuple[int, int]]:
-    """How many are unfinished, and how many of those have their clock stopped."""
+def waits(task_id: str) -> Script[Waits]:
     [(count, ticking)] = yield Sql(
         """SELECT count(*), count(deadline) FROM tasks
            WHERE parent_task_id = ? AND finished_at IS NULL""",
         (task_id,),
     )
-    return count, count - ticking
+    calls = yield Sql(
+        "SELECT record FROM calls WHERE holds_task_id = ? ORDER BY created_at LIMIT 1", (task_id,)
+    )
+    return Waits(count, count - ticking, calls[0][0] if calls else None)
 
 
 def abandoned(router_id: str) -> Script[list[Row]]:
     """Tasks whose router's lease has lapsed, each with that router."""
+    lapsed = f"owner <> ? AND owner NOT IN ({LIVE_ROUTERS})"
     rows = yield Sql(
         f"""SELECT task_id, owner FROM tasks
-           WHERE state IN ('queued', 'running') AND {_IN_STATE_INDEX} AND owner <> ?
-           AND owner NOT IN (SELECT router_id FROM routers WHERE lease_until > unix_now())
-           LIMIT ?""",
-        (router_id, MAX_BATCH),
+            WHERE state IN ('queued', 'running') AND {_IN_STATE_INDEX} AND {lapsed}
+            UNION ALL SELECT task_id, owner FROM tasks
+            WHERE hold_until IS NOT NULL AND owner IS NOT NULL AND {lapsed} LIMIT {MAX_BATCH}""",
+        (router_id, router_id),
     )
     return rows
 
 
 def orphans() -> Script[list[str]]:
     """Unfinished sub-tasks whose parent has ended."""
-    return _ids(
+    return first_column(
         """SELECT task_id FROM tasks WHERE parent_task_id IS NOT NULL AND finished_at IS NULL
            AND NOT EXISTS (SELECT 1 FROM tasks parent
                            WHERE parent.task_id = tasks.parent_task_id
@@ -136,7 +140,7 @@ def orphans() -> Script[list[str]]:
 
 
 def held_too_long(now: float) -> Script[list[str]]:
-    return _ids("SELECT task_id FROM tasks WHERE hold_until <= ?", now)
+    return first_column("SELECT task_id FROM tasks WHERE hold_until <= ?", now)
 
 
 def finished_before(cutoff: float, limit: int) -> Script[list[TaskRow]]:
@@ -149,22 +153,7 @@ def finished_before(cutoff: float, limit: int) -> Script[list[TaskRow]]:
            ORDER BY created_at LIMIT ?""",
         (cutoff, cutoff, limit),
     )
-    if not (ids := [row[1] for row in _within_page(sizes, limit)]):
+    if not (ids := [row[1] for row in within_page(sizes, limit)]):
         return []
     rows = yield Sql(f"SELECT {_COLUMNS} FROM tasks WHERE task_id IN ({marks(ids)})", ids)
     return [TaskRow(*row) for row in rows]
-
-
-def _ids(select: str, *params: Any) -> Script[list[str]]:
-    rows = yield Sql(f"{select} LIMIT {MAX_BATCH}", params)
-    return [row[0] for row in rows]
-
-
-def _within_page(rows: list[Row], limit: int) -> list[Row]:
-    """Each row starts with its size."""
-    total = 0
-    for count, row in enumerate(rows[:limit], 1):
-        total += row[0]
-        if total >= _PAGE_BYTES:
-            return rows[:count]
-    return rows[:limit]

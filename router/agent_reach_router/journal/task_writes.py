@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import outbox
+from agent_reach_router.journal import outbox, routers
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues, marks
 
 
@@ -70,9 +70,6 @@ _PUT_TASKS = f"""
 _ADD_EVENTS = "INSERT INTO events {values}"
 _ADD_LABELS = "INSERT INTO task_labels {values} ON CONFLICT DO NOTHING"
 _SIGNAL = "INSERT INTO signals {values} ON CONFLICT DO NOTHING"
-_SIGNAL_OWNERS = """
-    INSERT INTO signals SELECT owner, task_id FROM ({values}) AS told CROSS JOIN tasks
-    WHERE task_id = told.column1 AND owner <> told.column2 ON CONFLICT DO NOTHING"""
 LAST_SEQ = "(SELECT coalesce(max(seq), 0) FROM events WHERE events.task_id = tasks.task_id)"
 
 
@@ -110,7 +107,7 @@ def save(changes: list[Change]) -> Script[list[bool]]:
     yield SqlValues(_ADD_LABELS, new_labels)
     yield from _remove_labels(old_labels)
     yield SqlValues(_SIGNAL, signals)
-    yield SqlValues(_SIGNAL_OWNERS, parents)
+    yield from routers.signal_owners(parents)
     yield from outbox.add(messages)
     return accepted
 

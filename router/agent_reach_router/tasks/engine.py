@@ -11,8 +11,10 @@ from agent_reach.protocol.hops import Note
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import FINAL, Decision, Error, State, TaskRecord
 from agent_reach.server import log
-from agent_reach.server.settings import Config, Settings
+from agent_reach.server.config import Config
+from agent_reach.server.settings import Settings
 from agent_reach_router.follower import Follower
+from agent_reach_router.journal import routers
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.place import Demand
@@ -126,6 +128,11 @@ class Engine:
         if run := self.runs.get(task_id):
             run.poke()
 
+    async def remind(self, task_id: str) -> None:
+        """Its hop now waits for something that an earlier attempt began. Tell its router."""
+        await self.store.journal.write(routers.signal_owners([(task_id, self.store.router_id)]))
+        self.poke(task_id)
+
     async def drain(self, timeout_sec: float) -> None:
         """Give running tasks time to finish, then leave the rest as they are for another router."""
         self.stopping = True
@@ -161,5 +168,5 @@ class Engine:
 
 
 def _crashed(entry: Entry, settings: Settings, now: float) -> None:
-    if not entry.at_rest:
+    if entry.owner:
         entry.finish("fail", Error("internal_error", "the router broke; see its log"), now)

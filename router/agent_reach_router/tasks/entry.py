@@ -32,6 +32,17 @@ class Flight(Struct):
     payload: Any = UNSET  # if it is not the hop's own, but came with a rejection's suggestion
 
 
+class Approval(Struct, frozen=True):
+    """What a person saw. It covers no other skill and no other payload."""
+
+    skill_id: str
+    payload_digest: str
+
+    @classmethod
+    def of(cls, skill_id: str, payload: Any) -> "Approval":
+        return cls(skill_id, codec.digest(payload))
+
+
 class Progress(Struct, omit_defaults=True):
     """What a router needs to carry a task on, and callers do not see."""
 
@@ -49,9 +60,11 @@ class Progress(Struct, omit_defaults=True):
     # Attempts before this index count against no limit: they are of earlier hops, or a person has
     # since sent the task on.
     round_start: int = 0
-    approved_skill_id: str | None = None  # for this hop
+    approval: Approval | None = None  # for this hop
     visits: list[str] = []  # the skill and payload of each finished hop, to notice loops
     pause_requested: bool = False
+    # Calls under one scope can repeat each other. A retry keeps the scope of the task it retries.
+    call_scope: str | None = None
     flight: Flight | None = None
 
 
@@ -70,6 +83,15 @@ class Entry:
         return self.record.state in FINAL or self.record.state in HELD
 
     @property
+    def is_held_by_call(self) -> bool:
+        """The one hold during which a router stays with the task: its handler is still waiting."""
+        return self.record.hold is not None and self.progress.flight is not None
+
+    @property
+    def call_scope(self) -> str:
+        return self.progress.call_scope or f"{self.record.task_id} {self.record.identity_id}"
+
+    @property
     def wanted(self) -> Next:
         task = self.record.request
         return self.progress.next or Next(task.tags, task.skill_id, task.intent, task.fallback_tags)
@@ -82,6 +104,9 @@ class Entry:
     @property
     def round(self) -> list[Attempt]:
         return self.record.attempts[self.progress.round_start :]
+
+    def payload_of(self, flight: Flight) -> Any:
+        return self.payload if flight.payload is UNSET else flight.payload
 
     def remaining_sec(self, now: float) -> float:
         return self.progress.deadline - (self.progress.clock_stopped_at or now)
@@ -105,8 +130,9 @@ class Entry:
         self.progress.clock_stopped_at = self.progress.clock_stopped_at or now
 
     def start_clock(self, now: float) -> None:
-        self.progress.deadline = now + self.remaining_sec(now)
-        self.progress.clock_stopped_at = None
+        if self.progress.clock_stopped_at:
+            self.progress.deadline = now + self.remaining_sec(now)
+            self.progress.clock_stopped_at = None
 
     def land(self, status: AttemptStatus, error: Error | None, now: float, **more: Any) -> None:
         """End the attempt in flight."""
@@ -115,9 +141,14 @@ class Entry:
         attempt.duration_ms = round(max(now - attempt.started_at.timestamp(), 0) * 1000, 3)
         data = {"status": status, "error": error, "duration_ms": attempt.duration_ms, **more}
         self.tell("attempt_finished", data, now)
+        self.end_flight(now)
+
+    def end_flight(self, now: float) -> None:
+        """Whatever the attempt was waiting for no longer holds the task or its clock."""
+        if self.is_held_by_call:
+            self.move("carry_on")
         self.progress.flight = None
-        if self.progress.clock_stopped_at:
-            self.start_clock(now)
+        self.start_clock(now)
 
     def hold(
         self,
@@ -127,13 +158,15 @@ class Entry:
         settings: Settings,
         now: float,
     ) -> None:
+        expires_at = moment(now + settings.router.hold_timeout_sec)
+        self.take_hold(move, Hold(new_id(), reason, expires_at, pending), now)
+
+    def take_hold(self, move: lifecycle.Move, hold: Hold, now: float) -> None:
         self.move(move)
         self.stop_clock(now)
-        expires_at = moment(now + settings.router.hold_timeout_sec)
-        hold = self.record.hold = Hold(new_id(), reason, expires_at, pending)
-        self.tell(
-            "held", {"state": self.record.state, "hold_id": hold.hold_id, "reason": reason}, now
-        )
+        self.record.hold = hold
+        data = {"state": self.record.state, "hold_id": hold.hold_id, "reason": hold.reason}
+        self.tell("held", data, now)
 
     def finish(self, move: lifecycle.Move, error: Error | None, now: float) -> None:
         self.move(move)

@@ -15,3 +15,7 @@ _next_secret = _secrets().__next__
 
 def new_hop_token(task_id: str) -> str:
     return f"{_next_secret()}.{task_id}"
+
+
+def task_id_of(hop_token: str) -> str:
+    return hop_token.partition(".")[2]

@@ -11,13 +11,13 @@ from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import Done, Failed, HandedOff, Rejected
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.tasks import Attempt, Error, Reason
+from agent_reach.protocol.tasks import Attempt, Error, Hold, Reason
 from agent_reach.server.schemas import Schema
 from agent_reach.server.settings import Settings
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import Demand
 from agent_reach_router.tasks import context, routing
-from agent_reach_router.tasks.entry import Entry, Flight
+from agent_reach_router.tasks.entry import Approval, Entry, Flight
 from agent_reach_router.tasks.hop_tokens import new_hop_token
 from agent_reach_router.tasks.lifecycle import Move
 from agent_reach_router.transports.channel import Mishap, Outcome
@@ -34,7 +34,7 @@ def reason_to_hold(entry: Entry, demand: Demand, offer: Offer) -> tuple[Move, st
             return "ask_person", f"a loop: {skill.skill_id} would get the same payload a third time"
     if entry.record.context["approval_required"]:
         return "ask_approval", "the context asks for approval"
-    if skill.approval_required and progress.approved_skill_id != skill.skill_id:
+    if skill.approval_required and progress.approval != Approval.of(skill.skill_id, demand.payload):
         return "ask_approval", f"the skill {skill.skill_id} asks for approval"
     return None
 
@@ -98,11 +98,28 @@ def time_out(entry: Entry, settings: Settings, now: float) -> None:
         entry.finish("time_out", Error("task_timeout", detail), now)
 
 
-def set_clock(stopped: bool, entry: Entry, settings: Settings, now: float) -> None:
-    """A task's clock stops while one of its sub-tasks waits for a person."""
-    if stopped != (entry.progress.clock_stopped_at is not None):
-        (entry.stop_clock if stopped else entry.start_clock)(now)
-        entry.tell("clock_stopped" if stopped else "clock_started", {}, now)
+def follow_waits(
+    subtask_held: bool, call_hold: Hold | None, entry: Entry, settings: Settings, now: float
+) -> None:
+    """A held call holds its task. While it or a sub-task waits for a person, the clock stops."""
+    if entry.progress.flight is None:
+        return
+    if entry.record.hold and entry.record.hold != call_hold:
+        carry_on(entry.record.hold.hold_id, entry, settings, now)
+    if call_hold is not None:
+        if entry.record.hold is None:
+            entry.take_hold("ask_approval", call_hold, now)
+    elif subtask_held != (entry.progress.clock_stopped_at is not None):
+        (entry.stop_clock if subtask_held else entry.start_clock)(now)
+        entry.tell("clock_stopped" if subtask_held else "clock_started", {}, now)
+
+
+def carry_on(hold_id: str, entry: Entry, settings: Settings, now: float) -> None:
+    """The call that held the task has been decided."""
+    if entry.is_held_by_call and entry.record.hold and entry.record.hold.hold_id == hold_id:
+        entry.move("carry_on")
+        entry.start_clock(now)
+        entry.tell("released", {"hold_id": hold_id}, now)
 
 
 def checked(outcome: Outcome, output_schema: Schema) -> Outcome:
@@ -138,7 +155,7 @@ def settle(outcome: Outcome, entry: Entry, settings: Settings, now: float) -> No
             entry.land("done", None, now)
             entry.finish("succeed", None, now)
         case HandedOff():
-            _hand_off(outcome, entry, settings, now)
+            _hand_off(outcome, flight, entry, settings, now)
         case Rejected():
             _reject(outcome, entry, settings, now)
         case Failed():
@@ -155,27 +172,31 @@ def pause_if_requested(entry: Entry, settings: Settings, now: float) -> None:
         entry.hold("pause", "paused by request", _pending(entry), settings, now)
 
 
-def _hand_off(answer: HandedOff, entry: Entry, settings: Settings, now: float) -> None:
+def _hand_off(
+    answer: HandedOff, flight: Flight, entry: Entry, settings: Settings, now: float
+) -> None:
     record, progress = entry.record, entry.progress
     attempt = record.attempts[-1]
+    merged, change = context.merge(record.context, answer.context, record.request.context)
+    size, max_size = len(codec.to_json(merged)), settings.limits.max_context_bytes
+    if size > max_size:  # the hop has failed, so a retry does it again and cannot skip its change
+        detail = f"{attempt.skill_id} grew the context past limits.max_context_bytes ({max_size})"
+        error = Error("context_too_large", detail)
+        entry.land("failed", error, now)
+        entry.finish("fail", error, now)
+        return
     if answer.output is not UNSET:
         record.output = attempt.output = answer.output
     entry.land("handoff", None, now)
-    merged, change = context.merge(record.context, answer.context, record.request.context)
-    size, max_size = len(codec.to_json(merged)), settings.limits.max_context_bytes
     wanted = replace(answer.next, payload=UNSET)
     entry.tell("handoff", {"next": wanted, "context_change": change, "context_bytes": size}, now)
-    progress.visits.append(_visit(attempt.skill_id, entry.payload))
+    progress.visits.append(_visit(attempt.skill_id, entry.payload_of(flight)))
     payload = answer.output if answer.next.payload is UNSET else answer.next.payload
     progress.next = replace(answer.next, payload=payload)
     progress.hop += 1
     progress.round_start = len(record.attempts)
     progress.acting_id = attempt.agent_id
-    progress.suggestion = progress.approved_skill_id = None
-    if size > max_size:
-        detail = f"{attempt.skill_id} grew the context past limits.max_context_bytes ({max_size})"
-        entry.finish("fail", Error("context_too_large", detail), now)
-        return
+    progress.suggestion = progress.approval = None
     record.context = merged
     if progress.hop > settings.router.max_hops:
         detail = f"the task has used up router.max_hops ({settings.router.max_hops})"
@@ -195,7 +216,7 @@ def _recover(mishap: Mishap, flight: Flight, entry: Entry, settings: Settings, n
     if mishap.code == "busy":  # no attempt was made after all
         entry.tell("busy", {"instance_id": entry.record.attempts[-1].instance_id}, now)
         entry.record.attempts.pop()
-        entry.progress.flight = None
+        entry.end_flight(now)
         return
     if mishap.code == "handed_back":
         entry.land("handed_back", error, now)

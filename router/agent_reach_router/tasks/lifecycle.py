@@ -13,6 +13,7 @@ Move = Literal[
     "find_nobody",
     "ask_approval",
     "approve",
+    "carry_on",
     "deny",
     "ask_person",
     "route_again",
@@ -34,6 +35,7 @@ MOVES: dict[Move, tuple[set[State], State]] = {
     "find_nobody": (_LIVE, "unrouted"),
     "ask_approval": (_LIVE, "awaiting_approval"),
     "approve": ({"awaiting_approval"}, "queued"),
+    "carry_on": ({"awaiting_approval"}, "running"),  # after a call's hold
     "deny": ({"awaiting_approval"}, "denied"),
     "ask_person": (_LIVE, "needs_human"),
     "route_again": ({"needs_human"}, "queued"),

@@ -7,12 +7,12 @@ from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
-from agent_reach.protocol.hops import Next
+from agent_reach.protocol.hops import Delegation, Next
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import FINAL, Error, Hold, Resolution, Task, TaskRecord, Verdict
 from agent_reach.server.settings import Settings
 from agent_reach_router.tasks import context, hops
-from agent_reach_router.tasks.entry import Entry, Progress
+from agent_reach_router.tasks.entry import Approval, Entry, Progress
 
 
 def check_task(task: Task, settings: Settings) -> None:
@@ -42,9 +42,9 @@ def new_task(
     return Entry(record, Progress(deadline, identity_id, traceparent))
 
 
-def new_subtask(task: Task, parent: Entry, settings: Settings, now: float) -> Entry:
+def new_subtask(delegation: Delegation, parent: Entry, settings: Settings, now: float) -> Entry:
     """It belongs to the parent's caller, so whichever agent takes the parent's hop can join it."""
-    above, zone = parent.progress, parent.record.request.zone
+    task, above, zone = delegation.task, parent.progress, parent.record.request.zone
     if above.depth >= (limit := settings.router.max_delegation_depth):
         detail = f"sub-tasks are nested deeper than router.max_delegation_depth ({limit})"
         raise InvalidRequest("delegation_too_deep", detail)
@@ -57,6 +57,9 @@ def new_subtask(task: Task, parent: Entry, settings: Settings, now: float) -> En
     entry.record.parent_task_id = parent.record.task_id
     entry.progress.acting_id = parent.record.attempts[-1].agent_id
     entry.progress.depth = above.depth + 1
+    if delegation.key:  # so that it repeats no call when its parent is retried under a new id
+        name = codec.digest([parent.call_scope, above.hop, delegation.key])
+        entry.progress.call_scope = f"{parent.call_scope[:16]} {name}"
     inherited_sec = parent.remaining_sec(now)
     entry.progress.deadline = now + min(task.timeout_sec or inherited_sec, inherited_sec)
     return entry
@@ -76,6 +79,7 @@ def new_retry(old: Entry, task_id: str | None, settings: Settings, now: float) -
     entry.progress = replace(
         entry.progress,
         acting_id=before.acting_id,
+        call_scope=old.call_scope,
         hop=before.hop,
         next=before.next,
         round_start=len(record.attempts),
@@ -123,7 +127,7 @@ def approve(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: fl
     hold = _decide("approved", verdict, by, entry, now)
     entry.move("approve")
     entry.record.context = entry.record.context | {"approval_required": False}
-    entry.progress.approved_skill_id = hold.pending["skill_id"]
+    entry.progress.approval = Approval.of(hold.pending["skill_id"], hold.pending["payload"])
     _carry_on(entry, settings, now)
 
 
@@ -142,7 +146,7 @@ def resolve(answer: Resolution, by: str, entry: Entry, settings: Settings, now: 
         intent = entry.wanted.intent
         progress.next = Next(answer.tags, intent=intent, payload=entry.payload)
         progress.round_start, progress.acting_id = len(record.attempts), by
-        progress.suggestion = progress.approved_skill_id = None
+        progress.suggestion = progress.approval = None
         progress.visits, record.reasons = [], []
         _carry_on(entry, settings, now)
     elif answer.error is not None:
@@ -160,7 +164,7 @@ def expire_hold(entry: Entry, settings: Settings, now: float) -> None:
 
 
 def _decide(kind: str, verdict: Verdict, by: str, entry: Entry, now: float) -> Hold:
-    hold = entry.record.hold
+    hold = None if entry.is_held_by_call else entry.record.hold  # that one is the call's
     if hold is None or hold.hold_id != verdict.hold_id or hold.expires_at.timestamp() <= now:
         raise Conflict("hold_over", "this hold has been decided, has expired or is not the task's")
     entry.tell(kind, {"hold_id": hold.hold_id, "by": by, "note": verdict.note}, now)

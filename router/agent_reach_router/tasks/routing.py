@@ -32,7 +32,8 @@ def demands(entry: Entry, settings: Settings) -> list[Demand]:
         may_use = _may_use(_last_to_reject(entry), settings)
         hinted = _own_and_fallback(hint, payload, task.zone, may_use)
         found = [replace(each, suggested=True) for each in hinted] + found
-    if approved := progress.approved_skill_id:  # what a person saw goes before all else
+    if progress.approval:  # what a person saw goes before all else
+        approved = progress.approval.skill_id
         could_be = [each for each in found if each.skill_id in (None, approved)]
         found = [replace(each, skill_id=approved) for each in could_be] + found
     if not tried:
@@ -91,7 +92,7 @@ def hop_request(entry: Entry, flight: Flight, now: float) -> HopRequest:
         skill_id=attempt.skill_id,
         timeout_sec=round(min(flight.timeout_sec or remaining_sec, remaining_sec), 3),
         traceparent=entry.progress.traceparent,
-        **to_be_sent(entry, entry.payload if flight.payload is UNSET else flight.payload),
+        **to_be_sent(entry, entry.payload_of(flight)),
     )
 
 

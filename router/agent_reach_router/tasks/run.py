@@ -12,10 +12,14 @@ from functools import partial
 from typing import NamedTuple
 
 from agent_reach.net.bell import Bell
+from agent_reach.protocol import codec
+from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.hops import Done, Failed, HandedOff, Note, Rejected
+from agent_reach.protocol.tasks import Error
 from agent_reach.server import log
-from agent_reach.server.settings import Config, Settings
+from agent_reach.server.config import Config
+from agent_reach.server.settings import Settings
 from agent_reach_router.follower import Follower
 from agent_reach_router.journal import task_reads
 from agent_reach_router.placement.explain import explain
@@ -66,7 +70,7 @@ class Run:
         self._notes = NoteBuffer()
 
     def poke(self) -> None:
-        """Someone else has changed the task, or one of its sub-tasks."""
+        """Someone else has changed the task, or one of its sub-tasks or held calls."""
         self._poked = True
         self._bell.ring()
 
@@ -131,6 +135,8 @@ class Run:
     async def _find_nobody(self, demands: list[Demand], settings: Settings) -> None:
         fleet, now = self._parts.follower.fleet, time.monotonic()
         grace_sec = settings.router.route_timeout_grace
+        if fleet.epoch is None and self.entry.revision:  # it was approved or resumed here
+            return await self._sleep_until(now + RETRY_SEC)
         self._parts.follower.check_ready()
         for demand in demands:
             if not fleet.lookup(demand.tags, demand.skill_id):
@@ -213,7 +219,7 @@ class Run:
                 return self._outcome
             if self._poked:
                 await self._reload()
-                await self._follow_subtasks(slot)
+                await self._follow_waits(slot)
             elif self._notes.due_at is not None and now >= self._notes.due_at:
                 await self._save_notes()
             elif self.entry.remaining_sec(time.time()) <= 0:
@@ -228,20 +234,21 @@ class Run:
                 hop_left_sec -= time.monotonic() - now
         return None
 
-    async def _follow_subtasks(self, slot: Slot) -> None:
+    async def _follow_waits(self, slot: Slot) -> None:
         """A hop gives up its slot while it waits, so its sub-tasks cannot deadlock a full agent."""
         if not self._is_ours:
             return None
         try:
-            script = task_reads.open_subtasks(self.entry.record.task_id)
-            unfinished, held = await self._parts.store.journal.read(script)
+            script = task_reads.waits(self.entry.record.task_id)
+            subtasks, held_subtasks, held_call = await self._parts.store.journal.read(script)
         except Unavailable:
             return await self._try_later()
-        (self._parts.slots.free if unfinished else self._parts.slots.hold)(slot)
-        await self._change(partial(hops.set_clock, held > 0))
+        hold = codec.from_json(held_call, CallRecord).hold if held_call else None
+        (self._parts.slots.free if subtasks or hold else self._parts.slots.hold)(slot)
+        await self._change(partial(hops.follow_waits, held_subtasks > 0, hold))
 
     def _learn(self, offer: Offer, outcome: Outcome, took_sec: float) -> None:
-        """A rejection, a busy answer or a hand-back is no failure."""
+        """A rejection, a busy answer, a hand-back or a target's fault is no failure."""
         member, now = offer.member, time.monotonic()
         match outcome:
             case Done() | HandedOff():
@@ -250,7 +257,7 @@ class Run:
                 tally.succeeded += 1
                 if (declared_sec := offer.skill.avg_duration_sec) and took_sec > declared_sec:
                     tally.slowness += 1 - declared_sec / took_sec
-            case Rejected():
+            case Rejected() | Failed(error=Error(code="call_failed")):
                 member.answered()
             case Mishap(code="busy" | "handed_back"):
                 member.was_busy(now, outcome.retry_after_sec)

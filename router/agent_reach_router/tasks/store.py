@@ -9,7 +9,7 @@ from agent_reach.protocol.errors import NotFound, Unavailable
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach.server import log
-from agent_reach.server.settings import Config
+from agent_reach.server.config import Config
 from agent_reach_router import webhooks
 from agent_reach_router.journal import task_reads, task_writes
 from agent_reach_router.journal.journal import Journal
@@ -94,7 +94,7 @@ class Store:
 
     def _to_change(self, entry: Entry, now: float) -> Change:
         record, progress = entry.record, entry.progress
-        if entry.at_rest:
+        if entry.at_rest and not progress.flight:
             entry.owner = None
         elif entry.owner is None:
             entry.owner = self.router_id
@@ -123,10 +123,12 @@ class Store:
 
     def _committed(self, entry: Entry) -> None:
         record = entry.record
+        has_come_to_rest = entry.events[-1].type in ("held", "finished")
         entry.revision += 1
         entry.events = []
-        if entry.owner is None:
-            self.watchers.look_again(record.task_id, record)
+        if has_come_to_rest:
+            # A record that still has a driver may change under those who are handed it.
+            self.watchers.look_again(record.task_id, None if entry.owner else record)
             log.info(
                 "task_held" if record.hold else "task_finished",
                 task_id=record.task_id,

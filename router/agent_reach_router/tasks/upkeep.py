@@ -15,7 +15,8 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach.server import log
-from agent_reach.server.settings import Config, Settings
+from agent_reach.server.config import Config
+from agent_reach.server.settings import Settings
 from agent_reach_router.follower import Follower
 from agent_reach_router.journal import routers, task_reads, task_writes
 from agent_reach_router.journal.script import MAX_BATCH, Script

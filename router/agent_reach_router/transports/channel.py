@@ -10,7 +10,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import MAX_BODY_HEADER, Answer, HopRequest, Note
 from agent_reach.protocol.manifest import Runtime
-from agent_reach.server.settings import Config
+from agent_reach.server.config import Config
 
 CONNECT_TIMEOUT_SEC = 5
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from agent_reach.net.http import open_session
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.snapshot import Instance
-from agent_reach.server.settings import Config
+from agent_reach.server.config import Config
 from agent_reach_router.transports.channel import Channel, Mishap
 from agent_reach_router.transports.http import HttpChannel
 from agent_reach_router.transports.link import LinkChannel

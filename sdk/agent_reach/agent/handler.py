@@ -12,6 +12,7 @@ import msgspec
 from agent_reach.agent import hints
 from agent_reach.agent.hop import Handoff, Hop, Reject, handed_off, rejected
 from agent_reach.net.threads import in_thread
+from agent_reach.protocol.calls import CallError
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.hops import Answer, Done, Failed
 from agent_reach.protocol.manifest import JsonSchema
@@ -86,11 +87,13 @@ class Handler:
 
 
 def failure(error: BaseException) -> Failed:
-    """Retryable, unless a router has refused something that it would refuse again."""
+    """Retryable, unless a call has failed, or a router has refused what it would refuse again."""
     detail = f"{type(error).__name__}: {error}"
+    is_call = isinstance(error, CallError)
+    is_refusal = isinstance(error, AgentReachError) and error.status in (413, 422)
     return Failed(
-        Error("handler_error", _text(detail, _MAX_DETAIL)),
-        retryable=not (isinstance(error, AgentReachError) and error.status in (413, 422)),
+        Error("call_failed" if is_call else "handler_error", _text(detail, _MAX_DETAIL)),
+        retryable=not (is_call or is_refusal),
         traceback=_text(
             "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:], _MAX_TRACEBACK
         ),

@@ -1,24 +1,29 @@
 """What a handler is given, and the ways in which it can pass work on."""
 
 import asyncio
+import contextlib
 import threading
+import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Generic, TypeVar
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from agent_reach.caller import reach
 from agent_reach.caller.client import RETRY_SEC, frozen, poll
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
+from agent_reach.protocol.calls import OPEN, CallError, CallRecord
 from agent_reach.protocol.hops import Delegation, HandedOff, HopRequest, Next, Note, Rejected
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
+_RATE_LIMIT_PATIENCE_SEC = 10
 _COLLECTED = ("key_facts", "source_links", "user_preferences", "already_done", "blockers")
 _TOP_LEVEL = ("current_state", "next_expected_steps", "constraints", "approval_required")
 
@@ -137,21 +142,75 @@ class Hop:
 
     async def adelegate(self, task: Task, *, key: str | None = None) -> TaskRecord:
         """`delegate` for `async def` handlers. Gather several to run them side by side."""
-        task = replace(task, task_id=task.task_id or self._subtask_id(task, key))
-        body, where = Delegation(self.hop_token, frozen(task)), ["tasks", self.task_id, "subtasks"]
+        name = self._subtask_name(task, key)
+        digest = codec.digest([self.task_id, self.hop, name])
+        task = replace(task, task_id=task.task_id or f"{self.task_id[:64]}.{digest[:20]}")
+        body = Delegation(self.hop_token, frozen(task), name)
+        where = ["tasks", self.task_id, "subtasks"]
+        with self._waiting():
+            return await poll(self._router, "POST", where, body, FINAL, None, RETRY_SEC)
+
+    def reach(
+        self,
+        target_id: str,
+        action: str | None = None,
+        params: Any = None,
+        *,
+        request_id: str | None = None,
+        check: bool = True,
+    ) -> CallRecord:
+        """Act on an outside system through the gateway, once per task however often this is run.
+
+        `request_id` names the deed: a later attempt that asks under the same name gets the first
+        reply, however it words the parameters. This waits for an approval, and for a rate limit
+        that soon passes. With `check`, a 4xx or a call that did not get through raises CallError.
+        """
+        options: dict[str, Any] = {"request_id": request_id, "check": check}
+        return self._block_on("areach", lambda: self.areach(target_id, action, params, **options))
+
+    async def areach(
+        self,
+        target_id: str,
+        action: str | None = None,
+        params: Any = None,
+        *,
+        request_id: str | None = None,
+        check: bool = True,
+    ) -> CallRecord:
+        """`reach` for `async def` handlers."""
+        request = reach.request(action, params, request_id, hop_token=self.hop_token)
+        headers = {"traceparent": self.traceparent} if self.traceparent else None
+        give_up_at = time.monotonic() + _RATE_LIMIT_PATIENCE_SEC
+        while True:
+            try:
+                call = await reach.send(self._router, target_id, request, None, RETRY_SEC, headers)
+                break
+            except CallError as error:
+                pause_sec = error.retry_after_sec or 1
+                if error.status != 429 or time.monotonic() + pause_sec > give_up_at:
+                    raise
+            await asyncio.sleep(pause_sec)
+        if call.state in OPEN:
+            with self._waiting():
+                call = await reach.follow(self._router, call, OPEN, None, RETRY_SEC, self.hop_token)
+        return reach.checked(call) if check else call
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """Meanwhile the handler does not count against `max_concurrency`."""
         self._waits += 1
         try:
-            return await poll(self._router, "POST", where, body, FINAL, None, RETRY_SEC)
+            yield
         finally:
             self._waits -= 1
 
-    def _subtask_id(self, task: Task, key: str | None) -> str:
-        name = codec.digest([self.task_id, self.hop, task if key is None else key])
+    def _subtask_name(self, task: Task, key: str | None) -> str:
         if key is not None:
-            return f"{self.task_id[:64]}.{name[:20]}"
+            return codec.digest(key)
+        name = codec.digest(task)
         self._delegated = self._delegated or Counter()
         self._delegated[name] += 1  # asking the same thing twice in one attempt means twice
-        return f"{self.task_id[:64]}.{name[:20]}-{self._delegated[name]}"
+        return f"{name}-{self._delegated[name]}"
 
     def _block_on(self, twin: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if threading.get_ident() == self._thread_id:

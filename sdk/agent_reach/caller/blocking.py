@@ -93,6 +93,13 @@ class Client:
     approve = _blocking(AsyncClient.approve)
     deny = _blocking(AsyncClient.deny)
     resolve = _blocking(AsyncClient.resolve)
+    reach = _blocking(AsyncClient.reach)
+    get_call = _blocking(AsyncClient.get_call)
+    list_calls = _blocking(AsyncClient.list_calls)
+    approve_call = _blocking(AsyncClient.approve_call)
+    deny_call = _blocking(AsyncClient.deny_call)
+    retry_call = _blocking(AsyncClient.retry_call)
+    discard_call = _blocking(AsyncClient.discard_call)
 
 
 async def _finish(started: Coroutine[Any, Any, asyncio.Task[T]]) -> T:

@@ -7,15 +7,16 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from datetime import datetime
-from typing import Any, Self, overload
+from typing import Any, Self, TypeVar, overload
 
 from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
-from agent_reach.caller import event_stream
+from agent_reach.caller import event_stream, reach
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, path
 from agent_reach.protocol import codec
+from agent_reach.protocol.calls import OPEN, CallRecord, CallState, Remark
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import (
     FINAL,
@@ -28,6 +29,8 @@ from agent_reach.protocol.tasks import (
     TaskRecord,
     Verdict,
 )
+
+T = TypeVar("T")
 
 logger = logging.getLogger("agent_reach")
 
@@ -147,22 +150,10 @@ class AsyncClient:
         limit: int = 50,
     ) -> list[TaskRecord]:
         """Up to `limit` tasks, newest first."""
-        found: list[TaskRecord] = []
-        async for record in self._router.walk(
-            TaskRecord,
-            "tasks",
-            retry_sec=self._retry_sec,
-            state=state,
-            agent_id=agent_id,
-            tag=tag,
-            since=since and since.astimezone().isoformat(),
-            parent_task_id=parent_task_id,
-            limit=min(limit, 1000),
-        ):
-            found.append(record)
-            if len(found) == limit:
-                break
-        return found
+        filters = {"state": state, "agent_id": agent_id, "tag": tag}
+        return await self._list(
+            TaskRecord, "tasks", since, limit, parent_task_id=parent_task_id, **filters
+        )
 
     async def events(self, task_id: str) -> list[Event]:
         """The timeline so far."""
@@ -214,6 +205,78 @@ class AsyncClient:
     ) -> TaskRecord:
         """For operators: answer a task that `needs_human`, route it again, or fail it."""
         return await self._act(task_id, "resolve", Resolution(hold_id, note, output, tags, error))
+
+    async def reach(
+        self,
+        target_id: str,
+        action: str | None = None,
+        params: Any = None,
+        *,
+        request_id: str | None = None,
+        task_id: str | None = None,
+        wait: float | None = None,
+        check: bool = True,
+    ) -> CallRecord:
+        """Make a call through the gateway. Returns once it has ended or is held, or after `wait`.
+
+        The same `request_id` again gets the first call's record; with only a `task_id`, so do the
+        same parameters. With `check`, a 4xx or a call that did not get through raises CallError.
+        """
+        request_id = request_id or (None if task_id else new_id())
+        request = reach.request(action, params, request_id, task_id=task_id)
+        call = await reach.send(self._router, target_id, request, wait, self._retry_sec)
+        return reach.checked(call) if check else call
+
+    async def get_call(self, call_id: str, *, wait: float | None = 0) -> CallRecord:
+        """The record once the call has ended, or after `wait` seconds. None waits without end."""
+        call = await reach.read(self._router, call_id, 0, self._retry_sec)
+        return await reach.follow(self._router, call, OPEN, wait, self._retry_sec)
+
+    async def list_calls(
+        self,
+        *,
+        state: CallState | None = None,
+        identity_id: str | None = None,
+        target_id: str | None = None,
+        task_id: str | None = None,
+        since: datetime | None = None,
+        limit: int = 50,
+    ) -> list[CallRecord]:
+        """Up to `limit` calls from the audit log, newest first."""
+        filters = {"state": state, "identity_id": identity_id, "target_id": target_id}
+        return await self._list(CallRecord, "calls", since, limit, task_id=task_id, **filters)
+
+    async def approve_call(self, call_id: str, hold_id: str, *, note: str = "") -> CallRecord:
+        """For operators. Raises Conflict if another decision came first."""
+        return await self._act_on_call(call_id, "approve", Verdict(hold_id, note))
+
+    async def deny_call(self, call_id: str, hold_id: str, *, note: str = "") -> CallRecord:
+        """For operators. Raises Conflict if another decision came first."""
+        return await self._act_on_call(call_id, "deny", Verdict(hold_id, note))
+
+    async def retry_call(self, call_id: str, *, note: str = "") -> CallRecord:
+        """For operators: send a dead letter again. If it is `unknown`, look at the target first."""
+        return await self._act_on_call(call_id, "retry", Remark(note))
+
+    async def discard_call(self, call_id: str, *, note: str = "") -> CallRecord:
+        """For operators: give a dead letter up."""
+        return await self._act_on_call(call_id, "discard", Remark(note))
+
+    async def _list(
+        self, kind: type[T], what: str, since: datetime | None, limit: int, **filters: Any
+    ) -> list[T]:
+        found: list[T] = []
+        filters |= {"since": since and since.astimezone().isoformat(), "limit": min(limit, 1000)}
+        async for item in self._router.walk(kind, what, retry_sec=self._retry_sec, **filters):
+            found.append(item)
+            if len(found) == limit:
+                break
+        return found
+
+    async def _act_on_call(self, call_id: str, action: str, body: Any) -> CallRecord:
+        reply = await self._router.call("POST", path("calls", call_id, action, wait=0), body)
+        call = codec.from_json(reply, CallRecord)
+        return await reach.follow(self._router, call, ["running"], None, self._retry_sec)
 
     async def _submit(
         self,

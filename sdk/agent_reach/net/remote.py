@@ -5,7 +5,7 @@ import contextlib
 import os
 import random
 import time
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote, urlencode
@@ -15,6 +15,7 @@ from yarl import URL
 
 from agent_reach.net import http
 from agent_reach.protocol import codec
+from agent_reach.protocol.calls import CALL_ID_HEADER
 from agent_reach.protocol.errors import (
     AgentReachError,
     InvalidRequest,
@@ -80,15 +81,18 @@ class Remote:
         timeout_sec: float = 10,
         retry_sec: float = 0,
         accept: str = codec.JSON,
+        headers: Mapping[str, str] | None = None,
     ) -> bytes:
         """Send a request that is safe to repeat, again and again while the service is away."""
         pauses = self.pauses(retry_sec)
         while True:
             try:
-                async with self.open(method, target, body, timeout_sec, accept) as response:
+                async with self.open(
+                    method, target, body, timeout_sec, accept, headers
+                ) as response:
                     return await response.read()
             except Unavailable as error:
-                if error.status == 429 or (pause := next(pauses, None)) is None:
+                if not error.is_outage or (pause := next(pauses, None)) is None:
                     raise
                 await asyncio.sleep(pause)
 
@@ -119,7 +123,13 @@ class Remote:
 
     @contextlib.asynccontextmanager
     async def open(
-        self, method: str, target: str, body: Any, silence_sec: float, accept: str
+        self,
+        method: str,
+        target: str,
+        body: Any,
+        silence_sec: float,
+        accept: str,
+        headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """One request. Raises the service's own error, or Unavailable if the network fails."""
         base, pool = self.url, self._pool()
@@ -130,12 +140,14 @@ class Remote:
                 method,
                 URL(base + target, encoded=True),
                 data=data,
-                headers={**self._headers, "Accept": accept},
+                headers={**self._headers, "Accept": accept, **(headers or {})},
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SEC, sock_read=silence_sec),
                 allow_redirects=False,
             ) as response:
                 self._has_answered = True
-                if response.status >= 300:
+                # The gateway answers with a call's record under 403, 410 and 502 too.
+                is_record = CALL_ID_HEADER in response.headers
+                if response.status >= 300 and not is_record:
                     raise await self._error_of(response)
                 yield response
         except Unavailable:

@@ -83,6 +83,11 @@ class Unavailable(AgentReachError):
 
     status = 503
 
+    @property
+    def is_outage(self) -> bool:
+        """Whether another router, or this one in a moment, may answer differently."""
+        return self.status != 429 and self.code != "switched_off"
+
 
 _BY_STATUS: dict[int, type[AgentReachError]] = {
     400: InvalidRequest,

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 
 from msgspec import UNSET, Struct
 
-from agent_reach.protocol.names import Name, Tags
+from agent_reach.protocol.names import Id, Name, Tags
 from agent_reach.protocol.tasks import Error, Task
 
 T = TypeVar("T")
@@ -110,3 +110,4 @@ class PostedNote(Struct):
 class Delegation(Struct, forbid_unknown_fields=True):
     hop_token: str
     task: Task
+    key: Id | None = None  # names the sub-task within its hop, whatever the two tasks' ids

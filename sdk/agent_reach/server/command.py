@@ -5,8 +5,7 @@ from pathlib import Path
 import click
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server import launcher, settings_file
-from agent_reach.server.settings import Settings
+from agent_reach.server import launcher
 
 _DEFAULT_FILE = Path("server.yaml")
 
@@ -25,7 +24,6 @@ def serve(config: Path | None, only: launcher.Only) -> None:
     if config is None and _DEFAULT_FILE.exists():
         config = _DEFAULT_FILE
     try:
-        settings = settings_file.load(config) if config else Settings()
-        uvloop.run(launcher.run_until_signalled(settings, only))
+        uvloop.run(launcher.run_until_signalled(config, only))
     except AgentReachError as error:
         raise click.ClickException(error.detail) from None

@@ -1,5 +1,6 @@
 """One request and its reply, as a handler sees them."""
 
+import contextlib
 import random
 import re
 from typing import Annotated, Any, TypeVar
@@ -69,11 +70,13 @@ class Exchange:
         packed = bool(data) and "msgpack" in request.headers.get("Content-Type", "")
         return codec.parse(data or b"{}", kind, limits.max_nesting, packed=packed)
 
-    def reply(self, value: Any, status: int = 200) -> web.Response:
+    def reply(
+        self, value: Any, status: int = 200, headers: dict[str, str] | None = None
+    ) -> web.Response:
+        body, kind = None, codec.JSON
         if "msgpack" in self.request.headers.get("Accept", ""):
-            try:
-                body = codec.to_msgpack(value)
-                return web.Response(body=body, status=status, content_type=codec.MSGPACK)
-            except OverflowError:
-                pass  # an integer that only JSON can hold
-        return web.Response(body=codec.to_json(value), status=status, content_type=codec.JSON)
+            with contextlib.suppress(OverflowError):  # an integer that only JSON can hold
+                body, kind = codec.to_msgpack(value), codec.MSGPACK
+        return web.Response(
+            body=body or codec.to_json(value), status=status, headers=headers, content_type=kind
+        )

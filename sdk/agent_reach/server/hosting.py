@@ -3,27 +3,23 @@
 import math
 import os
 import socket
-from collections.abc import Awaitable, Callable, Iterable
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable
+from typing import Any, Protocol
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from msgspec import Struct
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, NotFound
-from agent_reach.server import log
-from agent_reach.server.access import Audience, admit
+from agent_reach.server import log, openapi
+from agent_reach.server.access import ANY_IDENTITY, OPERATOR, admit
+from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
-from agent_reach.server.settings import Address, Config
+from agent_reach.server.routes import Reply, Route, Signature
+from agent_reach.server.settings import Address
 
 _BACKLOG = 4096
-
-
-class Route(NamedTuple):
-    method: str
-    path: str
-    audience: Audience
-    handler: Callable[[Exchange], Awaitable[web.StreamResponse]]
 
 
 class Service(Protocol):
@@ -53,21 +49,36 @@ def bind(name: str, address: Address) -> socket.socket:
         raise AgentReachError("cannot_listen", f"{detail} (see {name}.listen)") from None
 
 
-async def serve(service: Service, config: Config, listener: socket.socket) -> web.AppRunner:
-    async def healthz(exchange: Exchange) -> web.Response:
-        return exchange.reply({"status": "ok"})
+class Status(Struct):
+    status: str
 
-    async def readyz(exchange: Exchange) -> web.Response:
+
+async def serve(
+    name: str, service: Service, config: Config, listener: socket.socket
+) -> web.AppRunner:
+    async def healthz(exchange: Exchange) -> Status:
+        return Status("ok")
+
+    async def readyz(exchange: Exchange) -> Status:
         service.check_ready()
-        return exchange.reply({"status": "ready"})
+        return Status("ready")
 
-    probes = [
-        Route("GET", "/healthz", "public", healthz),
-        Route("GET", "/readyz", "public", readyz),
+    async def reload(exchange: Exchange) -> Status:
+        config.reload(by=exchange.identity.id)
+        return Status("reloaded")
+
+    async def description(exchange: Exchange) -> dict[str, Any]:
+        return openapi.describe(name, routes)
+
+    routes = [
+        *service.routes(),
+        Route("GET", "/healthz", "public", healthz, "Whether the process is up"),
+        Route("GET", "/readyz", "public", readyz, "Whether new work is welcome"),
+        Route("GET", "/openapi.json", ANY_IDENTITY, description, "This description"),
+        Route("POST", "/v1/admin/reload", OPERATOR, reload, "Read server.yaml again"),
     ]
     service.app.add_routes(
-        web.route(route.method, route.path, _guarded(route, config))
-        for route in (*service.routes(), *probes)
+        web.route(route.method, route.path, _guarded(route, config)) for route in routes
     )
     service.app.router.add_route("*", "/{anything:(?s:.*)}", _no_route)
     runner = web.AppRunner(service.app, access_log=None, shutdown_timeout=1)
@@ -77,11 +88,27 @@ async def serve(service: Service, config: Config, listener: socket.socket) -> we
 
 
 def _guarded(route: Route, config: Config) -> Handler:
+    query, body, _ = Signature.of(route.handler)
+
     async def handle(request: web.Request) -> web.StreamResponse:
         settings = config.current
         try:
-            identity = admit(request, route.audience, settings)
-            return await route.handler(Exchange(request, identity, settings))
+            exchange = Exchange(request, await admit(request, route.audience, config), settings)
+            arguments = {}
+            if query:
+                arguments["query"] = exchange.query(query)
+            if body:
+                arguments["body"] = await exchange.body(body)
+            answer = await route.handler(exchange, **arguments)
+            if type(answer) is Reply:
+                return exchange.reply(*answer)
+            if isinstance(answer, web.StreamResponse):
+                return answer
+            return (
+                web.Response(status=204)
+                if answer is None
+                else exchange.reply(answer, route.statuses[0])
+            )
         except AgentReachError as error:
             return _problem(error)
         except Exception as error:

@@ -10,11 +10,10 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Literal
 
-from msgspec.structs import replace
-
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server import hosting, log
-from agent_reach.server.settings import Address, Config, Settings, is_loopback
+from agent_reach.server import hosting, log, settings_file
+from agent_reach.server.config import Config
+from agent_reach.server.settings import Address, Settings, is_loopback
 from agent_reach.server.settings_file import SettingsError
 from agent_reach_registry.service import RegistryService
 from agent_reach_router.service import RouterService
@@ -25,9 +24,14 @@ Only = Literal["registry", "router"] | None
 @contextlib.asynccontextmanager
 async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[str, str]]:
     """Run the services for the length of the block, which gets their URLs by name."""
-    listens = {"registry": settings.registry.listen, "router": settings.router.listen}
-    addresses = {name: Address.parse(at) for name, at in listens.items() if only in (None, name)}
-    config = Config(_completed(settings, addresses))
+    async with _running(_config(settings, None, only), only) as urls:
+        yield urls
+
+
+@contextlib.asynccontextmanager
+async def _running(config: Config, only: Only) -> AsyncIterator[dict[str, str]]:
+    settings = config.current
+    addresses = _addresses(settings, only)
     async with contextlib.AsyncExitStack() as stack:
         listeners = {
             name: stack.enter_context(hosting.bind(name, address))
@@ -35,50 +39,54 @@ async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[s
         }
         urls = {name: Address(*each.getsockname()[:2]).url for name, each in listeners.items()}
         _make_data_dir(Path(settings.data_dir))
-        own_registry = urls.get("registry") or Address.parse(settings.registry.listen).url
+        own = {name: each.url for name, each in _addresses(settings, None).items()} | urls
         for name, listener in listeners.items():
             service: hosting.Service = (
-                RegistryService(config)
+                RegistryService(config, settings.registry.router_urls or [own["router"]])
                 if name == "registry"
-                else RouterService(config, settings.router.registry_urls or [own_registry])
+                else RouterService(config, settings.router.registry_urls or [own["registry"]])
             )
             stack.push_async_callback(service.close)
             await service.start()
-            runner = await hosting.serve(service, config, listener)
+            runner = await hosting.serve(name, service, config, listener)
             stack.push_async_callback(runner.cleanup)
             stack.push_async_callback(service.drain)
             log.info("listening", service=name, url=urls[name], open=not settings.agents)
         yield urls
 
 
-async def run_until_signalled(settings: Settings, only: Only) -> None:
-    stop = asyncio.Event()
+async def run_until_signalled(path: Path | None, only: Only) -> None:
+    config = _config(settings_file.load(path) if path else Settings(), path, only)
+    stop, loop = asyncio.Event(), asyncio.get_running_loop()
     for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        loop.add_signal_handler(number, stop.set)
+    loop.add_signal_handler(signal.SIGHUP, config.try_reload, "SIGHUP")
     with log.to_stderr():
-        async with running(settings, only):
+        async with _running(config, only):
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
             gc.set_threshold(20_000, 20, 20)
+            watching = asyncio.create_task(config.keep_current())
             await stop.wait()
+            watching.cancel()
             log.info("stopping")
         log.info("stopped")
 
 
-def _completed(settings: Settings, addresses: dict[str, Address]) -> Settings:
-    """Check the settings against the services that will run, and fill in what they leave open."""
-    if not settings.agents:
-        for name, address in addresses.items():
-            if not is_loopback(address.host):
-                raise SettingsError(
-                    f"{name}.listen is {address.host}, but with no identities the {name} is open "
-                    "to all and listens on loopback only; add identities under `agents`"
-                )
-    elif settings.service_token is None:
-        if len(addresses) == 1:
-            raise SettingsError("with identities, a service that runs alone needs `service_token`")
-        return replace(settings, service_token=secrets.token_urlsafe(32))
-    return settings
+def _addresses(settings: Settings, only: Only) -> dict[str, Address]:
+    listens = {"registry": settings.registry.listen, "router": settings.router.listen}
+    return {name: Address.parse(at) for name, at in listens.items() if only in (None, name)}
+
+
+def _config(settings: Settings, path: Path | None, only: Only) -> Config:
+    """Check the settings against the services that will run."""
+    for name, address in _addresses(settings, only).items():
+        if not settings.agents and not is_loopback(address.host):
+            raise SettingsError(
+                f"{name}.listen is {address.host}, but with no identities the {name} is open "
+                "to all and listens on loopback only; add identities under `agents`"
+            )
+    return Config(settings, path, None if only else secrets.token_urlsafe(32))
 
 
 def _make_data_dir(path: Path) -> None:

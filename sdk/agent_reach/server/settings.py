@@ -4,29 +4,28 @@ import base64
 import hashlib
 import ipaddress
 from functools import cached_property
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, get_args
 
-from msgspec import Meta, Struct, field
+from msgspec import Meta, field
 from yarl import URL
 
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
+from agent_reach.server.sections import (
+    BadValue,
+    Positive,
+    Secret,
+    Section,
+    check_tokens,
+    check_unique,
+    check_urls,
+)
+from agent_reach.server.target_settings import Target, check_fallback, parse_rate
 
 Role = Literal["agent", "caller", "operator"]
-Positive = Annotated[int, Meta(ge=1, le=2**53)]
+WebhookEvent = Literal["held", "finished", "dead_letter"]
 Weight = Annotated[float, Meta(ge=0, le=1)]
 SecondsOrZero = Annotated[float, Meta(ge=0, le=YEAR_SEC)]
 Days = Annotated[float, Meta(gt=0, le=36500)]
-# Marks text that must not be left empty, and that no message may quote.
-SECRET = Meta(extra={"secret": True})
-Secret = Annotated[str, SECRET]
-
-
-class BadValue(ValueError):
-    """A section's complaint about one of its keys."""
-
-    def __init__(self, key: str, detail: str) -> None:
-        super().__init__(detail)
-        self.key = key
 
 
 class Address(NamedTuple):
@@ -58,22 +57,6 @@ def hash_token(token: str) -> str:
     return hashlib.sha256(token.encode(errors="replace")).hexdigest()
 
 
-def check_urls(key: str, *urls: str) -> None:
-    for text in urls:
-        url = URL(text)
-        if url.scheme not in ("http", "https") or not url.host:
-            raise BadValue(key, "expected a URL that starts with http:// or https://")
-
-
-def _check_tokens(key: str, *tokens: str) -> None:
-    if not all("!" <= letter <= "~" for token in tokens for letter in token):
-        raise BadValue(key, "a token goes in an HTTP header, so it must be ASCII without spaces")
-
-
-class Section(Struct, frozen=True, kw_only=True):
-    pass
-
-
 class HealthWeights(Section, frozen=True):
     success: Weight = 0.40
     load: Weight = 0.25
@@ -90,20 +73,24 @@ class RegistrySettings(Section, frozen=True):
     listen: str = "127.0.0.1:8700"
     ttl_sec: Seconds = 90
     region: Name = "default"
+    router_urls: tuple[str, ...] = ()
     health_weights: HealthWeights = field(default_factory=HealthWeights)
 
     def __post_init__(self) -> None:
         Address.parse(self.listen)
+        check_urls("router_urls", *self.router_urls)
 
 
 class RetentionDays(Section, frozen=True):
     tasks: Days = 30
+    calls: Days = 90
 
 
 class RouterSettings(Section, frozen=True):
     listen: str = "127.0.0.1:8701"
     registry_urls: tuple[str, ...] = ()
     journal: Literal["sqlite"] = "sqlite"
+    rate_limit_store: Literal["journal"] = "journal"
     lease_sec: Seconds = 5
     task_timeout_sec: Seconds = 300
     route_timeout_grace: SecondsOrZero = 3
@@ -140,13 +127,17 @@ class Identity(Section, frozen=True):
     may_offer: tuple[str, ...] = ("*",)
     may_use: tuple[str, ...] = ("*",)
     zones: tuple[str, ...] = ()
+    allowed_targets: tuple[str, ...] = ()
+    rate_limit: str | None = None
     enabled: bool = True
 
     def __post_init__(self) -> None:
-        _check_tokens("token", self.token or "")
-        _check_tokens("tokens", *self.tokens)
+        check_tokens("token", self.token or "")
+        check_tokens("tokens", *self.tokens)
         if hash_token("") in self.token_hashes:
             raise BadValue("token_sha256", "is the hash of an empty token")
+        if self.rate_limit:
+            parse_rate(self.rate_limit)
 
     @property
     def token_hashes(self) -> set[str]:
@@ -158,10 +149,30 @@ def allows(names: tuple[str, ...], name: str) -> bool:
     return "*" in names or name in names
 
 
+class Jwt(Section, frozen=True, dict=True):
+    issuer: str
+    audience: str
+    key: Secret | None = None
+    jwks_url: str | None = None
+
+    def __post_init__(self) -> None:
+        if (self.key is None) == (self.jwks_url is None):
+            raise ValueError("needs either key or jwks_url")
+        check_urls("jwks_url", *filter(None, [self.jwks_url]))
+        _ = self.algorithms
+
+    @cached_property
+    def algorithms(self) -> list[str]:
+        """Those that suit `key`."""
+        from agent_reach.server.jwts import algorithms_for  # slow to import, and seldom needed
+
+        return algorithms_for(self.key) if self.key else []
+
+
 class Webhook(Section, frozen=True):
     url: str
     secret: Secret
-    events: tuple[Literal["held", "finished"], ...] = ("held", "finished")
+    events: tuple[WebhookEvent, ...] = get_args(WebhookEvent)
 
     def __post_init__(self) -> None:
         check_urls("url", self.url)
@@ -186,15 +197,22 @@ class Settings(Section, frozen=True, dict=True):
     router: RouterSettings = field(default_factory=RouterSettings)
     limits: Limits = field(default_factory=Limits)
     agents: tuple[Identity, ...] = ()
+    jwt: Jwt | None = None
     webhooks: tuple[Webhook, ...] = ()
+    targets: tuple[Target, ...] = ()
 
     def __post_init__(self) -> None:
-        _check_tokens("service_token", self.service_token or "")
-        _check_unique("agents", "id", [identity.id for identity in self.agents])
-        _check_unique("webhooks", "url", [webhook.url for webhook in self.webhooks])
+        check_tokens("service_token", self.service_token or "")
+        check_unique("agents", "id", [identity.id for identity in self.agents])
+        check_unique("webhooks", "url", [webhook.url for webhook in self.webhooks])
+        check_unique("targets", "id", [target.id for target in self.targets])
+        for index, target in enumerate(self.targets):
+            check_fallback(f"targets[{index}].fallback", target, self.targets_by_id)
+        if self.jwt and not self.agents:
+            raise BadValue("jwt", "a JWT's `sub` names an identity, so list some under `agents`")
         holders = {hash_token(self.service_token): "service_token"} if self.service_token else {}
         for index, identity in enumerate(self.agents):
-            if not identity.token_hashes:
+            if not identity.token_hashes and not self.jwt:
                 raise BadValue(f"agents[{index}]", "needs token, tokens or token_sha256")
             for token_hash in identity.token_hashes:
                 if token_hash in holders:
@@ -203,6 +221,16 @@ class Settings(Section, frozen=True, dict=True):
                     )
                 holders[token_hash] = identity.id
 
+    def with_fallbacks(self, target: Target) -> list[Target]:
+        chain = [target]
+        while fallback := chain[-1].fallback:
+            chain.append(self.targets_by_id[fallback])
+        return chain
+
+    @cached_property
+    def targets_by_id(self) -> dict[str, Target]:
+        return {target.id: target for target in self.targets}
+
     @cached_property
     def identities(self) -> dict[str, Identity]:
         return {identity.id: identity for identity in self.agents}
@@ -210,19 +238,3 @@ class Settings(Section, frozen=True, dict=True):
     @cached_property
     def identities_by_token_hash(self) -> dict[str, Identity]:
         return {each: identity for identity in self.agents for each in identity.token_hashes}
-
-
-def _check_unique(section: str, key: str, values: list[str]) -> None:
-    first: dict[str, int] = {}
-    for index, value in enumerate(values):
-        if first.setdefault(value, index) != index:
-            raise BadValue(
-                f"{section}[{index}]", f"has the same {key} as {section}[{first[value]}]"
-            )
-
-
-class Config:
-    """The settings in force. Read `current` once per request: it never changes in place."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.current = settings

@@ -8,7 +8,7 @@ import difflib
 import os
 import re
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, NoReturn, Union, get_args, get_origin
 
@@ -16,11 +16,13 @@ import msgspec
 import yaml
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server.settings import SECRET, BadValue, Section, Settings
+from agent_reach.server.sections import PATH, SECRET, BadValue, Section
+from agent_reach.server.settings import Settings
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE = re.compile(r"\$(\$?)\{([^}]*)(\}?)")
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
+_CONSTANT: Any = bool | int | float
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
 
@@ -29,21 +31,26 @@ class SettingsError(AgentReachError):
         super().__init__("bad_settings", detail, status=422)
 
 
-def load(path: Path, environ: Mapping[str, str] = os.environ) -> Settings:
+def load(
+    path: Path, environ: Mapping[str, str] = os.environ, *, may_be_empty: bool = True
+) -> Settings:
     try:
-        settings = parse(path.read_bytes(), str(path), environ)
+        content = path.read_bytes()
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    data_dir = path.resolve().parent / os.path.expanduser(settings.data_dir)
-    return msgspec.structs.replace(settings, data_dir=str(data_dir))
+    if not may_be_empty and not content.strip():
+        raise SettingsError(f"{path} is empty; is it still being written?")
+    folder = path.absolute().parent
+    settings = parse(content, str(path), environ, folder)
+    return msgspec.structs.replace(settings, data_dir=_under(folder, settings.data_dir))
 
 
-def parse(content: bytes, name: str, environ: Mapping[str, str]) -> Settings:
+def parse(content: bytes, name: str, environ: Mapping[str, str], folder: Path = Path()) -> Settings:
     try:
         root = yaml.compose(content, yaml.SafeLoader)
         if root is None or root.tag == _NULL:
             return Settings()
-        settings: Settings = _Reader(name, environ).read(root, Settings, "")
+        settings: Settings = _Reader(name, environ, folder).read(root, Settings, "")
         return settings
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -54,6 +61,10 @@ def parse(content: bytes, name: str, environ: Mapping[str, str]) -> Settings:
         raise SettingsError(f"{name}: {detail}") from None
     except RecursionError:
         raise SettingsError(f"{name}: nested too deeply") from None
+
+
+def _under(folder: Path, path: str) -> str:
+    return str(folder / os.path.expanduser(path))
 
 
 def _hint(problem: str, content: bytes) -> str:
@@ -68,8 +79,9 @@ def _hint(problem: str, content: bytes) -> str:
 
 
 class _Reader:
-    def __init__(self, name: str, environ: Mapping[str, str]) -> None:
+    def __init__(self, name: str, environ: Mapping[str, str], folder: Path) -> None:
         self._name = name
+        self._folder = folder
         self._environ = environ
         self._seen: dict[str, yaml.Node] = {}  # by path, for complaints that come later
 
@@ -80,6 +92,14 @@ class _Reader:
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             member = get_args(kind)[0]
             return tuple(self.read(item, member, f"{path}[{i}]") for i, item in enumerate(items))
+        if get_origin(kind) is dict:
+            key_kind, member = get_args(kind)
+            return {
+                self._scalar(key_node, key_kind, path): self.read(value, member, f"{path}.{key}")
+                for key, (key_node, value) in self._pairs(node, path, str.strip).items()
+            }
+        if kind is Any:
+            return self._json(node, path)
         if isinstance(kind, type) and issubclass(kind, Section):
             return self._section(node, kind, path)
         return self._scalar(node, kind, path)
@@ -88,11 +108,11 @@ class _Reader:
         fields = {field.name: field for field in msgspec.structs.fields(kind)}
         prefix = f"{path}." if path else ""
         values = {}
-        for key, (key_node, value) in self._pairs(node, path).items():
+        for key, (key_node, value) in self._pairs(node, path, _folded).items():
             if key not in fields:
                 nearest = difflib.get_close_matches(key, fields, n=1, cutoff=0)[0]
                 self._fail(key_node, path, f"unknown key {key!r}; the nearest is {nearest!r}")
-            if value.tag != _NULL or not _may_be_blank(fields[key].type):
+            if value.tag != _NULL or not _may_be_blank(fields[key].type, value):
                 values[key] = self.read(value, fields[key].type, prefix + key)
         for field in fields.values():
             if field.required and field.name not in values:
@@ -104,7 +124,26 @@ class _Reader:
         except ValueError as error:
             self._fail(node, path, str(error))
 
-    def _pairs(self, node: yaml.Node, path: str) -> dict[str, tuple[yaml.Node, yaml.Node]]:
+    def _json(self, node: yaml.Node, path: str) -> Any:
+        """A value of the user's own. Only what JSON would read as a number or a constant is one."""
+        if isinstance(node, yaml.SequenceNode):
+            return [self._json(item, f"{path}[{i}]") for i, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            pairs = self._pairs(node, path, str).items()
+            return {key: self._json(value, f"{path}.{key}") for key, (_, value) in pairs}
+        text = self._text(node, path)
+        if isinstance(node, yaml.ScalarNode) and node.style:  # quoted, or a block
+            return text
+        if re.fullmatch(r"-?\d+\.\d+0", text):
+            self._fail(node, path, f'write {float(text)} for the number, or "{text}" for the text')
+        try:
+            return None if node.tag == _NULL else msgspec.json.decode(text.lower(), type=_CONSTANT)
+        except ValueError:
+            return text
+
+    def _pairs(
+        self, node: yaml.Node, path: str, fold: Callable[[str], str]
+    ) -> dict[str, tuple[yaml.Node, yaml.Node]]:
         if not isinstance(node, yaml.MappingNode):
             self._fail(node, path, "expected `key: value` lines")
         merged, own = {}, {}
@@ -112,9 +151,9 @@ class _Reader:
             if key_node.tag == _MERGE:
                 sources = value.value if isinstance(value, yaml.SequenceNode) else [value]
                 for source in reversed(sources):
-                    merged.update(self._pairs(source, path))
+                    merged.update(self._pairs(source, path, fold))
                 continue
-            key = self._text(key_node, path).strip().lower()
+            key = fold(self._text(key_node, path))
             if key in own:
                 self._fail(key_node, path, f"the key {key!r} is given twice")
             own[key] = (key_node, value)
@@ -125,8 +164,8 @@ class _Reader:
         base, *marks = get_args(kind) if get_origin(kind) is Annotated else (kind,)
         if not text.strip() or (node.tag == _NULL and SECRET in marks):
             self._fail(node, path, "is empty")
-        if _NOT_TEXT.search(text):
-            self._fail(node, path, "holds a character that is not text")
+        if PATH in marks:
+            return _under(self._folder, text)
         if get_origin(base) is Literal:
             return self._choice(node, {str(choice): choice for choice in get_args(base)}, path)
         if base is bool:
@@ -160,7 +199,10 @@ class _Reader:
                 self._fail(node, path, f"the environment variable {match[2]} is not set")
             return self._environ[match[2]].strip()
 
-        return _VARIABLE.sub(substitute, node.value)
+        text = _VARIABLE.sub(substitute, node.value)
+        if _NOT_TEXT.search(text):
+            self._fail(node, path, "holds a character that is not text")
+        return text
 
     def _fail(self, node: yaml.Node, path: str, detail: str) -> NoReturn:
         where = f"{self._name}, line {node.start_mark.line + 1}"
@@ -173,7 +215,13 @@ def _without_none(kind: Any) -> Any:
     return kind
 
 
-def _may_be_blank(kind: Any) -> bool:
+def _folded(key: str) -> str:
+    return key.strip().lower()
+
+
+def _may_be_blank(kind: Any, node: yaml.Node) -> bool:
     """A key with no value keeps its default, unless that could let someone in by mistake."""
     kind = _without_none(kind)
-    return SECRET not in get_args(kind) and kind != tuple[str, ...]
+    if kind is Any:
+        return not node.value  # `null` is a value
+    return SECRET not in get_args(kind) and kind != tuple[str, ...] and get_origin(kind) is not dict

@@ -1,0 +1,158 @@
+"""Making calls, reading the audit log, and operators' decisions on calls."""
+
+import time
+from datetime import datetime
+from functools import partial
+from typing import Annotated, Any
+
+from msgspec import Meta
+from msgspec.structs import replace
+
+from agent_reach.protocol.calls import (
+    CALL_ID_HEADER,
+    HOP_TOKEN_HEADER,
+    OPEN,
+    CallRecord,
+    CallRequest,
+    CallState,
+    Remark,
+)
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.names import Page
+from agent_reach.protocol.tasks import Verdict
+from agent_reach.server.access import ANY_IDENTITY, OPERATOR, identify
+from agent_reach.server.config import Config
+from agent_reach.server.exchange import Exchange, Limit, Query, Wait
+from agent_reach.server.routes import Reply, Route, Signature
+from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
+from agent_reach_router.gateway import audit, decisions
+from agent_reach_router.gateway.gateway import Asked, Gateway
+from agent_reach_router.gateway.store import from_stored, no_such_call
+from agent_reach_router.journal import call_reads
+
+_STATUSES: dict[CallState, int] = {
+    "delivered": 200,
+    "degraded": 200,
+    "running": 202,
+    "awaiting_approval": 202,
+    "failed": 502,
+    "unknown": 502,
+    "denied": 403,
+    "discarded": 410,
+}
+
+
+class ReadQuery(Query):
+    wait: Wait = 0
+    as_caller: bool = False  # with the result unredacted, as the call itself would have given it
+
+
+class CallQuery(Query):
+    state: CallState | None = None
+    identity_id: str | None = None
+    target_id: str | None = None
+    task_id: str | None = None
+    since: Annotated[datetime, Meta(tz=True)] | None = None
+    limit: Limit = 50
+    cursor: str | None = None
+
+
+class CallApi:
+    def __init__(self, gateway: Gateway, config: Config) -> None:
+        self._gateway = gateway
+        self._config = config
+
+    def routes(self) -> list[Route]:
+        one = "/v1/calls/{id}"
+        return [
+            Route(
+                "POST",
+                "/reach/{target_id:[^/]+}",
+                "public",  # it asks who calls by itself, so that it can put a refusal on record
+                self.reach,
+                "Make a call",
+                tuple(sorted(set(_STATUSES.values()))),
+                shown=Signature(WaitQuery, CallRequest, CallRecord),
+            ),
+            Route("GET", "/v1/calls", ANY_IDENTITY, self.list_calls, "The audit log"),
+            Route("GET", one, ANY_IDENTITY, self.read, "Read a call, or wait for its end"),
+            Route("POST", f"{one}/approve", OPERATOR, self.approve, "Approve a held call"),
+            Route("POST", f"{one}/deny", OPERATOR, self.deny, "Deny a held call"),
+            Route("POST", f"{one}/retry", OPERATOR, self.retry, "Send a dead letter again"),
+            Route("POST", f"{one}/discard", OPERATOR, self.discard, "Give a dead letter up"),
+        ]
+
+    async def reach(self, exchange: Exchange) -> Reply[CallRecord]:
+        request, settings, target_id = (
+            exchange.request,
+            exchange.settings,
+            exchange.path("target_id"),
+        )
+        identity, traceparent = None, exchange.traceparent()
+        try:
+            identity = await identify(request, self._config)
+            wait_sec = exchange.query(WaitQuery).wait
+            body = await exchange.body(dict[str, Any])
+        except AgentReachError as refusal:
+            who, blank = (identity.id if identity else None, target_id), CallRequest(params=None)
+            call = audit.new_call(*who, {}, blank, None, traceparent, settings, time.time())
+            await self._gateway.record_refusal(call, refusal, settings)
+            raise
+        asked = Asked(
+            identity, target_id, body, request.headers.get("Idempotency-Key"), traceparent
+        )
+        call, is_repeat = await self._gateway.reach(asked, settings)
+        record = (await self._gateway.wait(call, ["running"], wait_sec)).record
+        headers = {CALL_ID_HEADER: record.call_id}
+        return Reply(replace(record, deduplicated=is_repeat), _STATUSES[record.state], headers)
+
+    async def read(self, exchange: Exchange, query: ReadQuery) -> CallRecord:
+        identity = exchange.identity
+        call = await self._gateway.store.load(exchange.path("id"))
+        is_caller = call.record.identity_id == identity.id
+        if hop_token := exchange.request.headers.get(HOP_TOKEN_HEADER):
+            is_caller |= await self._gateway.scope_of(hop_token, identity) == call.scope
+        if not is_caller and "operator" not in identity.roles:
+            raise no_such_call(exchange.path("id"))
+        call = await self._gateway.wait(call, OPEN, query.wait)
+        is_whole = is_caller and query.as_caller
+        return call.record if is_whole else audit.shown(call, exchange.settings)
+
+    async def list_calls(self, exchange: Exchange, query: CallQuery) -> Page[CallRecord]:
+        identity = exchange.identity
+        equal = {
+            key: getattr(query, key) for key in ("state", "identity_id", "target_id", "task_id")
+        }
+        if "operator" not in identity.roles:
+            if query.identity_id not in (None, identity.id):
+                return Page([])
+            equal["identity_id"] = identity.id
+        since = query.since.timestamp() if query.since else None
+        script = call_reads.page(equal, since, position_of(query.cursor), query.limit)
+        stored, last = await self._gateway.store.journal.read(script)
+        items = [audit.shown(from_stored(each), exchange.settings) for each in stored]
+        return Page(items, cursor_of(last))
+
+    async def approve(self, exchange: Exchange, query: WaitQuery, body: Verdict) -> CallRecord:
+        rule = partial(decisions.approve, body, exchange.identity.id)
+        return await self._change(exchange, rule, query.wait)
+
+    async def deny(self, exchange: Exchange, query: WaitQuery, body: Verdict) -> CallRecord:
+        rule = partial(decisions.deny, body, exchange.identity.id)
+        return await self._change(exchange, rule, query.wait)
+
+    async def retry(self, exchange: Exchange, query: WaitQuery, body: Remark) -> CallRecord:
+        rule = partial(decisions.retry, body.note, exchange.identity.id)
+        return await self._change(exchange, rule, query.wait)
+
+    async def discard(self, exchange: Exchange, query: WaitQuery, body: Remark) -> CallRecord:
+        rule = partial(decisions.discard, body.note, exchange.identity.id)
+        return await self._change(exchange, rule, query.wait)
+
+    async def _change(
+        self, exchange: Exchange, rule: decisions.CallRule, wait_sec: float | None
+    ) -> CallRecord:
+        """If the call is sent off, the answer waits for what comes of it."""
+        call = await self._gateway.change(exchange.path("id"), rule)
+        call = await self._gateway.wait(call, ["running"], wait_sec)
+        return audit.shown(call, exchange.settings)

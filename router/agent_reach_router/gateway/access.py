@@ -1,0 +1,42 @@
+"""Step 1, access: whether this identity may call this target, and how often."""
+
+from agent_reach.protocol.errors import AccessDenied, NotFound, Unavailable
+from agent_reach.server.settings import Identity, Settings, allows
+from agent_reach.server.target_settings import Target, parse_rate
+from agent_reach_router.journal.quotas import OverQuota, Quota
+
+
+def permit(identity: Identity, target_id: str, action: str | None, settings: Settings) -> Target:
+    """Permission comes first, so that nobody learns which targets exist beyond their own."""
+    if not identity.enabled:
+        raise Unavailable("switched_off", f"the identity {identity.id} is switched off")
+    allowed = identity.allowed_targets
+    if not allows(allowed, target_id) and not (action and f"{target_id}:{action}" in allowed):
+        what = f"{target_id}:{action}" if action else target_id
+        raise AccessDenied(
+            "target_not_allowed", f"{identity.id} may not call {what} (see allowed_targets)"
+        )
+    return enabled_target(target_id, settings)
+
+
+def enabled_target(target_id: str, settings: Settings) -> Target:
+    target = settings.targets_by_id.get(target_id)
+    if target is None:
+        raise NotFound("unknown_target", f"there is no target {target_id!r}")
+    if not target.enabled:
+        raise Unavailable("switched_off", f"the target {target_id} is switched off")
+    return target
+
+
+def quotas(*holders: Identity | Target) -> list[Quota]:
+    return [
+        Quota(f"{type(holder).__name__.lower()} {holder.id}", *parse_rate(holder.rate_limit))
+        for holder in holders
+        if holder.rate_limit
+    ]
+
+
+def over_limit(over: OverQuota) -> Unavailable:
+    key, calls, window_sec = over.quota
+    detail = f"the {key} has reached its rate_limit of {calls} calls in {window_sec:g} seconds"
+    return Unavailable("rate_limited", detail, status=429, retry_after_sec=over.retry_after_sec)

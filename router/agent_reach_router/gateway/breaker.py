@@ -1,0 +1,31 @@
+"""A circuit breaker: after a run of failures, spare the target a while, then try one request."""
+
+from dataclasses import dataclass
+
+from agent_reach.server.target_settings import Breaker
+
+
+@dataclass(slots=True)
+class Circuit:
+    """`now` is monotonic. With no settings, it never opens."""
+
+    settings: Breaker | None
+    failures: int = 0  # in a row
+    open_until: float = 0.0
+
+    def is_open(self, now: float) -> bool:
+        has_tripped = self.settings is not None and self.failures >= self.settings.failures
+        return has_tripped and now < self.open_until
+
+    def lets_through(self, now: float) -> bool:
+        if self.settings is None or self.failures < self.settings.failures:
+            return True
+        if now < self.open_until:
+            return False
+        self.open_until = now + self.settings.cooldown_ms / 1000  # for all but this one probe
+        return True
+
+    def record(self, failed: bool, now: float) -> None:
+        self.failures = self.failures + 1 if failed else 0
+        if self.settings is not None and self.failures >= self.settings.failures:
+            self.open_until = now + self.settings.cooldown_ms / 1000

@@ -1,0 +1,198 @@
+"""Step 3, execution: one request, through its target's own pool.
+
+Each target has its own connections and its own queue for them, so a slow one starves no other. What
+matters most about a failure is whether the request can have arrived.
+"""
+
+import asyncio
+import base64
+import contextlib
+from collections.abc import Container
+from typing import Any, Literal
+
+import aiohttp
+from msgspec import Struct
+
+from agent_reach.net.http import TooLarge, describe, open_session, read_bounded, retry_after_sec
+from agent_reach.protocol import codec
+from agent_reach.protocol.calls import Result
+from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.tasks import Error
+from agent_reach.server.target_settings import Target
+from agent_reach_router.gateway.audit import without_texts
+from agent_reach_router.gateway.breaker import Circuit
+from agent_reach_router.gateway.rules import Plan
+
+
+class Reply(Struct, frozen=True):
+    result: Result
+    retry_after_sec: float | None = None
+
+
+class NoReply(Struct, frozen=True):
+    fate: Literal[
+        "withheld",  # the gateway did not try
+        "unsent",  # it tried, and nothing left
+        "lost",  # the target may have acted
+    ]
+    error: Error
+
+
+Outcome = Reply | NoReply
+
+
+class Pool:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.circuit = Circuit(target.breaker)
+        self.calls = 0  # that are here: sending, queued or between attempts
+        self._session = open_session()
+        self._connections = asyncio.Semaphore(target.max_connections)
+        self._headers = dict(target.headers)
+        if target.secret:
+            self._headers["Authorization"] = f"Bearer {target.secret}"
+        connect_sec, self._read_sec = target.connect_timeout_ms / 1000, target.timeout_ms / 1000
+        self._timeout = aiohttp.ClientTimeout(
+            total=connect_sec + 2 * self._read_sec,  # for a target that reads our request slowly
+            connect=connect_sec,
+            sock_read=self._read_sec,
+            ceil_threshold=float("inf"),
+        )
+
+    @property
+    def is_full(self) -> bool:
+        return self.calls > self.target.max_connections + self.target.max_queued
+
+    @property
+    def must_wait(self) -> bool:
+        return self.calls > self.target.max_connections
+
+    async def connect(self) -> NoReply | None:
+        """Wait for a turn, to be given back with `disconnect`. Says why, if there is none."""
+        if not self._connections.locked():
+            await self._connections.acquire()
+            return None
+        if not self.is_full:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self.target.queue_timeout_ms / 1000):
+                    await self._connections.acquire()
+                    return None
+        detail = f"no connection to {self.target.id} came free (see max_connections and max_queued)"
+        return NoReply("withheld", Error("target_busy", detail))
+
+    def disconnect(self) -> None:
+        self._connections.release()
+
+    async def send(self, plan: Plan, headers: dict[str, str], max_nesting: int) -> Outcome:
+        target = self.target
+        if plan.body is not None:
+            headers = {"Content-Type": codec.JSON, **headers}
+        try:
+            async with self._session.request(
+                plan.method,
+                plan.url,
+                data=None if plan.body is None else codec.to_json(plan.body),
+                headers=headers | self._headers,
+                timeout=self._timeout,
+                allow_redirects=False,
+                proxy=target.proxy,
+                ssl=target.tls or True,
+            ) as response:
+                async with asyncio.timeout(None if response.content.is_eof() else self._read_sec):
+                    body = await read_bounded(response.content, target.max_reply_bytes)
+        except (aiohttp.ClientError, TimeoutError, TooLarge) as error:
+            return self._no_reply(error)
+        data = without_texts(_data(body, response, max_nesting), target.secrets)
+        return Reply(
+            Result(response.status, data), retry_after_sec(response.headers.get("Retry-After"))
+        )
+
+    async def close(self) -> None:
+        await self._session.close()
+
+    def _no_reply(self, error: Exception) -> NoReply:
+        """aiohttp's own words may hold the URL, and with it parameters, so few are passed on."""
+        name, target = self.target.id, self.target
+        match error:
+            case aiohttp.ConnectionTimeoutError():
+                limit_ms = target.connect_timeout_ms
+                detail = f"{name} is not connected after connect_timeout_ms ({limit_ms})"
+                return NoReply("unsent", Error("connect_timeout", detail))
+            case aiohttp.ClientSSLError():
+                return NoReply(
+                    "unsent", Error("tls_failed", f"{name}: {describe(error)} (see ca_file)")
+                )
+            case aiohttp.ClientConnectorError():
+                return NoReply(
+                    "unsent",
+                    Error("connect_failed", f"cannot connect to {name}: {describe(error)}"),
+                )
+            case aiohttp.ClientHttpProxyError():
+                return NoReply(
+                    "unsent", Error("connect_failed", f"the proxy answered HTTP {error.status}")
+                )
+            case TimeoutError():
+                detail = f"no reply from {name} within timeout_ms ({target.timeout_ms})"
+                return NoReply("lost", Error("read_timeout", detail))
+            case TooLarge():
+                detail = (
+                    f"the reply of {name} is larger than max_reply_bytes ({target.max_reply_bytes})"
+                )
+                return NoReply("lost", Error("reply_too_large", detail))
+        detail = f"the connection to {name} broke, or its reply did ({type(error).__name__})"
+        return NoReply("lost", Error("connection_lost", detail))
+
+
+class Pools:
+    """A reload that changes a target gives it a new pool. The old one closes once it is idle."""
+
+    def __init__(self) -> None:
+        self._current: dict[str, Pool] = {}
+        self._outdated: set[Pool] = set()
+
+    def of(self, target_id: str) -> Pool | None:
+        return self._current.get(target_id)
+
+    def enter(self, target: Target) -> Pool:
+        """Count a call in, until it lowers the pool's `calls` again."""
+        pool = self._current.get(target.id)
+        if pool is None or (pool.target is not target and pool.target != target):
+            if pool is not None:
+                self._outdated.add(pool)
+            pool = self._current[target.id] = Pool(target)
+        pool.target = target
+        pool.calls += 1
+        return pool
+
+    async def tidy(self, target_ids: Container[str]) -> None:
+        for target_id in [each for each in self._current if each not in target_ids]:
+            self._outdated.add(self._current.pop(target_id))
+        for pool in [each for each in self._outdated if not each.calls]:
+            self._outdated.remove(pool)
+            await pool.close()
+
+    async def close(self) -> None:
+        for pool in (*self._current.values(), *self._outdated):
+            await pool.close()
+
+
+def _data(body: bytes, response: aiohttp.ClientResponse, max_nesting: int) -> Any:
+    """JSON where the reply says that it is and it parses; else text; else, for binary, base64."""
+    kind = response.content_type
+    if not body:
+        return None
+    if b"\0" in body and not response.charset:
+        return {"content_type": kind, "base64": base64.b64encode(body).decode()}
+    text = body.decode(_encoding(response), errors="replace")
+    if kind.endswith("json"):
+        with contextlib.suppress(InvalidRequest):
+            return codec.parse(text.encode(errors="replace"), object, max_nesting)
+    return text.encode(errors="replace").decode()
+
+
+def _encoding(response: aiohttp.ClientResponse) -> str:
+    try:
+        b"x".decode(response.charset or "utf-8", errors="replace")
+    except (LookupError, ValueError):
+        return "utf-8"
+    return response.charset or "utf-8"

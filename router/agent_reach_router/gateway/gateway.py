@@ -1,0 +1,245 @@
+"""The way in to calls: make one, wait for one, change one."""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Collection
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec.structs import replace
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.calls import CallRequest, CallState
+from agent_reach.protocol.errors import (
+    AgentReachError,
+    Conflict,
+    NotFound,
+    Unavailable,
+)
+from agent_reach.protocol.tasks import FINAL, Error
+from agent_reach.server.access import check_acts_as
+from agent_reach.server.config import Config
+from agent_reach.server.settings import Identity, Settings
+from agent_reach_router.gateway import access, audit, decisions, repeats, rules
+from agent_reach_router.gateway.call import Call, Origin
+from agent_reach_router.gateway.decisions import CallRule
+from agent_reach_router.gateway.delivery import Deliveries, mark_sending
+from agent_reach_router.gateway.rules import Plan
+from agent_reach_router.gateway.store import CallStore
+from agent_reach_router.journal.call_writes import Key, Repeat, Verdict
+from agent_reach_router.journal.quotas import OverQuota
+from agent_reach_router.tasks import hop_tokens
+from agent_reach_router.tasks.engine import Engine
+
+TASK_ENDED = Error("task_ended", "its task ended before anyone had decided")
+
+# A flood of refusals must not fill the journal. Those past this rate are only answered.
+_MAX_REFUSALS_PER_SEC = 100
+_FIRST_POLL_SEC, _LONGEST_POLL_SEC = 0.02, 0.5
+
+
+class Asked(NamedTuple):
+    """A request to `/reach`, as it came."""
+
+    identity: Identity
+    target_id: str
+    body: dict[str, Any]
+    idempotency_key: str | None
+    traceparent: str
+
+
+class Gateway:
+    def __init__(self, tasks: Engine, config: Config) -> None:
+        self.store = CallStore(tasks)
+        self.deliveries = Deliveries(self.store)
+        self.stopping = False
+        self._tasks = tasks
+        self._config = config
+        self._closed = False
+        self._refusals = (0, 0)  # a second, and how many were recorded in it
+
+    async def reach(self, asked: Asked, settings: Settings) -> tuple[Call, bool]:
+        """Claim a call and set it going, or find the one that it repeats. Also says which."""
+        identity, now = asked.identity, time.time()
+        request, origin = CallRequest(params=None), None
+
+        def new_call() -> Call:
+            who, body = (identity.id, asked.target_id), asked.body
+            return audit.new_call(*who, body, request, origin, asked.traceparent, settings, now)
+
+        try:
+            request = _read(asked)
+            origin, left_sec = await self._origin(request, identity, now)
+            target = access.permit(identity, asked.target_id, request.action, settings)
+            call = new_call()
+            plan = rules.plan(target, call.progress.body or {})
+            if plan.approval_required:
+                audit.hold(call, plan, settings, now)
+            else:
+                call.send_off(min(target.retry.max_elapsed_ms / 1000, left_sec), now)
+            verdict = await self._claim(call, plan, identity, repeats.keys(call, plan), settings)
+            if isinstance(verdict, Repeat):
+                return await self._repeat(verdict.call_id, call, identity, settings)
+            return call, False
+        except AgentReachError as refusal:
+            await self.record_refusal(new_call(), refusal, settings)
+            raise
+
+    async def record_refusal(
+        self, call: Call, refusal: AgentReachError, settings: Settings
+    ) -> None:
+        second = int(time.monotonic())
+        count = self._refusals[1] + 1 if self._refusals[0] == second else 1
+        self._refusals = second, count
+        if count <= _MAX_REFUSALS_PER_SEC and refusal.code != "journal_unavailable":
+            audit.refuse(call, refusal, time.time())
+            with contextlib.suppress(Unavailable):
+                await self.store.commit(call, settings)
+
+    async def wait(
+        self, call: Call, while_in: Collection[CallState], timeout_sec: float | None
+    ) -> Call:
+        """The call once it has left those states, or as it stands when the time is up."""
+        call_id, pause_sec = call.record.call_id, _FIRST_POLL_SEC
+        deadline = math.inf if timeout_sec is None else time.monotonic() + timeout_sec
+        while call.record.state in while_in and not self._closed:
+            if (left_sec := deadline - time.monotonic()) <= 0:
+                break
+            if delivery := self.deliveries.running.get(call_id):
+                await asyncio.wait([delivery], timeout=timeout_sec and left_sec)
+                if delivery.done() and not delivery.cancelled() and (ended := delivery.result()):
+                    return ended
+            else:  # it is held, or with another router
+                await asyncio.sleep(min(pause_sec, left_sec))
+                pause_sec = min(pause_sec * 1.5, _LONGEST_POLL_SEC)
+            call = await self.store.load(call_id)
+        return call
+
+    async def change(self, call_id: str, rule: CallRule) -> Call:
+        while True:
+            call, settings = await self.store.load(call_id), self._config.current
+            if call.record.hold and await self._task_has_ended(call):
+                decisions.drop_hold(TASK_ENDED, call, settings, time.time())
+                await self.store.commit(call, settings)
+                raise Conflict("hold_over", TASK_ENDED.detail)
+            rule(call, settings, time.time())
+            if await self.store.commit(call, settings) == "accepted":
+                if call.owner and not self._closed:
+                    self.deliveries.start(call, settings)
+                return call
+
+    async def drain(self, timeout_sec: float) -> None:
+        """A request that is cut off becomes `unknown`, so those under way get time to finish."""
+        self.stopping = True
+        if self.deliveries.running:
+            await asyncio.wait(self.deliveries.running.values(), timeout=timeout_sec)
+        self._closed = True
+        await self.deliveries.close()
+
+    async def scope_of(self, hop_token: str, identity: Identity) -> str | None:
+        request = CallRequest(task_id=hop_tokens.task_id_of(hop_token), hop_token=hop_token)
+        origin, _ = await self._origin(request, identity, time.time())
+        return origin.scope if origin else None
+
+    async def _origin(
+        self, request: CallRequest, identity: Identity, now: float
+    ) -> tuple[Origin | None, float]:
+        """The task that the call belongs to, if that can be shown, and the time it has left."""
+        if request.task_id is None:
+            return None, math.inf
+        try:
+            entry = await self._tasks.store.load(request.task_id)
+        except NotFound:
+            entry = None
+        if request.hop_token is None:  # the id may be of the caller's own making
+            record = entry and entry.record
+            involved = record and {record.identity_id, *(each.agent_id for each in record.attempts)}
+            return Origin() if involved and identity.id in involved else None, math.inf
+        if entry is None or not entry.is_flying(request.hop_token):
+            raise Conflict("attempt_over", "this attempt is over, and may no longer act")
+        attempt = entry.record.attempts[-1]
+        check_acts_as(identity, attempt.agent_id)
+        return Origin(
+            attempt.hop, attempt.attempt, attempt.skill_id, entry.call_scope
+        ), entry.remaining_sec(now)
+
+    async def _claim(
+        self, call: Call, plan: Plan, identity: Identity, keys: list[Key], settings: Settings
+    ) -> Verdict:
+        """Commit the call, and start it unless it is held. Raises if it may not be made now."""
+        if self.stopping:
+            raise Unavailable("stopping", "the router is stopping")
+        target, verdict = plan.target, None
+        pool, is_held = self.deliveries.pools.enter(target), call.record.hold is not None
+        has_no_way = (
+            not is_held
+            and pool.is_full
+            and not target.fallback
+            and target.default_result is msgspec.UNSET
+        )
+        if not is_held and not pool.must_wait:  # then one commit both claims and announces it
+            mark_sending(call, plan, time.time())
+        try:
+            quotas = access.quotas(identity, target)
+            verdict = await self.store.commit(
+                call, settings, keys=keys, quotas=quotas, only_as_repeat=has_no_way
+            )
+        finally:
+            if verdict == "accepted" and not is_held and not self._closed:
+                self.deliveries.start(call, settings, (plan, pool))
+            else:
+                pool.calls -= 1
+        if isinstance(verdict, OverQuota):
+            raise access.over_limit(verdict)
+        if verdict == "no_room":
+            detail = f"{target.id} has max_queued ({target.max_queued}) calls waiting already"
+            raise Unavailable("target_busy", detail, status=429)
+        return verdict
+
+    async def _repeat(
+        self, call_id: str, repeat: Call, identity: Identity, settings: Settings
+    ) -> tuple[Call, bool]:
+        """Only a call that failed is sent again, and with the parameters that it first had."""
+        while True:
+            first = await self.store.load(call_id)
+            repeats.check_same(first, repeat)
+            if first.record.state != "failed":
+                await self.store.tell(repeat, replace(first.record, deduplicated=True))
+                if first.record.hold and first.scope and first.record.task_id:
+                    await self._tasks.remind(first.record.task_id)
+                return first, True
+            target = access.enabled_target(first.record.target_id, settings)
+            plan = rules.plan(target, first.progress.body or {})
+            if plan.approval_required and not first.record.interventions:  # a rule added since
+                first.send_off(0, time.time())
+                audit.hold(first, plan, settings, time.time())
+            else:
+                first.send_off(target.retry.max_elapsed_ms / 1000, time.time())
+            if await self._claim(first, plan, identity, [], settings) == "accepted":
+                return first, False
+
+    async def _task_has_ended(self, call: Call) -> bool:
+        if not call.scope or not call.record.task_id:
+            return False
+        try:
+            return (await self._tasks.store.load(call.record.task_id)).record.state in FINAL
+        except NotFound:
+            return True
+
+
+def _read(asked: Asked) -> CallRequest:
+    body = asked.body
+    if asked.idempotency_key and body.get("request_id") is None:
+        body = body | {"request_id": asked.idempotency_key.encode(errors="replace").decode()}
+    try:
+        request = msgspec.convert(body, CallRequest)
+    except msgspec.ValidationError as error:
+        raise codec.refusal(error) from None
+    if request.hop_token is not None:
+        task_id = hop_tokens.task_id_of(request.hop_token)
+        if request.task_id not in (None, task_id):
+            raise Conflict("attempt_over", "this hop_token is not for this task_id")
+        request.task_id = task_id
+    return request

@@ -1,0 +1,89 @@
+"""Reading calls."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from agent_reach_router.journal.call_writes import CallRow
+from agent_reach_router.journal.pages import Position, first_column, within_page
+from agent_reach_router.journal.routers import LIVE_ROUTERS
+from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, marks
+
+_COLUMNS = ", ".join(CallRow._fields)
+# A partial index is used only by a query that repeats its condition.
+_IN_STATE_INDEX = "state <> 'delivered'"
+
+
+class StoredCall(NamedTuple):
+    row: CallRow
+    repeats: int
+
+
+def one(call_id: str) -> Script[StoredCall | None]:
+    return next(iter((yield from _some([call_id]))), None)
+
+
+def page(
+    equal: Mapping[str, str | None], since: float | None, before: Position | None, limit: int
+) -> Script[tuple[list[StoredCall], Position | None]]:
+    """Calls whose columns have the given values, newest first, and where the next page starts."""
+    tests: list[tuple[str, Row]] = [
+        (f"{column} = ?", [value]) for column, value in equal.items() if value is not None
+    ]
+    if equal.get("state") not in (None, "delivered"):
+        tests.append((_IN_STATE_INDEX, []))
+    if since is not None:
+        tests.append(("created_at >= ?", [since]))
+    if before is not None:
+        tests.append(("(created_at, call_id) < (?, ?)", before))
+    found = yield Sql(
+        f"""SELECT length(record), created_at, call_id FROM calls
+            WHERE {" AND ".join(test for test, _ in tests) or "TRUE"}
+            ORDER BY created_at DESC, call_id DESC LIMIT ?""",
+        [*(value for _, values in tests for value in values), limit + 1],
+    )
+    shown = [Position(*row[1:]) for row in within_page(found, limit)]
+    calls = yield from _some([position.id for position in shown])
+    return calls, shown[-1] if len(found) > len(shown) else None
+
+
+def abandoned(router_id: str) -> Script[list[Row]]:
+    """Running calls whose router's lease has lapsed, each with that router."""
+    rows = yield Sql(
+        f"""SELECT call_id, owner FROM calls WHERE state = 'running' AND {_IN_STATE_INDEX}
+            AND owner <> ? AND owner NOT IN ({LIVE_ROUTERS}) LIMIT {MAX_BATCH}""",
+        (router_id,),
+    )
+    return rows
+
+
+def held_for_ended_tasks() -> Script[list[str]]:
+    return first_column(
+        """SELECT call_id FROM calls WHERE holds_task_id IS NOT NULL AND NOT EXISTS
+           (SELECT 1 FROM tasks WHERE tasks.task_id = holds_task_id AND finished_at IS NULL)"""
+    )
+
+
+def held_too_long(now: float) -> Script[list[str]]:
+    return first_column("SELECT call_id FROM calls WHERE hold_until <= ?", now)
+
+
+def ended_and_older_than(cutoff: float) -> Script[list[str]]:
+    """A call stays while its task runs, which may yet repeat it."""
+    return first_column(
+        """SELECT call_id FROM calls WHERE created_at < ? AND owner IS NULL AND hold_until IS NULL
+           AND NOT EXISTS (SELECT 1 FROM tasks
+                           WHERE tasks.task_id = calls.task_id AND finished_at IS NULL)
+           ORDER BY created_at""",
+        cutoff,
+    )
+
+
+def _some(call_ids: list[str]) -> Script[list[StoredCall]]:
+    if not call_ids:
+        return []
+    rows = yield Sql(
+        f"""SELECT {_COLUMNS}, repeats FROM calls WHERE call_id IN ({marks(call_ids)})
+            ORDER BY created_at DESC, call_id DESC""",
+        call_ids,
+    )
+    return [StoredCall(CallRow(*row[:-1]), row[-1]) for row in rows]

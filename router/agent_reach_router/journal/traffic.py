@@ -1,0 +1,34 @@
+"""Samples of the latest traffic. They cost the same however much the journal holds."""
+
+from agent_reach_router.journal.script import Row, Script, Sql
+
+_SAMPLE = 1000
+_SAMPLE_PER_TARGET = 200
+_MAX_BYTES = 32 * 1024  # larger records are left out
+
+
+def latest_tasks() -> Script[list[bytes]]:
+    rows = yield Sql(
+        f"""SELECT record FROM (SELECT record FROM tasks ORDER BY created_at DESC LIMIT {_SAMPLE})
+            AS latest WHERE length(record) < {_MAX_BYTES}"""
+    )
+    return [row[0] for row in rows]
+
+
+def latest_calls() -> Script[list[Row]]:
+    """The skill, the target and the state of each."""
+    rows = yield Sql(
+        f"SELECT skill_id, target_id, state FROM calls ORDER BY created_at DESC LIMIT {_SAMPLE}"
+    )
+    return rows
+
+
+def latest_states(target_ids: list[str]) -> Script[dict[str, list[str]]]:
+    states = {}
+    for target_id in target_ids:
+        rows = yield Sql(
+            "SELECT state FROM calls WHERE target_id = ? ORDER BY created_at DESC LIMIT ?",
+            (target_id, _SAMPLE_PER_TARGET),
+        )
+        states[target_id] = [row[0] for row in rows]
+    return states

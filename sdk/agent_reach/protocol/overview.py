@@ -1,0 +1,38 @@
+"""The whole at a glance, for operators."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class TargetStatus(Struct):
+    target_id: str
+    enabled: bool
+    actions: list[str]
+    fallback: str | None
+    rate_limit: str | None
+    max_connections: int
+    max_queued: int
+    # These two are of the router that answers: each has its own breakers and pools.
+    breaker: Literal["none", "closed", "open"]
+    calls_in_flight: int
+    # Of the latest calls that have ended, on any router: how many, and how many were not delivered.
+    recent_calls: int
+    recent_errors: int
+
+
+class Edge(Struct):
+    kind: Literal["handoff", "delegation", "call"]
+    skill_id: str
+    to: str  # a skill_id, or for a call a target_id
+    count: int
+    failed: int
+
+
+class TrafficMap(Struct):
+    """Who passes work to whom, drawn from the latest `tasks` tasks and `calls` calls."""
+
+    tasks: int
+    calls: int
+    skills: dict[str, int]  # attempts at each
+    edges: list[Edge]

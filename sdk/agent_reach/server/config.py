@@ -1,0 +1,100 @@
+"""The settings in force. A reload checks the whole file, then swaps one pointer."""
+
+import asyncio
+import contextlib
+from operator import attrgetter
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agent_reach.protocol.errors import Conflict
+from agent_reach.server import log, settings_file
+from agent_reach.server.settings import Settings
+from agent_reach.server.settings_file import SettingsError
+
+if TYPE_CHECKING:
+    from agent_reach.server.jwts import Verifier
+
+_FIXED_AT_START = (
+    "data_dir",
+    "service_token",
+    "registry.listen",
+    "registry.ttl_sec",
+    "registry.region",
+    "registry.router_urls",
+    "router.listen",
+    "router.registry_urls",
+    "router.journal",
+)
+# The file must read the same twice, this far apart, so that a half-written one is not taken.
+_LOOK_EVERY_SEC = 0.3
+
+
+class Config:
+    """Read `current` once per request: it never changes in place."""
+
+    def __init__(
+        self, settings: Settings, path: Path | None = None, made_up_token: str | None = None
+    ) -> None:
+        self.current = settings
+        self.service_token = settings.service_token or made_up_token
+        self._path = path
+        self._verifier: Verifier | None = None
+        self._check(settings)
+
+    @property
+    def verifier(self) -> "Verifier | None":
+        """Kept across reloads that leave `jwt` alone, and with it the issuer's keys."""
+        if (jwt := self.current.jwt) is None:
+            return None
+        if self._verifier is None or self._verifier.settings != jwt:
+            from agent_reach.server.jwts import Verifier
+
+            self._verifier = Verifier(jwt)
+        return self._verifier
+
+    def reload(self, by: str) -> None:
+        """Raises SettingsError, and keeps the last good settings, if the file will not do."""
+        if self._path is None:
+            raise Conflict("no_settings_file", "this service was started without a settings file")
+        try:
+            settings = settings_file.load(self._path, may_be_empty=False)
+            self._check(settings)
+        except SettingsError as error:
+            log.warning("reload_refused", by=by, detail=error.detail)
+            raise
+        self.current = settings
+        log.info("reloaded", by=by)
+
+    def try_reload(self, by: str) -> None:
+        if self._path is not None:
+            with contextlib.suppress(SettingsError):
+                self.reload(by)
+
+    async def keep_current(self) -> None:
+        """Looking at the content, unlike a file watcher, also follows symlinks that are swapped."""
+        tried = seen = None
+        while self._path is not None:
+            try:
+                content = await asyncio.to_thread(self._path.read_bytes)
+            except OSError:
+                content = None  # an editor is replacing it
+            if tried is None:
+                tried = seen = content
+            elif content and content == seen != tried:
+                tried = content
+                self.try_reload("a change of the file")
+            seen = content
+            await asyncio.sleep(_LOOK_EVERY_SEC)
+
+    def _check(self, settings: Settings) -> None:
+        if self.current.agents and not settings.agents:
+            raise SettingsError(
+                "a reload may not remove the last identity, which would open the service"
+            )
+        if settings.agents and self.service_token is None:
+            raise SettingsError("with identities, a service that runs alone needs `service_token`")
+        for key in _FIXED_AT_START:
+            if attrgetter(key)(settings) != attrgetter(key)(self.current):
+                raise SettingsError(
+                    f"{key} has changed, which takes a restart; nothing was reloaded"
+                )

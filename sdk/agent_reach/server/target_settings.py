@@ -1,0 +1,187 @@
+"""The `targets` of server.yaml: outside systems, and the rules for calling them."""
+
+import re
+import ssl
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import Annotated, Any, Literal, NamedTuple
+
+import jsonschema_rs
+from msgspec import UNSET, Meta, field
+from yarl import URL
+
+from agent_reach.protocol.names import Name
+from agent_reach.server.schemas import Schema, field_error, shorten
+from agent_reach.server.sections import (
+    BadValue,
+    FilePath,
+    Positive,
+    Secret,
+    Section,
+    check_tokens,
+    check_urls,
+)
+
+Milliseconds = Annotated[int, Meta(ge=1, le=86_400_000)]
+MillisecondsOrZero = Annotated[int, Meta(ge=0, le=86_400_000)]
+
+PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
+
+_UNITS_SEC = {
+    "second": 1,
+    "sec": 1,
+    "s": 1,
+    "minute": 60,
+    "min": 60,
+    "hour": 3600,
+    "h": 3600,
+    "day": 86400,
+}
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_HEADERS_OF_OURS = {"content-length", "transfer-encoding", "idempotency-key"}
+_CREDENTIAL_HEADER = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
+# Text shorter than this turns up in honest data, so it is not hunted for in replies.
+_SHORTEST_SECRET = 8
+
+
+class Rate(NamedTuple):
+    calls: int
+    window_sec: int
+
+
+@lru_cache(maxsize=1024)
+def parse_rate(text: str) -> Rate:
+    calls, _, unit = (part.strip().lower() for part in text.partition("/"))
+    window_sec = _UNITS_SEC.get(unit) or _UNITS_SEC.get(unit.removesuffix("s"))
+    if not calls.isdecimal() or not 0 < int(calls) <= 10**9 or window_sec is None:
+        detail = f"expected calls per second, minute, hour or day, such as 10/second, not {text!r}"
+        raise BadValue("rate_limit", detail)
+    return Rate(int(calls), window_sec)
+
+
+class Retry(Section, frozen=True):
+    max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
+    backoff_ms: MillisecondsOrZero = 300
+    statuses: tuple[Annotated[int, Meta(ge=400, le=599)], ...] = (429, 500, 503)
+    max_elapsed_ms: Milliseconds = 60_000
+
+
+class Breaker(Section, frozen=True):
+    failures: Positive = 5
+    cooldown_ms: Milliseconds = 30_000
+
+
+class Action(Section, frozen=True, dict=True):
+    method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"] = "POST"
+    path: str = ""
+    params_schema: Any = None
+    idempotent: bool = False
+    read_only: bool = False
+    approval_required: bool = False
+
+    def __post_init__(self) -> None:
+        path, _, query = self.path.partition("?")
+        fixed = PLACEHOLDER.sub("x", path)
+        if "://" in path or "#" in self.path or {".", ".."} & set(fixed.split("/")):
+            raise BadValue("path", "must stay below the base_url: no host, dot segment or #")
+        if {"{", "}"} & set(fixed + query):
+            raise BadValue("path", "a {name} must be closed, and stand before any ?")
+        try:
+            _ = self.schema
+        except jsonschema_rs.ValidationError as error:
+            raise BadValue("params_schema", str(field_error(error))) from None
+        except (ValueError, jsonschema_rs.ReferencingError) as error:
+            raise BadValue("params_schema", shorten(str(error))) from None
+
+    @cached_property
+    def schema(self) -> Schema | None:
+        if not isinstance(self.params_schema, dict | bool | None):
+            raise ValueError("expected a JSON Schema")
+        return None if self.params_schema is None else Schema(self.params_schema)
+
+    @property
+    def is_read(self) -> bool:
+        return self.read_only or self.method == "GET"
+
+
+class Target(Section, frozen=True, dict=True):
+    id: Name
+    base_url: str
+    secret: Secret | None = None
+    headers: dict[str, Secret] = {}
+    connect_timeout_ms: Milliseconds = 5000
+    timeout_ms: Milliseconds = 30_000
+    # A 500 may come after the work was done, so it is retried only where `retry` is written out.
+    retry: Retry = field(default_factory=lambda: Retry(statuses=(429, 503)))
+    max_connections: Positive = 100
+    max_queued: Annotated[int, Meta(ge=0, le=2**53)] = 1000
+    queue_timeout_ms: Milliseconds = 30_000
+    max_reply_bytes: Positive = 4 * 1024 * 1024
+    ca_file: FilePath | None = None
+    proxy: Secret | None = None
+    rate_limit: str | None = None
+    breaker: Breaker | None = None
+    dedupe_window_ms: MillisecondsOrZero = 0
+    idempotent: bool = False
+    fallback: Name | None = None
+    default_result: Any = UNSET
+    redact: tuple[str, ...] = ()
+    enabled: bool = True
+    actions: dict[Name, Action] | None = None
+
+    def __post_init__(self) -> None:
+        if ":" in self.id:
+            raise BadValue("id", "may not hold a colon, which in allowed_targets starts an action")
+        check_urls("base_url", self.base_url)
+        if self.url.user or self.url.password:
+            raise BadValue("base_url", "may not hold credentials; use secret or headers")
+        check_urls("proxy", *filter(None, [self.proxy]))
+        check_tokens("secret", self.secret or "")
+        for name, value in self.headers.items():
+            is_ours = name.lower() in _HEADERS_OF_OURS or (
+                self.secret and name.lower() == "authorization"
+            )
+            if is_ours or not _HEADER_NAME.fullmatch(name) or not value.isprintable():
+                raise BadValue(f"headers.{name}", "cannot be sent as a header of this target")
+        if self.rate_limit:
+            parse_rate(self.rate_limit)
+        try:
+            _ = self.tls
+        except OSError as error:
+            raise BadValue("ca_file", f"cannot be loaded: {error.strerror}") from None
+
+    @cached_property
+    def url(self) -> URL:
+        return URL(self.base_url).with_fragment(None)
+
+    @cached_property
+    def tls(self) -> ssl.SSLContext | None:
+        return ssl.create_default_context(cafile=self.ca_file) if self.ca_file else None
+
+    @cached_property
+    def secrets(self) -> list[str]:
+        """What must not reach an agent, even if the target sends it back."""
+        named = (value for name, value in self.headers.items() if _CREDENTIAL_HEADER.search(name))
+        found = {self.secret or "", *(value.rpartition(" ")[2] for value in named)}
+        return [each for each in found if len(each) >= _SHORTEST_SECRET]
+
+
+def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> None:
+    """A fallback must be able to stand in for each action, and get round no approval."""
+    seen, link = {target.id}, target
+    while link.fallback is not None:
+        if link.fallback not in targets:
+            raise BadValue(key, f"there is no target {link.fallback}")
+        if link.fallback in seen:
+            raise BadValue(key, f"leads back to {link.fallback}")
+        link = targets[link.fallback]
+        seen.add(link.id)
+        if link.actions is None:
+            continue
+        if target.actions is None:
+            raise BadValue(key, f"{link.id} has actions, so {target.id} needs them too")
+        for name, action in target.actions.items():
+            if name not in link.actions:
+                raise BadValue(key, f"{link.id} lacks the action {name}")
+            if link.actions[name].approval_required and not action.approval_required:
+                raise BadValue(key, f"{name} needs approval at {link.id}, but not at {target.id}")
