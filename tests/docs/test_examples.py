@@ -27,6 +27,12 @@ EXPECTED = {
         "The operator answers, as it was rejected 2 times in a row: no known order is named",
         "Reply: Sorry! We will move it.",
     ],
+    "ticket.py": [
+        "The agents' exit codes: [-9, 0]",
+        "The task succeeded at attempt 2: "
+        "{'asked_for': 'The speaker is silent', 'got': {'number': 1, 'title': 'No sound'}}",
+        "The ticket system saw [{'title': 'No sound'}]",
+    ],
     "web_app.py": [
         "The page shows {'kettle': 5, 'teapot': 2}",
         "The task succeeded with {'left': 3}",
