@@ -1,4 +1,4 @@
-"""Run chains while routers and agents are killed and frozen, then check the record.
+"""Run chains and calls while routers and agents are killed and frozen, then check the record.
 
     python -m benchmarks.faults --tasks 10000 --kills 50 --seed 1
 
@@ -16,18 +16,26 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from agent_reach import AgentRuntime, AsyncClient, Conflict, Handoff, Hop, Task, Unavailable
+from agent_reach.protocol.calls import OPEN
 from agent_reach.protocol.tasks import FINAL
-from benchmarks.processes import Deployment, Ledger, wait_until
+from benchmarks.processes import Deployment, Ledger, free_port, wait_until
 
 LEASE_SEC, TTL_SEC = 1, 2
 SETTINGS = {
     "registry": {"ttl_sec": TTL_SEC},
     "router": {"lease_sec": LEASE_SEC, "max_attempts": 5},
 }
+ACTIONS = {  # of the counting target
+    "create": {"path": "?action=create"},
+    "pay": {"path": "?action=pay", "approval_required": True},
+    "update": {"path": "?action=update", "idempotent": True},
+}
 TRANSPORTS = ["link", "link", "http", "http"]  # one agent each
-STEPS = {"plain": 5, "blocking": 2, "once": 2, "delegating": 1}  # skills, and how common each is
+# Skills, and how common each is.
+STEPS = {"plain": 5, "blocking": 2, "once": 2, "delegating": 1, "acting": 3, "paying": 1}
 TASKS_AT_ONCE, FAULTS_AT_ONCE = 60, 2
 CANCELLED_SHARE = 0.03
+OWN_CALL_SHARE = 0.2  # of callers, who make a call themselves, at both routers at once
 # No task should need this long. One that does counts as lost.
 PATIENCE_SEC = 90
 
@@ -63,6 +71,27 @@ def serve(transport, ledger_path):
         await asyncio.gather(*(hop.adelegate(chain(plan)) for plan in (["plain"], ["once"])))
         return onward(hop)
 
+    async def act(hop, action, is_named):
+        """A named deed is worded afresh by each attempt."""
+        params = {"deed": f"{hop.task_id} hop {hop.hop} {'named' if is_named else 'unnamed'}"}
+        if is_named:
+            params["words"] = random.random()
+        request_id = f"hop {hop.hop}" if is_named else None
+        await hop.areach("counter", action, params, request_id=request_id, check=False)
+
+    @runtime.skill
+    async def acting(hop: Hop):
+        await asyncio.gather(
+            act(hop, "create", True), act(hop, "create", False), act(hop, "update", True)
+        )
+        await asyncio.sleep(random.uniform(0, 0.1))
+        return onward(hop)
+
+    @runtime.skill
+    async def paying(hop: Hop):
+        await act(hop, "pay", True)
+        return onward(hop)
+
     runtime.run()
 
 
@@ -79,6 +108,8 @@ class Evidence:
     records: dict = field(default_factory=dict)
     timelines: dict = field(default_factory=dict)
     starts: Counter = field(default_factory=Counter)  # of at_most_once handlers
+    calls: dict = field(default_factory=dict)
+    deeds: list = field(default_factory=list)  # the target's own account: action, deed, call_id
     logs: str = ""
 
 
@@ -117,8 +148,40 @@ def no_at_most_once_handler_starts_twice(evidence):
     return (f"{hop} started {count} times" for hop, count in evidence.starts.items() if count > 1)
 
 
+def no_unsafe_action_is_applied_twice(evidence):
+    counts = Counter((action, deed) for action, deed, _ in evidence.deeds)
+    for (action, deed), count in counts.items():
+        if count > 1 and not ACTIONS[action].get("idempotent"):
+            yield f"{action} was applied {count} times for {deed}"
+
+
+def every_call_ends(evidence):
+    return (f"{id_} is {call.state}" for id_, call in evidence.calls.items() if call.state in OPEN)
+
+
+def the_audit_log_agrees_with_the_target(evidence):
+    applied = {call_id for *_, call_id in evidence.deeds}
+    for call_id in applied - evidence.calls.keys():
+        yield f"{call_id} was applied, and is not on record"
+    for call_id, call in evidence.calls.items():
+        # An idempotent call can fail after attempts that did arrive.
+        is_open_question = call.state == "unknown" or (call.state, call.action) == (
+            "failed",
+            "update",
+        )
+        if not is_open_question and (call_id in applied) != (call.state == "delivered"):
+            yield f"{call_id} is {call.state}; applied: {call_id in applied}"
+
+
+def nothing_is_paid_without_approval(evidence):
+    for action, deed, call_id in evidence.deeds:
+        call = evidence.calls.get(call_id)
+        if action == "pay" and not (call and [e.action for e in call.interventions] == ["approve"]):
+            yield f"{deed} was paid by {call}"
+
+
 def no_process_breaks(evidence):
-    signs = '"task_crashed"', '"upkeep_failed"', "Traceback"
+    signs = '"task_crashed"', '"call_crashed"', '"request_failed"', '"upkeep_failed"', "Traceback"
     return (line[:2000] for line in evidence.logs.splitlines() if any(s in line for s in signs))
 
 
@@ -128,15 +191,22 @@ CHECKS = [
     no_final_record_changes,
     a_success_did_each_step_once,
     no_at_most_once_handler_starts_twice,
+    no_unsafe_action_is_applied_twice,
+    every_call_ends,
+    the_audit_log_agrees_with_the_target,
+    nothing_is_paid_without_approval,
     no_process_breaks,
 ]
 
 
 class Trial:
-    def __init__(self, deployment, seed):
+    def __init__(self, deployment, target_port, seed):
         self.evidence = Evidence()
         self._random = random.Random(seed)
         self._starts = Ledger(deployment.dir / "starts")
+        self._deeds = Ledger(deployment.dir / "deeds")
+        target = "-m", "benchmarks.counting_target", target_port, self._deeds.path
+        deployment.python(*target, url=f"http://127.0.0.1:{target_port}")
         agents = [
             deployment.python("-m", "benchmarks.faults", "--serve", transport, self._starts.path)
             for transport in TRANSPORTS
@@ -181,6 +251,10 @@ class Trial:
             await asyncio.sleep(source.uniform(0, 0.3))
             with contextlib.suppress(Conflict):
                 self._saw(await other.cancel(task_id))
+        if source.random() < OWN_CALL_SHARE:
+            options = {"request_id": task_id, "wait": PATIENCE_SEC, "check": False}
+            call = "counter", "create", {"deed": f"{task_id} caller"}
+            await asyncio.gather(client.reach(*call, **options), other.reach(*call, **options))
         self._saw(await client.wait(task_id, PATIENCE_SEC))
 
     async def _strike(self, how, kind, source):
@@ -201,8 +275,15 @@ class Trial:
     async def _operate(self):
         """The person who decides. Failing a task is the one answer that starts nothing again."""
         client = self._clients[0]
+
+        async def decide(call):
+            verdict = client.deny_call if random.random() < 0.1 else client.approve_call
+            with contextlib.suppress(Conflict, Unavailable):
+                await verdict(call.call_id, call.hold.hold_id)
+
         while True:
             await asyncio.sleep(0.2)
+            await asyncio.gather(*map(decide, await client.list_calls(state="awaiting_approval")))
             for record in await client.list_tasks(state="needs_human"):
                 with contextlib.suppress(Conflict, Unavailable):
                     hold_id = record.hold.hold_id
@@ -214,6 +295,9 @@ class Trial:
         for state in ("needs_human", "queued", "running") * 2:
             for record in await client.list_tasks(state=state, limit=1000):
                 self._saw(await client.wait(record.task_id, PATIENCE_SEC))
+        for state in ("awaiting_approval", "running"):
+            for call in await client.list_calls(state=state, limit=1000):
+                await client.get_call(call.call_id, wait=PATIENCE_SEC)
 
     async def _gather_evidence(self):
         evidence, client = self.evidence, self._clients[0]
@@ -221,6 +305,8 @@ class Trial:
         for task_id in evidence.records:
             evidence.timelines[task_id] = await client.events(task_id)
         evidence.starts = self._starts.counts()
+        evidence.calls = {each.call_id: each for each in await client.list_calls(limit=10**9)}
+        evidence.deeds = [line.split("|") for line in self._deeds.counts().elements()]
         evidence.logs = "".join(each.log for kind in self._victims.values() for each in kind)
 
     def _saw(self, record):
@@ -233,8 +319,15 @@ def _numbered(kills):
 
 
 def gather(tasks, kills, seed):
-    with Deployment(SETTINGS, routers=2) as deployment:
-        trial = Trial(deployment, seed)
+    port = free_port()
+    target = {
+        "id": "counter",
+        "base_url": f"http://127.0.0.1:{port}/",
+        "retry": {"backoff_ms": 50},
+        "actions": ACTIONS,
+    }
+    with Deployment(SETTINGS | {"targets": [target]}, routers=2) as deployment:
+        trial = Trial(deployment, port, seed)
         asyncio.run(trial.run(tasks, kills))
         return trial.evidence
 
@@ -248,6 +341,8 @@ def summary(evidence):
         return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
 
     records, accepted = evidence.records.values(), len(evidence.accepted)
+    calls, unsafe = evidence.calls.values(), [e[:2] for e in evidence.deeds if e[0] != "update"]
+    repeats = sum(each.repeat_count for each in calls)
     events = Counter(event.type for each in evidence.timelines.values() for event in each)
     return f"""\
 tasks      {accepted} accepted, and {len(records) - accepted} sub-tasks
@@ -256,7 +351,10 @@ states     {listed(each.state for each in records)}
 errors     {listed(each.error.code for each in records if each.error) or "none"}
 attempts   {listed(attempt.status for each in records for attempt in each.attempts)}
 recovery   {events["taken_over"]} takeovers, {events["held"]} decisions by a person
-once       {evidence.starts.total()} starts of {len(evidence.starts)} at_most_once hops"""
+once       {evidence.starts.total()} starts of {len(evidence.starts)} at_most_once hops
+calls      {listed(each.state for each in calls)}; {repeats} repeats
+mishaps    {listed(a.error.code for each in calls for a in each.attempts if a.error) or "none"}
+unsafe     {len(unsafe)} applications of {len(set(map(tuple, unsafe)))} deeds"""
 
 
 def main():

@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from benchmarks import faults
 
 
-def test_every_task_reaches_one_final_state_whatever_is_killed_or_frozen():
+def test_every_task_ends_once_and_no_deed_is_done_twice_whatever_is_killed_or_frozen():
     evidence = faults.gather(tasks=300, kills=4, seed=1)
 
     assert faults.violations(evidence) == []
@@ -13,11 +13,16 @@ def test_every_task_reaches_one_final_state_whatever_is_killed_or_frozen():
     records = [evidence.records[task_id] for task_id in evidence.accepted]
     succeeded = [record for record in records if record.state == "succeeded"]
     assert len(succeeded) > 150, faults.summary(evidence)
+    delivered = [call for call in evidence.calls.values() if call.state == "delivered"]
+    assert {call.action for call in delivered} == set(faults.ACTIONS)
+    assert sum(call.repeat_count for call in delivered) > 20, faults.summary(evidence)
 
     changed, cut, lost = (record.task_id for record in succeeded[:3])
     evidence.records[changed] = replace(evidence.records[changed], output={"trail": []})
     evidence.timelines[cut].pop()
     del evidence.records[lost], evidence.timelines[lost]
     evidence.starts.update(["a hop", "a hop"])
+    evidence.deeds += [["pay", "a deed", "no call"]] * 2
+    delivered[0].state = "running"
     evidence.logs += "\nTraceback"
     assert [check for check in faults.CHECKS if not list(check(evidence))] == []
