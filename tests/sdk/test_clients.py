@@ -197,3 +197,12 @@ def test_problems_turn_back_into_their_classes(cluster):
     with pytest.raises(InvalidRequest) as caught:
         client.submit_task(Task(tags=["a"], timeout_sec=-1))
     assert pickle.loads(pickle.dumps(caught.value)).errors[0].pointer == "/timeout_sec"
+
+
+def test_the_blocking_client_runs_an_async_callback(client):
+    finals = []
+
+    async def on_final(record):
+        finals.append(record)
+
+    assert [client.submit_task(Task(tags=["nobody"]), callback=on_final).result()] == finals

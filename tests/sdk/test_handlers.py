@@ -203,3 +203,21 @@ def test_the_blocking_delegate_in_an_async_handler_is_an_error_and_not_a_deadloc
         hop.delegate(Task(tags=["anything"]))
 
     assert "await hop.adelegate" in run("careless").error.detail
+
+
+def test_a_cancel_interrupts_an_object_with_an_async_call(agent, client):
+    began, ended = threading.Event(), threading.Event()
+
+    class Endless:
+        async def __call__(self):
+            try:
+                began.set()
+                await asyncio.Event().wait()
+            finally:
+                ended.set()
+
+    agent.skill(Endless())
+    client.submit_task(Task(task_id="t", tags=["endless"]), wait=0)
+    assert began.wait(PATIENCE_SEC)
+    client.cancel("t")
+    assert ended.wait(PATIENCE_SEC)

@@ -172,3 +172,22 @@ def test_a_hint_with_no_schema_is_refused_where_it_is_declared():
 
     with pytest.raises(TypeError, match="give input_schema="):
         AgentRuntime().skill(read)
+
+
+def test_a_models_output_schema_describes_it_as_it_is_dumped(agent, run):
+    class Person(pydantic.BaseModel):
+        name: str = pydantic.Field(serialization_alias="fullName")
+
+    @agent.skill
+    def relay(payload: Person) -> Person:
+        return payload
+
+    assert run("relay", name="Ann").output == {"fullName": "Ann"}
+
+
+def test_explicit_schemas_excuse_hints_that_cannot_be_resolved(agent, run):
+    @agent.skill(input_schema={}, output_schema={})
+    def relay(order: "Missing", hop: "Hop") -> "Missing":  # noqa: F821
+        return [order, hop.hop]
+
+    assert run("relay", a=1).output == [{"a": 1}, 1]

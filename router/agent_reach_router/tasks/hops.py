@@ -188,8 +188,8 @@ def _hand_off(
     if answer.output is not UNSET:
         record.output = attempt.output = answer.output
     entry.land("handoff", None, now)
-    wanted = replace(answer.next, payload=UNSET)
-    entry.tell("handoff", {"next": wanted, "context_change": change, "context_bytes": size}, now)
+    data = {"next": answer.next, "context_change": change, "context_bytes": size}
+    entry.tell("handoff", data, now)
     progress.visits.append(_visit(attempt.skill_id, entry.payload_of(flight)))
     payload = answer.output if answer.next.payload is UNSET else answer.next.payload
     progress.next = replace(answer.next, payload=payload)

@@ -30,9 +30,10 @@ class Handler:
         output_schema: JsonSchema | None,
     ) -> None:
         self._function = function
-        self.is_async = inspect.iscoroutinefunction(function)
+        self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
+        needs_hints = input_schema is None or output_schema is None
         try:
-            kinds, parameters = _signature(function)
+            kinds, parameters = _signature(function, needs_hints)
             self._hop_names = [name for name in parameters if _is_hop(name, kinds.get(name))]
             names = [name for name in parameters if name not in self._hop_names]
             takes_whole = names == ["payload"] or (input_schema is not None and len(names) == 1)
@@ -47,7 +48,9 @@ class Handler:
                 hints.schema_of(self._kind) if input_schema is None else input_schema
             )
             self.output_schema = (
-                hints.schema_of(*outputs) if output_schema is None else output_schema
+                hints.schema_of(*outputs, mode="serialization")
+                if output_schema is None
+                else output_schema
             )
         except (NameError, TypeError) as error:
             raise TypeError(
@@ -104,7 +107,9 @@ def _text(text: str, limit: int) -> str:
     return text[:limit].encode(errors="replace").decode()
 
 
-def _signature(function: Callable[..., Any]) -> tuple[dict[str, Any], dict[str, inspect.Parameter]]:
+def _signature(
+    function: Callable[..., Any], needs_hints: bool
+) -> tuple[dict[str, Any], dict[str, inspect.Parameter]]:
     parameters = {}
     for name, parameter in inspect.signature(function).parameters.items():
         if parameter.kind is parameter.POSITIONAL_ONLY:
@@ -114,7 +119,13 @@ def _signature(function: Callable[..., Any]) -> tuple[dict[str, Any], dict[str, 
     while isinstance(function, partial):
         function = function.func
     hinted = function if inspect.isroutine(function) else type(function).__call__
-    return get_type_hints(hinted, include_extras=True), parameters
+    try:
+        return get_type_hints(hinted, include_extras=True), parameters
+    except NameError:
+        if needs_hints:
+            raise
+        hops = [name for name, each in parameters.items() if each.annotation in (Hop, "Hop")]
+        return dict.fromkeys(hops, Hop), parameters
 
 
 def _is_hop(name: str, kind: Any) -> bool:

@@ -30,7 +30,12 @@ def _blocking(
 
 def _off_the_loop(listener: Callable[[T], object]) -> Callable[[T], object]:
     """Users' callbacks may block, or use the client themselves."""
-    return lambda news: in_thread(partial(listener, news))
+
+    def tell(news: T) -> None:
+        if asyncio.iscoroutine(told := listener(news)):
+            asyncio.run(told)
+
+    return lambda news: in_thread(partial(tell, news))
 
 
 class Client:
