@@ -111,7 +111,7 @@ class CallApi:
         call = await self._gateway.store.load(exchange.path("id"))
         is_caller = call.record.identity_id == identity.id
         if hop_token := exchange.request.headers.get(HOP_TOKEN_HEADER):
-            is_caller |= await self._gateway.scope_of(hop_token, identity) == call.scope
+            is_caller |= await self._gateway.is_for_attempt(call, hop_token, identity)
         if not is_caller and "operator" not in identity.roles:
             raise no_such_call(exchange.path("id"))
         call = await self._gateway.wait(call, OPEN, query.wait)

@@ -10,13 +10,17 @@ def permit(identity: Identity, target_id: str, action: str | None, settings: Set
     """Permission comes first, so that nobody learns which targets exist beyond their own."""
     if not identity.enabled:
         raise Unavailable("switched_off", f"the identity {identity.id} is switched off")
-    allowed = identity.allowed_targets
-    if not allows(allowed, target_id) and not (action and f"{target_id}:{action}" in allowed):
+    if not may_call(identity, target_id, action):
         what = f"{target_id}:{action}" if action else target_id
         raise AccessDenied(
             "target_not_allowed", f"{identity.id} may not call {what} (see allowed_targets)"
         )
     return enabled_target(target_id, settings)
+
+
+def may_call(identity: Identity, target_id: str, action: str | None) -> bool:
+    allowed = identity.allowed_targets
+    return allows(allowed, target_id) or (action is not None and f"{target_id}:{action}" in allowed)
 
 
 def enabled_target(target_id: str, settings: Settings) -> Target:

@@ -13,6 +13,7 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.tasks import Error
 from agent_reach.server import log
+from agent_reach.server.config import Config
 from agent_reach.server.settings import Settings
 from agent_reach_router.gateway import access, audit, compensation, rules
 from agent_reach_router.gateway.call import Call
@@ -33,28 +34,30 @@ def mark_sending(call: Call, plan: Plan, now: float) -> None:
 
 
 class Deliveries:
-    def __init__(self, store: CallStore) -> None:
+    def __init__(self, store: CallStore, config: Config) -> None:
         self.pools = Pools()
         # Each gives its call as it ended, or None if that is for another router to say.
         self.running: dict[str, asyncio.Task[Call | None]] = {}
         self._store = store
+        self._config = config
         self._jobs = Jobs()
         self._random = Random()
 
-    def start(self, call: Call, settings: Settings, first: tuple[Plan, Pool] | None = None) -> None:
+    def start(self, call: Call, first: tuple[Plan, Pool] | None = None) -> None:
         """`first` is the plan of a call that has just been claimed, and the pool it has entered."""
-        self.running[call.record.call_id] = self._jobs.spawn(self._deliver(call, settings, first))
+        self.running[call.record.call_id] = self._jobs.spawn(self._deliver(call, first))
 
     async def close(self) -> None:
         await self._jobs.stop()
         await self.pools.close()
 
-    async def _deliver(
-        self, call: Call, settings: Settings, first: tuple[Plan, Pool] | None
-    ) -> Call | None:
+    async def _deliver(self, call: Call, first: tuple[Plan, Pool] | None) -> Call | None:
         try:
             while call.record.state == "running":
+                settings = self._config.current
                 outcome, first = await self._attempt(call, settings, first), None
+                if outcome is None:
+                    continue
                 call.record.result = getattr(outcome, "result", None)
                 audit.remember_texts(call)
                 compensation.settle(call, outcome, settings, time.time(), self._random)
@@ -68,7 +71,8 @@ class Deliveries:
 
     async def _attempt(
         self, call: Call, settings: Settings, first: tuple[Plan, Pool] | None
-    ) -> Outcome:
+    ) -> Outcome | None:
+        """None if a reload changed the target while the call waited: it must be planned again."""
         if first is None:
             try:
                 target = access.enabled_target(call.target_id, settings)
@@ -87,6 +91,8 @@ class Deliveries:
             if no_turn := await pool.connect():
                 return no_turn
             try:
+                if self._config.current.targets_by_id.get(plan.target.id) != plan.target:
+                    return None
                 return await self._send(call, plan, pool, settings)
             finally:
                 pool.disconnect()
@@ -98,7 +104,7 @@ class Deliveries:
         if not pool.circuit.lets_through(time.monotonic()):
             detail = f"{plan.target.id} keeps failing, so its breaker is open"
             return NoReply("withheld", Error("breaker_open", detail))
-        if progress.sending_since is None:
+        if progress.sending_since is None or progress.safe_to_repeat != plan.safe_to_repeat:
             mark_sending(call, plan, time.time())
             is_new_here = progress.target_id is not None and not progress.tries
             verdict = await self._commit(

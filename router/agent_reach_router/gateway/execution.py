@@ -19,7 +19,7 @@ from agent_reach.protocol.calls import Result
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Error
 from agent_reach.server.target_settings import Target
-from agent_reach_router.gateway.audit import without_texts
+from agent_reach_router.gateway.audit import REDACTED, without_texts
 from agent_reach_router.gateway.breaker import Circuit
 from agent_reach_router.gateway.rules import Plan
 
@@ -46,6 +46,7 @@ class Pool:
         self.target = target
         self.circuit = Circuit(target.breaker)
         self.calls = 0  # that are here: sending, queued or between attempts
+        self._queued = 0
         self._session = open_session()
         self._connections = asyncio.Semaphore(target.max_connections)
         self._headers = dict(target.headers)
@@ -72,11 +73,16 @@ class Pool:
         if not self._connections.locked():
             await self._connections.acquire()
             return None
-        if not self.is_full:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self.target.queue_timeout_ms / 1000):
-                    await self._connections.acquire()
-                    return None
+        # Not `is_full`, which also counts calls that are about to be refused.
+        if self._queued < self.target.max_queued:
+            self._queued += 1
+            try:
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(self.target.queue_timeout_ms / 1000):
+                        await self._connections.acquire()
+                        return None
+            finally:
+                self._queued -= 1
         detail = f"no connection to {self.target.id} came free (see max_connections and max_queued)"
         return NoReply("withheld", Error("target_busy", detail))
 
@@ -102,7 +108,7 @@ class Pool:
                     body = await read_bounded(response.content, target.max_reply_bytes)
         except (aiohttp.ClientError, TimeoutError, TooLarge) as error:
             return self._no_reply(error)
-        data = without_texts(_data(body, response, max_nesting), target.secrets)
+        data = _data(body, response, max_nesting, target.secrets)
         return Reply(
             Result(response.status, data), retry_after_sec(response.headers.get("Retry-After"))
         )
@@ -176,18 +182,23 @@ class Pools:
             await pool.close()
 
 
-def _data(body: bytes, response: aiohttp.ClientResponse, max_nesting: int) -> Any:
+def _data(
+    body: bytes, response: aiohttp.ClientResponse, max_nesting: int, secrets: list[str]
+) -> Any:
     """JSON where the reply says that it is and it parses; else text; else, for binary, base64."""
     kind = response.content_type
     if not body:
         return None
-    if b"\0" in body and not response.charset:
+    text = body.decode(_encoding(response), errors="replace").encode(errors="replace")
+    says_text = response.charset or kind.startswith("text/") or kind.endswith("json")
+    if not says_text and (text != body or b"\0" in body):
+        for secret in secrets:
+            body = body.replace(secret.encode(), REDACTED.encode())
         return {"content_type": kind, "base64": base64.b64encode(body).decode()}
-    text = body.decode(_encoding(response), errors="replace")
     if kind.endswith("json"):
         with contextlib.suppress(InvalidRequest):
-            return codec.parse(text.encode(errors="replace"), object, max_nesting)
-    return text.encode(errors="replace").decode()
+            return without_texts(codec.parse(text, object, max_nesting), secrets)
+    return without_texts(text.decode(), secrets)
 
 
 def _encoding(response: aiohttp.ClientResponse) -> str:

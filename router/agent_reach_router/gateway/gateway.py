@@ -53,7 +53,7 @@ class Asked(NamedTuple):
 class Gateway:
     def __init__(self, tasks: Engine, config: Config) -> None:
         self.store = CallStore(tasks)
-        self.deliveries = Deliveries(self.store)
+        self.deliveries = Deliveries(self.store, config)
         self.stopping = False
         self._tasks = tasks
         self._config = config
@@ -75,13 +75,13 @@ class Gateway:
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
             plan = rules.plan(target, call.progress.body or {})
-            if plan.approval_required:
-                audit.hold(call, plan, settings, now)
-            else:
-                call.send_off(min(target.retry.max_elapsed_ms / 1000, left_sec), now)
-            verdict = await self._claim(call, plan, identity, repeats.keys(call, plan), settings)
-            if isinstance(verdict, Repeat):
-                return await self._repeat(verdict.call_id, call, identity, settings)
+            _begin(call, plan, left_sec, settings, now)
+            keys = repeats.keys(call, plan)
+            while isinstance(
+                same := await self._claim(call, plan, identity, keys, settings), Repeat
+            ):
+                if found := await self._repeat(same.call_id, call, identity, left_sec, settings):
+                    return found
             return call, False
         except AgentReachError as refusal:
             await self.record_refusal(new_call(), refusal, settings)
@@ -120,14 +120,12 @@ class Gateway:
     async def change(self, call_id: str, rule: CallRule) -> Call:
         while True:
             call, settings = await self.store.load(call_id), self._config.current
-            if call.record.hold and await self._task_has_ended(call):
-                decisions.drop_hold(TASK_ENDED, call, settings, time.time())
-                await self.store.commit(call, settings)
+            if await self._discard_if_orphaned(call, settings):
                 raise Conflict("hold_over", TASK_ENDED.detail)
             rule(call, settings, time.time())
             if await self.store.commit(call, settings) == "accepted":
                 if call.owner and not self._closed:
-                    self.deliveries.start(call, settings)
+                    self.deliveries.start(call)
                 return call
 
     async def drain(self, timeout_sec: float) -> None:
@@ -138,10 +136,12 @@ class Gateway:
         self._closed = True
         await self.deliveries.close()
 
-    async def scope_of(self, hop_token: str, identity: Identity) -> str | None:
+    async def is_for_attempt(self, call: Call, hop_token: str, identity: Identity) -> bool:
+        """Whether that attempt could have got this call's record by repeating it."""
         request = CallRequest(task_id=hop_tokens.task_id_of(hop_token), hop_token=hop_token)
         origin, _ = await self._origin(request, identity, time.time())
-        return origin.scope if origin else None
+        is_allowed = access.may_call(identity, call.record.target_id, call.record.action)
+        return is_allowed and origin is not None and origin.scope == call.scope
 
     async def _origin(
         self, request: CallRequest, identity: Identity, now: float
@@ -179,6 +179,7 @@ class Gateway:
             and not target.fallback
             and target.default_result is msgspec.UNSET
         )
+        call.progress.sending_since = None
         if not is_held and not pool.must_wait:  # then one commit both claims and announces it
             mark_sending(call, plan, time.time())
         try:
@@ -188,7 +189,7 @@ class Gateway:
             )
         finally:
             if verdict == "accepted" and not is_held and not self._closed:
-                self.deliveries.start(call, settings, (plan, pool))
+                self.deliveries.start(call, (plan, pool))
             else:
                 pool.calls -= 1
         if isinstance(verdict, OverQuota):
@@ -199,12 +200,17 @@ class Gateway:
         return verdict
 
     async def _repeat(
-        self, call_id: str, repeat: Call, identity: Identity, settings: Settings
-    ) -> tuple[Call, bool]:
-        """Only a call that failed is sent again, and with the parameters that it first had."""
+        self, call_id: str, repeat: Call, identity: Identity, left_sec: float, settings: Settings
+    ) -> tuple[Call, bool] | None:
+        """Only a call that failed is sent again, and with the parameters that it first had.
+
+        None if the first was held for a task that has ended, so that its keys are free again.
+        """
         while True:
             first = await self.store.load(call_id)
             repeats.check_same(first, repeat)
+            if await self._discard_if_orphaned(first, settings) or first.record.error == TASK_ENDED:
+                return None
             if first.record.state != "failed":
                 await self.store.tell(repeat, replace(first.record, deduplicated=True))
                 if first.record.hold and first.scope and first.record.task_id:
@@ -212,21 +218,27 @@ class Gateway:
                 return first, True
             target = access.enabled_target(first.record.target_id, settings)
             plan = rules.plan(target, first.progress.body or {})
-            if plan.approval_required and not first.record.interventions:  # a rule added since
-                first.send_off(0, time.time())
-                audit.hold(first, plan, settings, time.time())
-            else:
-                first.send_off(target.retry.max_elapsed_ms / 1000, time.time())
+            _begin(first, plan, left_sec, settings, time.time())
             if await self._claim(first, plan, identity, [], settings) == "accepted":
                 return first, False
 
-    async def _task_has_ended(self, call: Call) -> bool:
-        if not call.scope or not call.record.task_id:
+    async def _discard_if_orphaned(self, call: Call, settings: Settings) -> bool:
+        """The sweep discards the held calls of ended tasks too, but a moment later."""
+        if not call.record.hold or not call.scope or not call.record.task_id:
             return False
-        try:
-            return (await self._tasks.store.load(call.record.task_id)).record.state in FINAL
-        except NotFound:
-            return True
+        with contextlib.suppress(NotFound):
+            if (await self._tasks.store.load(call.record.task_id)).record.state not in FINAL:
+                return False
+        decisions.drop_hold(TASK_ENDED, call, settings, time.time())
+        await self.store.commit(call, settings)
+        return True
+
+
+def _begin(call: Call, plan: Plan, left_sec: float, settings: Settings, now: float) -> None:
+    """Send the call off, or hold it. One that a person has sent off before needs no approval."""
+    call.send_off(min(plan.target.retry.max_elapsed_ms / 1000, left_sec), now)
+    if plan.approval_required and not call.record.interventions:
+        audit.hold(call, plan, settings, now)
 
 
 def _read(asked: Asked) -> CallRequest:

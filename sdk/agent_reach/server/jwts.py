@@ -100,10 +100,13 @@ class Verifier:
             TooLarge,
             ValueError,
             AttributeError,
+            TypeError,
             jwt.PyJWTError,
         ) as error:
             log.warning("jwks_not_fetched", detail=describe(error))
         else:
+            # A key set is public, so a shared key in it proves nothing.
+            keys = [key for key in keys if key.key_type != "oct" and key.public_key_use != "enc"]
             self._keys = {key.key_id: key for key in keys}
             if len(keys) == 1:
                 self._keys[None] = keys[0]
