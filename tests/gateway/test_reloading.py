@@ -1,0 +1,144 @@
+"""Changing server.yaml under running services."""
+
+import signal
+
+import pytest
+import yaml
+
+from benchmarks.processes import Deployment
+from tests.gateway.stage import Calls, Gate, status
+from tests.tasks.stage import identities, until
+
+BOSS = identities(boss={"roles": ["operator"], "allowed_targets": ["*"]})
+
+
+@pytest.fixture(scope="module")
+def site():
+    with Deployment({"service_token": "between", "agents": BOSS}) as deployment:
+        for service in (deployment.registry, deployment.router):
+            service.first_settings = yaml.safe_load(service.config_path.read_text())
+        yield deployment
+
+
+def text_of(service, **changes):
+    return yaml.safe_dump(service.first_settings | changes)
+
+
+async def reload(http, service, text):
+    service.config_path.write_text(text)
+    return await Calls(http, service.url, "boss").send("POST", "/v1/admin/reload")
+
+
+@pytest.fixture
+def set_targets(site, http):
+    async def apply(*targets):
+        answer = await reload(http, site.router, text_of(site.router, targets=list(targets)))
+        assert answer.status == 200, answer
+
+    return apply
+
+
+@pytest.fixture
+def api(site, http):
+    return Calls(http, site.router_url, "boss")
+
+
+@pytest.mark.parametrize("name", ["registry", "router"])
+async def test_a_change_a_signal_and_the_route_each_reload(site, http, name):
+    service = getattr(site, name)
+
+    async def knows(token):
+        return (await Calls(http, service.url, token).send("GET", "/openapi.json")).status == 200
+
+    def with_identity(token):
+        return text_of(service, agents=BOSS + identities(**{token: {}}))
+
+    assert (await reload(http, service, with_identity("route"))).status == 200
+    assert await knows("route")
+
+    service.config_path.write_text(with_identity("change"))
+    await until(lambda: knows("change"))
+    assert not await knows("route")
+
+    service.config_path.write_text(with_identity("signal"))
+    service.popen.send_signal(signal.SIGHUP)
+    await until(lambda: "SIGHUP" in service.log)
+    assert await knows("signal")
+
+
+@pytest.mark.parametrize("name", ["registry", "router"])
+async def test_a_file_that_will_not_do_is_reported_and_the_last_good_one_stays(site, http, name):
+    service = getattr(site, name)
+    good = text_of(service, agents=BOSS + identities(kept={}))
+    await reload(http, service, good)
+    cases = [
+        ("", "is empty"),
+        ("agents: [{id: boss, tok", "not valid YAML"),
+        (good[: good.index("- id: kept") + len("- id: kept")], "needs token"),
+        ("version: 1\n", "last identity"),
+        (good + "tragets: []\n", "the nearest is 'targets'"),
+        (text_of(service, data_dir="elsewhere"), "takes a restart"),
+    ]
+
+    for text, cause in cases:
+        refusal = await reload(http, service, text)
+        assert refusal.problem == (422, "bad_settings") and cause in refusal["detail"], refusal
+    service.config_path.write_text(good + "unasked: 1\n")
+    await until(lambda: "unknown key 'unasked'" in service.log)
+    assert (await Calls(http, service.url, "kept").send("GET", "/openapi.json")).status == 200
+
+
+async def test_a_reload_changes_what_is_sent_and_lets_requests_in_flight_end(
+    api, set_targets, outside
+):
+    gate = Gate()
+    old, new = await outside(gate), await outside()
+    await set_targets(old.target(secret="old", max_connections=1))
+    in_flight, queued = await api.reach(wait=0), await api.reach(wait=0)
+    await old.has_seen(1)
+
+    await set_targets(new.target(secret="new"))
+    assert (await api.reach()).status == 200
+    gate.set()
+
+    assert [(await api.final(call))["state"] for call in (in_flight, queued)] == ["delivered"] * 2
+    assert [each.headers["Authorization"] for each in new.seen] == ["Bearer new"] * 2
+    await set_targets(new.target(actions={"create": {"approval_required": True}}))
+    assert (await api.reach())["state"] == "awaiting_approval"
+    await set_targets()
+    assert (await api.reach()).problem == (404, "unknown_target")
+
+
+async def test_switching_a_target_off_stops_its_retries(api, set_targets, outside):
+    gate = Gate()
+
+    async def busy(request):
+        await gate.wait()
+        return status(503)(request)
+
+    system = await outside(busy)
+    await set_targets(system.target())
+    call = await api.reach(wait=0)
+    await system.has_seen(1)
+
+    await set_targets(system.target(enabled=False))
+    gate.set()
+
+    assert ((await api.final(call)).ending, len(system.seen)) == (
+        (200, "failed", "switched_off"),
+        1,
+    )
+
+
+async def test_a_reload_keeps_the_breaker_and_the_quota_of_an_unchanged_target(
+    api, set_targets, outside
+):
+    system = await outside(status(500))
+    target = system.target("flaky", breaker={"failures": 1}, rate_limit="2/hour")
+    await set_targets(target)
+    await api.reach(to="flaky")
+
+    await set_targets(target, system.target("added"))
+
+    assert (await api.reach(to="flaky")).ending == (502, "failed", "breaker_open")
+    assert (await api.reach(to="flaky")).problem == (429, "rate_limited")
