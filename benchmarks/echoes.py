@@ -1,5 +1,6 @@
-"""The programs behind the benchmark: `echo PORT`, `proxy PORT ECHO_URL` and `agent`."""
+"""The programs behind the benchmark: `echo PORT`, `mute PORT`, `proxy PORT ECHO_URL` and `agent`."""
 
+import asyncio
 import os
 import sys
 
@@ -25,6 +26,13 @@ def serve(port, handler, *contexts):
 def echo(port):
     async def handle(request):
         return web.json_response(await request.json())
+
+    serve(port, handle)
+
+
+def mute(port):
+    async def handle(request):
+        await asyncio.Event().wait()
 
     serve(port, handle)
 
@@ -55,4 +63,4 @@ def agent():
 
 
 if __name__ == "__main__":
-    {"echo": echo, "proxy": proxy, "agent": agent}[sys.argv[1]](*sys.argv[2:])
+    {"echo": echo, "mute": mute, "proxy": proxy, "agent": agent}[sys.argv[1]](*sys.argv[2:])

@@ -11,10 +11,16 @@ import time
 import aiohttp
 
 from agent_reach import Client, Task
+from agent_reach.protocol.names import new_id
 from benchmarks.load import rate
 from benchmarks.processes import Deployment, free_port, wait_until
 
 TASK = {"tags": ["echo"], "payload": {"text": "hello"}}
+SENT = b'"served_by":"echo","deduplicated":false'
+
+
+def new_call():
+    return {"params": TASK["payload"], "request_id": new_id()}
 
 
 async def register_many(registry_url, count):
@@ -34,8 +40,8 @@ async def register_many(registry_url, count):
         await asyncio.gather(*(register(session) for _ in range(64)))
 
 
-def bare(deployment, program, *args, env=None):
-    port = free_port()
+def bare(deployment, program, *args, env=None, port=None):
+    port = port or free_port()
     url = f"http://127.0.0.1:{port}"
     return deployment.python("-m", "benchmarks.echoes", program, port, *args, env=env, url=url).url
 
@@ -64,9 +70,11 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.5)
     parser.add_argument("--instances", type=int, default=10_000)
     options = parser.parse_args()
+    echo_port = free_port()
+    settings = {"targets": [{"id": "echo", "base_url": f"http://127.0.0.1:{echo_port}/"}]}
     # Nothing heartbeats for the large fleet, so its registry alone has a long TTL.
-    with Deployment() as product, Deployment({"registry": {"ttl_sec": 86400}}) as large:
-        echo_url = bare(product, "echo")
+    with Deployment(settings) as product, Deployment({"registry": {"ttl_sec": 86400}}) as large:
+        echo_url = bare(product, "echo", port=echo_port)
         proxy_url = bare(product, "proxy", echo_url)
         quick_proxy_url = bare(product, "proxy", echo_url, env={"UVLOOP": "1"})
         product.python("-m", "benchmarks.echoes", "agent")
@@ -85,6 +93,7 @@ def main():
             crowded: (f"{large.router_url}/v1/route", TASK, b'"routed"', "/v1/route"),
             "bare hop": (proxy_url, TASK, b"hello", None),
             "durable tasks": (f"{product.router_url}/v1/tasks", TASK, b'"succeeded"', "bare hop"),
+            "gateway calls": (f"{product.router_url}/reach/echo", new_call, SENT, "bare hop"),
             "bare hop on uvloop": (quick_proxy_url, TASK, b"hello", "bare hop"),
         }
         measure(rows, options.rounds, options.seconds)
