@@ -1,11 +1,11 @@
 import os
-import shutil
 
 import aiohttp
 import pytest
 from hypothesis import settings
 
 from agent_reach.testing import Cluster
+from benchmarks.servers import Postgres, find_program
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -18,11 +18,39 @@ def _no_ambient_settings(monkeypatch):
             monkeypatch.delenv(name)
 
 
+def pytest_generate_tests(metafunc):
+    """What tasks and calls do is tested on both databases."""
+    node = metafunc.definition
+    on_both = node.path.parent.name in ("tasks", "gateway") or node.get_closest_marker("journals")
+    if "journal_url" in metafunc.fixturenames and on_both:
+        chosen = node.get_closest_marker("journals")
+        names = chosen.args if chosen else ("sqlite", "postgres")
+        metafunc.parametrize("journal_url", names, indirect=True)
+
+
+@pytest.fixture(scope="session")
+def postgres(program):
+    program("initdb")
+    with Postgres(flush=False) as server:
+        yield server
+
+
 @pytest.fixture
-def cluster(request):
+def journal_url(request):
+    """A value for `router.journal`."""
+    if getattr(request, "param", "sqlite") == "sqlite":
+        return "sqlite"
+    return request.getfixturevalue("postgres").new_journal()
+
+
+@pytest.fixture
+def cluster(request, journal_url):
     """Both services in this process. `@pytest.mark.settings({...})` gives them a server.yaml."""
     marker = request.node.get_closest_marker("settings")
-    with Cluster(marker.args[0] if marker else None) as running:
+    given = marker.args[0] if marker else {}
+    with Cluster(
+        given | {"router": {"journal": journal_url, **given.get("router", {})}}
+    ) as running:
         yield running
 
 
@@ -42,7 +70,7 @@ def program():
     """Finds a program. A missing one skips the test, except in CI."""
 
     def find(name):
-        if path := shutil.which(name):
+        if path := find_program(name):
             return path
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
 

@@ -11,6 +11,7 @@ from yarl import URL
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AccessDenied, invalid_field
 from agent_reach.protocol.manifest import JsonSchema, Manifest
+from agent_reach.server import networks
 from agent_reach.server.access import check_acts_as
 from agent_reach.server.schemas import Schema, field_error, shorten
 from agent_reach.server.settings import Identity, Settings, allows
@@ -39,11 +40,11 @@ def check_values(manifest: Manifest[JsonSchema], settings: Settings) -> None:
     if (manifest.runtime.heartbeat_interval_sec or 0) > ttl_sec / 3:
         detail = f"must be at most a third of the registry's ttl_sec ({ttl_sec:g})"
         raise invalid_field("/runtime/heartbeat_interval_sec", detail, "heartbeat_too_slow")
-    if fault := _endpoint_fault(manifest.runtime.endpoint):
+    if fault := _endpoint_fault(manifest.runtime.endpoint, settings):
         raise invalid_field("/runtime/endpoint", fault)
 
 
-def _endpoint_fault(endpoint: str) -> str | None:
+def _endpoint_fault(endpoint: str, settings: Settings) -> str | None:
     try:
         url = URL(endpoint)
         host = url.host
@@ -59,7 +60,9 @@ def _endpoint_fault(endpoint: str) -> str | None:
         unspecified = ipaddress.ip_address(host).is_unspecified
     except ValueError:
         return None
-    return f"{host} is an address to bind; give one that routers can reach" if unspecified else None
+    if unspecified:
+        return f"{host} is an address to bind; give one that routers can reach"
+    return networks.refusal(host, settings.agent_networks)
 
 
 def split_schemas(

@@ -16,10 +16,15 @@ from agent_reach.server.routes import Route
 from agent_reach_registry import admission
 from agent_reach_registry.leases import Lease
 from agent_reach_registry.listing import InstanceQuery, InstanceView, list_instances
+from agent_reach_registry.peers import Peers
 from agent_reach_registry.registry import Registry
 
 
-class SnapshotQuery(Query):
+class PeerQuery(Query):
+    peer: bool = False  # another registry is asking, and not a router
+
+
+class SnapshotQuery(PeerQuery):
     since: int | None = None
     epoch: str | None = None
     wait: Wait = 0
@@ -32,8 +37,9 @@ class Drain(msgspec.Struct, omit_defaults=True):
 
 
 class RegistryApi:
-    def __init__(self, registry: Registry) -> None:
+    def __init__(self, registry: Registry, peers: Peers) -> None:
         self._registry = registry
+        self._peers = peers
 
     def routes(self) -> list[Route]:
         agent, instance = "/v1/agents/{id:[^/]+}", "/v1/instances/{id}"
@@ -113,10 +119,14 @@ class RegistryApi:
 
     async def snapshot(self, exchange: Exchange, query: SnapshotQuery) -> Delta:
         since = query.since if query.epoch in (None, self._registry.epoch) else None
-        return await self._registry.delta(since, query.wait)
+        return await self._registry.delta(since, query.wait, for_peer=query.peer)
 
-    async def outcomes(self, exchange: Exchange, body: dict[str, Outcomes]) -> None:
+    async def outcomes(
+        self, exchange: Exchange, query: PeerQuery, body: dict[str, Outcomes]
+    ) -> None:
         self._registry.add_outcomes(body)
+        if not query.peer:
+            await self._peers.pass_on(body)
 
     def _own_lease(self, exchange: Exchange) -> Lease:
         lease = self._registry.lease(exchange.path("id"))

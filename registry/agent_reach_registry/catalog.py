@@ -6,15 +6,15 @@ which no later write can change, so a listing or a checkpoint is consistent howe
 
 import threading
 from collections import Counter, deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from agent_reach.protocol.manifest import Manifest
-from agent_reach.protocol.snapshot import Instance, Score, digests_of
+from agent_reach.protocol.snapshot import DrainFlag, Instance, Score, digests_of
+from agent_reach_registry import drains
 from agent_reach_registry.tag_index import FrozenIndex, TagIndex
 
 # A router that is further behind than this many publications gets a whole snapshot.
@@ -34,8 +34,13 @@ class Snapshot:
     by_tag: FrozenIndex = field(default_factory=dict)
     schemas: Mapping[str, str] = field(default_factory=dict)  # JSON text by digest
     scores: Mapping[str, Score] = field(default_factory=dict)
-    drained_agents: frozenset[str] = frozenset()
+    drain_flags: Mapping[str, DrainFlag] = field(default_factory=dict)
     history: tuple[Change, ...] = ()  # the last one led to `version`
+
+    @property
+    def drained_agents(self) -> set[str]:
+        flagged = (key.partition(" ") for key, flag in self.drain_flags.items() if flag.drained)
+        return {name for kind, _, name in flagged if kind == "agent"}
 
     def change_since(self, version: int) -> Change | None:
         """None if the history does not reach back to `version`."""
@@ -54,34 +59,31 @@ class Catalog:
         self.snapshot = Snapshot()
         self._lock = threading.Lock()
         self._instances: dict[str, Instance] = {}
-        self._by_agent: dict[str, dict[str, str]] = {}  # agent_id, endpoint, instance_id
+        self._by_place: dict[tuple[str, str, str], str] = {}
         self._index = TagIndex()
         self._schemas: dict[str, str] = {}
         self._schema_uses: Counter[str] = Counter()
         self._scores: dict[str, Score] = {}
-        self._drained_agents: set[str] = set()
+        self._drain_flags: dict[str, DrainFlag] = {}  # replaced, and never changed in place
         self._changed: set[str] = set()
         self._rescored: set[str] = set()
         self._history: deque[Change] = deque(maxlen=_HISTORY)
 
-    def occupant(self, manifest: Manifest[str]) -> str | None:
-        """The id of the agent's instance at the manifest's endpoint."""
-        return self._by_agent.get(manifest.agent_id, {}).get(manifest.runtime.endpoint)
+    def occupant(self, instance: Instance) -> str | None:
+        """The id of the same agent's instance at the same endpoint."""
+        return self._by_place.get(instance.place)
 
     def put(self, instance: Instance, schemas: Mapping[str, str]) -> str | None:
         """Add or update an instance. Returns the id of another that it replaced at its endpoint."""
-        manifest, instance_id = instance.manifest, instance.instance_id
+        instance_id = instance.instance_id
         with self._lock:
-            before = self._take_out(instance_id)
-            replaced = self.occupant(manifest)
+            self._take_out(instance_id)
+            replaced = self.occupant(instance)
             if replaced is not None:
                 self._take_out(replaced)
-            if manifest.agent_id in self._drained_agents or (before and before.drained):
-                instance = replace(instance, drained=True)
-            self._instances[instance_id] = instance
-            self._by_agent.setdefault(manifest.agent_id, {})[manifest.runtime.endpoint] = (
-                instance_id
-            )
+            drained = drains.is_drained(instance, self._drain_flags)
+            self._instances[instance_id] = replace(instance, drained=drained)
+            self._by_place[instance.place] = instance_id
             self._index.add(instance)
             for digest in digests_of(instance):
                 self._schemas.setdefault(digest, schemas[digest])
@@ -93,20 +95,27 @@ class Catalog:
         with self._lock:
             self._take_out(instance_id)
 
-    def drain_instance(self, instance_id: str, drained: bool) -> None:
-        with self._lock:
-            self._mark([instance_id], drained)
+    def drain(self, key: str, drained: bool, now: float) -> None:
+        self.merge_flags({key: drains.newest(drained, self._drain_flags, now)}, now)
 
-    def drain_agent(self, agent_id: str, drained: bool) -> None:
-        """The flag outlives the agent's instances, so a restart does not undo it."""
+    def merge_flags(self, flags: Mapping[str, DrainFlag], now: float) -> bool:
+        """Says whether any of them was news."""
         with self._lock:
-            (self._drained_agents.add if drained else self._drained_agents.discard)(agent_id)
-            self._mark(self._by_agent.get(agent_id, {}).values(), drained)
+            merged = drains.merged(self._drain_flags, flags, self._instances, now)
+            if merged == self._drain_flags:
+                return False
+            self._drain_flags = merged
+            for instance_id, instance in self._instances.items():
+                if instance.drained != drains.is_drained(instance, merged):
+                    self._instances[instance_id] = replace(instance, drained=not instance.drained)
+                    self._changed.add(instance_id)
+            return True
 
     def rescore(self, scores: Mapping[str, Score]) -> None:
         with self._lock:
-            self._scores.update(scores)
-            self._rescored.update(scores)
+            for instance_id in scores.keys() & self._instances.keys():
+                self._scores[instance_id] = scores[instance_id]
+                self._rescored.add(instance_id)
 
     def publish(self) -> Change:
         with self._lock:
@@ -120,24 +129,16 @@ class Catalog:
                 by_tag=self._index.freeze(),
                 schemas=MappingProxyType(self._schemas.copy()),
                 scores=MappingProxyType(self._scores.copy()),
-                drained_agents=frozenset(self._drained_agents),
+                drain_flags=self._drain_flags,
                 history=tuple(self._history),
             )
             return change
 
-    def _mark(self, instance_ids: Iterable[str], drained: bool) -> None:
-        for instance_id in instance_ids:
-            self._instances[instance_id] = replace(self._instances[instance_id], drained=drained)
-            self._changed.add(instance_id)
-
-    def _take_out(self, instance_id: str) -> Instance | None:
+    def _take_out(self, instance_id: str) -> None:
         instance = self._instances.pop(instance_id, None)
         if instance is None:
-            return None
-        replicas = self._by_agent[instance.manifest.agent_id]
-        del replicas[instance.manifest.runtime.endpoint]
-        if not replicas:
-            del self._by_agent[instance.manifest.agent_id]
+            return
+        del self._by_place[instance.place]
         self._index.discard(instance)
         for digest in digests_of(instance):
             self._schema_uses[digest] -= 1
@@ -145,4 +146,3 @@ class Catalog:
                 del self._schema_uses[digest], self._schemas[digest]
         self._scores.pop(instance_id, None)
         self._changed.add(instance_id)
-        return instance

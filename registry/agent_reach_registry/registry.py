@@ -7,14 +7,16 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
 from agent_reach.protocol.manifest import Heartbeat, default_heartbeat_sec
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.snapshot import Delta, Instance, Outcomes, Score, digests_of
+from agent_reach.protocol.snapshot import Delta, DrainFlag, Instance, Outcomes, Score, digests_of
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.soft_state import SoftStateFile
+from agent_reach_registry import drains, metrics
 from agent_reach_registry.catalog import Catalog
 from agent_reach_registry.health import Health, worth_telling
 from agent_reach_registry.leases import AwakeClock, Lease, Leases
@@ -28,7 +30,7 @@ _PUBLISH_DELAY_SEC_PER_INSTANCE = 1e-6
 class Checkpoint(Struct):
     instances: list[Instance]
     schemas: dict[str, str]
-    drained_agents: list[str]
+    drain_flags: dict[str, DrainFlag]
 
 
 class Registry:
@@ -54,18 +56,18 @@ class Registry:
     async def register(self, instance: Instance, schemas: Mapping[str, str]) -> None:
         """Returns once the instance is in the snapshot."""
         lease = self.leases.get(instance.instance_id)
+        listed = self.catalog.snapshot.instances.get(instance.instance_id)  # perhaps a peer's
+        holder = lease or (listed.manifest if listed else None)
         limit = self._config.current.limits.max_instances
-        is_extra = lease is None and not self.catalog.occupant(instance.manifest)
+        is_extra = lease is None and not self.leases.get(self.catalog.occupant(instance) or "")
         if is_extra and len(self.leases) >= limit:
             detail = f"the registry holds limits.max_instances ({limit}) instances already"
             raise Unavailable("too_many_instances", detail, status=429)
-        if lease is not None and lease.agent_id != instance.manifest.agent_id:
+        if holder is not None and holder.agent_id != instance.manifest.agent_id:
             raise Conflict("instance_id_taken", "another agent has registered this instance_id")
         self._admit(instance, schemas)
-        log.info(
-            "registered", agent_id=instance.manifest.agent_id, instance_id=instance.instance_id
-        )
-        await self._publish_soon().wait()
+        self._tell("registered", instance.instance_id)
+        await self.publish_soon().wait()
 
     def lease(self, instance_id: str) -> Lease:
         if (lease := self.leases.get(instance_id)) is None:
@@ -76,21 +78,22 @@ class Registry:
         lease = self.lease(instance_id)
         lease.load_level, lease.sent_at = heartbeat.load_level, heartbeat.timestamp
         self.leases.renew(instance_id, self.now())
+        metrics.heartbeats.inc()
 
     async def leave(self, instance_id: str) -> None:
         await self._remove(instance_id, "left").wait()
 
     async def drain_instance(self, instance_id: str, drained: bool) -> None:
-        self.lease(instance_id)
-        self.catalog.drain_instance(instance_id, drained)
-        await self._publish_and_save()
+        if instance_id not in self.catalog.snapshot.instances:
+            self.lease(instance_id)
+        await self._drain(drains.instance_key(instance_id), drained)
 
     async def drain_agent(self, agent_id: str, drained: bool) -> None:
-        live = any(lease.agent_id == agent_id for _, lease in self.leases.items())
-        if not live and agent_id not in self.catalog.snapshot.drained_agents:
+        snapshot = self.catalog.snapshot
+        is_live = any(each.manifest.agent_id == agent_id for each in snapshot.instances.values())
+        if not is_live and agent_id not in snapshot.drained_agents:
             raise NotFound("unknown_agent", f"there is no agent {agent_id}")
-        self.catalog.drain_agent(agent_id, drained)
-        await self._publish_and_save()
+        await self._drain(drains.agent_key(agent_id), drained)
 
     def add_outcomes(self, batch: Mapping[str, Outcomes]) -> None:
         now = self.now()
@@ -102,8 +105,23 @@ class Registry:
         success, speed = lease.record.success_and_speed(now)
         return Health(success, 1 - lease.load_level, speed, lease.freshness(now))
 
-    async def delta(self, since: int | None, wait_sec: float) -> Delta:
-        """What a router at version `since` lacks, waiting for news if there is none."""
+    def measure(self) -> None:
+        now, counts = self.now(), dict.fromkeys(("alive", "late", "drained", "at_a_peer"), 0)
+        for instance_id, instance in self.catalog.snapshot.instances.items():
+            if (lease := self.leases.get(instance_id)) is None:
+                counts["at_a_peer"] += 1
+            elif instance.drained:
+                counts["drained"] += 1
+            else:
+                counts["alive" if lease.freshness(now) == 1 else "late"] += 1
+        for state, count in counts.items():
+            metrics.instances[state,].set(count)
+
+    async def delta(self, since: int | None, wait_sec: float, *, for_peer: bool) -> Delta:
+        """What a follower at version `since` lacks, waiting for news if there is none.
+
+        A peer is told only of this registry's own instances, so that none goes round in a circle.
+        """
         if since == self.catalog.snapshot.version and wait_sec:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._published.wait(), wait_sec)
@@ -111,25 +129,36 @@ class Registry:
         change = None if since is None else snapshot.change_since(since)
         changed = change.instance_ids if change else snapshot.instances.keys()
         rescored = change.rescored_ids | change.instance_ids if change else snapshot.scores.keys()
-        instances = [snapshot.instances[each] for each in changed if each in snapshot.instances]
+
+        def is_told(key: str) -> bool:
+            return key in snapshot.instances and not (for_peer and self.leases.get(key) is None)
+
+        instances = [snapshot.instances[each] for each in changed if is_told(each)]
+        settings = self._config.current.registry
         return Delta(
             epoch=self.epoch,
             version=snapshot.version,
             full=change is None,
-            ttl_sec=self._config.current.registry.ttl_sec,
+            ttl_sec=settings.ttl_sec,
             instances=instances,
             schemas={key: snapshot.schemas[key] for each in instances for key in digests_of(each)},
-            scores={each: snapshot.scores[each] for each in rescored if each in snapshot.scores},
-            removed=[each for each in changed if each not in snapshot.instances],
+            scores={
+                key: snapshot.scores[key]
+                for key in rescored
+                if key in snapshot.scores and is_told(key)
+            },
+            removed=[each for each in changed if not is_told(each)] if change else [],
+            region=settings.region,
+            drain_flags=dict(snapshot.drain_flags) if for_peer else {},
         )
 
     def restore(self) -> None:
         """Each instance of the checkpoint gets a whole TTL to show that it is still there."""
         if checkpoint := self.checkpoint.load():
-            for agent_id in checkpoint.drained_agents:
-                self.catalog.drain_agent(agent_id, True)
+            region = self._config.current.registry.region
             for instance in checkpoint.instances:
-                self._admit(instance, checkpoint.schemas)
+                self._admit(replace(instance, region=region), checkpoint.schemas)
+            self.catalog.merge_flags(checkpoint.drain_flags, time.time())
             self.catalog.publish()
 
     async def keep_sweeping(self) -> None:
@@ -145,7 +174,7 @@ class Registry:
                     moved[instance_id] = score
             if moved:
                 self.catalog.rescore(moved)
-                self._publish_soon()
+                self.publish_soon()
 
     def publish(self) -> None:
         """Publish now, which also ends every long poll."""
@@ -157,21 +186,25 @@ class Registry:
         self._published.set()
         self._published = asyncio.Event()
 
-    def _publish_soon(self) -> asyncio.Event:
+    def publish_soon(self) -> asyncio.Event:
         if self._publishing is None:
-            delay = len(self.leases) * _PUBLISH_DELAY_SEC_PER_INSTANCE
+            delay = (
+                max(len(self.leases), len(self.catalog.snapshot.instances))
+                * _PUBLISH_DELAY_SEC_PER_INSTANCE
+            )
             self._publishing = asyncio.get_running_loop().call_later(delay, self.publish)
         return self._published
 
-    async def _publish_and_save(self) -> None:
+    async def _drain(self, key: str, drained: bool) -> None:
         """Agents cannot rebuild a drain flag, so it is saved before the operator is answered."""
+        self.catalog.drain(key, drained, time.time())
         self.publish()
         self.checkpoint.touch()
         await self.checkpoint.save()
 
     def _admit(self, instance: Instance, schemas: Mapping[str, str]) -> None:
         manifest = instance.manifest
-        if replaced := self.catalog.put(instance, schemas):
+        if (replaced := self.catalog.put(instance, schemas)) and self.leases.get(replaced):
             self.leases.revoke(replaced)
         interval_sec = manifest.runtime.heartbeat_interval_sec or default_heartbeat_sec(
             self._config.current.registry.ttl_sec
@@ -179,13 +212,16 @@ class Registry:
         self.leases.grant(instance.instance_id, manifest.agent_id, interval_sec, self.now())
 
     def _remove(self, instance_id: str, event: str) -> asyncio.Event:
-        log.info(event, agent_id=self.lease(instance_id).agent_id, instance_id=instance_id)
+        self._tell(event, instance_id)
         self.leases.revoke(instance_id)
         self.catalog.remove(instance_id)
-        return self._publish_soon()
+        return self.publish_soon()
+
+    def _tell(self, event: str, instance_id: str) -> None:
+        log.info(event, agent_id=self.lease(instance_id).agent_id, instance_id=instance_id)
+        metrics.instance_events[event,].inc()
 
     def _to_checkpoint(self) -> Checkpoint:
         snapshot = self.catalog.snapshot
-        return Checkpoint(
-            list(snapshot.instances.values()), dict(snapshot.schemas), list(snapshot.drained_agents)
-        )
+        own = [each for key, each in snapshot.instances.items() if self.leases.get(key)]
+        return Checkpoint(own, dict(snapshot.schemas), dict(snapshot.drain_flags))

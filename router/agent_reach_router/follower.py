@@ -30,6 +30,7 @@ class Follower:
     def __init__(self, registry: Remote, data_dir: Path, on_change: Callable[[], None]) -> None:
         self.fleet = Fleet()
         self.outcomes: defaultdict[str, Outcomes] = defaultdict(Outcomes)  # not yet reported
+        self.heard_at = time.monotonic()  # from a registry
         self._registry = registry
         self._on_change = on_change
         self._file = SoftStateFile(
@@ -93,7 +94,8 @@ class Follower:
         if self._fault is not None:
             log.info("registry_found", url=self._registry.url)
             self._fault = None
-        if fleet.apply(delta, time.monotonic()):
+        self.heard_at = time.monotonic()
+        if fleet.apply(delta, self.heard_at):
             self._file.touch()
             self._on_change()
         return True

@@ -1,5 +1,8 @@
 """The router's parts, put together for the launcher."""
 
+import asyncio
+import contextlib
+import time
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,6 +13,7 @@ from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.server.config import Config
 from agent_reach.server.routes import Route
+from agent_reach_router import metrics
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.overview import OverviewApi
@@ -18,21 +22,23 @@ from agent_reach_router.api.timeline import TimelineApi
 from agent_reach_router.follower import Follower
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.upkeep import CallUpkeep
-from agent_reach_router.journal.journal import Journal
-from agent_reach_router.journal.sqlite import Sqlite
+from agent_reach_router.journal import traffic
+from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.upkeep import Upkeep
+from agent_reach_router.tasks.upkeep import Upkeep, repeat
 from agent_reach_router.transports.channels import Channels
 from agent_reach_router.webhooks import Courier
 
 
 class RouterService:
     def __init__(self, config: Config, registry_urls: Sequence[str]) -> None:
-        data_dir = Path(config.current.data_dir)
-        registry = Remote("registry", registry_urls, config.service_token or "")
+        data_dir, settings = Path(config.current.data_dir), config.current.router
+        trust = config.current.tls.trust_for(settings.registry_urls)
+        registry = Remote("registry", registry_urls, config.service_token or "", trust)
         self.app = web.Application()
+        self.metrics = metrics.ALL
         self._config = config
-        self._journal = Journal(Sqlite(data_dir / "journal.sqlite"))
+        self._journal = Journal(open_database(settings.journal, data_dir, settings.lease_sec))
         self._follower = Follower(registry, data_dir, self._fleet_changed)
         self._channels = Channels(config)
         self._engine = Engine(config, self._journal, self._follower, self._channels)
@@ -54,12 +60,21 @@ class RouterService:
         if self._journal.fault:
             raise Unavailable("journal_unavailable", self._journal.fault)
 
+    async def measure(self) -> None:
+        await self._measure_own()
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(1):
+                for kind, count in (await self._journal.read(traffic.backlog())).items():
+                    metrics.backlog[kind,].set(count)
+
     async def start(self) -> None:
+        self._gateway.store.open(self._config.current)
         await self._journal.open()
         await self._follower.start()
         await self._upkeep.start()
         CallUpkeep(self._gateway, self._config).start(self._jobs)
         self._jobs.spawn(self._channels.keep_tidy(self._follower.fleet.members.__contains__))
+        self._jobs.spawn(repeat(self._measure_own))
         self._jobs.spawn(Courier(self._journal, self._config).keep_delivering())
 
     async def drain(self) -> None:
@@ -73,7 +88,26 @@ class RouterService:
         await self._upkeep.close()
         await self._channels.close()
         await self._follower.close()
+        await self._gateway.store.close()
         await self._journal.close()
+
+    async def _measure_own(self) -> float:
+        """Each second too, because a scrape reaches only one of several workers."""
+        now, pools = time.monotonic(), self._gateway.deliveries.pools
+        metrics.tasks_in_flight.set(len(self._engine.runs))
+        metrics.tasks_queued.set(self._engine.slots.waiting)
+        metrics.known_instances.set(len(self._follower.fleet.members))
+        metrics.snapshot_age.set(now - self._follower.heard_at)
+        metrics.journal_up.set(self._journal.fault is None)
+        target_ids = {
+            *self._config.current.targets_by_id,
+            *(key for (key,) in metrics.breaker_open),
+        }
+        for target_id in target_ids:
+            pool = pools.of(target_id)
+            metrics.calls_in_flight[target_id,].set(pool.calls if pool else 0)
+            metrics.breaker_open[target_id,].set(bool(pool and pool.circuit.is_open(now)))
+        return 1
 
     def _fleet_changed(self) -> None:
         self._engine.slots.regroup_soon()

@@ -61,7 +61,9 @@ class Courier:
         async with open_session() as session, asyncio.TaskGroup() as group:
             urls = [webhook.url for webhook in self._config.current.webhooks]
             with contextlib.suppress(Unavailable):
-                await self._journal.write(outbox.remove_unwanted(urls, _UNWANTED_AFTER_SEC))
+                await self._journal.write(
+                    outbox.remove_unwanted(urls, _UNWANTED_AFTER_SEC), "outbox"
+                )
             while True:
                 for webhook in self._config.current.webhooks:
                     if webhook.url not in loops or loops[webhook.url].done():
@@ -72,13 +74,16 @@ class Courier:
         with contextlib.suppress(Unavailable):
             while await self._journal.read(outbox.any_due(webhook.url)):
                 due = await self._journal.write(
-                    outbox.claim_due(webhook.url, _AT_ONCE, _TIMEOUT_SEC + 1)
+                    outbox.claim_due(webhook.url, _AT_ONCE, _TIMEOUT_SEC + 2), "outbox"
                 )
-                await asyncio.gather(*(self._deliver(session, webhook, each) for each in due))
+                tries = (self._deliver(session, webhook, each) for each in due)
+                pauses_sec = dict(await asyncio.gather(*tries))
+                await self._journal.write(outbox.settle(pauses_sec), "outbox")
 
     async def _deliver(
         self, session: aiohttp.ClientSession, webhook: Webhook, message: outbox.Message
-    ) -> None:
+    ) -> tuple[str, float | None]:
+        """Returns the message's id, and the pause before its next try if it needs one."""
         asked_sec = None
         try:
             async with session.post(
@@ -98,8 +103,6 @@ class Courier:
             event = "webhook_failed" if message.tries < _MAX_TRIES else "webhook_dropped"
             log.warning(event, message_id=message.message_id, tries=message.tries, detail=fault)
         if fault is None or message.tries >= _MAX_TRIES:
-            await self._journal.write(outbox.remove(message.message_id))
-        else:
-            pause_sec = _FIRST_PAUSE_SEC * 2 ** (message.tries - 1) * random.uniform(0.8, 1.2)
-            pause_sec = min(max(pause_sec, asked_sec or 0), _LONGEST_PAUSE_SEC)
-            await self._journal.write(outbox.postpone(message.message_id, pause_sec))
+            return message.message_id, None
+        pause_sec = _FIRST_PAUSE_SEC * 2 ** (message.tries - 1) * random.uniform(0.8, 1.2)
+        return message.message_id, min(max(pause_sec, asked_sec or 0), _LONGEST_PAUSE_SEC)

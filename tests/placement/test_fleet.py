@@ -11,6 +11,7 @@ from agent_reach.protocol.snapshot import Delta, Score, digests_of
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Settings
 from agent_reach.testing import Cluster
+from agent_reach_registry import drains
 from agent_reach_registry.catalog import Catalog
 from agent_reach_registry.registry import Registry
 from agent_reach_registry.tag_index import having_all
@@ -47,7 +48,7 @@ def publish(catalog, batch):
             case "remove", name:
                 catalog.remove(name)
             case "drain", agent_id, drained:
-                catalog.drain_agent(agent_id, drained)
+                catalog.drain(drains.agent_key(agent_id), drained, now=1)
             case "rescore", health:
                 catalog.publish()
                 catalog.rescore(dict.fromkeys(catalog.snapshot.instances, Score(health)))
@@ -81,7 +82,7 @@ def test_a_fleet_equals_the_catalog_though_deltas_are_lost_late_or_repeated(
         for batch in batches:
             snapshot = publish(registry.catalog, batch)
             since = fleet.version if fleet.epoch and random.random() < 0.8 else None
-            sent.append(codec.to_msgpack(await registry.delta(since, 0)))
+            sent.append(codec.to_msgpack(await registry.delta(since, 0, for_peer=False)))
             if random.random() < 0.3:
                 continue
             for packed in (random.choice(sent), sent[-1], random.choice(sent)):

@@ -22,12 +22,21 @@ async def agents(cluster, http):
 
 
 @pytest.fixture
-async def router(cluster, http, tmp_path):
+def routers_journal(journal_url, request):
+    """Apart from that of the cluster's own router."""
+    return (
+        "sqlite" if journal_url == "sqlite" else request.getfixturevalue("postgres").new_journal()
+    )
+
+
+@pytest.fixture
+async def router(cluster, http, tmp_path, routers_journal):
     """Opens routers that share one journal and the cluster's registry, for `async with`."""
 
     @contextlib.asynccontextmanager
     async def open_router(**settings):
-        own = {"registry_urls": [cluster.registry_url], **settings.pop("router", {})}
+        own = {"registry_urls": [cluster.registry_url], "journal": routers_journal}
+        own |= settings.pop("router", {})
         async with Cluster({"data_dir": str(tmp_path / "data"), "router": own, **settings}) as it:
             yield Api(http, it.router_url)
 

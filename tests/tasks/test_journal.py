@@ -1,4 +1,4 @@
-"""The journal by itself, on a real file."""
+"""The journal by itself, on each real database."""
 
 import asyncio
 import contextlib
@@ -8,23 +8,29 @@ import pytest
 
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach_router.journal import migrations, routers, task_reads, task_writes
-from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.journal.script import MAX_BATCH, Sql
-from agent_reach_router.journal.sqlite import Sqlite
 from agent_reach_router.journal.task_reads import Position, TaskFilter
 from agent_reach_router.journal.task_writes import Change, EventRow, Notes, TaskRow
 
 EVENT = EventRow(0, "log", 1, 1, b"null")
 
 
-@contextlib.asynccontextmanager
-async def opened(path):
-    journal = Journal(Sqlite(path))
-    try:
-        await journal.open()
-        yield journal
-    finally:
-        await journal.close()
+sqlite_only = pytest.mark.journals("sqlite")
+
+
+@pytest.fixture
+def opened(journal_url, tmp_path):
+    @contextlib.asynccontextmanager
+    async def open_journal():
+        journal = Journal(open_database(journal_url, tmp_path, lease_sec=5))
+        try:
+            await journal.open()
+            yield journal
+        finally:
+            await journal.close()
+
+    return open_journal
 
 
 @pytest.fixture
@@ -33,9 +39,13 @@ def path(tmp_path):
 
 
 @pytest.fixture
-async def journal(path):
-    async with opened(path) as journal:
+async def journal(opened):
+    async with opened() as journal:
         yield journal
+
+
+class Number(int):
+    subjects = ()
 
 
 def sql(text, params=()):
@@ -54,23 +64,24 @@ async def seqs(journal):
     return [seq for seq, _ in (await journal.read(task_reads.timeline("t", 0, 100))).events]
 
 
-async def test_a_later_migration_runs_once_and_keeps_the_data(path, monkeypatch):
-    async with opened(path) as journal:
+async def test_a_later_migration_runs_once_and_keeps_the_data(opened, monkeypatch):
+    async with opened() as journal:
         await save(journal, 1)
     later = [*migrations.MIGRATIONS, "CREATE TABLE later (x TEXT)"]
     monkeypatch.setattr(migrations, "MIGRATIONS", later)
     for _ in range(2):
-        async with opened(path) as journal:
+        async with opened() as journal:
             assert await journal.read(sql("SELECT * FROM later")) == []
             assert await seqs(journal) == [1]
 
 
-async def test_a_migration_that_fails_leaves_the_old_format(path, journal, monkeypatch):
+async def test_a_migration_that_fails_leaves_the_old_format(journal, monkeypatch):
     broken = [*migrations.MIGRATIONS, "CREATE TABLE half (x TEXT);\nNOT SQL"]
     monkeypatch.setattr(migrations, "MIGRATIONS", broken)
     with pytest.raises(Unavailable):
         await journal.open()
-    assert await journal.read(sql("SELECT 1 FROM sqlite_master WHERE name = 'half'")) == []
+    with pytest.raises(Unavailable, match="half"):
+        await journal.read(sql("SELECT 1 FROM half"))
 
 
 async def test_a_newer_format_is_refused(journal):
@@ -79,22 +90,24 @@ async def test_a_newer_format_is_refused(journal):
         await journal.open()
 
 
-async def test_a_file_that_is_no_journal_is_refused_and_left_alone(path):
+@sqlite_only
+async def test_a_file_that_is_no_journal_is_refused_and_left_alone(opened, path):
     path.write_text("someone's notes\n" * 100)
     with pytest.raises(Unavailable, match="cannot be used"):
-        async with opened(path):
+        async with opened():
             pass
     assert path.read_text() == "someone's notes\n" * 100
 
 
-async def test_routers_may_start_together_on_a_new_file(path):
+async def test_routers_may_start_together_on_a_new_journal(opened):
     async def start(task_id):
-        async with opened(path) as journal:
+        async with opened() as journal:
             return await save(journal, 1, task_id)
 
     assert await asyncio.gather(*map(start, "abcd")) == [True] * 4
 
 
+@sqlite_only
 async def test_commits_are_flushed_to_files_that_only_their_owner_can_read(path, journal):
     assert await journal.write(sql("PRAGMA synchronous")) == [(2,)]  # FULL
     modes = {each.name: stat.S_IMODE(each.stat().st_mode) for each in path.parent.iterdir()}
@@ -120,9 +133,9 @@ async def test_a_lapsed_lease_offers_its_tasks_and_the_old_owner_is_told(journal
     await save(journal, 1)
     assert await journal.read(task_reads.abandoned("r2")) == []
     await journal.write(routers.renew_lease("r1", -1))
-    assert await journal.read(task_reads.abandoned("r2")) == [("t", "r1")]
+    assert [*map(tuple, await journal.read(task_reads.abandoned("r2")))] == [("t", "r1")]
     await save(journal, 2, router_id="r2")
-    assert await journal.write(routers.take_signals("r1")) == ["t"]
+    assert await journal.write(routers.take_signals("r1")) == {"t"}
     assert not await journal.read(routers.has_signals("r1"))
 
 
@@ -134,14 +147,14 @@ async def test_writes_that_come_together_share_commits_and_get_their_own_results
         yield Sql("SELECT 1")
         return [2 * each for each in numbers]
 
-    writes = [journal.write_batched(double, n) for n in range(MAX_BATCH + 7)]
+    writes = [journal.write_batched(double, Number(n)) for n in range(MAX_BATCH + 7)]
     writes[0].cancel()
     assert await asyncio.gather(*writes[1:]) == [2 * n for n in range(1, MAX_BATCH + 7)]
     assert sizes == [MAX_BATCH, 7]
 
 
 async def test_a_failed_commit_keeps_nothing_and_the_next_one_works(journal):
-    writes = save(journal, 1), journal.write(sql("NOT SQL"))
+    writes = save(journal, 1), journal.write_batched(lambda _: sql("NOT SQL"), Number())
     assert list(map(type, await asyncio.gather(*writes, return_exceptions=True))) == [
         Unavailable,
         Unavailable,
@@ -182,8 +195,22 @@ def page(**where):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
+@sqlite_only
 async def test_filters_and_sweeps_use_an_index_and_sort_nothing(journal, script, index):
     text, params = next(script())
     plan = str(await journal.read(sql(f"EXPLAIN QUERY PLAN {text}", params)))
     assert index in plan
     assert "TEMP B-TREE" not in plan
+
+
+async def test_of_writes_from_one_revision_at_many_routers_one_is_accepted(opened):
+    async with contextlib.AsyncExitStack() as stack:
+        journals = [await stack.enter_async_context(opened()) for _ in range(3)]
+        for revision in range(1, 8):
+            writes = [
+                save(journal, revision, task_id)
+                for shift, journal in enumerate(journals)
+                for task_id in ("tuv" * 2)[shift : shift + 3]  # each in another order
+            ]
+            assert sum(await asyncio.gather(*writes)) == 3
+        assert await seqs(journals[0]) == list(range(1, 8))

@@ -9,6 +9,7 @@ import pytest
 
 from agent_reach import Hop
 from agent_reach_router.journal import sqlite
+from agent_reach_router.journal.journal import open_database
 from benchmarks.processes import free_port
 from tests.tasks.stage import (
     Gate,
@@ -22,6 +23,7 @@ from tests.tasks.stage import (
     story,
     until,
 )
+from tests.tasks.test_journal import sql
 
 
 def open_journal(tmp_path):
@@ -127,6 +129,7 @@ async def test_a_task_approved_at_a_router_that_knows_no_agents_yet_waits(router
         assert (await api.final("t"))["output"] == "paid"
 
 
+@pytest.mark.journals("sqlite")
 async def test_a_locked_journal_refuses_new_work_and_loses_none_that_runs(
     router, agents, http, tmp_path, monkeypatch
 ):
@@ -155,7 +158,7 @@ async def test_a_locked_journal_refuses_new_work_and_loses_none_that_runs(
 
 
 async def test_retention_removes_all_of_a_finished_task_and_nothing_that_is_still_needed(
-    router, agents, tmp_path
+    router, agents, tmp_path, routers_journal
 ):
     whole = await agents.add("whole", silence)
     await agents.add("work")
@@ -169,7 +172,9 @@ async def test_retention_removes_all_of_a_finished_task_and_nothing_that_is_stil
             return (await api.call("GET", "/old"))[0] == 404
 
         await until(is_gone)
-        with open_journal(tmp_path) as journal:
+        database = open_database(routers_journal, tmp_path / "data", lease_sec=5)
+        async with contextlib.AsyncExitStack() as stack:
+            stack.push_async_callback(database.close)
             for table in ("tasks", "events", "task_labels"):
-                left = {row[0] for row in journal.execute(f"SELECT task_id FROM {table}")}
-                assert left == {"live", "part", "held"}
+                left = await database.read(sql(f"SELECT task_id FROM {table}"))
+                assert {row[0] for row in left} == {"live", "part", "held"}

@@ -3,21 +3,26 @@
 import contextlib
 import time
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from agent_reach.net import tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
-from agent_reach.protocol.errors import NotFound, Unavailable
+from agent_reach.protocol.errors import NotFound, Unavailable, missing_extra
 from agent_reach.server import log
 from agent_reach.server.settings import Settings
-from agent_reach_router import webhooks
+from agent_reach_router import metrics, webhooks
 from agent_reach_router.gateway import audit
 from agent_reach_router.gateway.call import Call, Progress
 from agent_reach_router.journal import call_reads, call_writes
 from agent_reach_router.journal.call_reads import StoredCall
 from agent_reach_router.journal.call_writes import CallChange, CallRow, Key, Verdict
-from agent_reach_router.journal.quotas import Quota
+from agent_reach_router.journal.quotas import OverQuota, Quota
 from agent_reach_router.journal.task_writes import EventRow
 from agent_reach_router.tasks.engine import Engine
+
+if TYPE_CHECKING:
+    from agent_reach_router.journal.redis_quotas import RedisQuotas
 
 # A call that holds a task expires a little after it, so that the task is the one to time out.
 _AFTER_THE_TASK_SEC = 30
@@ -41,6 +46,19 @@ class CallStore:
         self.journal = tasks.store.journal
         self.router_id = tasks.store.router_id
         self._tasks = tasks
+        self._redis: RedisQuotas | None = None
+
+    def open(self, settings: Settings) -> None:
+        if (url := settings.router.rate_limit_store) != "journal":
+            try:
+                from agent_reach_router.journal.redis_quotas import RedisQuotas
+            except ImportError:
+                raise missing_extra("redis") from None
+            self._redis = RedisQuotas(url)
+
+    async def close(self) -> None:
+        if self._redis is not None:
+            await self._redis.close()
 
     async def load(self, call_id: str) -> Call:
         stored = await self.journal.read(call_reads.one(call_id))
@@ -68,18 +86,33 @@ class CallStore:
             change.messages = webhooks.messages(
                 settings, event, audit.shown(call, settings), time.time()
             )
-        verdict = await self.journal.write_batched(call_writes.save, change)
+        verdict = await self._save(change)
         if verdict == "accepted":
             call.revision, call.committed_state = call.revision + 1, record.state
             if is_news:
+                _measure(call, settings)
                 await self.tell(call, record)
             if change.signals_task and record.task_id:
                 self._tasks.poke(record.task_id)
         return verdict
 
+    async def _save(self, change: CallChange) -> Verdict:
+        """While Redis is away, the journal counts in its place."""
+        if self._redis is not None and change.quotas and not change.only_as_repeat:
+            texts = [key.text for key in change.keys]
+            if not texts or not await self.journal.read(call_writes.known_keys(texts)):
+                spent = await self._redis.spend(change.quotas, change.keys)
+                if isinstance(spent, OverQuota):
+                    return spent
+                if spent == "spent":
+                    change.quotas = ()
+        return await self.journal.write_batched(call_writes.save, change)
+
     async def tell(self, call: Call, record: CallRecord) -> None:
         """Put `record` in the log, and on the timeline of the task that `call` belongs to."""
         summary, task_id, origin = audit.summary(record), call.record.task_id, call.progress.origin
+        if record.deduplicated:
+            metrics.call_repeats[record.target_id,].inc()
         log.info("call", task_id=task_id, **summary)
         if task_id and origin:
             event = EventRow(
@@ -87,6 +120,29 @@ class CallStore:
             )
             with contextlib.suppress(Unavailable):  # the call itself is on record
                 await self._tasks.store.add_notes(task_id, [event])
+
+
+def _measure(call: Call, settings: Settings) -> None:
+    """A dead letter that is sent again ends more than once, but has only one span."""
+    record = call.record
+    if record.duration_ms is None:
+        return
+    took_sec, began = record.duration_ms / 1000, record.created_at.timestamp()
+    target_id = record.target_id if record.target_id in settings.targets_by_id else "other"
+    metrics.call_seconds[target_id, record.state].observe(took_sec)
+    if tracing.is_on() and not any(
+        each.action in ("retry", "discard") for each in record.interventions
+    ):
+        keys = "call_id", "identity_id", "action", "state", "attempt_count", "served_by"
+        tracing.record(
+            f"call {target_id}",
+            "client",
+            call.progress.traceparent,
+            record.call_id,
+            (began, began + took_sec),
+            {key: getattr(record, key) for key in keys},
+            record.error.code if record.error else None,
+        )
 
 
 def _row(call: Call) -> CallRow:

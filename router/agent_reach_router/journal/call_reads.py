@@ -6,9 +6,10 @@ from typing import NamedTuple
 from agent_reach_router.journal.call_writes import CallRow
 from agent_reach_router.journal.pages import Position, first_column, within_page
 from agent_reach_router.journal.routers import LIVE_ROUTERS
-from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, marks
+from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql
 
 _COLUMNS = ", ".join(CallRow._fields)
+_REPEATS = "(SELECT sum(count) FROM call_repeats WHERE call_repeats.call_id = calls.call_id)"
 # A partial index is used only by a query that repeats its condition.
 _IN_STATE_INDEX = "state <> 'delivered'"
 
@@ -82,8 +83,8 @@ def _some(call_ids: list[str]) -> Script[list[StoredCall]]:
     if not call_ids:
         return []
     rows = yield Sql(
-        f"""SELECT {_COLUMNS}, repeats FROM calls WHERE call_id IN ({marks(call_ids)})
+        f"""SELECT {_COLUMNS}, {_REPEATS} FROM calls WHERE call_id IN ?
             ORDER BY created_at DESC, call_id DESC""",
-        call_ids,
+        [call_ids],
     )
-    return [StoredCall(CallRow(*row[:-1]), row[-1]) for row in rows]
+    return [StoredCall(CallRow(*row[:-1]), int(row[-1] or 0)) for row in rows]

@@ -4,14 +4,14 @@ So of any number of equal calls, on any number of routers, one is claimed, and o
 """
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import outbox, quotas, routers
+from agent_reach_router.journal import outbox, quotas, routers, task_writes
 from agent_reach_router.journal.quotas import OverQuota, Quota
-from agent_reach_router.journal.script import Row, Script, Sql, SqlValues, marks
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
 
 class CallRow(NamedTuple):
@@ -47,6 +47,14 @@ class CallChange(Struct):
     frees_keys: bool = False
     signals_task: bool = False
 
+    @property
+    def subjects(self) -> Iterator[str]:
+        yield f"call {self.row.call_id}"
+        yield from (f"key {key.text}" for key in self.keys)
+        yield from (f"quota {quota.key}" for quota in self.quotas)
+        if self.signals_task and self.row.task_id:
+            yield task_writes.subject(self.row.task_id)
+
 
 class Repeat(NamedTuple):
     call_id: str
@@ -61,6 +69,9 @@ _PUT_CALLS = f"""
 _PUT_KEYS = """
     INSERT INTO call_keys {values} ON CONFLICT (key)
     DO UPDATE SET call_id = excluded.call_id, until = excluded.until"""
+_COUNT_REPEATS = """
+    INSERT INTO call_repeats {values} ON CONFLICT (call_id, router_id)
+    DO UPDATE SET count = call_repeats.count + excluded.count"""
 
 
 def save(changes: list[CallChange]) -> Script[list[Verdict]]:
@@ -68,7 +79,7 @@ def save(changes: list[CallChange]) -> Script[list[Verdict]]:
     revisions = yield from _revisions(
         [each.row.call_id for each in changes if each.row.revision > 1]
     )
-    known = yield from _known([key.text for each in changes for key in each.keys], now)
+    known = yield from known_keys([key.text for each in changes for key in each.keys])
     ledger = yield from quotas.load((quota for each in changes for quota in each.quotas), now)
     verdicts: list[Verdict] = []
     accepted: dict[str, CallChange] = {}
@@ -96,16 +107,15 @@ def save(changes: list[CallChange]) -> Script[list[Verdict]]:
     yield SqlValues(_PUT_KEYS, keys)
     yield from ledger.save()
     yield from _side_effects(list(accepted.values()))
-    for repeat, count in Counter(each for each in verdicts if isinstance(each, Repeat)).items():
-        yield Sql(
-            "UPDATE calls SET repeats = repeats + ? WHERE call_id = ?", (count, repeat.call_id)
-        )
+    repeats = Counter(each.call_id for each in verdicts if isinstance(each, Repeat))
+    router_id = changes[0].router_id
+    yield SqlValues(_COUNT_REPEATS, [(key, router_id, count) for key, count in repeats.items()])
     return verdicts
 
 
-def delete(call_ids: Sequence[str]) -> Script[None]:
-    for table in ("calls", "call_keys"):
-        yield Sql(f"DELETE FROM {table} WHERE call_id IN ({marks(call_ids)})", call_ids)
+def delete(call_ids: list[str]) -> Script[None]:
+    for table in ("calls", "call_keys", "call_repeats"):
+        yield Sql(f"DELETE FROM {table} WHERE call_id IN ?", [call_ids])
 
 
 def _side_effects(changes: list[CallChange]) -> Script[None]:
@@ -121,18 +131,15 @@ def _side_effects(changes: list[CallChange]) -> Script[None]:
 def _revisions(call_ids: list[str]) -> Script[dict[str, int]]:
     if not call_ids:
         return {}
-    rows = yield Sql(
-        f"SELECT call_id, revision FROM calls WHERE call_id IN ({marks(call_ids)})", call_ids
-    )
+    rows = yield Sql("SELECT call_id, revision FROM calls WHERE call_id IN ?", [call_ids])
     return {row[0]: row[1] for row in rows}
 
 
-def _known(keys: list[str], now: float) -> Script[dict[str, str]]:
+def known_keys(keys: list[str]) -> Script[dict[str, str]]:
     if not keys:
         return {}
     rows = yield Sql(
-        f"""SELECT key, call_id FROM call_keys
-            WHERE key IN ({marks(keys)}) AND coalesce(until > ?, TRUE)""",
-        (*keys, now),
+        "SELECT key, call_id FROM call_keys WHERE key IN ? AND coalesce(until > unix_now(), TRUE)",
+        [keys],
     )
     return {row[0]: row[1] for row in rows}

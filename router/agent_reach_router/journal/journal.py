@@ -4,58 +4,96 @@ There is no timer: a lone write goes at once, and groups grow by themselves unde
 """
 
 import asyncio
+import math
+import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
 
 from msgspec import Struct
 
-from agent_reach.protocol.errors import Unavailable
+from agent_reach.protocol.errors import Unavailable, missing_extra
 from agent_reach.server import log
+from agent_reach_router import metrics
 from agent_reach_router.journal.migrations import migrate
-from agent_reach_router.journal.script import MAX_BATCH, Script
+from agent_reach_router.journal.script import MAX_BATCH, Database, InDoubt, Script
 from agent_reach_router.journal.sqlite import Sqlite
 
 T = TypeVar("T")
-W = TypeVar("W")
+W = TypeVar("W", bound="Write")
 
 # Writes many things of one kind with a few statements, and gives a result for each.
 Batcher = Callable[[list[W]], Script[list[T]]]
 
+SQLITE_FILE = "journal.sqlite"
+
 _TURNS_FROM_SOCKET_TO_WRITE = 3
+_SLOW_FAILURE_SEC = 1
+_ASK_AGAIN_SEC = 0.1
+
+
+class Write(Protocol):
+    @property
+    def subjects(self) -> Iterable[str]:
+        """What it reads in order to change it. See `Database`."""
 
 
 class _Pending(Struct):
     batcher: Batcher[Any, Any]
-    item: Any
+    item: Write
     result: asyncio.Future[Any]
+
+
+def open_database(journal: str, data_dir: Path, lease_sec: float) -> Database:
+    if journal == "sqlite":
+        return Sqlite(data_dir / SQLITE_FILE)
+    try:
+        from agent_reach_router.journal.postgres import Postgres
+    except ImportError:
+        raise missing_extra("postgres") from None
+    return Postgres(journal, lease_sec)
 
 
 class Journal:
     """Every method raises Unavailable while the database cannot be used."""
 
-    def __init__(self, database: Sqlite) -> None:
-        self.fault: str | None = None  # why the last commit failed, if it did
-        self._database = database
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self.fault: str | None = None  # why the last write failed, if it did
+        self.recovered_at = -math.inf  # monotonic
         self._pending: deque[_Pending] = deque()
         self._committer: asyncio.Task[None] | None = None
+        self._closing = False
 
     async def open(self) -> None:
-        await self._database.run(migrate(), write=True)
+        await self.database.write(migrate(), ["migrations"])
 
     async def close(self) -> None:
+        self._closing = True
         if self._committer is not None:
             await self._committer
-        await self._database.close()
+        await self.database.close()
+
+    def has_been_up_for(self, seconds: float) -> bool:
+        """An outage lapses every lease. Until all can have renewed, none is taken for dead."""
+        return self.fault is None and time.monotonic() - self.recovered_at >= seconds
 
     async def read(self, script: Script[T]) -> T:
-        return await self._database.run(script, write=False)
+        return await self.database.read(script)
 
-    def write(self, script: Script[T]) -> asyncio.Future[T]:
-        """The script shares its transaction, so it reports a refusal and does not raise it."""
-        return self.write_batched(_one_by_one, script)
+    async def write(self, script: Script[T], *subjects: str) -> T:
+        """For upkeep that is safe to repeat. In a transaction of its own, it waits for no group."""
+        try:
+            result = await self.database.write(script, subjects)
+        except Unavailable as error:
+            self._failed(error)
+            raise
+        self._worked()
+        return result
 
     def write_batched(self, batcher: Batcher[W, T], item: W) -> asyncio.Future[T]:
+        """The batcher shares its transaction, so it reports a refusal and does not raise it."""
         loop = asyncio.get_running_loop()
         result = loop.create_future()
         self._pending.append(_Pending(batcher, item, result))
@@ -82,32 +120,63 @@ class Journal:
                 await asyncio.sleep(0)
 
     async def _commit(self, groups: dict[Batcher[Any, Any], list[_Pending]]) -> None:
-        futures = [pending.result for group in groups.values() for pending in group]
+        writes, began = [each for group in groups.values() for each in group], time.monotonic()
+        subjects = (subject for each in writes for subject in each.item.subjects)
         try:
-            results = await self._database.run(_together(groups), write=True)
+            try:
+                results = await self.database.write_group(_together(groups), subjects)
+            except InDoubt as doubt:
+                results = await self._settle(doubt)
         except Exception as error:
-            if self.fault != str(error):
-                log.error("commit_failed", error)
-            self.fault = str(error)
-            for future in futures:
-                if not future.done():
-                    future.set_exception(Unavailable("journal_unavailable", self.fault))
-        else:
-            self.fault = None
-            for future, result in zip(futures, results, strict=True):
-                if not future.done():
-                    future.set_result(result)
+            self._failed(error)
+            self._refuse(writes)
+            if time.monotonic() - began > _SLOW_FAILURE_SEC:  # these have waited long enough
+                self._refuse_pending()
+            return
+        self._worked()
+        metrics.commit_seconds.observe(time.monotonic() - began)
+        metrics.journal_writes.inc(len(writes))
+        for each, result in zip(writes, results, strict=True):
+            if not each.result.done():
+                each.result.set_result(result)
+
+    async def _settle(self, doubt: InDoubt) -> Any:
+        """Nobody may be told that a write has failed when it has not, so its writers wait."""
+        while not self._closing:
+            try:
+                if await self.database.was_committed():
+                    return doubt.result
+                break
+            except Unavailable as error:
+                self._failed(error)
+                self._refuse_pending()
+                await asyncio.sleep(_ASK_AGAIN_SEC)
+        raise Unavailable("journal_unavailable", str(doubt))
+
+    def _refuse_pending(self) -> None:
+        self._refuse(self._pending)
+        self._pending.clear()
+
+    def _refuse(self, writes: Iterable[_Pending]) -> None:
+        for each in writes:
+            if not each.result.done():
+                each.result.set_exception(Unavailable("journal_unavailable", self.fault or ""))
+
+    def _failed(self, error: Exception) -> None:
+        if not isinstance(error, Unavailable):
+            log.error("commit_failed", error)
+        elif self.fault is None:
+            log.warning("journal_lost", detail=error.detail)
+        self.fault = str(error)
+
+    def _worked(self) -> None:
+        if self.fault is not None:
+            log.info("journal_found")
+            self.fault, self.recovered_at = None, time.monotonic()
 
 
 def _together(groups: dict[Batcher[Any, Any], list[_Pending]]) -> Script[list[Any]]:
     results = []
     for batcher, group in groups.items():
         results += yield from batcher([pending.item for pending in group])
-    return results
-
-
-def _one_by_one(scripts: list[Script[T]]) -> Script[list[T]]:
-    results = []
-    for script in scripts:
-        results.append((yield from script))
     return results

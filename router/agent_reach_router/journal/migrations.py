@@ -58,12 +58,13 @@ CREATE TABLE routers (
     lease_until DOUBLE PRECISION NOT NULL
 );
 
--- "Look at this task again", left for its owner by another router.
+-- "Look at this task again", left for its owner by another router. Equal rows are not merged,
+-- because the first may be taken just before the second's change is committed.
 CREATE TABLE signals (
     router_id TEXT NOT NULL,
-    task_id   TEXT NOT NULL,
-    PRIMARY KEY (router_id, task_id)
-) WITHOUT ROWID;
+    task_id   TEXT NOT NULL
+);
+CREATE INDEX signals_by_router ON signals (router_id);
 
 -- Webhooks that have not been delivered yet.
 CREATE TABLE outbox (
@@ -89,7 +90,6 @@ CREATE TABLE calls (
     owner         TEXT,
     hold_until    DOUBLE PRECISION,
     holds_task_id TEXT,
-    repeats       BIGINT NOT NULL DEFAULT 0,
     progress      BLOB NOT NULL,
     record        BLOB NOT NULL,
     CHECK ((owner IS NOT NULL) = (state = 'running'))
@@ -110,6 +110,14 @@ CREATE TABLE call_keys (
     until   DOUBLE PRECISION
 ) WITHOUT ROWID;
 CREATE INDEX call_keys_by_call ON call_keys (call_id);
+
+-- Each router counts in its own row, so that repeats never wait for each other.
+CREATE TABLE call_repeats (
+    call_id   TEXT NOT NULL,
+    router_id TEXT NOT NULL,
+    count     BIGINT NOT NULL,
+    PRIMARY KEY (call_id, router_id)
+) WITHOUT ROWID;
 
 -- When each of the latest calls under a rate limit was let through.
 CREATE TABLE quota_marks (

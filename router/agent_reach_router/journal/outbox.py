@@ -1,9 +1,9 @@
 """Webhooks waiting to be sent. Each is committed with the change that it tells of."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from agent_reach_router.journal.script import Script, Sql, SqlValues, marks
+from agent_reach_router.journal.script import Script, Sql, SqlValues
 
 
 class Message(NamedTuple):
@@ -14,11 +14,10 @@ class Message(NamedTuple):
 
 
 def add(messages: Sequence[Message]) -> Script[None]:
-    yield SqlValues(
-        """INSERT INTO outbox (message_id, url, body, tries, due_at)
-           SELECT *, unix_now() FROM ({values}) AS new""",
-        messages,
-    )
+    if messages:
+        [(now,)] = yield Sql("SELECT unix_now()")
+        rows = [(*message, now) for message in messages]
+        yield SqlValues("INSERT INTO outbox (message_id, url, body, tries, due_at) {values}", rows)
 
 
 def any_due(url: str) -> Script[bool]:
@@ -38,17 +37,16 @@ def claim_due(url: str, limit: int, for_sec: float) -> Script[list[Message]]:
     return sorted(Message(*row) for row in rows)
 
 
-def postpone(message_id: str, by_sec: float) -> Script[None]:
-    yield Sql(
-        "UPDATE outbox SET due_at = unix_now() + ? WHERE message_id = ?", (by_sec, message_id)
-    )
+def settle(pauses_sec: Mapping[str, float | None]) -> Script[None]:
+    """Each message is due again after its pause. With none, it is done with."""
+    done = [key for key, pause_sec in pauses_sec.items() if pause_sec is None]
+    later = [(pause_sec, key) for key, pause_sec in pauses_sec.items() if pause_sec is not None]
+    yield Sql("DELETE FROM outbox WHERE message_id IN ?", [done])
+    yield SqlValues("UPDATE outbox SET due_at = unix_now() + ? WHERE message_id = ?", later)
 
 
-def remove(message_id: str) -> Script[None]:
-    yield Sql("DELETE FROM outbox WHERE message_id = ?", (message_id,))
-
-
-def remove_unwanted(urls: Sequence[str], overdue_sec: float) -> Script[None]:
+def remove_unwanted(urls: list[str], overdue_sec: float) -> Script[None]:
     """Drop what no router has tried for a long time, because its URL has left the settings."""
-    wanted = f"AND url NOT IN ({marks(urls)})" if urls else ""
-    yield Sql(f"DELETE FROM outbox WHERE due_at < unix_now() - ? {wanted}", (overdue_sec, *urls))
+    yield Sql(
+        "DELETE FROM outbox WHERE due_at < unix_now() - ? AND url NOT IN ?", (overdue_sec, urls)
+    )

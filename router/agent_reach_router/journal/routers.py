@@ -13,7 +13,10 @@ def renew_lease(router_id: str, lease_sec: float) -> Script[None]:
            ON CONFLICT (router_id) DO UPDATE SET lease_until = excluded.lease_until""",
         (router_id, lease_sec),
     )
-    # A router that was only frozen still needs its signals when it wakes, so they stay a while.
+
+
+def forget_the_dead() -> Script[None]:
+    """A router that was only frozen still needs its signals when it wakes, so they stay a while."""
     yield Sql("DELETE FROM routers WHERE lease_until < unix_now() - 3600")
     yield Sql("DELETE FROM signals WHERE router_id NOT IN (SELECT router_id FROM routers)")
 
@@ -26,7 +29,7 @@ def signal_owners(told: Sequence[Row]) -> Script[None]:
     """Each row is a task, and the router that has news of it and so needs no signal itself."""
     yield SqlValues(
         """INSERT INTO signals SELECT owner, task_id FROM ({values}) AS told CROSS JOIN tasks
-           WHERE task_id = told.column1 AND owner <> told.column2 ON CONFLICT DO NOTHING""",
+           WHERE task_id = told.column1 AND owner <> told.column2""",
         told,
     )
 
@@ -35,6 +38,6 @@ def has_signals(router_id: str) -> Script[bool]:
     return bool((yield Sql("SELECT 1 FROM signals WHERE router_id = ? LIMIT 1", (router_id,))))
 
 
-def take_signals(router_id: str) -> Script[list[str]]:
+def take_signals(router_id: str) -> Script[set[str]]:
     rows = yield Sql("DELETE FROM signals WHERE router_id = ? RETURNING task_id", (router_id,))
-    return [row[0] for row in rows]
+    return {row[0] for row in rows}

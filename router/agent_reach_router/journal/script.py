@@ -4,8 +4,8 @@ It does no I/O itself, so a blocking driver can run it on a thread, start to fin
 to the event loop for each statement, and an asynchronous driver can run the same code.
 """
 
-from collections.abc import Generator, Sequence, Sized
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 T = TypeVar("T")
 
@@ -13,12 +13,14 @@ Row = Sequence[Any]
 
 
 class Sql(NamedTuple):
+    """In what SQLite and PostgreSQL share, and besides: `unix_now()`, and `IN ?` with a list."""
+
     text: str
     params: Row = ()
 
 
 class SqlValues(NamedTuple):
-    """A statement over many rows. `{values}` in its text stands for `VALUES (?, …), …`."""
+    """A statement over many rows. Any `{values}` in its text stands for `VALUES (?, …), …`."""
 
     text: str
     rows: Sequence[Row]
@@ -30,5 +32,37 @@ Script = Generator[Sql | SqlValues, list[Row], T]
 MAX_BATCH = 500
 
 
-def marks(values: Sized) -> str:
-    return ",".join("?" * len(values))
+class InDoubt(Exception):
+    """The connection broke during a commit. `result` holds if that commit took place."""
+
+    def __init__(self, detail: str, result: Any) -> None:
+        super().__init__(detail)
+        self.result = result
+
+
+class Database(Protocol):
+    """A driver. Each method raises Unavailable while the database cannot be used.
+
+    A write names its subjects, such as `task t1`. Writes that share one take turns, so a script can
+    read what it is about to change. What else it reads may be changing.
+    """
+
+    # How often to look for what other routers have done, beyond what `listen` reports.
+    poll_sec: float
+
+    async def read(self, script: Script[T]) -> T:
+        """The script sees one moment."""
+
+    async def write(self, script: Script[T], subjects: Iterable[str]) -> T:
+        """After Unavailable, this may have taken place."""
+
+    async def write_group(self, script: Script[T], subjects: Iterable[str]) -> T:
+        """One at a time. After Unavailable, this has not taken place; else it raises InDoubt."""
+
+    async def was_committed(self) -> bool:
+        """Settles the doubt about the last group."""
+
+    async def listen(self, on_news: Callable[[list[str]], None]) -> None:
+        """Report the subjects of other routers' groups, for as long as that can be done."""
+
+    async def close(self) -> None: ...

@@ -5,6 +5,7 @@ import contextlib
 import sqlite3
 import threading
 import time
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import chain
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from agent_reach.protocol.errors import Unavailable
-from agent_reach_router.journal.script import Row, Script, SqlValues, marks
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
 T = TypeVar("T")
 
@@ -21,6 +22,10 @@ _MAX_CHUNK = 64
 
 
 class Sqlite:
+    """One writer at a time has the whole file, so subjects need no locks."""
+
+    poll_sec = 0.1
+
     def __init__(self, path: Path) -> None:
         self._path = path
         self._writer = ThreadPoolExecutor(1, "journal-write")
@@ -28,8 +33,22 @@ class Sqlite:
         self._local = threading.local()
         self._connections: list[sqlite3.Connection] = []
 
-    async def run(self, script: Script[T], *, write: bool) -> T:
-        threads, begin = (self._writer, "BEGIN IMMEDIATE") if write else (self._readers, "BEGIN")
+    async def read(self, script: Script[T]) -> T:
+        return await self._run(script, self._readers, "BEGIN")
+
+    async def write(self, script: Script[T], subjects: Iterable[str]) -> T:
+        return await self._run(script, self._writer, "BEGIN IMMEDIATE")
+
+    write_group = write
+
+    async def was_committed(self) -> bool:
+        """There is no connection to break, so a commit that raised did not take place."""
+        return False
+
+    async def listen(self, on_news: Callable[[list[str]], None]) -> None:
+        """A file sends no news."""
+
+    async def _run(self, script: Script[T], threads: ThreadPoolExecutor, begin: str) -> T:
         try:
             return await asyncio.get_running_loop().run_in_executor(
                 threads, self._transact, script, begin
@@ -52,7 +71,7 @@ class Sqlite:
                     if isinstance(statement, SqlValues):
                         rows = _in_chunks(connection, statement)
                     else:
-                        rows = connection.execute(*statement).fetchall()
+                        rows = connection.execute(*_with_lists_spread(statement)).fetchall()
             except StopIteration as end:
                 result: T = end.value
                 return result
@@ -93,12 +112,34 @@ class Sqlite:
             connection.close()
 
 
+def _with_lists_spread(statement: Sql) -> Sql:
+    text, params = statement
+    if "IN ?" not in text:
+        return statement
+    lengths = tuple(len(each) if type(each) is list else None for each in params)
+    spread = [item for each in params for item in (each if type(each) is list else [each])]
+    return Sql(_spread(text, lengths), spread)
+
+
+@lru_cache(maxsize=512)
+def _spread(text: str, lengths: tuple[int | None, ...]) -> str:
+    marks = ["?" if length is None else _marks(length) for length in lengths]
+    return "".join(chain(*zip(text.split("?"), [*marks, ""], strict=True)))
+
+
+def _marks(count: int) -> str:
+    return f"({','.join('?' * count)})"
+
+
 def _in_chunks(connection: sqlite3.Connection, statement: SqlValues) -> list[Row]:
     """`executemany` would take the GIL back after every row, and wait for the event loop each time.
 
     Chunks are powers of two, so that few statements need preparing.
     """
     text, rows = statement
+    if rows and "{values}" not in text:
+        connection.executemany(text, rows)
+        return []
     while rows:
         count = min(1 << (len(rows).bit_length() - 1), _MAX_CHUNK)
         connection.execute(_expand(text, count, len(rows[0])), [*chain(*rows[:count])])
@@ -108,7 +149,7 @@ def _in_chunks(connection: sqlite3.Connection, statement: SqlValues) -> list[Row
 
 @lru_cache(maxsize=256)
 def _expand(text: str, rows: int, columns: int) -> str:
-    return text.format(values="VALUES " + ",".join([f"({marks(range(columns))})"] * rows))
+    return text.format(values="VALUES " + ",".join([_marks(columns)] * rows))
 
 
 def _switch_to_wal(connection: sqlite3.Connection) -> None:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from agent_reach_router.journal.pages import Position, first_column, within_page
 from agent_reach_router.journal.routers import LIVE_ROUTERS
-from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, marks
+from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql
 from agent_reach_router.journal.task_writes import LAST_SEQ, EventRow, TaskRow
 
 _COLUMNS = ", ".join(TaskRow._fields)
@@ -72,7 +72,7 @@ def page(where: TaskFilter, limit: int) -> Script[tuple[list[bytes], Position | 
     if not shown:
         return [], None
     ids = [position.id for position in shown]
-    rows = yield Sql(f"SELECT task_id, record FROM tasks WHERE task_id IN ({marks(ids)})", ids)
+    rows = yield Sql("SELECT task_id, record FROM tasks WHERE task_id IN ?", [ids])
     records = {row[0]: row[1] for row in rows}
     return [records[each] for each in ids], shown[-1] if len(found) > len(shown) else None
 
@@ -92,14 +92,12 @@ def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
     )
 
 
-def last_seqs(task_ids: Sequence[str]) -> Script[dict[str, int]]:
+def last_seqs(task_ids: list[str]) -> Script[dict[str, int]]:
     """Every change adds an event, so this tells whether a task has changed at all."""
     found: dict[str, int] = {}
     for start in range(0, len(task_ids), MAX_BATCH):
         some = task_ids[start : start + MAX_BATCH]
-        rows = yield Sql(
-            f"SELECT task_id, {LAST_SEQ} FROM tasks WHERE task_id IN ({marks(some)})", some
-        )
+        rows = yield Sql(f"SELECT task_id, {LAST_SEQ} FROM tasks WHERE task_id IN ?", [some])
         found.update((row[0], row[1]) for row in rows)
     return found
 
@@ -155,5 +153,5 @@ def finished_before(cutoff: float, limit: int) -> Script[list[TaskRow]]:
     )
     if not (ids := [row[1] for row in within_page(sizes, limit)]):
         return []
-    rows = yield Sql(f"SELECT {_COLUMNS} FROM tasks WHERE task_id IN ({marks(ids)})", ids)
+    rows = yield Sql(f"SELECT {_COLUMNS} FROM tasks WHERE task_id IN ?", [ids])
     return [TaskRow(*row) for row in rows]

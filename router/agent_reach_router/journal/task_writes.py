@@ -11,7 +11,11 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from agent_reach_router.journal import outbox, routers
-from agent_reach_router.journal.script import Row, Script, Sql, SqlValues, marks
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
+
+
+def subject(task_id: str) -> str:
+    return f"task {task_id}"
 
 
 class TaskRow(NamedTuple):
@@ -47,6 +51,11 @@ class Change(Struct):
     old_labels: Iterable[str]
     messages: Sequence[outbox.Message]
 
+    @property
+    def subjects(self) -> list[str]:
+        """The parent too, so that its signal cannot go to a router that has just lost it."""
+        return [subject(each) for each in (self.row.task_id, self.row.parent_task_id) if each]
+
 
 class Notes(NamedTuple):
     """Events alone. Any router may add them, without disturbing the task's owner."""
@@ -54,6 +63,21 @@ class Notes(NamedTuple):
     task_id: str
     events: Sequence[EventRow]
     max_events: int
+
+    @property
+    def subjects(self) -> list[str]:
+        return [subject(self.task_id)]
+
+
+class Reminder(NamedTuple):
+    """From a router to the task's owner, if that is another."""
+
+    task_id: str
+    router_id: str
+
+    @property
+    def subjects(self) -> list[str]:
+        return [subject(self.task_id)]
 
 
 class _Head(Struct):
@@ -69,7 +93,8 @@ _PUT_TASKS = f"""
     DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in _CHANGING)}"""
 _ADD_EVENTS = "INSERT INTO events {values}"
 _ADD_LABELS = "INSERT INTO task_labels {values} ON CONFLICT DO NOTHING"
-_SIGNAL = "INSERT INTO signals {values} ON CONFLICT DO NOTHING"
+_REMOVE_LABELS = "DELETE FROM task_labels WHERE (label, created_at, task_id) = (?, ?, ?)"
+_SIGNAL = "INSERT INTO signals {values}"
 LAST_SEQ = "(SELECT coalesce(max(seq), 0) FROM events WHERE events.task_id = tasks.task_id)"
 
 
@@ -105,7 +130,7 @@ def save(changes: list[Change]) -> Script[list[bool]]:
     yield SqlValues(_PUT_TASKS, list(tasks.values()))
     yield SqlValues(_ADD_EVENTS, events)
     yield SqlValues(_ADD_LABELS, new_labels)
-    yield from _remove_labels(old_labels)
+    yield SqlValues(_REMOVE_LABELS, old_labels)
     yield SqlValues(_SIGNAL, signals)
     yield from routers.signal_owners(parents)
     yield from outbox.add(messages)
@@ -129,22 +154,22 @@ def add_notes(batch: list[Notes]) -> Script[list[None]]:
     return [None] * len(batch)
 
 
-def delete(task_ids: Sequence[str], labels: Sequence[tuple[str, float, str]]) -> Script[None]:
-    yield Sql(f"DELETE FROM tasks WHERE task_id IN ({marks(task_ids)})", task_ids)
-    yield Sql(f"DELETE FROM events WHERE task_id IN ({marks(task_ids)})", task_ids)
-    yield from _remove_labels(labels)
+def remind(batch: list[Reminder]) -> Script[list[None]]:
+    yield from routers.signal_owners(batch)
+    return [None] * len(batch)
 
 
-def _remove_labels(labels: Sequence[Row]) -> Script[None]:
-    for label in labels:
-        yield Sql("DELETE FROM task_labels WHERE (label, created_at, task_id) = (?, ?, ?)", label)
+def delete(task_ids: list[str], labels: Sequence[tuple[str, float, str]]) -> Script[None]:
+    yield Sql("DELETE FROM tasks WHERE task_id IN ?", [task_ids])
+    yield Sql("DELETE FROM events WHERE task_id IN ?", [task_ids])
+    yield SqlValues(_REMOVE_LABELS, labels)
 
 
 def _heads(task_ids: set[str]) -> Script[dict[str, _Head]]:
     rows = yield Sql(
         f"""SELECT task_id, revision, owner, finished_at, {LAST_SEQ}
-            FROM tasks WHERE task_id IN ({marks(task_ids)})""",
-        tuple(task_ids),
+            FROM tasks WHERE task_id IN ?""",
+        [list(task_ids)],
     )
     return {row[0]: _Head(*row[1:]) for row in rows}
 

@@ -5,6 +5,13 @@ from agent_reach_router.journal.script import Row, Script, Sql
 _SAMPLE = 1000
 _SAMPLE_PER_TARGET = 200
 _MAX_BYTES = 32 * 1024  # larger records are left out
+_MAX_COUNTED = 100_000
+_WAITING = {
+    "held_tasks": "tasks WHERE hold_until IS NOT NULL",
+    "held_calls": "calls WHERE hold_until IS NOT NULL",
+    "dead_letters": "calls WHERE state IN ('failed', 'unknown') AND state <> 'delivered'",
+    "webhooks": "outbox",
+}
 
 
 def latest_tasks() -> Script[list[bytes]]:
@@ -32,3 +39,13 @@ def latest_states(target_ids: list[str]) -> Script[dict[str, list[str]]]:
         )
         states[target_id] = [row[0] for row in rows]
     return states
+
+
+def backlog() -> Script[dict[str, int]]:
+    """What waits for a person or a receiver. Counting stops at a bound."""
+    counts = {}
+    for kind, rows in _WAITING.items():
+        [(counts[kind],)] = yield Sql(
+            f"SELECT count(*) FROM (SELECT 1 FROM {rows} LIMIT {_MAX_COUNTED}) AS waiting"
+        )
+    return counts

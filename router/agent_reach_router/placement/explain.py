@@ -29,7 +29,7 @@ def _reasons(fleet: Fleet, demand: Demand, now: float) -> Iterator[Reason]:
     groups = fleet.lookup(demand.tags, demand.skill_id)
     if not groups:
         yield Reason("no_match", _no_match(fleet, demand))
-    for schema, offers in groups:
+    for schema, offers, _ in groups:
         errors = schema.errors(demand.payload)
         for offer in offers:
             who = offer.agent_id, offer.skill.skill_id

@@ -22,6 +22,7 @@ class Group(NamedTuple):
 
     input_schema: Schema
     offers: list[Offer]
+    near: list[Offer]  # those of them in this router's region
 
 
 class Fleet:
@@ -30,6 +31,7 @@ class Fleet:
         self.version = 0
         self.members: dict[str, Member] = {}
         self.ttl_sec = 0.0
+        self.region: str | None = None  # a router is in that of its registry
         self._by_tag: dict[str, set[Offer]] = {}
         self._schemas: dict[str, Schema] = {}
         self._schema_uses: Counter[str] = Counter()
@@ -53,6 +55,9 @@ class Fleet:
                 del self._lookups[next(iter(self._lookups))]
             groups = self._lookups[key] = self._search(tags, skill_id)
         return groups
+
+    def is_near(self, offer: Offer) -> bool:
+        return self.region in (None, offer.member.instance.region)
 
     def lost_at(self, tags: Sequence[str], skill_id: str | None, since: float) -> float | None:
         """When an offer that `lookup` would have found last left, if that was after `since`."""
@@ -89,6 +94,7 @@ class Fleet:
             version=-1,
             full=True,
             ttl_sec=self.ttl_sec,
+            region=self.region,
             instances=[member.instance for member in self.members.values()],
             schemas={
                 key: codec.to_json(each.document).decode() for key, each in self._schemas.items()
@@ -105,6 +111,9 @@ class Fleet:
             else:  # a registry that has lost its memory knows less than we do
                 self._carried = dict.fromkeys(absent, now + delta.ttl_sec) | self._carried
         self.epoch, self.version, self.ttl_sec = delta.epoch, delta.version, delta.ttl_sec
+        if delta.region != self.region:
+            self.region = delta.region
+            self._lookups.clear()
         for instance in delta.instances:
             self._put(instance, delta)
         for instance_id, score in delta.scores.items():
@@ -119,14 +128,16 @@ class Fleet:
         for offer in set.intersection(*sets) if sets else ():
             if skill_id in (None, offer.skill.skill_id):
                 groups.setdefault(offer.input_schema, []).append(offer)
-        return [Group(*group) for group in groups.items()]
+        return [
+            Group(key, offers, [*filter(self.is_near, offers)]) for key, offers in groups.items()
+        ]
 
     def _done_carrying(self, arrivals: list[Instance], now: float) -> set[str]:
-        places = set(map(_place_of, arrivals))
+        places = {each.place for each in arrivals}
         return {
             instance_id
             for instance_id, until in self._carried.items()
-            if now >= until or _place_of(self.members[instance_id].instance) in places
+            if now >= until or self.members[instance_id].instance.place in places
         }
 
     def _put(self, instance: Instance, delta: Delta) -> None:
@@ -176,7 +187,3 @@ class Fleet:
                 if not self._schema_uses[digest]:
                     del self._schema_uses[digest], self._schemas[digest]
             self._lookups.clear()
-
-
-def _place_of(instance: Instance) -> tuple[str, str]:
-    return instance.manifest.agent_id, instance.manifest.runtime.endpoint

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from agent_reach.protocol.tasks import MatchedBy
 from agent_reach.server.settings import allows
-from agent_reach_router.placement.fleet import Fleet
+from agent_reach_router.placement.fleet import Fleet, Group
 from agent_reach_router.placement.member import Offer
 
 _SAMPLE = 8
@@ -46,12 +46,14 @@ class Placement(Struct, frozen=True):
 
 def place(fleet: Fleet, demand: Demand, now: float, random: Random) -> Placement | None:
     groups = fleet.lookup(demand.tags, demand.skill_id)
-    fitting = [offers for schema, offers in groups if schema.accepts(demand.payload)]
-    for offer in sorted(_sample(fitting, random), key=_rank, reverse=True):
-        is_free = offer.member.has_room(now) and not _reluctance(offer, demand, now)
-        if is_free and not ruled_out(offer, demand, now):
+    fitting = [group for group in groups if group.input_schema.accepts(demand.payload)]
+    nearest = [group.near for group in fitting if group.near] or [each.offers for each in fitting]
+    for offer in sorted(_sample(nearest, random), key=_rank, reverse=True):
+        member = offer.member
+        is_doubtful = now < member.ejected_until or offer.instance_id in demand.tried
+        if member.has_room(now) and not is_doubtful and not ruled_out(offer, demand, now):
             return Placement(offer)
-    return _scan(fitting, demand, now, random)
+    return _scan(fleet, fitting, demand, now, random)
 
 
 def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
@@ -73,21 +75,23 @@ def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
 
 
 def _scan(
-    fitting: list[list[Offer]], demand: Demand, now: float, random: Random
+    fleet: Fleet, fitting: list[Group], demand: Demand, now: float, random: Random
 ) -> Placement | None:
     """Look at every offer. It is better to wait for a good one than to take a doubtful one."""
-    allowed = [each for offers in fitting for each in offers if not ruled_out(each, demand, now)]
+
+    def reluctance(offer: Offer) -> tuple[bool, bool, bool]:
+        is_ejected = now < offer.member.ejected_until
+        return is_ejected, not fleet.is_near(offer), offer.instance_id in demand.tried
+
+    offers = (offer for group in fitting for offer in group.offers)
+    allowed = [(reluctance(each), each) for each in offers if not ruled_out(each, demand, now)]
     if not allowed:
         return None
-    least = min(_reluctance(offer, demand, now) for offer in allowed)
-    best = [offer for offer in allowed if _reluctance(offer, demand, now) == least]
+    least = min(tier for tier, _ in allowed)
+    best = [offer for tier, offer in allowed if tier == least]
     free = [offer for offer in best if offer.member.has_room(now)]
     chosen = max(_rotated(free or best, random), key=_rank)
     return Placement(chosen, () if free else best)
-
-
-def _reluctance(offer: Offer, demand: Demand, now: float) -> int:
-    return 2 * (now < offer.member.ejected_until) + (offer.instance_id in demand.tried)
 
 
 def _sample(groups: list[list[Offer]], random: Random) -> list[Offer]:

@@ -14,8 +14,9 @@ from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Settings
 from agent_reach_router.follower import Follower
-from agent_reach_router.journal import routers
+from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.task_writes import Reminder
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.place import Demand
 from agent_reach_router.tasks import requests
@@ -130,7 +131,9 @@ class Engine:
 
     async def remind(self, task_id: str) -> None:
         """Its hop now waits for something that an earlier attempt began. Tell its router."""
-        await self.store.journal.write(routers.signal_owners([(task_id, self.store.router_id)]))
+        await self.store.journal.write_batched(
+            task_writes.remind, Reminder(task_id, self.store.router_id)
+        )
         self.poke(task_id)
 
     async def drain(self, timeout_sec: float) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 from msgspec import UNSET, Struct
 
+from agent_reach.net import tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Next
 from agent_reach.protocol.names import moment, new_id
@@ -49,7 +50,7 @@ class Progress(Struct, omit_defaults=True):
     deadline: float
     # Whose may_use applies: the caller, then each agent that hands off.
     acting_id: str
-    traceparent: str
+    traceparent: str  # of whatever submitted the task
     # Grows whenever the task gets a new driver. A driver acts only under the epoch it began with.
     epoch: int = 0
     clock_stopped_at: float | None = None
@@ -90,6 +91,20 @@ class Entry:
     @property
     def call_scope(self) -> str:
         return self.progress.call_scope or f"{self.record.task_id} {self.record.identity_id}"
+
+    @property
+    def traceparent(self) -> str:
+        """Of the task's own span."""
+        return tracing.child(self.progress.traceparent, self.record.task_id)
+
+    @property
+    def attempt_name(self) -> str:
+        attempt = self.record.attempts[-1]
+        return f"{self.record.task_id} {attempt.hop} {attempt.attempt}"
+
+    @property
+    def attempt_traceparent(self) -> str:
+        return tracing.child(self.progress.traceparent, self.attempt_name)
 
     @property
     def wanted(self) -> Next:

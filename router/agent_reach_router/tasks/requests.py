@@ -53,7 +53,7 @@ def new_subtask(delegation: Delegation, parent: Entry, settings: Settings, now: 
     task = replace(
         task, zone=zone or task.zone, priority=task.priority or parent.record.request.priority
     )
-    entry = new_task(task, parent.record.identity_id, above.traceparent, settings, now)
+    entry = new_task(task, parent.record.identity_id, parent.attempt_traceparent, settings, now)
     entry.record.parent_task_id = parent.record.task_id
     entry.progress.acting_id = parent.record.attempts[-1].agent_id
     entry.progress.depth = above.depth + 1
@@ -71,7 +71,7 @@ def new_retry(old: Entry, task_id: str | None, settings: Settings, now: float) -
     if was.state not in FINAL or was.state == "succeeded":
         raise Conflict("wrong_state", f"cannot retry a task that is {was.state}")
     task = replace(was.request, task_id=task_id)
-    entry = new_task(task, was.identity_id, before.traceparent, settings, now)
+    entry = new_task(task, was.identity_id, old.traceparent, settings, now)
     record = entry.record
     record.retry_of, record.output = was.task_id, was.output
     record.context = was.context | {"task_id": record.task_id}

@@ -91,7 +91,7 @@ def hop_request(entry: Entry, flight: Flight, now: float) -> HopRequest:
         hop_token=flight.hop_token,
         skill_id=attempt.skill_id,
         timeout_sec=round(min(flight.timeout_sec or remaining_sec, remaining_sec), 3),
-        traceparent=entry.progress.traceparent,
+        traceparent=entry.attempt_traceparent,
         **to_be_sent(entry, entry.payload_of(flight)),
     )
 

@@ -8,12 +8,12 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import NotFound, Unavailable
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach_router import webhooks
 from agent_reach_router.journal import task_reads, task_writes
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.task_writes import Change, EventRow, Notes, TaskRow
+from agent_reach_router.tasks import telemetry
 from agent_reach_router.tasks.entry import Entry, Progress, Rule
 from agent_reach_router.tasks.watchers import Watchers
 
@@ -25,7 +25,7 @@ class TaskExists(Exception):
 
 
 def tag_label(tag: str) -> str:
-    return f"tag:{fold_tag(tag)}"
+    return f"tag:{fold_tag(tag)[:256]}"  # folding can lengthen a tag past what an index takes
 
 
 def agent_label(agent_id: str) -> str:
@@ -123,20 +123,13 @@ class Store:
 
     def _committed(self, entry: Entry) -> None:
         record = entry.record
+        telemetry.report(entry)
         has_come_to_rest = entry.events[-1].type in ("held", "finished")
         entry.revision += 1
         entry.events = []
         if has_come_to_rest:
             # A record that still has a driver may change under those who are handed it.
             self.watchers.look_again(record.task_id, None if entry.owner else record)
-            log.info(
-                "task_held" if record.hold else "task_finished",
-                task_id=record.task_id,
-                state=record.state,
-                identity_id=record.identity_id,
-                attempts=len(record.attempts),
-                error=record.error and record.error.code,
-            )
         else:
             self.watchers.moved(record.task_id)
         self._on_commit(entry)

@@ -25,7 +25,6 @@ from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.store import labels_of
 
-_NEWS_SEC = 0.1
 # Asking after many tasks takes longer, so it is done less often.
 _NEWS_SEC_PER_TASK = 1e-4
 _SWEEP_SEC = 0.5
@@ -42,34 +41,59 @@ class Upkeep:
         self._config = config
         self._jobs = Jobs()
         self._last_seqs: dict[str, int] = {}
+        self._has_lease = False
+        self._may_have_missed_signals = False
 
     async def start(self) -> None:
         await self._renew_lease()
+        self._has_lease = True
+        self._jobs.spawn(self._journal.database.listen(self._on_news))
         for step in (
             self._renew_lease,
             self._hear_news,
             self._sweep,
             self._cancel_orphans,
             self._remove_old,
+            self._forget_dead_routers,
         ):
             self._jobs.spawn(repeat(step))
 
     async def close(self) -> None:
         """Giving up the lease lets another router take over at once."""
         await self._jobs.stop()
-        with contextlib.suppress(Unavailable):
-            await self._journal.write(routers.give_up_lease(self._router_id))
+        if self._has_lease:
+            with contextlib.suppress(Unavailable):
+                await self._journal.write(routers.give_up_lease(self._router_id))
 
     async def _renew_lease(self) -> float:
         lease_sec = self._config.current.router.lease_sec
         await self._journal.write(routers.renew_lease(self._router_id, lease_sec))
         return lease_sec / 4
 
-    async def _hear_news(self) -> float:
-        """Learn what other routers did to our tasks, and to those that our callers wait for."""
+    async def _forget_dead_routers(self) -> float:
+        await self._journal.write(routers.forget_the_dead(), "retention")
+        return 60
+
+    def _on_news(self, subjects: list[str]) -> None:
+        for subject in subjects:
+            task_id = subject.partition(" ")[2]
+            self._engine.poke(task_id)
+            self._store.watchers.look_again(task_id)
+
+    async def _take_signals(self) -> None:
+        if self._may_have_missed_signals:  # they were taken, and the reply was lost
+            for task_id in self._engine.runs:
+                self._engine.poke(task_id)
+            self._may_have_missed_signals = False
         if await self._journal.read(routers.has_signals(self._router_id)):
+            self._may_have_missed_signals = True
             for task_id in await self._journal.write(routers.take_signals(self._router_id)):
                 self._engine.poke(task_id)
+            self._may_have_missed_signals = False
+
+    async def _hear_news(self) -> float:
+        """Learn what other routers did to our tasks, and to those that our callers wait for."""
+        await self._take_signals()
         watchers, runs = self._store.watchers, self._engine.runs
         watched = [
             each for each in watchers.task_ids if each not in runs or watchers.is_streamed(each)
@@ -79,11 +103,12 @@ class Upkeep:
             if last_seqs.get(task_id) != self._last_seqs.get(task_id, -1):
                 watchers.look_again(task_id)
         self._last_seqs = last_seqs
-        return _NEWS_SEC + _NEWS_SEC_PER_TASK * len(watched)
+        return self._journal.database.poll_sec + _NEWS_SEC_PER_TASK * len(watched)
 
     async def _sweep(self) -> float:
         more = await self._apply(task_reads.held_too_long(time.time()), requests.expire_hold)
-        if not self._engine.stopping and self._follower.fleet.epoch is not None:
+        is_settled = self._journal.has_been_up_for(self._config.current.router.lease_sec)
+        if is_settled and not self._engine.stopping and self._follower.fleet.epoch is not None:
             abandoned = await self._journal.read(task_reads.abandoned(self._router_id))
             await asyncio.gather(
                 *(self._change(task_id, partial(_take_over, owner)) for task_id, owner in abandoned)
@@ -108,7 +133,8 @@ class Upkeep:
             for row in rows
             for label in labels_of(codec.from_json(row.record, TaskRecord))
         ]
-        await self._journal.write(task_writes.delete([row.task_id for row in rows], labels))
+        task_ids = [row.task_id for row in rows]
+        await self._journal.write(task_writes.delete(task_ids, labels), "retention")
         return 0.01
 
     async def _apply(self, finder: Script[list[str]], rule: Rule) -> bool:

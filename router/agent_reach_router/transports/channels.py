@@ -1,11 +1,16 @@
 """One channel for each instance that this router has work for."""
 
 import asyncio
+import errno
+import socket
 from collections.abc import Callable
+
+import aiohttp
 
 from agent_reach.net.http import open_session
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.snapshot import Instance
+from agent_reach.server import networks
 from agent_reach.server.config import Config
 from agent_reach_router.transports.channel import Channel, Mishap
 from agent_reach_router.transports.http import HttpChannel
@@ -18,7 +23,9 @@ _CHECK_EVERY_SEC = 1
 class Channels:
     def __init__(self, config: Config) -> None:
         self._config = config
-        self._session = open_session()
+        self._session = open_session(
+            ssl=config.current.tls.trust or True, socket_factory=self._socket
+        )
         self._jobs = Jobs()
         self._channels: dict[str, Channel] = {}
 
@@ -43,6 +50,13 @@ class Channels:
     async def close(self) -> None:
         await self._jobs.stop()
         await self._session.close()
+
+    def _socket(self, address: aiohttp.AddrInfoType) -> socket.socket:
+        """The last moment, so that no name and no redirect can lead round the rule."""
+        family, kind, protocol, _, (host, *_) = address
+        if refusal := networks.refusal(host, self._config.current.agent_networks):
+            raise PermissionError(errno.EPERM, refusal)
+        return socket.socket(family, kind, protocol)
 
     async def _retire(self, channel: Channel) -> None:
         """An instance that has left the registry may be finishing its hops, or frozen with them."""

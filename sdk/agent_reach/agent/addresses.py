@@ -10,7 +10,7 @@ from agent_reach.protocol.errors import AgentReachError, Unavailable, invalid_fi
 
 
 def listen(
-    host: str | None, port: int, endpoint: str | None, registry_url: str
+    host: str | None, port: int, endpoint: str | None, registry_url: str, scheme: str
 ) -> tuple[socket.socket, str]:
     """A listening socket and its endpoint. By default, at the address facing the registry."""
     if endpoint is not None and not port:
@@ -36,7 +36,7 @@ def listen(
                 everywhere, family=family, backlog=1024, dualstack_ipv6=True
             )
     return listener, endpoint or str(
-        URL.build(scheme="http", host=bound, port=port, path="/execute")
+        URL.build(scheme=scheme, host=bound, port=port, path="/execute")
     )
 
 

@@ -5,6 +5,7 @@ import contextlib
 import hmac
 import logging
 import socket
+import ssl
 from collections import deque
 
 from aiohttp import web
@@ -91,9 +92,9 @@ class Endpoint:
             app, access_log=None, shutdown_timeout=1, handler_cancellation=True
         )
 
-    async def open(self, listener: socket.socket) -> None:
+    async def open(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         await self._runner.setup()
-        await web.SockSite(self._runner, listener, backlog=1024).start()
+        await web.SockSite(self._runner, listener, backlog=1024, ssl_context=tls).start()
         self._jobs.spawn(self._keep_checking())
 
     async def close(self) -> None:

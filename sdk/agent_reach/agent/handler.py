@@ -11,6 +11,7 @@ import msgspec
 
 from agent_reach.agent import hints
 from agent_reach.agent.hop import Handoff, Hop, Reject, handed_off, rejected
+from agent_reach.net import tracing
 from agent_reach.net.threads import in_thread
 from agent_reach.protocol.calls import CallError
 from agent_reach.protocol.errors import AgentReachError
@@ -60,6 +61,15 @@ class Handler:
         self._takes_nothing = not names
 
     async def answer(self, hop: Hop) -> Answer:
+        with tracing.span(
+            f"run {hop.skill_id}", "server", {"task_id": hop.task_id}, hop.traceparent
+        ):
+            answer = await self._answer(hop)
+            if type(answer) is Failed:
+                tracing.mark_failed(answer.error.code)
+            return answer
+
+    async def _answer(self, hop: Hop) -> Answer:
         try:
             call = partial(self._function, **self._arguments(hop))
         except msgspec.ValidationError as error:

@@ -21,6 +21,7 @@ from agent_reach.agent.executions import Executions
 from agent_reach.agent.handler import Handler
 from agent_reach.agent.hop import tag_list
 from agent_reach.agent.presence import Presence
+from agent_reach.net import tls
 from agent_reach.net.remote import Remote, Urls
 from agent_reach.net.threads import LoopThread, background
 from agent_reach.protocol.errors import AgentReachError
@@ -52,7 +53,8 @@ class AgentRuntime:
     `registry`, `router` (each a URL, or a list to fail over along), `token` and `endpoint` default
     to `AGENT_REACH_REGISTRY`, `…_ROUTER`, `…_TOKEN` and `…_ENDPOINT`; then to the local ports, and
     to a free port at the address that faces the registry. `endpoint` is the URL that routers dial,
-    for when that is not where the instance listens.
+    for when that is not where the instance listens. With `cert_file` and `key_file` (or
+    `AGENT_REACH_CERT_FILE` and `…_KEY_FILE`), it listens with TLS.
     """
 
     def __init__(
@@ -71,6 +73,8 @@ class AgentRuntime:
         endpoint: str | None = None,
         transport: Literal["link", "http"] = "link",
         heartbeat_interval_sec: float | None = None,
+        cert_file: str | None = None,
+        key_file: str | None = None,
     ) -> None:
         self.instance_id = new_id()
         self.agent_id = agent_id or f"agent-{self.instance_id[-6:]}"
@@ -79,6 +83,9 @@ class AgentRuntime:
         self._registry = Remote("registry", registry, token)
         self._router = Remote("router", router, token)
         self._address = host, port, endpoint or os.environ.get("AGENT_REACH_ENDPOINT") or None
+        cert_file = cert_file or os.environ.get("AGENT_REACH_CERT_FILE")
+        key_file = key_file or os.environ.get("AGENT_REACH_KEY_FILE") or None
+        self._tls = tls.serving(cert_file, key_file) if cert_file else None
         self._runtime = Runtime(
             endpoint="",
             transport=transport,
@@ -253,12 +260,14 @@ class AgentRuntime:
         endpoint = Endpoint(executions, self._router, self._runtime.auth_token or "")
         presence = Presence(self._registry, self._manifest, executions)
         registry_url = await background().acall(presence.find_registry())
-        listener, url = await asyncio.to_thread(addresses.listen, *self._address, registry_url)
+        listener, url = await asyncio.to_thread(
+            addresses.listen, *self._address, registry_url, "https" if self._tls else "http"
+        )
         self._runtime = replace(self._runtime, endpoint=url)
         started = _Started(endpoint, executions, presence, asyncio.get_running_loop(), os.getpid())
         self._started = started
         try:
-            await endpoint.open(listener)
+            await endpoint.open(listener, self._tls)
             await background().acall(presence.register())
         except BaseException:
             await self._stop(started, 0)

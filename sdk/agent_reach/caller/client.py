@@ -13,6 +13,7 @@ from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from agent_reach.caller import event_stream, reach
+from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, path
 from agent_reach.protocol import codec
@@ -285,9 +286,15 @@ class AsyncClient:
         wait_sec: float | None,
         on_event: OnEvent | None,
     ) -> TaskRecord:
-        if on_event is None:
+        with tracing.span("submit_task", "client", {"task_id": task.task_id}):
+            if on_event is not None:
+                return await self._submit_and_tell(task, states, wait_sec, on_event)
             record = await self._poll("POST", ["tasks"], task, _AT_REST, wait_sec)
             return await self.wait(record.task_id) if record.hold and states == FINAL else record
+
+    async def _submit_and_tell(
+        self, task: Task, states: Collection[State], wait_sec: float | None, on_event: OnEvent
+    ) -> TaskRecord:
         task_id = (await self._poll("POST", ["tasks"], task, _AT_REST, 0)).task_id
         try:
             async with asyncio.timeout(wait_sec) as timeout:

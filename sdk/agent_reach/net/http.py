@@ -3,6 +3,7 @@
 import math
 import time
 from email.utils import parsedate_to_datetime
+from typing import Any
 
 import aiohttp
 
@@ -14,10 +15,12 @@ class TooLarge(Exception):
     """A body went past its bound."""
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(**connector_options: Any) -> aiohttp.ClientSession:
     """A session with no shared connection limit, no cookies, no timeout and no hidden repeats."""
     session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=KEEPALIVE_SEC),
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=KEEPALIVE_SEC, **connector_options
+        ),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
     )

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import random
+import ssl
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from urllib.parse import quote, urlencode
 import aiohttp
 from yarl import URL
 
-from agent_reach.net import http
+from agent_reach.net import http, tls, tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CALL_ID_HEADER
 from agent_reach.protocol.errors import (
@@ -53,7 +54,11 @@ class _Pool:
 
 class Remote:
     def __init__(
-        self, service: Literal["registry", "router"], urls: Urls | None, token: str | None
+        self,
+        service: Literal["registry", "router"],
+        urls: Urls | None,
+        token: str | None,
+        trust: ssl.SSLContext | None = None,
     ) -> None:
         local = f"http://127.0.0.1:{_LOCAL_PORTS[service]}"
         urls = urls or os.environ.get(f"AGENT_REACH_{service.upper()}") or local
@@ -64,6 +69,8 @@ class Remote:
         self._headers = {"Content-Type": codec.JSON}
         if token := (os.environ.get("AGENT_REACH_TOKEN") if token is None else token):
             self._headers["Authorization"] = f"Bearer {token.strip()}"
+        ca_file = os.environ.get("AGENT_REACH_CA_FILE")
+        self._trust = trust or (tls.trusting(ca_file) if ca_file else None)
         self._has_answered = False
         self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
 
@@ -140,7 +147,7 @@ class Remote:
                 method,
                 URL(base + target, encoded=True),
                 data=data,
-                headers={**self._headers, "Accept": accept, **(headers or {})},
+                headers={**self._headers, "Accept": accept, **(headers or {}), **tracing.headers()},
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SEC, sock_read=silence_sec),
                 allow_redirects=False,
             ) as response:
@@ -169,7 +176,7 @@ class Remote:
     def _pool(self) -> _Pool:
         loop = asyncio.get_running_loop()
         if (pool := self._pools.get(loop)) is None:
-            pool = self._pools[loop] = _Pool(http.open_session())
+            pool = self._pools[loop] = _Pool(http.open_session(ssl=self._trust or True))
             pool.keeper = loop.create_task(self._close_when_idle(loop, pool))
         return pool
 

@@ -117,3 +117,10 @@ def from_problem(problem: Problem, retry_after_sec: float | None = None) -> Agen
 def invalid_field(pointer: str, detail: str, code: str = "invalid_request") -> InvalidRequest:
     error = FieldError(pointer, detail)
     return InvalidRequest(code, str(error), errors=[error])
+
+
+def missing_extra(name: str) -> AgentReachError:
+    detail = (
+        f"this needs the {name} extra; in a checkout of Agent-Reach, run: pip install '.[{name}]'"
+    )
+    return AgentReachError("missing_extra", detail)

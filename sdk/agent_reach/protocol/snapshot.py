@@ -1,4 +1,4 @@
-"""What the registry and the routers tell each other."""
+"""What registries and routers tell each other."""
 
 from typing import Annotated, NamedTuple
 
@@ -13,10 +13,22 @@ class Instance(Struct, frozen=True):
     region: str
     drained: bool = False
 
+    @property
+    def place(self) -> tuple[str, str, str]:
+        """A new instance in the same place replaces the last. Regions may reuse addresses."""
+        return self.region, self.manifest.agent_id, self.manifest.runtime.endpoint
+
 
 class Score(NamedTuple):
     health: float = 1.0
     success_rate: float = 1.0
+
+
+class DrainFlag(NamedTuple):
+    """Of two for one instance, its own and its agent's, or from two registries, the later wins."""
+
+    at: float  # Unix seconds
+    drained: bool
 
 
 class Delta(Struct):
@@ -31,6 +43,8 @@ class Delta(Struct):
     schemas: dict[str, str] = {}
     scores: dict[str, Score] = {}
     removed: list[str] = []
+    region: str | None = None  # the registry's
+    drain_flags: dict[str, DrainFlag] = {}  # all of them, and for peers only
 
 
 class Outcomes(Struct):

@@ -92,7 +92,7 @@ def _refuse_foreign(request: web.Request) -> None:
         detail = "with no identities configured, the Host header must name loopback"
         raise AccessDenied("foreign_host", detail)
     origin = request.headers.get("Origin")
-    if origin is not None and origin.lower() != f"http://{host.lower()}":
+    if origin is not None and origin.lower() != f"{request.scheme}://{host.lower()}":
         detail = "with no identities configured, requests from other origins are refused"
         raise AccessDenied("foreign_origin", detail)
 

@@ -17,13 +17,21 @@ _DEFAULT_FILE = Path("server.yaml")
     help="The settings file.  [default: server.yaml, if there is one]",
 )
 @click.option("--only", type=click.Choice(["registry", "router"]), help="Run one service alone.")
-def serve(config: Path | None, only: launcher.Only) -> None:
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    default=1,
+    help="How many router processes share the router's port.  [default: 1]",
+)
+def serve(config: Path | None, only: launcher.Only, workers: int) -> None:
     """Run the registry and the router until SIGTERM or Ctrl-C."""
     import uvloop  # here, because Windows has none, and can still run the other commands
 
+    if workers > 1 and only == "registry":
+        raise click.UsageError("--workers is for routers; registries have `peers`")
     if config is None and _DEFAULT_FILE.exists():
         config = _DEFAULT_FILE
     try:
-        uvloop.run(launcher.run_until_signalled(config, only))
+        uvloop.run(launcher.run_until_signalled(config, only, workers))
     except AgentReachError as error:
         raise click.ClickException(error.detail) from None

@@ -17,13 +17,16 @@ if TYPE_CHECKING:
 _FIXED_AT_START = (
     "data_dir",
     "service_token",
+    "tls",
     "registry.listen",
     "registry.ttl_sec",
     "registry.region",
+    "registry.peers",
     "registry.router_urls",
     "router.listen",
     "router.registry_urls",
     "router.journal",
+    "router.rate_limit_store",
 )
 # The file must read the same twice, this far apart, so that a half-written one is not taken.
 _LOOK_EVERY_SEC = 0.3

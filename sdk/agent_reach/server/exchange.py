@@ -1,13 +1,12 @@
 """One request and its reply, as a handler sees them."""
 
 import contextlib
-import random
-import re
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
+from agent_reach.net import tracing
 from agent_reach.net.http import TooLarge, describe, read_bounded
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
@@ -17,8 +16,6 @@ T = TypeVar("T")
 
 Wait = Annotated[float, msgspec.Meta(ge=0, le=86400)]
 Limit = Annotated[int, msgspec.Meta(ge=1, le=1000)]
-
-_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
@@ -38,10 +35,7 @@ class Exchange:
 
     def traceparent(self) -> str:
         """The W3C trace that the request belongs to, or a new one."""
-        given = self.request.headers.get("traceparent")
-        if given and _TRACEPARENT.fullmatch(given):
-            return given
-        return f"00-{random.getrandbits(128):032x}-{random.getrandbits(64):016x}-00"
+        return tracing.continued(self.request.headers.get("traceparent"))
 
     def query(self, kind: type[T]) -> T:
         """Parameters named `tag` may repeat, and come as a list."""

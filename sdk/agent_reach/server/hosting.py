@@ -16,6 +16,7 @@ from agent_reach.server import log, openapi
 from agent_reach.server.access import ANY_IDENTITY, OPERATOR, admit
 from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
+from agent_reach.server.metrics import CONTENT_TYPE, Metrics
 from agent_reach.server.routes import Reply, Route, Signature
 from agent_reach.server.settings import Address
 
@@ -24,11 +25,15 @@ _BACKLOG = 4096
 
 class Service(Protocol):
     app: web.Application
+    metrics: Metrics
 
     def routes(self) -> Iterable[Route]: ...
 
     def check_ready(self) -> None:
         """Raise Unavailable, with the reason, unless new work is welcome."""
+
+    async def measure(self) -> None:
+        """Bring the gauges up to date."""
 
     async def start(self) -> None: ...
 
@@ -70,24 +75,36 @@ async def serve(
     async def description(exchange: Exchange) -> dict[str, Any]:
         return openapi.describe(name, routes)
 
+    async def metrics(exchange: Exchange) -> web.Response:
+        await service.measure()
+        return web.Response(
+            body=service.metrics.exposition(), headers={"Content-Type": CONTENT_TYPE}
+        )
+
     routes = [
         *service.routes(),
         Route("GET", "/healthz", "public", healthz, "Whether the process is up"),
         Route("GET", "/readyz", "public", readyz, "Whether new work is welcome"),
+        Route(
+            "GET", "/metrics", ANY_IDENTITY, metrics, "For Prometheus", other_media=("text/plain",)
+        ),
         Route("GET", "/openapi.json", ANY_IDENTITY, description, "This description"),
         Route("POST", "/v1/admin/reload", OPERATOR, reload, "Read server.yaml again"),
     ]
     service.app.add_routes(
-        web.route(route.method, route.path, _guarded(route, config)) for route in routes
+        web.route(route.method, route.path, _guarded(route, config, service.metrics))
+        for route in routes
     )
     service.app.router.add_route("*", "/{anything:(?s:.*)}", _no_route)
     runner = web.AppRunner(service.app, access_log=None, shutdown_timeout=1)
     await runner.setup()
-    await web.SockSite(runner, listener, backlog=_BACKLOG).start()
+    await web.SockSite(
+        runner, listener, backlog=_BACKLOG, ssl_context=config.current.tls.serving
+    ).start()
     return runner
 
 
-def _guarded(route: Route, config: Config) -> Handler:
+def _guarded(route: Route, config: Config, metrics: Metrics) -> Handler:
     query, body, _ = Signature.of(route.handler)
 
     async def handle(request: web.Request) -> web.StreamResponse:
@@ -110,10 +127,12 @@ def _guarded(route: Route, config: Config) -> Handler:
                 else exchange.reply(answer, route.statuses[0])
             )
         except AgentReachError as error:
-            return _problem(error)
+            refusal = error
         except Exception as error:
             log.error("request_failed", error, method=request.method, path=request.rel_url.raw_path)
-            return _problem(AgentReachError("internal_error", "something broke; see the log"))
+            refusal = AgentReachError("internal_error", "something broke; see the log")
+        metrics.problems[refusal.code, str(refusal.status)].inc()
+        return _problem(refusal)
 
     return handle
 

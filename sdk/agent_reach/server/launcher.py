@@ -5,17 +5,19 @@ import contextlib
 import gc
 import secrets
 import signal
+import socket
 import tempfile
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Literal
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server import hosting, log, settings_file
+from agent_reach.server import hosting, log, settings_file, workers
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Address, Settings, is_loopback
 from agent_reach.server.settings_file import SettingsError
 from agent_reach_registry.service import RegistryService
+from agent_reach_router.journal.copy import copy
 from agent_reach_router.service import RouterService
 
 Only = Literal["registry", "router"] | None
@@ -24,45 +26,29 @@ Only = Literal["registry", "router"] | None
 @contextlib.asynccontextmanager
 async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[str, str]]:
     """Run the services for the length of the block, which gets their URLs by name."""
-    async with _running(_config(settings, None, only), only) as urls:
+    async with _running(_config(settings, None, only), only, None) as urls:
         yield urls
 
 
-@contextlib.asynccontextmanager
-async def _running(config: Config, only: Only) -> AsyncIterator[dict[str, str]]:
-    settings = config.current
-    addresses = _addresses(settings, only)
-    async with contextlib.AsyncExitStack() as stack:
-        listeners = {
-            name: stack.enter_context(hosting.bind(name, address))
-            for name, address in addresses.items()
-        }
-        urls = {name: Address(*each.getsockname()[:2]).url for name, each in listeners.items()}
-        _make_data_dir(Path(settings.data_dir))
-        own = {name: each.url for name, each in _addresses(settings, None).items()} | urls
-        for name, listener in listeners.items():
-            service: hosting.Service = (
-                RegistryService(config, settings.registry.router_urls or [own["router"]])
-                if name == "registry"
-                else RouterService(config, settings.router.registry_urls or [own["registry"]])
-            )
-            stack.push_async_callback(service.close)
-            await service.start()
-            runner = await hosting.serve(name, service, config, listener)
-            stack.push_async_callback(runner.cleanup)
-            stack.push_async_callback(service.drain)
-            log.info("listening", service=name, url=urls[name], open=not settings.agents)
-        yield urls
+async def run_until_signalled(path: Path | None, only: Only, worker_count: int = 1) -> None:
+    settings, stop = settings_file.load(path) if path else Settings(), asyncio.Event()
+    orders = workers.own_orders()
+    crew = workers.Workers(worker_count, path) if worker_count > 1 else None
+    config = (
+        Config(settings, path, orders.made_up_token) if orders else _config(settings, path, only)
+    )
 
+    def hang_up() -> None:
+        config.try_reload("SIGHUP")
+        if crew:
+            crew.send(signal.SIGHUP)
 
-async def run_until_signalled(path: Path | None, only: Only) -> None:
-    config = _config(settings_file.load(path) if path else Settings(), path, only)
-    stop, loop = asyncio.Event(), asyncio.get_running_loop()
+    loop = asyncio.get_running_loop()
+    loop.add_signal_handler(signal.SIGHUP, hang_up)
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
-    loop.add_signal_handler(signal.SIGHUP, config.try_reload, "SIGHUP")
     with log.to_stderr():
-        async with _running(config, only):
+        async with _working(config, orders, stop) if orders else _running(config, only, crew):
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
             gc.set_threshold(20_000, 20, 20)
@@ -71,6 +57,64 @@ async def run_until_signalled(path: Path | None, only: Only) -> None:
             watching.cancel()
             log.info("stopping")
         log.info("stopped")
+
+
+@contextlib.asynccontextmanager
+async def _running(
+    config: Config, only: Only, crew: workers.Workers | None
+) -> AsyncIterator[dict[str, str]]:
+    settings = config.current
+    async with contextlib.AsyncExitStack() as stack:
+        listeners = {
+            name: stack.enter_context(hosting.bind(name, address))
+            for name, address in _addresses(settings, only).items()
+        }
+        bound = {name: Address(*each.getsockname()[:2]) for name, each in listeners.items()}
+        addresses = _addresses(settings, None) | bound
+        urls = {name: address.url(settings.tls) for name, address in addresses.items()}
+        _make_data_dir(Path(settings.data_dir))
+        for name, listener in listeners.items():
+            await stack.enter_async_context(
+                crew.running(listener, urls["registry"], config.service_token)
+                if crew and name == "router"
+                else _serving(name, config, listener, urls)
+            )
+            log.info("listening", service=name, url=urls[name], open=not settings.agents)
+        yield {name: urls[name] for name in listeners}
+
+
+@contextlib.asynccontextmanager
+async def _working(
+    config: Config, orders: workers.Orders, stop: asyncio.Event
+) -> AsyncIterator[None]:
+    listener = socket.socket(fileno=orders.listener_fd)
+    async with _serving("router", config, listener, {"registry": orders.registry_url}):
+        workers.report_for_duty(on_orphaned=stop.set)
+        yield
+
+
+@contextlib.asynccontextmanager
+async def _serving(
+    name: str, config: Config, listener: socket.socket, urls: dict[str, str]
+) -> AsyncIterator[None]:
+    """`urls` say where the other service is, unless the settings do."""
+    settings = config.current
+    service: hosting.Service = (
+        RegistryService(config, settings.registry.router_urls or [urls["router"]])
+        if name == "registry"
+        else RouterService(config, settings.router.registry_urls or [urls["registry"]])
+    )
+    async with contextlib.AsyncExitStack() as stack:
+        stack.push_async_callback(service.close)
+        await service.start()
+        runner = await hosting.serve(name, service, config, listener)
+        stack.push_async_callback(runner.cleanup)
+        stack.push_async_callback(service.drain)
+        yield
+
+
+async def copy_journal(settings: Settings, url: str) -> dict[str, int]:
+    return await copy(Path(settings.data_dir), url)
 
 
 def _addresses(settings: Settings, only: Only) -> dict[str, Address]:

@@ -3,15 +3,22 @@
 import base64
 import hashlib
 import ipaddress
+import ssl
+from collections.abc import Sequence
 from functools import cached_property
 from typing import Annotated, Literal, NamedTuple, get_args
 
 from msgspec import Meta, field
+from msgspec.structs import force_setattr
 from yarl import URL
 
+from agent_reach.net import tls
+from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
+from agent_reach.server.networks import parse_network
 from agent_reach.server.sections import (
     BadValue,
+    FilePath,
     Positive,
     Secret,
     Section,
@@ -39,11 +46,12 @@ class Address(NamedTuple):
             raise BadValue("listen", f"expected host:port, such as 127.0.0.1:8700, not {listen!r}")
         return cls(host.strip("[]"), int(port))
 
-    @property
-    def url(self) -> str:
+    def url(self, tls: "Tls") -> str:
         """Where this machine reaches what listens here."""
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
-        return str(URL.build(scheme="http", host=host, port=self.port))
+        return str(
+            URL.build(scheme="https" if tls.cert_file else "http", host=host, port=self.port)
+        )
 
 
 def is_loopback(host: str) -> bool:
@@ -73,11 +81,13 @@ class RegistrySettings(Section, frozen=True):
     listen: str = "127.0.0.1:8700"
     ttl_sec: Seconds = 90
     region: Name = "default"
+    peers: tuple[str, ...] = ()
     router_urls: tuple[str, ...] = ()
     health_weights: HealthWeights = field(default_factory=HealthWeights)
 
     def __post_init__(self) -> None:
         Address.parse(self.listen)
+        check_urls("peers", *self.peers)
         check_urls("router_urls", *self.router_urls)
 
 
@@ -89,8 +99,8 @@ class RetentionDays(Section, frozen=True):
 class RouterSettings(Section, frozen=True):
     listen: str = "127.0.0.1:8701"
     registry_urls: tuple[str, ...] = ()
-    journal: Literal["sqlite"] = "sqlite"
-    rate_limit_store: Literal["journal"] = "journal"
+    journal: Secret = "sqlite"
+    rate_limit_store: Secret = "journal"
     lease_sec: Seconds = 5
     task_timeout_sec: Seconds = 300
     route_timeout_grace: SecondsOrZero = 3
@@ -105,6 +115,44 @@ class RouterSettings(Section, frozen=True):
     def __post_init__(self) -> None:
         Address.parse(self.listen)
         check_urls("registry_urls", *self.registry_urls)
+        _check_store(self, "journal", "sqlite", "postgresql://", "postgres://")
+        _check_store(self, "rate_limit_store", "journal", "redis://", "rediss://", "unix://")
+
+
+def _check_store(section: Section, key: str, default: str, *schemes: str) -> None:
+    value = getattr(section, key)
+    if value.lower() == default:
+        force_setattr(section, key, default)
+    elif not value.startswith(schemes):
+        raise BadValue(key, f"expected {default}, or a URL that starts with {schemes[0]}")
+
+
+class Tls(Section, frozen=True, dict=True):
+    cert_file: FilePath | None = None
+    key_file: FilePath | None = None
+    ca_file: FilePath | None = None
+
+    def __post_init__(self) -> None:
+        if self.key_file and not self.cert_file:
+            raise BadValue("key_file", "needs a cert_file")
+        try:
+            _ = self.trust, self.serving
+        except AgentReachError as error:
+            raise ValueError(error.detail) from None
+
+    @cached_property
+    def serving(self) -> ssl.SSLContext | None:
+        return tls.serving(self.cert_file, self.key_file) if self.cert_file else None
+
+    @property
+    def trust(self) -> ssl.SSLContext | None:
+        return tls.trusting(self.ca_file) if self.ca_file else None
+
+    def trust_for(self, given_urls: Sequence[str]) -> ssl.SSLContext | None:
+        """For the other service. With no URLs given, that is the one with our own certificate."""
+        return (
+            tls.trusting_only(self.cert_file) if self.cert_file and not given_urls else self.trust
+        )
 
 
 class Limits(Section, frozen=True):
@@ -195,6 +243,8 @@ class Settings(Section, frozen=True, dict=True):
     service_token: Secret | None = None
     registry: RegistrySettings = field(default_factory=RegistrySettings)
     router: RouterSettings = field(default_factory=RouterSettings)
+    tls: Tls = field(default_factory=Tls)
+    agent_networks: tuple[str, ...] = ()
     limits: Limits = field(default_factory=Limits)
     agents: tuple[Identity, ...] = ()
     jwt: Jwt | None = None
@@ -208,6 +258,11 @@ class Settings(Section, frozen=True, dict=True):
         check_unique("targets", "id", [target.id for target in self.targets])
         for index, target in enumerate(self.targets):
             check_fallback(f"targets[{index}].fallback", target, self.targets_by_id)
+        for index, network in enumerate(self.agent_networks):
+            try:
+                parse_network(network)
+            except ValueError as error:
+                raise BadValue(f"agent_networks[{index}]", str(error)) from None
         if self.jwt and not self.agents:
             raise BadValue("jwt", "a JWT's `sub` names an identity, so list some under `agents`")
         holders = {hash_token(self.service_token): "service_token"} if self.service_token else {}

@@ -1,0 +1,146 @@
+"""Following other registries, as a router would. This gives both a standby and regions.
+
+Each registry vouches only for those who send it heartbeats. There is no leader and nothing to agree
+on: when an agent moves, two registries list it for a moment, and the one that hears nothing yields.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Iterable, Mapping
+
+from agent_reach.net.jobs import Jobs
+from agent_reach.net.remote import Remote, path
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.snapshot import Delta, Outcomes
+from agent_reach.server import log
+from agent_reach.server.config import Config
+from agent_reach_registry import metrics
+from agent_reach_registry.peer_view import PeerView
+from agent_reach_registry.registry import Registry
+
+_LONG_POLL_SEC = 10
+_RETRY_SEC = 0.25
+
+
+class Peers:
+    def __init__(self, registry: Registry, config: Config) -> None:
+        settings = config.current
+        self._registry = registry
+        self._ttl_sec = settings.registry.ttl_sec
+        self._views = {
+            Remote("registry", url, config.service_token or "", settings.tls.trust): PeerView(0)
+            for url in settings.registry.peers
+        }
+        # A peer has them, but their id or their endpoint is taken here.
+        self._waiting: set[str] = set()
+        self._jobs = Jobs()
+
+    def start(self) -> None:
+        for peer, view in self._views.items():
+            self._jobs.spawn(self._keep_following(peer, view))
+        if self._views:
+            self._jobs.spawn(self._keep_sweeping())
+
+    async def close(self) -> None:
+        await self._jobs.stop()
+        for peer in self._views:
+            await peer.close()
+
+    def measure(self) -> None:
+        for peer, view in self._views.items():
+            metrics.peer_silence[peer.url,].set(self._registry.now() - view.heard_at)
+
+    async def pass_on(self, batch: Mapping[str, Outcomes]) -> None:
+        """An instance's score is kept where its lease is."""
+
+        async def tell(peer: Remote, view: PeerView) -> None:
+            if theirs := {key: each for key, each in batch.items() if key in view.lent}:
+                with contextlib.suppress(AgentReachError):
+                    await peer.call("POST", path("outcomes", peer="true"), theirs, timeout_sec=1)
+
+        await asyncio.gather(*(tell(*each) for each in self._views.items()))
+
+    async def _keep_following(self, peer: Remote, view: PeerView) -> None:
+        wait_sec, in_touch = min(_LONG_POLL_SEC, self._ttl_sec / 4), True
+        while True:
+            since = view.version if view.epoch else None
+            target = path("snapshot", epoch=view.epoch, since=since, wait=wait_sec, peer="true")
+            try:
+                body = await peer.call(
+                    "GET", target, timeout_sec=2 * wait_sec + 1, accept=codec.MSGPACK
+                )
+                delta = codec.from_msgpack(body, Delta)
+            except (AgentReachError, ValueError) as error:
+                if in_touch:
+                    log.warning("peer_lost", url=peer.url, detail=str(error))
+                in_touch = False
+                await asyncio.sleep(_RETRY_SEC)
+                continue
+            if delta.epoch == self._registry.epoch:  # so all can share one list of peers
+                del self._views[peer]
+                return await peer.close()
+            if not in_touch:
+                log.info("peer_found", url=peer.url)
+            in_touch = True
+            if delta.full or view.epoch is not None:  # else it expired while we were asking
+                self._take_in(delta, view)
+
+    def _take_in(self, delta: Delta, view: PeerView) -> None:
+        registry = self._registry
+        self._reconcile(view.apply(delta, registry.now()))
+        scores = {
+            key: score
+            for key, score in delta.scores.items()
+            if key in view.lent and key not in self._waiting and not registry.leases.get(key)
+        }
+        registry.catalog.rescore(scores)
+        has_new_flags = registry.catalog.merge_flags(delta.drain_flags, time.time())
+        if has_new_flags:
+            registry.checkpoint.touch()
+        if scores or has_new_flags:
+            registry.publish_soon()
+
+    async def _keep_sweeping(self) -> None:
+        while True:
+            await asyncio.sleep(min(1.0, self._ttl_sec / 10))
+            now = self._registry.now()
+            expired = (each.expire(now, self._ttl_sec) for each in self._views.values())
+            self._reconcile(self._waiting.union(*expired))
+
+    def _reconcile(self, instance_ids: Iterable[str]) -> None:
+        registry, has_changed = self._registry, False
+        views = sorted(self._views.values(), key=lambda each: -each.heard_at)
+        for instance_id in instance_ids:
+            self._waiting.discard(instance_id)
+            view = next((each for each in views if instance_id in each.lent), None)
+            if view is None:
+                if not registry.leases.get(instance_id):
+                    registry.catalog.remove(instance_id)
+                    has_changed = True
+            elif self._borrow(instance_id, view):
+                has_changed = True
+            else:
+                self._waiting.add(instance_id)
+        if has_changed:
+            registry.publish_soon()
+
+    def _borrow(self, instance_id: str, view: PeerView) -> bool:
+        """An instance of our own stands in the way only while its heartbeats come on time."""
+        registry, now = self._registry, self._registry.now()
+        instance, schemas = view.lent[instance_id]
+        occupant = registry.catalog.occupant(instance) or instance_id
+        own = {key: lease for key in (instance_id, occupant) if (lease := registry.leases.get(key))}
+        if any(lease.freshness(now) == 1 for lease in own.values()):
+            return False
+        if occupant != instance_id and not own:
+            lenders = (each for each in self._views.values() if occupant in each.lent)
+            if any(now - each.heard_at < self._ttl_sec / 2 for each in lenders):
+                return False  # two peers disagree, and one of them will yield to the other
+        for key in own:
+            registry.leases.revoke(key)
+        registry.catalog.put(instance, schemas)
+        if score := view.scores.get(instance_id):
+            registry.catalog.rescore({instance_id: score})
+        return True
