@@ -95,10 +95,10 @@ async def test_a_held_call_is_decided_through_either_route(paying, route, verdic
 
 @pytest.mark.parametrize("transport", ["link", "http"])
 async def test_a_hold_frees_the_slot_and_stops_both_clocks(paying, transport):
-    it = await paying(transport, timeout_sec=1, route_timeout_grace=0)
+    it = await paying(transport, timeout_sec=2, route_timeout_grace=0)
 
     assert (await it.api.tasks.run("greet"))["output"] == "hello"
-    await asyncio.sleep(1.1)
+    await asyncio.sleep(2.1)
     await it.api.decide(it.call, "approve")
 
     task = await it.api.tasks.final(it.id)

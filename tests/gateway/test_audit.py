@@ -66,6 +66,18 @@ async def test_redacted_values_reach_the_target_and_the_caller_and_nobody_else(g
     assert "hunter" not in str([await a.get(call), await boss.log(), task, events])
 
 
+async def test_a_redacted_value_is_hidden_in_whatever_form_the_reply_quotes_it(gateway, outside):
+    system = await outside(lambda request: [request.raw_path, 471100, "a&b c, and more", 7])
+    target = system.target(redact=["pin", "word"], base_url=f"{system.url}?api_key=in-the-url")
+    api = await gateway(target)
+
+    call = await api.reach("query", {"id": 7, "pin": 471100, "word": ["a&b c", "a&b c, and more"]})
+
+    hidden = "[redacted]"
+    url = f"/tickets/7?api_key={hidden}&pin={hidden}&word={hidden}&word={hidden}"
+    assert (await api.get(call))["result"]["data"] == [url, hidden, hidden, 7]
+
+
 async def test_a_hop_token_opens_its_own_tasks_calls_to_those_who_could_make_them(gateway, outside):
     agents = identities(a=ALL, b=ALL, c={}, boss=BOSS)
     api = await gateway((await outside({"pin": 1})).target(redact=["pin"]), agents=agents)

@@ -1,4 +1,4 @@
-"""Two router processes on one journal, and the death of one."""
+"""Two routers on one journal, and the end of one."""
 
 import asyncio
 from collections import Counter
@@ -89,3 +89,27 @@ async def test_the_calls_of_a_killed_router_are_taken_over(deploy, outside):
         await heir.tasks.decide(held, "approve")
         assert (await heir.tasks.final(held["task_id"]))["output"] == {"number": 1}
         assert (starts, len(bank.seen)) == ([1], 1)
+
+
+async def test_a_stopping_router_ends_its_requests_and_leaves_its_queue_to_the_next(
+    gateway, outside, tmp_path
+):
+    gate = Gate()
+    system = await outside(gate)
+    target, shared = system.target(max_connections=1), {"data_dir": str(tmp_path)}
+    api = await gateway(target, router={"stop_timeout_sec": 30}, **shared)
+    calls = [await api.reach(wait=0, request_id=name) for name in "abc"]
+    await system.has_seen(1)
+
+    async def is_refusing():
+        return (await api.reach(wait=0, request_id="a")).problem == (503, "stopping")
+
+    stopped = asyncio.create_task(api.cluster.__aexit__())
+    await until(is_refusing)
+    gate.set()
+    await stopped
+
+    assert len(system.seen) == 1
+    heir = await gateway(target, **shared)
+    assert [(await heir.final(call))["state"] for call in calls] == ["delivered"] * 3
+    assert len(system.seen) == 3

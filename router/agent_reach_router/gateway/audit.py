@@ -5,7 +5,9 @@ must get it, and is redacted on the way out to anyone but its caller.
 """
 
 from collections.abc import Collection, Iterator
+from itertools import islice
 from typing import Any
+from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -89,9 +91,9 @@ def remember_texts(call: Call) -> None:
     """Note where the reply quotes a redacted parameter, while the parameters are at hand."""
     progress, result = call.progress, call.record.result
     if progress.redact and result is not None:
-        texts = list(dict.fromkeys(_texts_under(progress.body, progress.redact)))[
-            :_MAX_TEXTS_TO_HUNT
-        ]
+        values = islice(_texts_under(progress.body, progress.redact), _MAX_TEXTS_TO_HUNT)
+        # An error page may quote the URL, where they are percent-encoded.
+        texts = {form for value in values for form in (value, quote(value, safe=""))}
         written = codec.to_json(result.data)
         progress.quoted = [text for text in texts if codec.to_json(text)[1:-1] in written]
 
@@ -153,9 +155,9 @@ def without_texts(value: Any, texts: Collection[str]) -> Any:
     if isinstance(value, list):
         return [without_texts(each, texts) for each in value]
     if isinstance(value, str):
-        for text in texts:
+        for text in sorted(texts, key=len, reverse=True):  # one may be a part of another
             value = value.replace(text, REDACTED)
-    return value
+    return REDACTED if type(value) is int and str(value) in texts else value
 
 
 def _names(target_id: str, settings: Settings) -> tuple[str, ...]:

@@ -25,8 +25,8 @@ from agent_reach_router.journal.quotas import OverQuota, Quota
 from agent_reach_router.tasks.store import RETRY_SEC
 
 
-class _TakenOver(Exception):
-    """Another router has the call now."""
+class _LetGo(Exception):
+    """Another router has the call now, or will have it once this one has stopped."""
 
 
 def mark_sending(call: Call, plan: Plan, now: float) -> None:
@@ -38,6 +38,8 @@ class Deliveries:
         self.pools = Pools()
         # Each gives its call as it ended, or None if that is for another router to say.
         self.running: dict[str, asyncio.Task[Call | None]] = {}
+        # No further request is then begun, because one that is cut off becomes `unknown`.
+        self.stopping = False
         self._store = store
         self._config = config
         self._jobs = Jobs()
@@ -63,7 +65,7 @@ class Deliveries:
                 compensation.settle(call, outcome, settings, time.time(), self._random)
                 await self._commit(call, settings)
             return call
-        except _TakenOver:
+        except _LetGo:
             return None
         finally:
             if self.running.get(call.record.call_id) is asyncio.current_task():
@@ -101,6 +103,8 @@ class Deliveries:
 
     async def _send(self, call: Call, plan: Plan, pool: Pool, settings: Settings) -> Outcome:
         progress = call.progress
+        if self.stopping and progress.sending_since is None:
+            raise _LetGo
         if not pool.circuit.lets_through(time.monotonic()):
             detail = f"{plan.target.id} keeps failing, so its breaker is open"
             return NoReply("withheld", Error("breaker_open", detail))
@@ -131,5 +135,5 @@ class Deliveries:
                 await asyncio.sleep(RETRY_SEC)
                 continue
             if verdict == "stale":
-                raise _TakenOver
+                raise _LetGo
             return verdict

@@ -54,7 +54,6 @@ class Gateway:
     def __init__(self, tasks: Engine, config: Config) -> None:
         self.store = CallStore(tasks)
         self.deliveries = Deliveries(self.store, config)
-        self.stopping = False
         self._tasks = tasks
         self._config = config
         self._closed = False
@@ -130,7 +129,7 @@ class Gateway:
 
     async def drain(self, timeout_sec: float) -> None:
         """A request that is cut off becomes `unknown`, so those under way get time to finish."""
-        self.stopping = True
+        self.deliveries.stopping = True
         if self.deliveries.running:
             await asyncio.wait(self.deliveries.running.values(), timeout=timeout_sec)
         self._closed = True
@@ -169,7 +168,7 @@ class Gateway:
         self, call: Call, plan: Plan, identity: Identity, keys: list[Key], settings: Settings
     ) -> Verdict:
         """Commit the call, and start it unless it is held. Raises if it may not be made now."""
-        if self.stopping:
+        if self.deliveries.stopping:
             raise Unavailable("stopping", "the router is stopping")
         target, verdict = plan.target, None
         pool, is_held = self.deliveries.pools.enter(target), call.record.hold is not None

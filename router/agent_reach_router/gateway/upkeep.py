@@ -36,7 +36,7 @@ class CallUpkeep:
             work[call_id] = partial(decisions.drop_hold, _EXPIRED)
         for call_id in await read(call_reads.held_for_ended_tasks()):
             work[call_id] = partial(decisions.drop_hold, TASK_ENDED)
-        if not gateway.stopping:
+        if not gateway.deliveries.stopping:
             for call_id, owner in await read(call_reads.abandoned(gateway.store.router_id)):
                 work[call_id] = partial(decisions.take_over, owner)
         await asyncio.gather(*(self._change(call_id, rule) for call_id, rule in work.items()))

@@ -39,7 +39,7 @@ _UNITS_SEC = {
 }
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADERS_OF_OURS = {"content-length", "transfer-encoding", "idempotency-key"}
-_CREDENTIAL_HEADER = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
+_CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
 # Text shorter than this turns up in honest data, so it is not hunted for in replies.
 _SHORTEST_SECRET = 8
 
@@ -138,17 +138,25 @@ class Target(Section, frozen=True, dict=True):
         check_urls("proxy", *filter(None, [self.proxy]))
         check_tokens("secret", self.secret or "")
         for name, value in self.headers.items():
-            is_ours = name.lower() in _HEADERS_OF_OURS or (
-                self.secret and name.lower() == "authorization"
-            )
-            if is_ours or not _HEADER_NAME.fullmatch(name) or not value.isprintable():
-                raise BadValue(f"headers.{name}", "cannot be sent as a header of this target")
+            self._check_header(name, value)
         if self.rate_limit:
             parse_rate(self.rate_limit)
         try:
             _ = self.tls
         except OSError as error:
             raise BadValue("ca_file", f"cannot be loaded: {error.strerror}") from None
+
+    def _check_header(self, name: str, value: str) -> None:
+        key = f"headers.{name}"
+        if not _HEADER_NAME.fullmatch(name):
+            raise BadValue(key, "is not a header's name")
+        if name.lower() in _HEADERS_OF_OURS:
+            raise BadValue(key, "is set by the gateway")
+        if self.secret and name.lower() == "authorization":
+            raise BadValue(key, "is set by `secret` already; give one or the other")
+        for letter in value:
+            if not letter.isprintable():
+                raise BadValue(key, f"holds the unprintable character U+{ord(letter):04X}")
 
     @cached_property
     def url(self) -> URL:
@@ -161,7 +169,8 @@ class Target(Section, frozen=True, dict=True):
     @cached_property
     def secrets(self) -> list[str]:
         """What must not reach an agent, even if the target sends it back."""
-        named = (value for name, value in self.headers.items() if _CREDENTIAL_HEADER.search(name))
+        sent = [*self.headers.items(), *self.url.query.items()]
+        named = (value for name, value in sent if _CREDENTIAL_NAME.search(name))
         found = {self.secret or "", *(value.rpartition(" ")[2] for value in named)}
         return [each for each in found if len(each) >= _SHORTEST_SECRET]
 
