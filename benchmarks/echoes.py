@@ -1,4 +1,4 @@
-"""The benchmarks' programs: `echo PORT`, `mute PORT`, `proxy PORT ECHO_URL` and `agent`."""
+"""The benchmarks' programs: `echo PORT`, `mute PORT`, `proxy PORT URL` and `agent`."""
 
 import asyncio
 import os

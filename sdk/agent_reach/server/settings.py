@@ -15,6 +15,7 @@ from yarl import URL
 from agent_reach.net import tls
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
+from agent_reach.server.external_settings import ExternalAgent
 from agent_reach.server.networks import parse_network
 from agent_reach.server.sections import (
     BadValue,
@@ -250,12 +251,14 @@ class Settings(Section, frozen=True, dict=True):
     jwt: Jwt | None = None
     webhooks: tuple[Webhook, ...] = ()
     targets: tuple[Target, ...] = ()
+    external_agents: tuple[ExternalAgent, ...] = ()
 
     def __post_init__(self) -> None:
         check_tokens("service_token", self.service_token or "")
         check_unique("agents", "id", [identity.id for identity in self.agents])
         check_unique("webhooks", "url", [webhook.url for webhook in self.webhooks])
         check_unique("targets", "id", [target.id for target in self.targets])
+        check_unique("external_agents", "agent_id", [e.agent_id for e in self.external_agents])
         for index, target in enumerate(self.targets):
             check_fallback(f"targets[{index}].fallback", target, self.targets_by_id)
         for index, network in enumerate(self.agent_networks):
