@@ -16,6 +16,7 @@ from agent_reach.server.routes import Route
 from agent_reach_router import metrics
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
+from agent_reach_router.api.doors import FrontDoors
 from agent_reach_router.api.overview import OverviewApi
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
@@ -44,6 +45,7 @@ class RouterService:
         self._engine = Engine(config, self._journal, self._follower, self._channels)
         self._upkeep = Upkeep(self._engine, self._follower, config)
         self._gateway = Gateway(self._engine, config)
+        self._doors = FrontDoors(self._engine, self._gateway, self._follower, config)
         self._jobs = Jobs()
 
     def routes(self) -> list[Route]:
@@ -53,6 +55,7 @@ class RouterService:
             *OverviewApi(self._gateway).routes(),
             *TimelineApi(self._engine).routes(),
             *DiscoveryApi(self._engine, self._follower).routes(),
+            *self._doors.routes(),
         ]
 
     def check_ready(self) -> None:
@@ -84,6 +87,7 @@ class RouterService:
         await self._gateway.drain(timeout_sec)
 
     async def close(self) -> None:
+        await self._doors.close()
         await self._jobs.stop()
         await self._upkeep.close()
         await self._channels.close()
