@@ -4,6 +4,7 @@ Each part has one source, so no two mechanisms overwrite each other: routers rep
 speed, the agent reports load, and the registry's clock gives freshness.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +18,9 @@ _BENEFIT_OF_DOUBT = 3
 # However busy an instance was, its past weighs no more than this many attempts.
 _MAX_WEIGHT = 100
 _WORTH_TELLING = 0.02
+
+TREND_SAMPLES = 60
+_NO_SAMPLE = 255
 
 
 @dataclass(slots=True)
@@ -66,3 +70,18 @@ def worth_telling(told: Score, score: Score) -> bool:
         return False
     moved = max(abs(score.health - told.health), abs(score.success_rate - told.success_rate))
     return moved >= _WORTH_TELLING or score == Score()
+
+
+def with_sample(trend: bytes, score: Score) -> bytes:
+    """A trend is the latest scores, oldest first, in percent: one byte each."""
+    return trend[1 - TREND_SAMPLES :] + bytes([round(score.health * 100)])
+
+
+def mean_trend(trends: Sequence[bytes]) -> list[float]:
+    """The mean at each sampling, over the instances that were there by then."""
+    longest, means = max(map(len, trends), default=0), []
+    table = b"".join(trend.rjust(longest, bytes([_NO_SAMPLE])) for trend in trends)
+    for sampling in range(longest):
+        present = table[sampling::longest].replace(bytes([_NO_SAMPLE]), b"")
+        means.append(sum(present) / len(present) / 100)
+    return means

@@ -2,9 +2,9 @@
 
 import heapq
 import time
-from collections.abc import Mapping
+from collections import Counter, defaultdict
 from datetime import datetime
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import msgspec
 from msgspec import Struct
@@ -12,11 +12,15 @@ from msgspec.structs import asdict, replace
 
 from agent_reach.protocol.manifest import Report, Skill
 from agent_reach.protocol.names import Page, moment
-from agent_reach.protocol.snapshot import Instance
+from agent_reach.protocol.snapshot import Instance, Score
 from agent_reach.server.exchange import Limit, Query
 from agent_reach.server.settings import HealthWeights
+from agent_reach_registry.health import Health
+from agent_reach_registry.leases import Lease
 from agent_reach_registry.registry import Registry
 from agent_reach_registry.tag_index import having_all
+
+InstanceState = Literal["alive", "late", "drained"]
 
 
 class InstanceQuery(Query):
@@ -32,15 +36,59 @@ class InstanceView(Struct):
     tags: list[str]
     skills: list[Skill[Any]]
     runtime: dict[str, Any]  # without the auth_token
-    state: Literal["alive", "late", "drained"]
+    state: InstanceState
     region: str
     health_score: float
     history_success_rate: float
-    health: dict[str, float]
-    load_level: float
-    last_heartbeat_at: datetime
-    last_heartbeat_timestamp: float | None
-    report: Report | None
+    # The rest comes from heartbeats, so it is null for an instance that sends them to a peer.
+    health: dict[str, float] | None = None
+    load_level: float | None = None
+    last_heartbeat_at: datetime | None = None
+    last_heartbeat_timestamp: float | None = None
+    report: Report | None = None
+
+
+class Replica(NamedTuple):
+    instance: Instance
+    lease: Lease | None  # None if a peer holds it
+    state: InstanceState
+
+
+class Census:
+    """Every instance at one moment, by agent."""
+
+    def __init__(self, registry: Registry) -> None:
+        self._snapshot, now = registry.catalog.snapshot, registry.now()
+        # A drained agent is listed even with no instance, or nobody could undrain it.
+        self.agents = defaultdict[str, list[Replica]](list)
+        self.agents.update((agent_id, []) for agent_id in self._snapshot.drained_agents)
+        self.states: Counter[InstanceState] = Counter()
+        for instance_id, instance in self._snapshot.instances.items():
+            lease = registry.leases.get(instance_id)
+            state = _state(instance, lease, now)
+            self.agents[instance.manifest.agent_id].append(Replica(instance, lease, state))
+            self.states[state] += 1
+
+    def find(self, text: str, tags: list[str], state: InstanceState | None) -> list[str]:
+        """In order, the agents with an instance that has every word, every tag and the state."""
+        words = text.casefold().split()
+        tagged = having_all(self._snapshot.by_tag, tags) if tags else None
+
+        def fits(replica: Replica) -> bool:
+            return (
+                state in (None, replica.state)
+                and (tagged is None or replica.instance.instance_id in tagged)
+                and (not words or _has_words(_searchable(replica.instance), words))
+            )
+
+        def fits_when_absent(agent_id: str) -> bool:
+            return state in (None, "drained") and not tags and _has_words(agent_id, words)
+
+        return sorted(
+            agent_id
+            for agent_id, replicas in self.agents.items()
+            if (any(map(fits, replicas)) if replicas else fits_when_absent(agent_id))
+        )
 
 
 def list_instances(
@@ -50,28 +98,51 @@ def list_instances(
     snapshot = registry.catalog.snapshot
     ids = having_all(snapshot.by_tag, query.tag) if query.tag else snapshot.instances
     after = tuple(query.cursor.split("/"))
-    keys = (
-        (snapshot.instances[each].manifest.agent_id, each)
-        for each in ids
-        if registry.leases.get(each)  # it may have left since the snapshot
-    )
+    keys = ((snapshot.instances[each].manifest.agent_id, each) for each in ids)
     found = heapq.nsmallest(query.limit + 1, (key for key in keys if key > after))
     shown = found[: query.limit]
     return Page(
-        [_view(registry, snapshot.instances[each], snapshot.schemas, weights) for _, each in shown],
+        [_view(registry, snapshot.instances[each], weights) for _, each in shown],
         "/".join(shown[-1]) if len(found) > query.limit else None,
     )
 
 
-def _view(
-    registry: Registry, instance: Instance, schemas: Mapping[str, str], weights: HealthWeights
-) -> InstanceView:
-    manifest, lease, now = instance.manifest, registry.lease(instance.instance_id), registry.now()
-    health = registry.health(lease, now)
-    score = health.score(weights)
+def standing(
+    registry: Registry, instance: Instance, weights: HealthWeights
+) -> tuple[Score, Health | None]:
+    """The score and its parts. A peer tells only the score."""
+    if (lease := registry.leases.get(instance.instance_id)) is None:
+        return registry.catalog.snapshot.scores.get(instance.instance_id, Score()), None
+    health = registry.health(lease, registry.now())
+    return health.score(weights), health
+
+
+def _state(instance: Instance, lease: Lease | None, now: float) -> InstanceState:
+    if instance.drained:
+        return "drained"
+    return "late" if lease and lease.freshness(now) < 1 else "alive"
+
+
+def _searchable(instance: Instance) -> str:
+    manifest = instance.manifest
+    texts = [manifest.agent_id, instance.instance_id, instance.region, *manifest.tags]
+    texts.append(manifest.display_name or "")
+    for skill in manifest.skills:
+        texts += skill.skill_id, skill.description, *skill.tags
+    return " ".join(texts)
+
+
+def _has_words(text: str, words: list[str]) -> bool:
+    return all(map(text.casefold().__contains__, words))
+
+
+def _view(registry: Registry, instance: Instance, weights: HealthWeights) -> InstanceView:
+    manifest, schemas, now = instance.manifest, registry.catalog.snapshot.schemas, registry.now()
+    lease = registry.leases.get(instance.instance_id)
+    score, health = standing(registry, instance, weights)
     runtime = asdict(manifest.runtime)
     del runtime["auth_token"]
-    return InstanceView(
+    view = InstanceView(
         agent_id=manifest.agent_id,
         instance_id=instance.instance_id,
         display_name=manifest.display_name,
@@ -85,13 +156,14 @@ def _view(
             for skill in manifest.skills
         ],
         runtime=runtime,
-        state="drained" if instance.drained else "alive" if health.freshness == 1 else "late",
+        state=_state(instance, lease, now),
         region=instance.region,
         health_score=score.health,
         history_success_rate=score.success_rate,
-        health={part: round(value, 3) for part, value in health._asdict().items()},
-        load_level=lease.load_level,
-        last_heartbeat_at=moment(time.time() - (now - lease.renewed_at)),
-        last_heartbeat_timestamp=lease.sent_at,
-        report=lease.report,
     )
+    if lease and health:
+        view.health = {part: round(value, 3) for part, value in health._asdict().items()}
+        view.load_level, view.report = lease.load_level, lease.report
+        view.last_heartbeat_at = moment(time.time() - (now - lease.renewed_at))
+        view.last_heartbeat_timestamp = lease.sent_at
+    return view

@@ -39,15 +39,16 @@ class RegistryService:
     async def start(self) -> None:
         self._registry.restore()
         self._peers.start()
+        self._console.start()
         self._jobs.spawn(self._registry.keep_sweeping())
         self._jobs.spawn(self._registry.checkpoint.keep_saved())
 
     async def drain(self) -> None:
         self._stopping = True
         self._registry.publish()
-        await self._console.close()
 
     async def close(self) -> None:
+        await self._console.close()
         await self._peers.close()
         await self._jobs.stop()
         await self._registry.checkpoint.save()

@@ -1,6 +1,8 @@
 from urllib.parse import urlencode
 
-from tests.hosting.wire import listed, register, send, skill
+from agent_reach.testing import Cluster
+from benchmarks.processes import wait_until
+from tests.hosting.wire import beat, listed, register, send, skill
 
 
 def test_an_item_holds_the_manifest_and_the_instances_standing(cluster):
@@ -34,6 +36,28 @@ def test_pages_skip_and_repeat_nobody_while_instances_leave(cluster):
         send(cluster.registry_url, "DELETE", f"/v1/instances/{seen[-1]}")
         cursor = page["next"]
     assert seen == expected
+
+
+def test_a_peers_instances_are_listed_with_their_region_and_score():
+    with Cluster({"registry": {"region": "far-east", "ttl_sec": 9}}) as far:
+        register(far, "writer", instance_id="theirs")
+        beat(far, "theirs", "writer", load_level=1)
+        with Cluster({"registry": {"peers": [far.registry_url]}}) as near:
+            register(near, "reader", instance_id="ours")
+
+            def has_heard():
+                beat(far, "theirs", "writer", load_level=1)
+                return listed(near).get("theirs", {}).get("health_score") == 0.75
+
+            wait_until(has_heard)
+            ours, theirs = listed(near).values()
+            assert (ours["region"], ours["load_level"]) == ("default", 0)
+            assert (theirs["region"], theirs["state"]) == ("far-east", "alive")
+            assert theirs["health"] is theirs["load_level"] is theirs["last_heartbeat_at"] is None
+            for page in ("/", "/?q=far-east", "/agents/writer"):
+                shown = send(near.registry_url, "GET", page).body
+                assert b"far-east" in shown
+                assert b"0.75" in shown
 
 
 def test_an_auth_token_reaches_routers_only(cluster):

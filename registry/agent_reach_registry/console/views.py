@@ -1,65 +1,171 @@
-"""Pages for operators. Jinja escapes everything, and the policy below allows no script at all."""
+"""The pages' routes, and the door that every request for one goes through."""
 
-from collections.abc import Sequence
-from datetime import UTC, datetime
+import hashlib
+from collections.abc import Awaitable, Callable, Sequence
 from importlib.resources import files
 
 import aiohttp_jinja2
 import jinja2
 from aiohttp import web
 
-from agent_reach.server.access import OPERATOR
+from agent_reach.net.jobs import Jobs
+from agent_reach.net.remote import Remote
+from agent_reach.protocol.errors import AccessDenied, AgentReachError, NotFound
+from agent_reach.server import log
+from agent_reach.server.access import bearer_token, check_role, identify, identity_of
 from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
-from agent_reach_registry.listing import InstanceQuery, list_instances
+from agent_reach.server.settings import Identity
+from agent_reach_registry.console import calls, formats, inbox, tasks, traffic_map
+from agent_reach_registry.console.fleet import FleetPages
+from agent_reach_registry.console.sessions import Sessions
+from agent_reach_registry.console.try_it import TryPage
+from agent_reach_registry.console.visit import Visit, address
 from agent_reach_registry.registry import Registry
+
+View = Callable[[Visit], Awaitable[web.StreamResponse]]
 
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; img-src data:; frame-ancestors 'none'"
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
+    "Cross-Origin-Opener-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-store",
 }
+_STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 
 
 class Console:
     def __init__(
         self, registry: Registry, app: web.Application, config: Config, router_urls: Sequence[str]
     ) -> None:
-        self._registry = registry
-        self._style = (files(__package__) / "static" / "console.css").read_bytes()
-        aiohttp_jinja2.setup(
+        self._config = config
+        trust = config.current.tls.trust_for(config.current.registry.router_urls)
+        self._router = Remote("router", router_urls, "", trust)  # each visitor brings a token
+        self._sessions = Sessions(config.current)
+        self._fleet = FleetPages(registry, config.current.registry.ttl_sec)
+        self._try = TryPage(registry)
+        self._jobs = Jobs()
+        self._files = {
+            name: (files(__package__) / "static" / name).read_bytes() for name in _STATIC
+        }
+        self._version = hashlib.sha256(b"".join(self._files.values())).hexdigest()[:12]
+        templates = aiohttp_jinja2.setup(
             app,
             loader=jinja2.PackageLoader(__package__),
             autoescape=True,
             undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+            auto_reload=False,
+            filters=formats.FILTERS,
         )
+        templates.globals["version"] = self._version
+
+    def start(self) -> None:
+        self._jobs.spawn(self._fleet.keep_trends())
 
     async def close(self) -> None:
-        pass
+        await self._jobs.stop()
+        await self._router.close()
 
     def routes(self) -> list[Route]:
+        page, one = self._page, "{id:[^/]+}"
         return [
-            Route("GET", "/", OPERATOR, self.fleet),
-            Route("GET", "/static/console.css", OPERATOR, self.style),
+            page("GET", "/", self._fleet.list_agents),
+            page("GET", f"/agents/{one}", self._fleet.show_agent),
+            page("POST", f"/agents/{one}/{{action:drain|undrain}}", self._fleet.drain),
+            page("GET", "/tasks", tasks.list_tasks),
+            page("GET", f"/tasks/{one}", tasks.show_task),
+            page("GET", f"/tasks/{one}/record", tasks.show_record),
+            page("POST", f"/tasks/{one}/retry", tasks.retry),
+            page("POST", f"/tasks/{one}/{{action:cancel|pause|resume}}", tasks.steer),
+            page("POST", f"/tasks/{one}/{{action:approve|deny|resolve}}", inbox.decide_task),
+            page("GET", "/inbox", inbox.show_inbox),
+            page("GET", "/calls", calls.list_calls),
+            page("GET", "/calls.jsonl", calls.export),
+            page("GET", f"/calls/{one}", calls.show_call),
+            page("POST", f"/calls/{one}/{{action:approve|deny|retry|discard}}", inbox.decide_call),
+            page("GET", "/map", traffic_map.show_map),
+            page("GET", "/try", self._try.show_form),
+            page("POST", "/try", self._try.submit),
+            page("GET", "/login", self._show_sign_in, needs_operator=False),
+            page("POST", "/login", self._sign_in, needs_operator=False),
+            page("POST", "/logout", self._sign_out),
+            Route("GET", "/static/{name}", "public", self._static),
         ]
 
-    async def fleet(self, exchange: Exchange) -> web.Response:
-        query, snapshot = exchange.query(InstanceQuery), self._registry.catalog.snapshot
-        context = {
-            "page": list_instances(
-                self._registry, query, exchange.settings.registry.health_weights
-            ),
-            "tags": query.tag,
-            "instance_count": len(snapshot.instances),
-            "agent_count": len({each.manifest.agent_id for each in snapshot.instances.values()}),
-            "now": datetime.now(UTC),
-        }
-        response = aiohttp_jinja2.render_template("fleet.html", exchange.request, context)
-        response.headers.update(_HEADERS)
+    def _page(self, method: str, path: str, view: View, needs_operator: bool = True) -> Route:
+        async def handle(exchange: Exchange) -> web.StreamResponse:
+            visit = Visit(exchange, self._router)
+            try:
+                if not visit.settings.agents:
+                    visit.identity = await identify(visit.request, self._config)
+                elif needs_operator:
+                    await self._admit(visit)
+                if method == "POST":
+                    await visit.read_form()
+                response = await view(visit)
+            except AgentReachError as error:
+                response = _refusal(visit, error)
+            if not response.prepared:
+                response.headers.update(_HEADERS)
+            return response
+
+        return Route(method, path, "public", handle)
+
+    async def _admit(self, visit: Visit) -> None:
+        bearer = bearer_token(visit.request)
+        token = bearer or self._sessions.token_of(visit.request)
+        visit.identity = await self._operator(token)
+        visit.token, visit.has_session = token, not bearer
+
+    async def _operator(self, token: str) -> Identity:
+        return check_role(await identity_of(token, self._config), ("operator",))
+
+    async def _show_sign_in(self, visit: Visit) -> web.Response:
+        return visit.go_back() if visit.identity else visit.render("login.html", error=None)
+
+    async def _sign_in(self, visit: Visit) -> web.Response:
+        token, response = visit.form.get("token", "").strip(), visit.go_back()
+        try:
+            identity = await self._operator(token)
+            await self._sessions.begin(token, visit.request, response)
+        except AgentReachError as error:
+            log.warning("sign_in_refused", code=error.code)
+            detail = "this token is unknown, or has expired" if error.status == 401 else str(error)
+            return visit.render("login.html", 403, error=detail)
+        log.info("signed_in", identity_id=identity.id)
         return response
 
-    async def style(self, exchange: Exchange) -> web.Response:
-        return web.Response(body=self._style, content_type="text/css", charset="utf-8")
+    async def _sign_out(self, visit: Visit) -> web.Response:
+        response = visit.redirect("login")
+        self._sessions.end(visit.request, response)
+        return response
+
+    async def _static(self, exchange: Exchange) -> web.Response:
+        if (name := exchange.path("name")) not in self._files:
+            raise NotFound("not_found", f"there is no file {name!r}")
+        is_current = exchange.request.query.get("v") == self._version
+        headers = _HEADERS | ({"Cache-Control": "max-age=31536000"} if is_current else {})
+        return web.Response(
+            body=self._files[name], content_type=_STATIC[name], charset="utf-8", headers=headers
+        )
+
+
+def _refusal(visit: Visit, error: AgentReachError) -> web.Response:
+    is_stranger = isinstance(error, AccessDenied) and visit.identity is None
+    is_browser = "text/html" in visit.request.headers.get("Accept", "")
+    could_sign_in = is_browser and visit.settings.agents and not bearer_token(visit.request)
+    if is_stranger and could_sign_in and visit.request.method == "GET":
+        return visit.redirect(address("login", back=visit.here or None))
+    if is_stranger and could_sign_in and error.code != "stale_form":
+        return visit.render("login.html", 403, error="your sign-in has ended, so nothing was done")
+    response = visit.render("error.html", error.status, error=error)
+    if error.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response

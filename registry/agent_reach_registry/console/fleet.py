@@ -1,0 +1,176 @@
+"""The fleet, and a page for each agent. These need no router."""
+
+import asyncio
+import bisect
+import heapq
+from collections.abc import Sequence
+from statistics import fmean
+from typing import NamedTuple
+
+from aiohttp import web
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import NotFound
+from agent_reach.protocol.manifest import Skill
+from agent_reach.protocol.snapshot import Score
+from agent_reach.server import log
+from agent_reach.server.exchange import Query
+from agent_reach.server.settings import HealthWeights
+from agent_reach_registry.console.outline import outline
+from agent_reach_registry.console.visit import Visit
+from agent_reach_registry.health import TREND_SAMPLES, Health, mean_trend, with_sample
+from agent_reach_registry.listing import Census, InstanceState, Replica, standing
+from agent_reach_registry.registry import Registry
+
+_PAGE = 50
+_POPULAR_TAGS = 12
+_MAX_SAMPLE_SEC = 10
+_SAMPLES_PER_TTL = 9
+
+
+class FleetQuery(Query):
+    q: str = ""
+    tag: list[str] = []
+    state: InstanceState | None = None
+    cursor: str = ""
+
+
+class AgentQuery(Query):
+    cursor: str = ""
+    skills_after: str = ""
+
+
+class Vitals(NamedTuple):
+    """The health of one replica, or the mean of several."""
+
+    score: float
+    parts: Health | None  # of the replicas that send their heartbeats here
+    trend: list[float]  # ends with `score`
+
+
+class Agent(NamedTuple):
+    agent_id: str
+    replicas: list[Replica]
+    is_drained: bool
+    vitals: Vitals | None  # None with no replica
+
+    @property
+    def display_name(self) -> str | None:
+        return self.replicas[-1].instance.manifest.display_name if self.replicas else None
+
+    @property
+    def tags(self) -> list[str]:
+        return sorted({tag for each in self.replicas for tag in each.instance.manifest.tags})
+
+    @property
+    def regions(self) -> list[str]:
+        return sorted({each.instance.region for each in self.replicas})
+
+    @property
+    def skills(self) -> list[Skill[str]]:
+        """Where replicas differ, as during a rollout, the latest to register speaks for them."""
+        manifests = (each.instance.manifest for each in self.replicas)
+        by_id = {skill.skill_id: skill for each in manifests for skill in each.skills}
+        return [by_id[skill_id] for skill_id in sorted(by_id)]
+
+    def number(self, state: InstanceState) -> int:
+        return sum(each.state == state for each in self.replicas)
+
+
+class FleetPages:
+    def __init__(self, registry: Registry, ttl_sec: float) -> None:
+        self._registry = registry
+        self._sample_sec = min(_MAX_SAMPLE_SEC, ttl_sec / _SAMPLES_PER_TTL)
+        self._trends: dict[str, bytes] = {}  # by instance_id
+
+    async def keep_trends(self) -> None:
+        """Samples the scores that routers have, which costs no scoring of its own."""
+        perfect = Score()
+        while True:
+            await asyncio.sleep(self._sample_sec)
+            snapshot = self._registry.catalog.snapshot
+            self._trends = {
+                each: with_sample(self._trends.get(each, b""), snapshot.scores.get(each, perfect))
+                for each in snapshot.instances
+            }
+
+    async def list_agents(self, visit: Visit) -> web.Response:
+        query, census = visit.query(FleetQuery), Census(self._registry)
+        found = census.find(query.q, query.tag, query.state)
+        shown, cursor = _after(found, query.cursor)
+        by_tag = self._registry.catalog.snapshot.by_tag
+        return visit.render(
+            "fleet.html",
+            query=query,
+            census=census,
+            found=len(found),
+            agents=[self._agent(each, census, visit) for each in shown],
+            cursor=cursor,
+            popular_tags=heapq.nsmallest(
+                _POPULAR_TAGS, by_tag, key=lambda tag: (-len(by_tag[tag]), tag)
+            ),
+            trend_sec=self._sample_sec * TREND_SAMPLES,
+        )
+
+    async def show_agent(self, visit: Visit) -> web.Response:
+        query, census = visit.query(AgentQuery), Census(self._registry)
+        if visit.subject not in census.agents:
+            detail = f"no instance of {visit.subject} is registered now"
+            raise NotFound("unknown_agent", detail)
+        agent = self._agent(visit.subject, census, visit)
+        weights = visit.settings.registry.health_weights
+        replicas = {each.instance.instance_id: each for each in agent.replicas}
+        skills = {each.skill_id: each for each in agent.skills}
+        instance_ids, cursor = _after(sorted(replicas), query.cursor)
+        skill_ids, skills_after = _after(list(skills), query.skills_after)
+        schemas = self._registry.catalog.snapshot.schemas
+        return visit.render(
+            "agent.html",
+            query=query,
+            agent=agent,
+            weights=weights,
+            replicas=[
+                (replicas[each], self._vitals([replicas[each]], weights)) for each in instance_ids
+            ],
+            cursor=cursor,
+            skills=[skills[each] for each in skill_ids],
+            skills_after=skills_after,
+            schema_of=lambda digest: codec.from_json(schemas[digest].encode(), object),
+            outline=outline,
+            awake_sec=self._registry.now(),
+            trend_sec=self._sample_sec * TREND_SAMPLES,
+        )
+
+    async def drain(self, visit: Visit) -> web.Response:
+        action = visit.request.match_info["action"]
+        drained, by = action == "drain", visit.identity and visit.identity.id
+        if instance_id := visit.form.get("instance_id"):
+            await self._registry.drain_instance(instance_id, drained)
+            log.info("drain_changed", by=by, drained=drained, instance_id=instance_id)
+        else:
+            await self._registry.drain_agent(visit.subject, drained)
+            log.info("drain_changed", by=by, drained=drained, agent_id=visit.subject)
+        if visit.subject not in Census(self._registry).agents:  # only its flag had kept it listed
+            return visit.redirect(f"?done={action}")
+        return visit.go_back(action)
+
+    def _agent(self, agent_id: str, census: Census, visit: Visit) -> Agent:
+        replicas, weights = census.agents[agent_id], visit.settings.registry.health_weights
+        is_drained = agent_id in self._registry.catalog.snapshot.drained_agents
+        vitals = self._vitals(replicas, weights) if replicas else None
+        return Agent(agent_id, replicas, is_drained, vitals)
+
+    def _vitals(self, replicas: Sequence[Replica], weights: HealthWeights) -> Vitals:
+        standings = [standing(self._registry, each.instance, weights) for each in replicas]
+        score = fmean(score.health for score, _ in standings)
+        known = [health for _, health in standings if health]
+        parts = Health(*map(fmean, zip(*known, strict=True))) if known else None
+        trends = [self._trends.get(each.instance.instance_id, b"") for each in replicas]
+        return Vitals(score, parts, [*mean_trend(trends), score])
+
+
+def _after(names: list[str], cursor: str) -> tuple[list[str], str | None]:
+    """A page of sorted names, and the cursor of the next."""
+    start = bisect.bisect_right(names, cursor)
+    shown = names[start : start + _PAGE]
+    return shown, shown[-1] if start + _PAGE < len(names) else None

@@ -1,0 +1,126 @@
+"""Values as people read them: the templates' filters."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from datetime import UTC, datetime
+from typing import Any
+
+import msgspec
+from markupsafe import Markup, escape
+from yarl import URL
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.calls import CallRecord
+from agent_reach_registry.health import TREND_SAMPLES
+
+_TONES = {
+    "good": "alive succeeded done handoff delivered closed",
+    "busy": "running",
+    "warn": "late awaiting_approval needs_human paused rejected degraded unknown held warning",
+    "bad": "failed timed_out unrouted refused open error critical",
+}
+_TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
+
+_JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(:?)')
+# Characters that hide or reorder text. What a person approves must look like what is sent.
+_INVISIBLE = re.compile(
+    "[\x7f-\x9f\xad\u061c\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]"
+)
+_MAX_COLOURED_CHARS = 20_000
+
+
+def tone(state: object) -> str:
+    return _TONE_OF.get(str(state), "quiet")
+
+
+def words(name: object) -> str:
+    return str(name).replace("_", " ")
+
+
+def sentence(text: str) -> str:
+    """An error's detail, which begins in lower case, as a sentence. A leading name stays as is."""
+    first = text.partition(" ")[0]
+    return (text[:1].upper() + text[1:] if first.isalpha() else text).rstrip(".") + "."
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{seconds * 1000:.{1 if 0 < seconds < 0.01 else 0}f} ms"
+    if seconds < 59.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    if hours >= 24:
+        return f"{hours // 24} d {hours % 24} h"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min {rest} s"
+
+
+def roughly(seconds: float) -> str:
+    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= size:
+            return f"{int(seconds // size)} {unit}"
+    return f"{max(int(seconds), 0)} s"
+
+
+def utc(moment: datetime) -> str:
+    return moment.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
+
+
+def json_text(value: Any, indent: int = 2) -> str:
+    text = msgspec.json.format(codec.to_json(value), indent=indent).decode()
+    return _INVISIBLE.sub(lambda found: json.dumps(found[0])[1:-1].replace("\x7f", r"\u007f"), text)
+
+
+def brief(value: Any, max_chars: int = 300) -> str:
+    """Any value on one line. Text goes without quotes."""
+    text = value if isinstance(value, str) else json_text(value, indent=0)
+    return text if len(text) <= max_chars else text[:max_chars] + "…"
+
+
+def coloured(text: str) -> Markup:
+    """JSON text as HTML."""
+    if len(text) > _MAX_COLOURED_CHARS:
+        return escape(text)
+    html, end = list[str](), 0
+    for found in _JSON_STRING.finditer(text):
+        kind = "key" if found[2] else "string"
+        html += escape(text[end : found.start()]), f'<span class="{kind}">{escape(found[1])}</span>'
+        end = found.end(1)
+    return Markup("".join([*html, escape(text[end:])]))
+
+
+def polyline(trend: Sequence[float], width: int, height: int) -> str:
+    """The points of a trend, with the newest at the right edge."""
+    step, newest = width / TREND_SAMPLES, len(trend) - 1
+    return " ".join(
+        f"{width - (newest - index) * step:.1f},{(1 - score) * height:.1f}"
+        for index, score in enumerate(trend)
+    )
+
+
+def without_secrets(endpoint: str) -> str:
+    return str(URL(endpoint).with_user(None).with_query(None))
+
+
+def payload_first(pending: dict[str, Any]) -> dict[str, Any]:
+    """The same fields, with what a person most needs to check at the top."""
+    first = ("agent_id", "skill_id", "payload", "method", "path", "params")
+    return {key: pending[key] for key in first if key in pending} | pending
+
+
+def history(call: CallRecord) -> list[tuple[datetime, object]]:
+    steps: list[tuple[datetime, object]] = [(each.at, each) for each in call.interventions]
+    steps += [(each.started_at, each) for each in call.attempts]
+    return sorted(steps, key=lambda step: step[0])
+
+
+_ALL: list[Callable[..., Any]] = [
+    *(tone, words, sentence, counted, duration, roughly, utc, json_text, brief, coloured),
+    *(polyline, without_secrets, payload_first, history),
+]
+FILTERS = {each.__name__: each for each in _ALL}

@@ -1,0 +1,119 @@
+"""A JSON Schema as a list of fields, and as a payload to start from.
+
+Both are reading aids with bounded work, not validators: the page shows the schema itself too.
+"""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+from urllib.parse import unquote
+
+from agent_reach_registry.console.formats import brief
+
+_MAX_FIELDS = 60
+_MAX_DEPTH = 4
+_MAX_CHOICES = 6
+_NOTED = (
+    *("default", "format", "pattern", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    *("minLength", "maxLength", "minItems", "maxItems"),
+)
+_BLANKS = {"string": "", "integer": 0, "number": 0, "boolean": False, "array": [], "object": {}}
+
+
+class Field(NamedTuple):
+    name: str  # such as `lines[].sku`; empty for the value as a whole
+    type: str
+    required: bool
+    description: str
+    notes: list[str]
+
+
+def outline(schema: Any) -> list[Field]:
+    """The value as a whole, then its fields. A list that is cut short ends with the name `…`."""
+    fields = list(islice(_fields(schema, schema, "", False, 0), _MAX_FIELDS + 1))
+    if len(fields) > _MAX_FIELDS:
+        fields[-1] = Field("…", "", False, "More fields are in the schema.", [])
+    return fields
+
+
+def starter(schema: Any) -> Any:
+    """The required fields, each with an example or a blank."""
+    budget = iter(range(_MAX_FIELDS))
+
+    def value(node: Any, depth: int) -> Any:
+        node = _resolved(node, schema)
+        if given := _listed(node, "examples") or _listed(node, "enum"):
+            return given[0]
+        if "const" in node or "default" in node:
+            return node.get("const", node.get("default"))
+        if (properties := _properties(node)) and depth < _MAX_DEPTH:
+            names = (name for name in _listed(node, "required") if name in properties)
+            wanted = zip(names, budget, strict=False)
+            return {name: value(properties[name], depth + 1) for name, _ in wanted}
+        return _BLANKS.get(str(node.get("type")), None if depth else {})
+
+    return value(schema, 0)
+
+
+def _fields(node: Any, root: Any, name: str, required: bool, depth: int) -> Iterator[Field]:
+    kind, node = _type(node, root, 0), _resolved(node, root)
+    notes = [f"{key} {brief(node[key], 60) or 'empty'}" for key in _NOTED if key in node]
+    yield Field(name, kind, required, brief(node.get("description", "")), notes)
+    if depth == _MAX_DEPTH:
+        return
+    for shape in [node, *(_resolved(each, root) for each in _branches(node))]:
+        prefix = name
+        if "items" in shape:
+            shape, prefix = _resolved(shape["items"], root), f"{name}[]"
+        properties, needed = _properties(shape), _listed(shape, "required")
+        for key in dict.fromkeys([*properties, *map(str, needed)]):
+            below = f"{prefix}.{key}" if prefix else key
+            yield from _fields(properties.get(key), root, below, key in needed, depth + 1)
+
+
+def _type(node: Any, root: Any, depth: int) -> str:
+    if node is False:
+        return "nothing"
+    node = _resolved(node, root)
+    if choices := [node["const"]] if "const" in node else _listed(node, "enum"):
+        shown = [
+            brief([each], 40).removeprefix("[").removesuffix("]") for each in choices[:_MAX_CHOICES]
+        ]
+        return " | ".join(shown + ["…"] * (len(choices) > _MAX_CHOICES))
+    kinds = _listed(node, "type") or ([node["type"]] if "type" in node else [])
+    if depth < 2 and kinds == ["array"] and "items" in node:
+        return f"list of {_type(node['items'], root, depth + 1)}"
+    if depth < 2 and not kinds and (branches := _branches(node)):
+        kinds = [_type(each, root, depth + 1) for each in branches]
+    joint = " & " if "allOf" in node else " | "
+    return joint.join(dict.fromkeys(map(str, kinds))) or ("object" if _properties(node) else "any")
+
+
+def _resolved(node: Any, root: Any) -> dict[str, Any]:
+    """The node, with what its local `$ref` points at merged in."""
+    if not isinstance(node, dict):
+        return {}
+    for _ in range(_MAX_DEPTH):
+        if not isinstance(ref := node.get("$ref"), str) or not (ref + "/").startswith("#/"):
+            break
+        target = root
+        for step in unquote(ref).split("/")[1:]:
+            key = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(key) if isinstance(target, dict) else None
+        own = {key: value for key, value in node.items() if key != "$ref"}
+        node = target | own if isinstance(target, dict) else own
+    return dict(node)
+
+
+def _branches(node: dict[str, Any]) -> list[Any]:
+    return (_listed(node, "anyOf") or _listed(node, "oneOf") or _listed(node, "allOf"))[
+        :_MAX_CHOICES
+    ]
+
+
+def _properties(node: dict[str, Any]) -> dict[str, Any]:
+    return found if isinstance(found := node.get("properties"), dict) else {}
+
+
+def _listed(node: dict[str, Any], key: str) -> list[Any]:
+    return found if isinstance(found := node.get(key), list) else []

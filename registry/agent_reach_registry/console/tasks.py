@@ -1,0 +1,114 @@
+"""The list of tasks, the page of one, and steering it."""
+
+import asyncio
+from datetime import UTC, datetime, timedelta
+from typing import Literal, get_args
+
+from aiohttp import web
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.names import Page
+from agent_reach.protocol.tasks import FINAL, Event, State, TaskRecord
+from agent_reach.server.exchange import Query
+from agent_reach_registry.console.formats import json_text
+from agent_reach_registry.console.visit import Visit, address
+from agent_reach_registry.console.waterfall import Waterfall
+
+Period = Literal["15m", "1h", "24h", "7d"]
+PERIODS = {"15m": "15 minutes", "1h": "hour", "24h": "24 hours", "7d": "7 days"}
+
+_PERIOD_MINUTES = {"15m": 15, "1h": 60, "24h": 1440, "7d": 10080}
+_MAX_CHILDREN = 100  # sub-tasks, and calls, in one waterfall
+_MAX_TIMELINE_BYTES = 16 * 1024 * 1024
+
+
+class TasksQuery(Query):
+    id: str | None = None
+    state: State | None = None
+    agent_id: str | None = None
+    tag: list[str] = []
+    parent_task_id: str | None = None
+    last: Period | None = None
+    cursor: str | None = None
+
+
+def start_of(period: Period | None) -> str | None:
+    if period is None:
+        return None
+    return (datetime.now(UTC) - timedelta(minutes=_PERIOD_MINUTES[period])).isoformat()
+
+
+async def list_tasks(visit: Visit) -> web.Response:
+    query = visit.query(TasksQuery)
+    if query.id:
+        return visit.redirect(address("tasks", query.id))
+    page = await visit.get(
+        Page[TaskRecord],
+        "tasks",
+        state=query.state,
+        agent_id=query.agent_id,
+        tag=query.tag,
+        parent_task_id=query.parent_task_id,
+        since=start_of(query.last),
+        cursor=query.cursor,
+    )
+    return visit.render(
+        "tasks.html",
+        query=query,
+        page=page,
+        is_filtered=query != TasksQuery(),
+        states=get_args(State),
+        periods=PERIODS,
+    )
+
+
+async def show_task(visit: Visit) -> web.Response:
+    # The record comes first, so the rest is no older, and a final task's page is whole.
+    task = await visit.get(TaskRecord, "tasks", visit.subject)
+    (events, has_more_events), subtasks, calls = await asyncio.gather(
+        _timeline(visit, task.task_id),
+        visit.get(Page[TaskRecord], "tasks", parent_task_id=task.task_id, limit=_MAX_CHILDREN),
+        visit.get(Page[CallRecord], "calls", task_id=task.task_id, limit=_MAX_CHILDREN),
+    )
+    pauses = [each.type for each in events if each.type in ("pause_requested", "resumed")]
+    return visit.render(
+        "task.html",
+        task=task,
+        is_final=task.state in FINAL,
+        is_pausing=pauses[-1:] == ["pause_requested"],
+        events=events,
+        has_more_events=has_more_events,
+        subtasks=subtasks,
+        calls=calls,
+        waterfall=Waterfall(task, events, subtasks.items, calls.items, datetime.now(UTC)),
+    )
+
+
+async def show_record(visit: Visit) -> web.Response:
+    """As plain text, because a browser's JSON viewer rounds large integers."""
+    return web.Response(text=json_text(await visit.get(object, "tasks", visit.subject)))
+
+
+async def steer(visit: Visit) -> web.Response:
+    action = visit.request.match_info["action"]
+    await visit.post(TaskRecord, "tasks", visit.subject, action, body={})
+    return visit.go_back(action)
+
+
+async def retry(visit: Visit) -> web.Response:
+    task = await visit.post(TaskRecord, "tasks", visit.subject, "retry", body={}, wait=0)
+    return visit.redirect(address("tasks", task.task_id, done="retry"))
+
+
+async def _timeline(visit: Visit, task_id: str) -> tuple[list[Event], bool]:
+    """The events, and whether there are more than a page should hold."""
+    events: list[Event] = []
+    cursor, size = None, 0
+    while True:
+        body = await visit.fetch("tasks", task_id, "events", cursor=cursor)
+        page = codec.from_json(body, Page[Event])
+        events += page.items
+        cursor, size = page.next, size + len(body)
+        if cursor is None or size > _MAX_TIMELINE_BYTES:
+            return events, cursor is not None

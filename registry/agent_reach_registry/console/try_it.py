@@ -1,0 +1,72 @@
+"""Submit a task from a form, or only ask where it would go."""
+
+import heapq
+from typing import Any
+
+from aiohttp import web
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.tasks import Decision, Task, TaskRecord
+from agent_reach.server.exchange import Query
+from agent_reach_registry.console.formats import json_text
+from agent_reach_registry.console.outline import starter
+from agent_reach_registry.console.visit import Visit, address, convert
+from agent_reach_registry.registry import Registry
+
+_MAX_SUGGESTIONS = 40
+
+
+class TryQuery(Query):
+    skill_id: str = ""
+
+
+class TryPage:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+
+    async def show_form(self, visit: Visit) -> web.Response:
+        snapshot, skill_id = self._registry.catalog.snapshot, visit.query(TryQuery).skill_id
+        payload: Any = {}
+        if digest := self._input_schemas().get(skill_id):
+            payload = starter(codec.from_json(snapshot.schemas[digest].encode(), object))
+        return self._render(visit, {"skill_id": skill_id, "payload": json_text(payload)})
+
+    async def submit(self, visit: Visit) -> web.Response:
+        try:
+            task = _task_of(visit)
+            if visit.form.get("do") == "submit":
+                record = await visit.post(TaskRecord, "tasks", body=task, wait=0)
+                return visit.redirect(address("tasks", record.task_id))
+            return self._render(visit, visit.form, await visit.post(Decision, "route", body=task))
+        except AgentReachError as error:
+            return self._render(visit, visit.form, error=error)
+
+    def _render(
+        self,
+        visit: Visit,
+        typed: dict[str, str],
+        decision: Decision | None = None,
+        error: AgentReachError | None = None,
+    ) -> web.Response:
+        return visit.render(
+            "try.html",
+            error.status if error else 200,
+            typed=typed,
+            decision=decision,
+            error=error,
+            skill_ids=heapq.nsmallest(_MAX_SUGGESTIONS, self._input_schemas()),
+        )
+
+    def _input_schemas(self) -> dict[str, str]:
+        """Their digests, by skill_id."""
+        manifests = (each.manifest for each in self._registry.catalog.snapshot.instances.values())
+        return {skill.skill_id: skill.input_schema for each in manifests for skill in each.skills}
+
+
+def _task_of(visit: Visit) -> Task:
+    typed = {name: text.strip() for name, text in visit.form.items() if text.strip()}
+    plain = typed.keys() & {"skill_id", "intent", "zone", "priority", "timeout_sec"}
+    fields: dict[str, Any] = {name: typed[name] for name in plain}
+    fields |= {name: visit.json_field(name) for name in typed.keys() & {"payload", "context"}}
+    return convert(fields | {"tags": visit.list_field("tags")}, Task)

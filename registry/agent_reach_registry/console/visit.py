@@ -1,0 +1,172 @@
+"""One request for a page: what it asks, the router in its visitor's name, and the answer.
+
+Every address that leaves here is relative, so the pages work under any prefix of a proxy.
+"""
+
+import re
+from datetime import UTC, datetime
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl, quote, urlencode
+
+import aiohttp_jinja2
+import msgspec
+from aiohttp import web
+
+from agent_reach.net.http import TooLarge, read_bounded
+from agent_reach.net.remote import Remote, path
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import InvalidRequest, invalid_field
+from agent_reach.server.exchange import Exchange
+from agent_reach.server.settings import Identity
+from agent_reach_registry.console.sessions import FormGuard
+
+T = TypeVar("T")
+
+_ROUTER_TIMEOUT_SEC = 10
+_MAX_FORM_FIELDS = 32
+_OWN_PAGE = re.compile(r"(?:[a-z]+(?:/(?!\.|%2[eE])[^/\\?#]+)?)?(?:\?[^#]*)?")
+
+# An address can only pick one of these, so a link cannot put words on a page.
+_NOTICES = {
+    "approve": "Approved.",
+    "deny": "Denied.",
+    "resolve": "Resolved.",
+    "cancel": "Cancelled.",
+    "pause": "The task pauses before its next hop.",
+    "resume": "Resumed.",
+    "retry": "This new task goes on from the hop that failed.",
+    "discard": "Discarded.",
+    "drain": "Drained. Running hops finish, and no new ones are sent.",
+    "undrain": "Taking hops again.",
+    "delivered": "Sent, and the target answered.",
+    "running": "Sent. The target has not answered yet.",
+    "undelivered": "The call was tried, and was not delivered.",
+}
+
+
+class Visit:
+    def __init__(self, exchange: Exchange, router: Remote) -> None:
+        self.request = exchange.request
+        self.settings = exchange.settings
+        self.guard = FormGuard(self.request)
+        self.identity: Identity | None = None
+        self.token = ""
+        self.has_session = False
+        self.form: dict[str, str] = {}
+        self._router = router
+        self._page = self.request.rel_url.raw_path[1:]
+        self._given = [
+            (key, value.strip())
+            for key, value in self.request.query.items()
+            if value.strip() and key != "done"  # a filter that is left blank is no filter
+        ]
+        self.root = "../" * self._page.count("/") or "./"
+
+    @property
+    def subject(self) -> str:
+        """The id in the path."""
+        return re.sub(r"^~(\.\.?)$", r"\1", self.request.match_info["id"])
+
+    @property
+    def here(self) -> str:
+        """This page, seen from the root."""
+        return _with_query(self._page, self._given)
+
+    def url(self, *segments: str, **query: Any) -> str:
+        return self.root + address(*segments, **query)
+
+    def but(self, page: str | None = None, **changes: Any) -> str:
+        """This address with some parameters changed, from the start of its list."""
+        kept = [pair for pair in self._given if pair[0] not in ("cursor", *changes)]
+        return self.root + _with_query(page or self._page, [*kept, *changes.items()])
+
+    def query(self, kind: type[T]) -> T:
+        values: dict[str, Any] = dict(self._given)
+        if "tag" in values:
+            values["tag"] = [value for key, value in self._given if key == "tag"]
+        return convert(values, kind)
+
+    async def read_form(self) -> None:
+        limit = self.settings.limits.max_body_bytes
+        try:
+            body = await read_bounded(self.request.content, limit)
+            self.form = dict(parse_qsl(body.decode(), max_num_fields=_MAX_FORM_FIELDS))
+        except TooLarge:
+            detail = f"the form is larger than limits.max_body_bytes ({limit})"
+            raise InvalidRequest("body_too_large", detail, status=413) from None
+        except (ValueError, web.RequestPayloadError, ConnectionError):
+            raise InvalidRequest("malformed_body", "the form cannot be read", status=400) from None
+        self.guard.check(self.form.pop("csrf", ""), self.token)
+
+    def json_field(self, name: str) -> Any:
+        try:
+            text = self.form.get(name, "").encode()
+            return codec.parse(text, object, self.settings.limits.max_nesting)
+        except InvalidRequest as error:
+            raise invalid_field(f"/{name}", error.detail.removeprefix("the body ")) from None
+
+    def list_field(self, name: str) -> list[str]:
+        return [each.strip() for each in self.form.get(name, "").split(",") if each.strip()]
+
+    async def fetch(self, *segments: str, **query: Any) -> bytes:
+        target, headers = path(*segments, **query), self._credentials()
+        return await self._router.call(
+            "GET", target, timeout_sec=_ROUTER_TIMEOUT_SEC, headers=headers
+        )
+
+    async def get(self, kind: type[T], *segments: str, **query: Any) -> T:
+        return codec.from_json(await self.fetch(*segments, **query), kind)
+
+    async def post(self, kind: type[T], *segments: str, body: Any, **query: Any) -> T:
+        """Sent once, and to one router: only the operator may decide to repeat an action."""
+        target, headers = path(*segments, **query), self._credentials()
+        async with self._router.open(
+            "POST", target, body, _ROUTER_TIMEOUT_SEC, codec.JSON, headers
+        ) as response:
+            return codec.from_json(await response.read(), kind)
+
+    def render(self, template: str, status: int = 200, **context: Any) -> web.Response:
+        context |= {
+            "visit": self,
+            "now": datetime.now(UTC),
+            "section": self._page.partition("/")[0],
+            "notice": _NOTICES.get(self.request.query.get("done", "")),
+            "csrf": self.guard.proof(self.token),
+        }
+        response = aiohttp_jinja2.render_template(template, self.request, context, status=status)
+        self.guard.remember(response)
+        return response
+
+    def redirect(self, page: str) -> web.Response:
+        return web.Response(status=303, headers={"Location": self.root + page})
+
+    def go_back(self, done: str | None = None) -> web.Response:
+        """To the page that the form was on."""
+        page = self.came_from
+        return self.redirect(f"{page}{'&' if '?' in page else '?'}done={done}" if done else page)
+
+    @property
+    def came_from(self) -> str:
+        page = self.form.get("back") or self.request.query.get("back", "")
+        return page if page.isascii() and page.isprintable() and _OWN_PAGE.fullmatch(page) else ""
+
+    def _credentials(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token}"} if self.token else {}
+
+
+def address(*segments: str, **query: Any) -> str:
+    """A page, seen from the root. The task ids `.` and `..` get a `~`, or they would be folders."""
+    steps = ("~" + each if each in (".", "..") else quote(each, safe="") for each in segments)
+    return _with_query("/".join(steps), list(query.items()))
+
+
+def convert(values: dict[str, Any], kind: type[T]) -> T:
+    try:
+        return msgspec.convert(values, kind, strict=False)
+    except msgspec.ValidationError as error:
+        raise codec.refusal(error) from None
+
+
+def _with_query(page: str, pairs: list[tuple[str, Any]]) -> str:
+    query = urlencode([pair for pair in pairs if pair[1] is not None], doseq=True)
+    return f"{page}?{query}" if query else page

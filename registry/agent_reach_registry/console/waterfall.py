@@ -1,0 +1,196 @@
+"""A task's record, timeline, sub-tasks and calls, laid out on one axis of time. No I/O."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Literal, NamedTuple
+
+from agent_reach.protocol.calls import OPEN, CallRecord
+from agent_reach.protocol.tasks import Attempt, Event, TaskRecord
+
+# What ends each kind of wait, besides the end of the task.
+_WAIT_ENDS = {
+    "queued": {"attempt_started", "held"},
+    "held": {"approved", "denied", "resolved", "released", "resumed", "attempt_finished"},
+}
+_SHOWN_ELSEWHERE = {
+    *("attempt_started", "attempt_finished", "handoff", "busy", "text", "call", "delegated"),
+    *("queued", "held", "released", "finished"),
+}
+_WHO = ("agent_id", "instance_id", "skill_id")
+
+
+class ContextChange(NamedTuple):
+    kind: Literal["added", "dropped", "refused"]
+    pointer: str
+    value: Any
+
+
+@dataclass
+class Span:
+    kind: Literal["attempt", "queued", "held", "subtask", "call"]
+    key: str  # unique in its waterfall, and the same at each refresh
+    label: str
+    state: str
+    start_sec: float  # after the task was made; negative for a hop that a retry carried over
+    end_sec: float
+    detail: str = ""
+    link: tuple[str, str] | None = None
+    children: list["Span"] = field(default_factory=list)
+    story: "Story | None" = None  # for an attempt
+
+    @property
+    def seconds(self) -> float:
+        return max(self.end_sec - self.start_sec, 0)
+
+
+@dataclass
+class Story:
+    """An attempt, and the events that belong to it."""
+
+    attempt: Attempt
+    events: list[Event]
+
+    @property
+    def why(self) -> dict[str, Any]:
+        """Whatever the router recorded about its choice."""
+        started = self._last("attempt_started")
+        why = {key: value for key, value in started.items() if key not in _WHO}
+        return {"matched_by": self.attempt.matched_by} | why
+
+    @property
+    def traceback(self) -> str | None:
+        return self._last("attempt_finished").get("traceback")
+
+    @property
+    def text(self) -> str:
+        return "".join(str(each.data) for each in self.events if each.type == "text")
+
+    @property
+    def notes(self) -> list[Event]:
+        return [each for each in self.events if each.type not in _SHOWN_ELSEWHERE]
+
+    @property
+    def handoff(self) -> dict[str, Any]:
+        return self._last("handoff")
+
+    @property
+    def context_changes(self) -> list[ContextChange]:
+        """A replacement shows as what it dropped and what it added: for lists, item by item."""
+        change = self.handoff.get("context_change", {})
+        found = [ContextChange("added", *each) for each in change.get("added", {}).items()]
+        for pointer, both in change.get("replaced", {}).items():
+            old, new = both["old"], both["new"]
+            if isinstance(old, list) and isinstance(new, list):
+                dropped, added = _not_in(new, old), _not_in(old, new)
+                if dropped or added:  # else only their order has changed
+                    old, new = dropped, added
+            found += [ContextChange("dropped", pointer, old)] * (old != [])
+            found += [ContextChange("added", pointer, new)] * (new != [])
+        return found + [
+            ContextChange("refused", *each) for each in change.get("refused", {}).items()
+        ]
+
+    def _last(self, kind: str) -> dict[str, Any]:
+        return next((each.data for each in reversed(self.events) if each.type == kind), {})
+
+
+class Waterfall:
+    def __init__(
+        self,
+        task: TaskRecord,
+        events: Sequence[Event],
+        subtasks: Sequence[TaskRecord],
+        calls: Sequence[CallRecord],
+        now: datetime,
+    ) -> None:
+        self._began = task.created_at
+        self._now_sec = self._at(now)
+        self.total_sec = max(self._at(task.finished_at or now), 0)
+        attempts, waits = list(self._attempts(task, events)), list(self._waits(events))
+        own = [each for each in attempts if each.start_sec >= 0]
+        holds = [each for each in waits if each.kind == "held"]
+        held_in_hops = sum(_overlap_sec(hold, attempt) for hold in holds for attempt in own)
+        self.held_sec = sum(each.seconds for each in holds)
+        self.run_sec = sum(each.seconds for each in own) - held_in_hops
+        self.queued_sec = max(self.total_sec - self.run_sec - self.held_sec, 0)
+        self.last_attempt = attempts[-1] if attempts else None
+
+        self.spans = attempts
+        inner = [*waits, *map(self._subtask, subtasks), *self._calls(calls, events)]
+        for span in sorted(inner, key=lambda each: each.start_sec):
+            during = (
+                each for each in own if each.start_sec <= span.start_sec < each.end_sec - 1e-5
+            )
+            parent = next(during, None)
+            (parent.children if parent else self.spans).append(span)
+        self.spans.sort(key=lambda each: each.start_sec)
+
+    def percent(self, seconds: float) -> float:
+        return round(100 * min(max(seconds / (self.total_sec or 1), 0), 1), 2)
+
+    def _at(self, moment: datetime) -> float:
+        return (moment - self._began).total_seconds()
+
+    def _attempts(self, task: TaskRecord, events: Sequence[Event]) -> Iterator[Span]:
+        of_attempt = defaultdict[tuple[int | None, int | None], list[Event]](list)
+        last_of_hop = {each.hop: each.attempt for each in task.attempts}
+        for event in events:
+            # A handoff is told once its attempt has ended, so it names only the hop.
+            number = last_of_hop.get(event.hop or 0) if event.type == "handoff" else event.attempt
+            of_attempt[event.hop, number].append(event)
+        for each in task.attempts:
+            start = self._at(each.started_at)
+            end = self.total_sec if each.duration_ms is None else start + each.duration_ms / 1000
+            story = Story(each, of_attempt[each.hop, each.attempt])
+            key = f"hop-{each.hop}-{each.attempt}"
+            yield Span("attempt", key, each.skill_id, each.status, start, end, story=story)
+
+    def _waits(self, events: Sequence[Event]) -> Iterator[Span]:
+        wait: Span | None = None
+        for event in events:
+            if wait and (event.type in _WAIT_ENDS[wait.kind] or event.type in _WAIT_ENDS):
+                wait.end_sec, wait = self._at(event.at), None
+            if event.type in _WAIT_ENDS:
+                kind: Any = event.type
+                label, key = "On hold" if kind == "held" else "Queued", f"wait-{event.seq}"
+                reason = event.data.get("reason", "")
+                wait = Span(kind, key, label, kind, self._at(event.at), self.total_sec, reason)
+                yield wait
+
+    def _subtask(self, task: TaskRecord) -> Span:
+        label = task.request.skill_id or ", ".join(task.request.tags) or task.task_id
+        start = self._at(task.created_at)
+        end = self._at(task.finished_at) if task.finished_at else self._now_sec
+        detail, link = task.error.detail if task.error else "", ("tasks", task.task_id)
+        return Span("subtask", f"task-{task.task_id}", label, task.state, start, end, detail, link)
+
+    def _calls(self, calls: Sequence[CallRecord], events: Sequence[Event]) -> Iterator[Span]:
+        for call in calls:
+            start, label = self._at(call.created_at), _call_label(call.target_id, call.action)
+            end = self._now_sec if call.state in OPEN else start + (call.duration_ms or 0) / 1000
+            status = call.result and call.result.status
+            detail = call.error.detail if call.error else f"HTTP {status}" if status else ""
+            link = "calls", call.call_id
+            yield Span("call", f"call-{call.call_id}", label, call.state, start, end, detail, link)
+        for event in events:
+            if event.type == "call" and (told := event.data).get("deduplicated"):
+                at, label = self._at(event.at), _call_label(told["target_id"], told["action"])
+                detail, link = "a repeat, so not sent again", ("calls", told["call_id"])
+                yield Span(
+                    "call", f"repeat-{event.seq}", label, told["state"], at, at, detail, link
+                )
+
+
+def _call_label(target_id: str, action: str | None) -> str:
+    return f"{target_id}:{action}" if action else target_id
+
+
+def _overlap_sec(one: Span, other: Span) -> float:
+    return max(min(one.end_sec, other.end_sec) - max(one.start_sec, other.start_sec), 0)
+
+
+def _not_in(others: list[Any], items: list[Any]) -> list[Any]:
+    known = set(map(repr, others))
+    return [each for each in items if repr(each) not in known]
