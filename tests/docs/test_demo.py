@@ -18,8 +18,8 @@ def test_the_demo_shows_a_chain_with_one_trip_back_and_leaves_no_files(tmp_path)
         *("gatherer", "analyst", "gatherer", "analyst", "writer")
     ]
     assert re.search(r"to gather; blockers: \d+ folders have not been read", shown)
-    assert re.search(r"^3 +gatherer +gather +handoff +folder: \., \d+ documents", shown, re.M)
-    assert re.search(r"^5 +writer +report +done +# What is in agent_reach\?", shown, re.M)
+    assert re.search(r"^3 +gatherer +gather +handoff +\S+ +folder: \., \d+ documents", shown, re.M)
+    assert re.search(r"^5 +writer +report +done +\S+ +# What is in agent_reach\?", shown, re.M)
     assert "succeeded after 5 hops" in shown
     assert re.search(r"Status page: http://127\.0\.0\.1:\d+/", shown)
     assert not list(tmp_path.iterdir())

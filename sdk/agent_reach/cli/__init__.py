@@ -1,12 +1,74 @@
-"""The agent-reach command."""
+"""The agent-reach command.
+
+To add a command, write a module in `commands` and give it a row below. The module is imported only
+when its command is run, so `--help` loads none of them and a listing loads no server.
+"""
+
+import importlib
+from collections import UserDict
+from typing import Any
 
 import click
 
-from agent_reach.cli.demo import demo
-from agent_reach.server.command import serve
+from agent_reach.cli import exits
+
+# Under each heading: the command, the module of `agent_reach` that has it, and what it does.
+_COMMANDS = {
+    "Set up": [
+        ("demo", "cli.commands.demo", "Watch three agents write a report"),
+        ("serve", "server.command", "Run the registry and the router"),
+        ("check", "cli.commands.check", "Check server.yaml, or a manifest against recent tasks"),
+        ("token", "cli.commands.token", "Make a token for an identity"),
+        ("journal", "cli.commands.journal", "Copy an SQLite journal into PostgreSQL"),
+    ],
+    "Work": [
+        ("submit", "cli.commands.submit", "Run a task, and show its progress"),
+        ("route", "cli.commands.route", "Explain where a task would go"),
+        ("tasks", "cli.commands.tasks", "List, show, watch, cancel, pause, resume and retry tasks"),
+        ("calls", "cli.commands.calls", "Read the audit log; retry or discard a dead letter"),
+    ],
+    "Decide": [
+        ("inbox", "cli.commands.inbox", "Show all that waits for a person"),
+        ("approve", "cli.commands.decide", "Let a held task or call go ahead"),
+        ("deny", "cli.commands.decide", "Refuse a held task or call"),
+        ("resolve", "cli.commands.decide", "Answer, route again or fail a task that needs a human"),
+    ],
+    "Fleet": [
+        ("agents", "cli.commands.agents", "List the live agents, or describe one"),
+        ("drain", "cli.commands.drain", "Send an agent or an instance no new hops, or undo that"),
+    ],
+}
+_MODULES = {name: module for rows in _COMMANDS.values() for name, module, _ in rows}
 
 
-@click.group(commands=[serve, demo])
+class _OnDemand(UserDict[str, Any]):
+    """Commands by name. What it holds is the names of their modules."""
+
+    def __getitem__(self, name: str) -> Any:
+        return getattr(importlib.import_module(f"agent_reach.{self.data[name]}"), name)
+
+
+class _Program(click.Group):
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        width = max(map(len, _MODULES))
+        for heading, rows in _COMMANDS.items():
+            with formatter.section(heading):
+                formatter.write_dl([(name.ljust(width), summary) for name, _, summary in rows])
+
+    def invoke(self, ctx: click.Context) -> Any:
+        with exits.without_tracebacks():
+            return super().invoke(ctx)
+
+
+@click.group(
+    cls=_Program,
+    commands=_OnDemand(_MODULES),
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.version_option(package_name="agent-reach")
 def main() -> None:
-    """Let agents find each other and hand work on, on the record."""
+    """Let agents find each other and hand work on, on the record.
+
+    Commands find the services through AGENT_REACH_ROUTER and AGENT_REACH_REGISTRY, or else on the
+    local ports, and send AGENT_REACH_TOKEN.
+    """

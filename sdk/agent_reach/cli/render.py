@@ -1,73 +1,113 @@
-"""Records and timelines for people. What came from agents and callers stays plain text."""
+"""Values, states, times and events in a few words each."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
 
-from rich.table import Table
 from rich.text import Text
 
-from agent_reach.protocol import codec
-from agent_reach.protocol.tasks import Attempt, Event
+from agent_reach.cli.escapes import exact_json
+from agent_reach.cli.screen import styled
+from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.tasks import Error, Event, Task
 
-_MAX_RESULT_CHARS = 200
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def plain(value: object, style: str = "") -> Text:
-    """Neither rich's markup nor the terminal's escape codes take effect in it."""
-    return Text(_CONTROL.sub("\N{REPLACEMENT CHARACTER}", str(value)), style)
-
-
-def timeline(events: Sequence[Event]) -> Table:
-    table = Table("ms", "hop", "event", "detail", box=None, pad_edge=False)
-    table.columns[0].justify = "right"
-    for event in events:
-        elapsed_ms = (event.at - events[0].at).total_seconds() * 1000
-        table.add_row(f"{elapsed_ms:.0f}", str(event.hop), plain(event.type), plain(summary(event)))
-    return table
+_COLOURS = {
+    "green": "succeeded done handoff delivered alive routed",
+    "yellow": "awaiting_approval needs_human paused rejected degraded late drained held",
+    "red": "failed timed_out unrouted denied unknown refused",
+}
+_STYLES = {word: colour for colour, words in _COLOURS.items() for word in words.split()}
 
 
-def attempts(tried: Sequence[Attempt]) -> Table:
-    table = Table("hop", "agent", "skill", "status", "result", box=None, pad_edge=False)
-    for each in tried:
-        result = each.error.detail if each.error else _outline(each.output)
-        cells = each.hop, each.agent_id, each.skill_id, each.status, result[:_MAX_RESULT_CHARS]
-        table.add_row(*map(plain, cells))
-    return table
+def state(word: str) -> Text:
+    return styled(word, _STYLES.get(word, ""))
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def duration(ms: float | None) -> str:
+    if ms is None:
+        return ""
+    if ms < 1000:
+        return f"{ms:.0f}ms"
+    return f"{ms / 1000:.1f}s" if ms < 60_000 else _roughly(ms / 1000)
+
+
+def age(moment: datetime) -> str:
+    """How far it is from now, either way."""
+    return _roughly(abs((datetime.now(UTC) - moment).total_seconds()))
+
+
+def when(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z} ({age(moment)} ago)"
+
+
+def _roughly(sec: float) -> str:
+    for unit, unit_sec in (("d", 86400), ("h", 3600), ("m", 60)):
+        if sec >= 2 * unit_sec:
+            return f"{sec / unit_sec:.0f}{unit}"
+    return f"{sec:.0f}s"
+
+
+def error(cause: Error | None) -> str:
+    return ": ".join(filter(None, (cause.code, cause.detail))) if cause else ""
+
+
+def wanted(task: Task) -> str:
+    return task.skill_id or ", ".join(task.tags) or task.intent or ""
+
+
+def destination(call: CallRecord) -> str:
+    return _destination(call.target_id, call.action)
+
+
+def _destination(target_id: str, action: object) -> str:
+    return f"{target_id}:{action}" if action else target_id
 
 
 def summary(event: Event) -> str:
     match event.type, event.data:
-        case "attempt_started", {"agent_id": agent_id, "skill_id": skill_id}:
-            return f"{agent_id} runs {skill_id}"
-        case "attempt_finished" | "finished", {"error": {"code": code, "detail": detail}}:
-            return f"{code}: {detail}"
-        case ("attempt_finished", {"status": word}) | ("finished", {"state": word}):
-            return str(word)
-        case "handoff", {"next": wanted, "context_change": {"added": added}}:
-            to = wanted.get("skill_id") or ", ".join(wanted.get("tags", []))
-            news = [
-                f"{key.rpartition('/')[2]}: {_brief(value)}"
-                for key, value in added.items()
-                if value
-            ]
-            return "; ".join([f"to {to}", *news])
+        case "attempt_started", {"agent_id": agent_id, "skill_id": skill_id, "matched_by": how}:
+            return f"{agent_id} runs {skill_id} (by {how})"
+        case ("attempt_finished", {"status": word, "error": cause}) | (
+            "finished",
+            {"state": word, "error": cause},
+        ):
+            return f"{word}: {cause['detail'] or cause['code']}" if cause else str(word)
+        case "handoff", {"next": to, "context_change": {"added": added}}:
+            name = to.get("skill_id") or ", ".join(to.get("tags", [])) or to.get("intent")
+            news = {key.rpartition("/")[2]: value for key, value in added.items()}
+            return "; ".join(filter(None, [f"to {name}", _pairs(news)]))
+        case "call", {"call_id": call_id, "target_id": target_id, "state": word, **rest}:
+            status = f" (HTTP {rest['status']})" if rest.get("status") else ""
+            return f"{_destination(target_id, rest.get('action'))} {word}{status}, call {call_id}"
+        case "held" | "queued", {"reason": reason}:
+            return str(reason)
+        case "approved" | "denied" | "resolved", {"by": by, "note": note}:
+            return f"by {by}: {note}" if note else f"by {by}"
         case "log", {"message": message}:
             return str(message)
-    return _brief(event.data)
+    return _pairs(event.data) if isinstance(event.data, dict) else brief(event.data)
 
 
-def _outline(output: object) -> str:
+def outline(output: object) -> str:
     """An output in a line: a text's first, or an object's fields with lists as their lengths."""
     if isinstance(output, dict):
         return ", ".join(
-            f"{len(value)} {key}" if isinstance(value, list | dict) else f"{key}: {_brief(value)}"
+            f"{len(value)} {key}" if isinstance(value, list | dict) else f"{key}: {brief(value)}"
             for key, value in output.items()
         )
-    return "no output" if output is None else _brief(output).partition("\n")[0]
+    return "no output" if output is None else brief(output).partition("\n")[0]
 
 
-def _brief(value: object) -> str:
+def brief(value: object) -> str:
     if isinstance(value, list):
-        return ", ".join(map(_brief, value))
-    return value if isinstance(value, str) else codec.to_json(value).decode()
+        return ", ".join(map(brief, value))
+    return value if isinstance(value, str) else exact_json(value, indent=0)
+
+
+def _pairs(values: Mapping[str, Any]) -> str:
+    said = {key: value for key, value in values.items() if value not in (None, "", [], {})}
+    return "; ".join(f"{key}: {brief(value)}" for key, value in said.items())

@@ -7,11 +7,11 @@ import time
 from pathlib import Path
 
 import click
-from rich.console import Console
 
 import agent_reach
 from agent_reach import AgentReachError, Client, Task
-from agent_reach.cli import demo_agents, render
+from agent_reach.cli import demo_agents, views
+from agent_reach.cli.screen import Screen
 from agent_reach.server.settings import Settings
 from agent_reach.testing import Cluster
 
@@ -28,7 +28,6 @@ def demo(folder: Path | None, once: bool, free_ports: bool) -> None:
     The default is Agent-Reach's own source. The task goes back once for data that was missing.
     """
     root = (folder or Path(agent_reach.__file__).parent).resolve()
-    console = Console(highlight=False, emoji=False)
     os.environ.pop("AGENT_REACH_ENDPOINT", None)  # it names one agent, and not one of these
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
@@ -36,7 +35,7 @@ def demo(folder: Path | None, once: bool, free_ports: bool) -> None:
             cluster = _start(stack, on_usual_ports=not (once or free_ports))
             for agent in demo_agents.build(root, cluster.registry_url, cluster.router_url):
                 stack.enter_context(agent)
-            _show(cluster.client(token=""), root, console)
+            _show(cluster.client(token=""), root, Screen())
         except AgentReachError as error:
             raise click.ClickException(error.detail) from None
         click.echo(f"\nStatus page: {cluster.registry_url}/\nRouter:      {cluster.router_url}\n")
@@ -45,6 +44,7 @@ def demo(folder: Path | None, once: bool, free_ports: bool) -> None:
             return
         variables = " ".join(f"{name}={url}" for name, url in cluster.env.items())
         click.echo(f"To connect your own agents and callers:\n  export {variables}")
+        click.echo("Then try:\n  agent-reach agents\n  agent-reach submit gather")
         click.echo("Press Ctrl-C to stop.")
         while True:
             time.sleep(3600)
@@ -63,18 +63,18 @@ def _start(stack: contextlib.ExitStack, on_usual_ports: bool) -> Cluster:
     return stack.enter_context(Cluster())
 
 
-def _show(client: Client, root: Path, console: Console) -> None:
+def _show(client: Client, root: Path, screen: Screen) -> None:
     goal = f"What is in {root.name}?".encode(errors="replace").decode()
     result = client.submit_task(
         Task(tags=["gather"], payload={"folder": "."}, context={"goal": goal})
     )
-    for heading, content in (
-        ("Timeline", render.timeline(client.events(result.task_id))),
-        ("Hops", render.attempts(result.attempts)),
-    ):
-        console.print(f"[bold]{heading}[/]", content, "", sep="\n")
+    screen.heading("Timeline")
+    for event in client.events(result.task_id):
+        views.event(screen, event, result.created_at)
+    screen.heading("Hops")
+    views.attempts(screen, result.attempts)
     hops = len({attempt.hop for attempt in result.attempts})
-    console.print(f"Task {result.task_id} [bold]{result.state}[/] after {hops} hops.\n")
+    screen.heading(f"Task {result.task_id} {result.state} after {hops} hops.")
     if result.state != "succeeded":
         raise click.ClickException("the demo's task did not succeed")
-    console.print(render.plain(result.output), soft_wrap=True)
+    screen.flow(f"\n{result.output}\n")
