@@ -67,6 +67,10 @@ class Agent(NamedTuple):
         return sorted({each.instance.region for each in self.replicas})
 
     @property
+    def renewed_at(self) -> float | None:
+        return max((each.lease.renewed_at for each in self.replicas if each.lease), default=None)
+
+    @property
     def skills(self) -> list[Skill[str]]:
         """Where replicas differ, as during a rollout, the latest to register speaks for them."""
         manifests = (each.instance.manifest for each in self.replicas)
@@ -109,6 +113,7 @@ class FleetPages:
             popular_tags=heapq.nsmallest(
                 _POPULAR_TAGS, by_tag, key=lambda tag: (-len(by_tag[tag]), tag)
             ),
+            awake_sec=self._registry.now(),
             trend_sec=self._sample_sec * TREND_SAMPLES,
         )
 

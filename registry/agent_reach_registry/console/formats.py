@@ -40,7 +40,7 @@ def words(name: object) -> str:
 
 def sentence(text: str) -> str:
     """An error's detail, which begins in lower case, as a sentence. A leading name stays as is."""
-    first = text.partition(" ")[0]
+    first = text.partition(" ")[0].removesuffix(",")
     return (text[:1].upper() + text[1:] if first.isalpha() else text).rstrip(".") + "."
 
 

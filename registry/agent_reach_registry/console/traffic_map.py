@@ -20,7 +20,7 @@ from agent_reach_registry.console.visit import Visit
 _MAX_DRAWN = 60  # edges, and skills that have none
 _MAX_LISTED = 200
 _BOX_WIDTH, _BOX_HEIGHT = 148, 48
-_COLUMN, _ROW, _MARGIN = 224, 80, 32
+_COLUMN, _ROW, _MARGIN = 208, 80, 32
 _LANE = 10  # between edges that join the same two boxes
 
 

@@ -1,0 +1,65 @@
+"""Whatever agents and callers write stays text, on every page that a link leads to."""
+
+from agent_reach import Handoff, Hop, Reject, Task
+from benchmarks.office import Office
+from tests.console.visitor import Visitor
+
+MARKUP = "\"'><marquee onstart=x>{{7*7}}&amp;?#%"
+CLOSING = f"</textarea></title></pre>{MARKUP}"
+
+
+def misbehave(office):
+    agent = office.cluster.agent(MARKUP, tags=[CLOSING], display_name=CLOSING)
+    schema = {"properties": {CLOSING: {"description": CLOSING, "examples": [CLOSING]}}}
+    schema["required"] = [CLOSING]
+
+    @agent.skill(skill_id=MARKUP, description=CLOSING, input_schema=schema, output_schema={})
+    def first(payload, hop: Hop):
+        hop.log(CLOSING, level=MARKUP, **{CLOSING: CLOSING})
+        hop.progress([CLOSING])
+        hop.stream(CLOSING)
+        hop.reach("mail", "send", payload, request_id=CLOSING)
+        return Handoff(payload, skill_id=payload[CLOSING], key_facts=[CLOSING], blockers=[CLOSING])
+
+    @agent.skill
+    def fail(payload):
+        raise ValueError(CLOSING)
+
+    @agent.skill
+    def reject(payload):
+        raise Reject(CLOSING)
+
+    for then in ("fail", "reject", MARKUP + "x"):
+        task = Task(skill_id=MARKUP, payload={CLOSING: then}, context={"goal": CLOSING})
+        office.client.submit_task(task)
+    office.client.submit_task(Task(tags=[MARKUP + "y"], intent=CLOSING))
+    office.dead_letter(CLOSING)
+
+
+def test_markup_stays_text_and_no_link_is_broken():
+    with Office() as office:
+        misbehave(office)
+        visitor = Visitor(office.cluster.registry_url)
+        pending, seen, showing = [visitor.base / ""], set(), set()
+        while pending:
+            page = visitor.get(address := pending.pop())
+            assert page.status == 200, address
+            if page.headers.get_content_type() != "text/html":
+                continue
+            for tag, attributes in page.elements:
+                assert tag != "marquee", address
+                assert "onstart" not in attributes, address
+            if MARKUP in page.text:
+                showing.add(address.parts[1] if address.parts[1:] else "")
+            for link in page.addresses("href", "src"):
+                if (key := (link.raw_path, *sorted(link.query))) not in seen and len(key) < 3:
+                    seen.add(key)
+                    pending.append(link)
+    assert showing >= {"", "agents", "tasks", "calls", "map", "try", "inbox"}
+
+
+def test_what_a_person_approves_is_shown_exactly():
+    with Office() as office:
+        office.client.reach("payments", "pay_out", {"to": "a\u202eb\u200b", "n": 2**70, "x": 1.0})
+        text = Visitor(office.cluster.registry_url).get("/inbox").text
+    assert rf'"to": "a\u202eb\u200b", "n": {2**70}, "x": 1.0' in text
