@@ -17,7 +17,7 @@ from agent_reach.protocol.errors import (
     NotFound,
     Unavailable,
 )
-from agent_reach.protocol.tasks import Event, Task, TaskRecord
+from agent_reach.protocol.tasks import Candidate, Event, Task, TaskRecord
 
 __all__ = [
     "AccessDenied",
@@ -26,6 +26,7 @@ __all__ = [
     "AsyncClient",
     "CallError",
     "CallRecord",
+    "Candidate",
     "Client",
     "Conflict",
     "Event",

@@ -5,7 +5,6 @@ import time
 from typing import Annotated
 
 from msgspec import Meta
-from msgspec.structs import asdict
 
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import Candidate, Decision, Task
@@ -38,7 +37,8 @@ class DiscoveryApi:
 
     async def route(self, exchange: Exchange, body: Task) -> Decision:
         requests.check_task(body, exchange.settings)
-        return await self._engine.decide(routing.for_new(body, exchange.identity.may_use))
+        demands = routing.for_new(body, exchange.identity.may_use, exchange.settings)
+        return await self._engine.decide(demands)
 
     async def candidates(self, exchange: Exchange, query: CandidateQuery) -> Page[Candidate]:
         """The offers with all the tags that the caller's tasks could go to."""
@@ -59,16 +59,8 @@ class DiscoveryApi:
         found = heapq.nsmallest(query.limit + 1, later, key=_key)
         shown = found[: query.limit]
         cursor = _key(shown[-1]) if len(found) > query.limit else None
-        return Page(list(map(_candidate, shown)), cursor)
+        return Page([offer.candidate for offer in shown], cursor)
 
 
 def _key(offer: Offer) -> str:
     return f"{offer.instance_id}/{offer.skill.skill_id}"
-
-
-def _candidate(offer: Offer) -> Candidate:
-    skill = asdict(offer.skill) | {
-        "input_schema": offer.input_schema.document,
-        "output_schema": offer.output_schema.document,
-    }
-    return Candidate(offer.agent_id, offer.instance_id, skill, *offer.member.score)

@@ -1,1 +1,1 @@
-"""Which instance gets a hop. Pure rules: `now` is passed in, on the monotonic clock."""
+"""Which instance gets a hop. Outside `intent`, pure rules: they are passed a monotonic `now`."""

@@ -12,7 +12,7 @@ from agent_reach_router.placement.place import Demand, ruled_out
 _MAX_REASONS = 50
 _MAX_NAMES_TO_COMPARE = 500
 
-_DETAILS = {
+DETAILS = {
     "not_permitted": "may_use does not allow this skill",
     "wrong_zone": "it does not run in the task's zone",
     "drained": "an operator has drained it",
@@ -27,23 +27,27 @@ def explain(fleet: Fleet, demands: Iterable[Demand], now: float) -> list[Reason]
 
 def _reasons(fleet: Fleet, demand: Demand, now: float) -> Iterator[Reason]:
     groups = fleet.lookup(demand.tags, demand.skill_id)
-    if not groups:
+    if not groups and (demand.tags or demand.skill_id or not demand.doubts):
         yield Reason("no_match", _no_match(fleet, demand))
-    for schema, offers, _ in groups:
-        errors = schema.errors(demand.payload)
-        for offer in offers:
+    yield from demand.doubts
+    for group in groups:
+        errors = group.input_schema.errors(demand.payload)
+        for offer in group.offers:
             who = offer.agent_id, offer.skill.skill_id
             code = ruled_out(offer, demand, now)
-            if code in _DETAILS:
-                yield Reason(code, _DETAILS[code], *who)
-            if code != "not_permitted":
+            if code in DETAILS:
+                yield Reason(code, DETAILS[code], *who)
+            if code is None and not errors and demand.preference:
+                detail = f"the policy {demand.preference.task.policy!r} left it out"
+                yield Reason("policy", detail, *who)
+            if code not in ("not_permitted", "not_meant"):
                 for error in errors:
                     yield Reason("schema_mismatch", str(error), *who, error.pointer)
 
 
 def _no_match(fleet: Fleet, demand: Demand) -> str:
     if not demand.tags and not demand.skill_id:
-        return "an intent is passed to the agent but does not choose it; give tags or a skill_id"
+        return "there is no skill to match the intent with, or router.intent.matcher is none"
     if demand.skill_id and not fleet.lookup([], demand.skill_id):
         skill_ids = (key for member in fleet.members.values() for key in member.offers)
         hint = _nearest(demand.skill_id, skill_ids)

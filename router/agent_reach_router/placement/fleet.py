@@ -1,7 +1,8 @@
 """The router's copy of the catalog, indexed for placement and kept up by deltas."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, KeysView, Sequence
+from collections.abc import Iterable, Iterator, KeysView, Sequence
+from itertools import takewhile
 from typing import NamedTuple
 
 import msgspec
@@ -11,7 +12,7 @@ from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.snapshot import Delta, Instance, Score
 from agent_reach.server import log
 from agent_reach.server.schemas import Schema
-from agent_reach_router.placement.member import Member, Offer
+from agent_reach_router.placement.member import Member, Offer, Profile
 
 _MAX_CACHED_LOOKUPS = 1024
 _MAX_REMEMBERED_LOSSES = 4096
@@ -23,6 +24,7 @@ class Group(NamedTuple):
     input_schema: Schema
     offers: list[Offer]
     near: list[Offer]  # those of them in this router's region
+    profiles: set[Profile]
 
 
 class Fleet:
@@ -30,6 +32,7 @@ class Fleet:
         self.epoch: str | None = None  # None until the first snapshot
         self.version = 0
         self.members: dict[str, Member] = {}
+        self.profiles: dict[Profile, set[Offer]] = {}
         self.ttl_sec = 0.0
         self.region: str | None = None  # a router is in that of its registry
         self._by_tag: dict[str, set[Offer]] = {}
@@ -38,9 +41,7 @@ class Fleet:
         self._lookups: dict[tuple[str | None, ...], list[Group]] = {}
         # Known under an earlier epoch, and not yet to the present one; with the time they must go.
         self._carried: dict[str, float] = {}
-        self._losses: deque[tuple[float, str, frozenset[str]]] = deque(
-            maxlen=_MAX_REMEMBERED_LOSSES
-        )
+        self._losses: deque[tuple[float, Offer]] = deque(maxlen=_MAX_REMEMBERED_LOSSES)
 
     @property
     def tags(self) -> KeysView[str]:
@@ -62,12 +63,14 @@ class Fleet:
     def lost_at(self, tags: Sequence[str], skill_id: str | None, since: float) -> float | None:
         """When an offer that `lookup` would have found last left, if that was after `since`."""
         wanted = set(map(fold_tag, tags))
-        for at, lost_skill_id, lost_tags in reversed(self._losses):
-            if at <= since:
-                break
-            if (wanted or skill_id) and wanted <= lost_tags and skill_id in (None, lost_skill_id):
+        for at, offer in self.losses(since) if wanted or skill_id else ():
+            if wanted <= offer.tags and skill_id in (None, offer.skill.skill_id):
                 return at
         return None
+
+    def losses(self, since: float) -> Iterator[tuple[float, Offer]]:
+        """The offers that have left, and when; the latest first."""
+        return takewhile(lambda loss: loss[0] > since, reversed(self._losses))
 
     def apply(self, delta: Delta, now: float) -> bool:
         """Says whether anything but scores changed.
@@ -129,7 +132,8 @@ class Fleet:
             if skill_id in (None, offer.skill.skill_id):
                 groups.setdefault(offer.input_schema, []).append(offer)
         return [
-            Group(key, offers, [*filter(self.is_near, offers)]) for key, offers in groups.items()
+            Group(key, offers, [*filter(self.is_near, offers)], {each.profile for each in offers})
+            for key, offers in groups.items()
         ]
 
     def _done_carrying(self, arrivals: list[Instance], now: float) -> set[str]:
@@ -164,13 +168,14 @@ class Fleet:
             self._carried.pop(instance_id, None)
             if member := self.members.pop(instance_id, None):
                 self._unindex(member.offers.values())
-                self._losses += ((now, key, offer.tags) for key, offer in member.offers.items())
+                self._losses += ((now, offer) for offer in member.offers.values())
 
     def _index(self, offer: Offer) -> None:
         skill = offer.skill
         offer.member.offers[skill.skill_id] = offer
         for tag in offer.tags:
             self._by_tag.setdefault(tag, set()).add(offer)
+        self.profiles.setdefault(offer.profile, set()).add(offer)
         self._schemas[skill.input_schema] = offer.input_schema
         self._schemas[skill.output_schema] = offer.output_schema
         self._schema_uses.update((skill.input_schema, skill.output_schema))
@@ -182,6 +187,9 @@ class Fleet:
                 self._by_tag[tag].remove(offer)
                 if not self._by_tag[tag]:
                     del self._by_tag[tag]
+            self.profiles[offer.profile].remove(offer)
+            if not self.profiles[offer.profile]:
+                del self.profiles[offer.profile]
             for digest in (offer.skill.input_schema, offer.skill.output_schema):
                 self._schema_uses[digest] -= 1
                 if not self._schema_uses[digest]:

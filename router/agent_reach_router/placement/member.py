@@ -2,8 +2,13 @@
 
 from dataclasses import dataclass, field
 
+from msgspec import Struct
+from msgspec.structs import asdict
+
 from agent_reach.protocol.manifest import Skill
+from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.snapshot import Instance, Score
+from agent_reach.protocol.tasks import Candidate
 from agent_reach.server.schemas import Schema
 
 _FAILURES_TO_EJECT = 5
@@ -58,6 +63,15 @@ class Member:
         self.busy_until = max(self.busy_until, now + max(self._busy_sec, asked))
 
 
+class Profile(Struct, frozen=True, order=True, cache_hash=True):
+    """What a skill says of itself. To an intent, offers with the same profile are one skill."""
+
+    skill_id: str
+    description: str
+    examples: tuple[str, ...]
+    tags: tuple[str, ...]  # but for the skill_id
+
+
 @dataclass(slots=True, eq=False)
 class Offer:
     """One skill on one instance."""
@@ -69,3 +83,24 @@ class Offer:
     tags: frozenset[str]
     input_schema: Schema
     output_schema: Schema
+    profile: Profile = field(init=False)
+    _candidate: Candidate | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        skill = self.skill
+        tags = tuple(sorted(self.tags - {fold_tag(skill.skill_id)}))
+        self.profile = Profile(skill.skill_id, skill.description, tuple(skill.examples), tags)
+
+    @property
+    def candidate(self) -> Candidate:
+        """As callers and policies see it."""
+        shown, score, instance = self._candidate, self.member.score, self.member.instance
+        if shown is None or (shown.health_score, shown.history_success_rate) != score:
+            skill = asdict(self.skill) | {
+                "input_schema": self.input_schema.document,
+                "output_schema": self.output_schema.document,
+            }
+            where = instance.region, instance.manifest.runtime.zone
+            shown = Candidate(self.agent_id, self.instance_id, skill, *score, *where)
+            self._candidate = shown
+        return shown

@@ -2,7 +2,8 @@
 
 The snapshot is always a little stale. Ranking by its score alone would send every hop to one
 instance, so the hops that this router has in flight there count against it. In a large fleet only a
-random sample is ranked, which is nearly as good and costs the same at any size.
+random sample is ranked, which is nearly as good and costs the same at any size. A task
+with a policy or an affinity key has all of its candidates ranked.
 """
 
 from collections.abc import Collection, Sequence
@@ -11,10 +12,11 @@ from typing import Any
 
 from msgspec import Struct
 
-from agent_reach.protocol.tasks import MatchedBy
+from agent_reach.protocol.tasks import MatchedBy, Reason
 from agent_reach.server.settings import allows
 from agent_reach_router.placement.fleet import Fleet, Group
-from agent_reach_router.placement.member import Offer
+from agent_reach_router.placement.member import Offer, Profile
+from agent_reach_router.placement.policies import Preference
 
 _SAMPLE = 8
 # An instance with this many of our hops, or a full one, ranks half a point lower.
@@ -30,12 +32,21 @@ class Demand(Struct, frozen=True):
     matched_by: MatchedBy
     zone: str | None = None
     may_use: tuple[str, ...] = ("*",)
+    preference: Preference | None = None
+    intent: str | None = None  # None if the hop names a skill_id
     rejected_by: Collection[tuple[str, str]] = ()  # agent_id and skill_id
     tried: Collection[str] = ()  # instances that failed this hop; others go first
     stalled: Collection[str] = ()  # those of them that timed out
     # Whether ejected and stalled instances will do when there is no other.
     last_resort: bool = True
     suggested: bool = False  # by an agent that rejected the hop
+    # Once the intent has been matched: the skill and its score, or the reasons why there is none.
+    profiles: Collection[Profile] = ()
+    score: float | None = None
+    doubts: Sequence[Reason] = ()
+
+    def score_at(self, offer: Offer) -> float:
+        return offer.member.score.health if self.score is None else self.score
 
 
 class Placement(Struct, frozen=True):
@@ -47,6 +58,8 @@ class Placement(Struct, frozen=True):
 def place(fleet: Fleet, demand: Demand, now: float, random: Random) -> Placement | None:
     groups = fleet.lookup(demand.tags, demand.skill_id)
     fitting = [group for group in groups if group.input_schema.accepts(demand.payload)]
+    if demand.preference:
+        return _scan(fleet, fitting, demand, now, random)
     nearest = [group.near for group in fitting if group.near] or [each.offers for each in fitting]
     for offer in sorted(_sample(nearest, random), key=_rank, reverse=True):
         member = offer.member
@@ -71,6 +84,8 @@ def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
         now < offer.member.ejected_until or offer.instance_id in demand.stalled
     ):
         return "ejected"
+    if demand.profiles and offer.profile not in demand.profiles:
+        return "not_meant"
     return None
 
 
@@ -84,14 +99,17 @@ def _scan(
         return is_ejected, not fleet.is_near(offer), offer.instance_id in demand.tried
 
     offers = (offer for group in fitting for offer in group.offers)
-    allowed = [(reluctance(each), each) for each in offers if not ruled_out(each, demand, now)]
+    allowed = _rotated([each for each in offers if not ruled_out(each, demand, now)], random)
+    allowed.sort(key=_rank, reverse=True)
+    if allowed and demand.preference:
+        allowed = demand.preference.order(allowed)
     if not allowed:
         return None
-    least = min(tier for tier, _ in allowed)
-    best = [offer for tier, offer in allowed if tier == least]
-    free = [offer for offer in best if offer.member.has_room(now)]
-    chosen = max(_rotated(free or best, random), key=_rank)
-    return Placement(chosen, () if free else best)
+    tiers = list(map(reluctance, allowed))
+    least = min(tiers)
+    best = [offer for tier, offer in zip(tiers, allowed, strict=True) if tier == least]
+    free = next((offer for offer in best if offer.member.has_room(now)), None)
+    return Placement(free) if free else Placement(best[0], best)
 
 
 def _sample(groups: list[list[Offer]], random: Random) -> list[Offer]:

@@ -17,7 +17,9 @@ from agent_reach_router.follower import Follower
 from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.task_writes import Reminder
+from agent_reach_router.placement import policies
 from agent_reach_router.placement.explain import explain
+from agent_reach_router.placement.intent.intents import Intents
 from agent_reach_router.placement.place import Demand
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.entry import Entry, Rule
@@ -36,7 +38,9 @@ class Engine:
         self.runs: dict[str, Run] = {}
         self.ended_early = Bell()  # rung when a task may have left sub-tasks behind
         self.stopping = False
-        self._parts = Parts(config, self.store, follower, self.slots, channels)
+        policies.load_named(config.current)
+        intents = Intents(config, follower.fleet)
+        self._parts = Parts(config, self.store, follower, self.slots, channels, intents)
         self._jobs = Jobs()
 
     def check_ready(self) -> None:
@@ -102,12 +106,13 @@ class Engine:
 
     async def decide(self, demands: list[Demand]) -> Decision:
         """Where a hop would go, without committing or reserving anything."""
-        if chosen := await choose(self._parts, demands):
+        chosen = await choose(self._parts, demands)
+        if not isinstance(chosen, list):
             demand, offer = chosen[0], chosen[1].offer
             who = offer.agent_id, offer.skill.skill_id, offer.instance_id
-            return Decision("routed", *who, demand.matched_by, offer.member.score.health)
+            return Decision("routed", *who, demand.matched_by, demand.score_at(offer))
         self._parts.follower.check_ready()
-        reasons = explain(self._parts.follower.fleet, demands, time.monotonic())
+        reasons = explain(self._parts.follower.fleet, chosen, time.monotonic())
         return Decision("unrouted", reasons=reasons)
 
     async def attempt_in_flight(self, task_id: str, hop_token: str) -> Entry:
@@ -144,6 +149,7 @@ class Engine:
             await asyncio.sleep(0.02)
         self.store.watchers.close()
         await self._jobs.stop()
+        await self._parts.intents.close()
 
     def _launch(self, run: Run) -> None:
         if not self.store.watchers.closing:

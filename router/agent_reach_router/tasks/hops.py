@@ -65,8 +65,10 @@ def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now
         "instance_id": offer.instance_id,
         "skill_id": skill.skill_id,
         "matched_by": demand.matched_by,
-        "score": offer.member.score.health,
+        "score": demand.score_at(offer),
     }
+    if demand.preference:
+        placement |= {"policy": record.request.policy, "affinity_key": record.request.affinity_key}
     entry.tell("attempt_started", placement, now)
 
 
@@ -90,6 +92,10 @@ def find_nobody(reasons: list[Reason], entry: Entry, settings: Settings, now: fl
         if reasons:
             detail += ": " + ": ".join(filter(None, (reasons[0].skill_id, reasons[0].detail)))
         entry.finish("find_nobody", Error("unrouted", detail), now)
+
+
+def cannot_place(error: Error, entry: Entry, settings: Settings, now: float) -> None:
+    entry.finish("fail", error, now)
 
 
 def time_out(entry: Entry, settings: Settings, now: float) -> None:

@@ -11,13 +11,16 @@ from agent_reach.protocol.hops import Delegation, Next
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import FINAL, Error, Hold, Resolution, Task, TaskRecord, Verdict
 from agent_reach.server.settings import Settings
+from agent_reach_router.placement import policies
 from agent_reach_router.tasks import context, hops
 from agent_reach_router.tasks.entry import Approval, Entry, Progress
 
 
 def check_task(task: Task, settings: Settings) -> None:
     if not (task.tags or task.skill_id or task.intent):
-        raise invalid_field("/tags", "a task needs tags or a skill_id")
+        raise invalid_field("/tags", "a task needs tags, a skill_id or an intent")
+    if task.policy != "health":
+        policies.check_name(task.policy, settings)
     if task.context:
         context.check(task.context)
         if len(codec.to_json(task.context)) > (limit := settings.limits.max_context_bytes):

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from agent_reach.protocol.hops import HopRequest, Next, Rejection
 from agent_reach.protocol.tasks import Attempt, MatchedBy, Task
 from agent_reach.server.settings import Settings
+from agent_reach_router.placement import policies
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import Demand
 from agent_reach_router.tasks.entry import Entry, Flight
@@ -18,8 +19,11 @@ _UNREACHABLE_PER_ATTEMPT = 10
 _RETRY_PAUSE_SEC = 0.05
 
 
-def for_new(task: Task, may_use: tuple[str, ...]) -> list[Demand]:
-    return _own_and_fallback(task, task.payload, task.zone, may_use)
+def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[Demand]:
+    found = _own_and_fallback(task, task.payload, task.zone, may_use)
+    if task.policy != "health" or task.affinity_key:
+        return [_preferring(each, task, settings) for each in found]
+    return found
 
 
 def demands(entry: Entry, settings: Settings) -> list[Demand]:
@@ -36,6 +40,9 @@ def demands(entry: Entry, settings: Settings) -> list[Demand]:
         approved = progress.approval.skill_id
         could_be = [each for each in found if each.skill_id in (None, approved)]
         found = [replace(each, skill_id=approved) for each in could_be] + found
+    if task.policy != "health" or task.affinity_key:
+        task = replace(task, task_id=entry.record.task_id, context=entry.record.context)
+        found = [_preferring(each, task, settings) for each in found]
     if not tried:
         return found
     history = {
@@ -100,11 +107,19 @@ def _own_and_fallback(
     wanted: Task | Next, payload: Any, zone: str | None, may_use: tuple[str, ...]
 ) -> list[Demand]:
     matched_by: MatchedBy = "skill_id" if wanted.skill_id else "tags"
-    own = Demand(wanted.tags, wanted.skill_id, payload, matched_by, zone, may_use)
+    intent = None if wanted.skill_id else wanted.intent
+    own = Demand(wanted.tags, wanted.skill_id, payload, matched_by, zone, may_use, intent=intent)
     if not wanted.fallback_tags:
         return [own]
     fallback = Demand(wanted.fallback_tags, None, payload, "fallback_tags", zone, may_use)
     return [replace(own, last_resort=False), fallback, own]
+
+
+def _preferring(demand: Demand, task: Task, settings: Settings) -> Demand:
+    """A policy sees the task as if it had been submitted for this hop."""
+    at_hop = replace(task, tags=list(demand.tags), skill_id=demand.skill_id, payload=demand.payload)
+    reference = policies.references(settings).get(task.policy)
+    return replace(demand, preference=policies.Preference(at_hop, reference))
 
 
 def _may_use(identity_id: str, settings: Settings) -> tuple[str, ...]:

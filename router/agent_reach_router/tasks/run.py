@@ -23,8 +23,11 @@ from agent_reach.server.settings import Settings
 from agent_reach_router.follower import Follower
 from agent_reach_router.journal import task_reads
 from agent_reach_router.placement.explain import explain
+from agent_reach_router.placement.intent.index import MatcherFailed
+from agent_reach_router.placement.intent.intents import Intents
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import Demand, Placement
+from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.tasks import hops, routing
 from agent_reach_router.tasks.entry import Entry, Flight, Rule
 from agent_reach_router.tasks.notes import NoteBuffer
@@ -42,17 +45,27 @@ class Parts(NamedTuple):
     follower: Follower
     slots: Slots
     channels: Channels
+    intents: Intents
 
 
-async def choose(parts: Parts, demands: list[Demand]) -> tuple[Demand, Placement] | None:
-    """The first demand that can be placed. None is passed over on the word of a stale snapshot."""
-    if demands and (placement := parts.slots.place(demands[0])):
-        return demands[0], placement
+async def choose(parts: Parts, demands: list[Demand]) -> tuple[Demand, Placement] | list[Demand]:
+    """The first demand that can be placed, or else all of them, as their intents have left them.
+
+    No skill is passed over on the word of a stale snapshot.
+    """
+    slots, intents = parts.slots, parts.intents
+    if demands and not (demands[0].intent and intents.has_say(demands[0])):  # noqa: SIM102
+        if placement := slots.place(demands[0]):
+            return demands[0], placement
     await parts.follower.catch_up()
+    unmet = []
     for demand in demands:
-        if placement := parts.slots.place(demand):
+        if intents.has_say(demand):
+            demand = await intents.narrow(demand)
+        if placement := slots.place(demand):
             return demand, placement
-    return None
+        unmet.append(demand)
+    return unmet
 
 
 class Run:
@@ -116,11 +129,15 @@ class Run:
         parts, entry, settings = self._parts, self.entry, self._parts.config.current
         if entry.remaining_sec(time.time()) <= 0:
             return await self._change(hops.time_out)
-        demands = routing.demands(entry, settings)
-        chosen = await choose(parts, demands)
-        if chosen is None:
-            return await self._find_nobody(demands, settings)
+        try:
+            chosen = await choose(parts, routing.demands(entry, settings))
+        except (PolicyFailed, MatcherFailed) as error:
+            return await self._change(partial(hops.cannot_place, Error(error.code, error.detail)))
+        if isinstance(chosen, list):
+            return await self._find_nobody(chosen, settings)
         demand, placement = chosen
+        if demand.intent and entry.remaining_sec(time.time()) <= 0:  # matching takes time
+            return await self._change(hops.time_out)
         offer = placement.offer
         if hops.reason_to_hold(entry, demand, offer):
             return await self._change(partial(hops.dispatch, demand, offer))
@@ -208,7 +225,10 @@ class Run:
             await follower.catch_up()
         member = follower.fleet.members.get(attempt.instance_id)
         offer = member.offers.get(attempt.skill_id) if member else None
-        return self._parts.slots.take(offer) if offer else None
+        zone = self.entry.record.request.zone
+        if offer is None or zone not in (None, offer.member.instance.manifest.runtime.zone):
+            return None  # it has left, or has registered again in another zone
+        return self._parts.slots.take(offer)
 
     async def _await_outcome(self, flight: Flight, slot: Slot) -> Outcome | None:
         """None if the attempt was ended, or the task taken away, by something else."""

@@ -15,6 +15,7 @@ from random import Random
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.member import Member, Offer
 from agent_reach_router.placement.place import Demand, Placement, place
+from agent_reach_router.placement.policies import PolicyFailed
 
 # Busy answers and ejections run out unannounced, so the heads of the lines are tried this often.
 _TICK_SEC = 0.05
@@ -133,7 +134,10 @@ class Slots:
 
     def _try(self, ticket: Ticket) -> Sequence[Offer]:
         """Call the ticket, or return the candidates that it must go on waiting for."""
-        placement = self.place(ticket.demand)
+        try:
+            placement = self.place(ticket.demand)
+        except PolicyFailed:  # whoever freed the slot is not to blame; the task will meet it again
+            placement = None
         if placement and placement.busy:
             return placement.busy
         ticket.waiting = False

@@ -28,11 +28,14 @@ FINAL: frozenset[State] = frozenset(
 AttemptStatus = Literal[
     "running", "done", "handoff", "rejected", "failed", "timed_out", "cancelled", "handed_back"
 ]
-MatchedBy = Literal["tags", "skill_id", "fallback_tags"]
+MatchedBy = Literal["tags", "skill_id", "fallback_tags", "lexical", "embedding", "llm"]
 
 
 class Task(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
-    """A piece of work, and who may do it: a skill with all of `tags`, or the one `skill_id`."""
+    """A piece of work, and who may do it: a skill with all of `tags`, or the one `skill_id`.
+
+    `intent` is free text. It breaks ties, and stands in for tags that are absent or find nothing.
+    """
 
     # The same id with the same content joins the same task. Left out, each submission gets its own.
     task_id: Id | None = None
@@ -46,6 +49,8 @@ class Task(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
     timeout_sec: Seconds | None = None
     priority: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = 0
     zone: Name | None = None
+    policy: Name = "health"
+    affinity_key: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
 
 
 class Error(Struct, frozen=True):
@@ -61,6 +66,7 @@ class Reason(Struct, frozen=True):
     agent_id: str | None = None
     skill_id: str | None = None
     pointer: str | None = None  # the payload's field, for `schema_mismatch`
+    score: float | None = None  # how well the skill matches the intent
 
 
 class Hold(Struct, frozen=True):
@@ -122,7 +128,7 @@ class Decision(Struct, frozen=True):
     skill_id: str | None = None
     instance_id: str | None = None
     matched_by: MatchedBy | None = None
-    score: float | None = None
+    score: float | None = None  # of the intent's match if that decided, and otherwise of health
     reasons: list[Reason] = []
 
 
@@ -134,6 +140,8 @@ class Candidate(Struct, frozen=True):
     skill: dict[str, Any]
     health_score: float
     history_success_rate: float
+    region: str
+    zone: str | None
 
 
 class Verdict(Struct, forbid_unknown_fields=True):

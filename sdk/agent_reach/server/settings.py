@@ -17,6 +17,7 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
 from agent_reach.server.external_settings import ExternalAgent
 from agent_reach.server.networks import parse_network
+from agent_reach.server.placement_settings import IntentSettings, check_policies
 from agent_reach.server.sections import (
     BadValue,
     FilePath,
@@ -112,10 +113,13 @@ class RouterSettings(Section, frozen=True):
     max_hops: Positive = 32
     max_delegation_depth: Positive = 8
     retention_days: RetentionDays = field(default_factory=RetentionDays)
+    intent: IntentSettings = field(default_factory=IntentSettings)
+    policies: dict[Name, str] = {}
 
     def __post_init__(self) -> None:
         Address.parse(self.listen)
         check_urls("registry_urls", *self.registry_urls)
+        check_policies(self.policies)
         _check_store(self, "journal", "sqlite", "postgresql://", "postgres://")
         _check_store(self, "rate_limit_store", "journal", "redis://", "rediss://", "unix://")
 
