@@ -60,7 +60,8 @@ class Office:
             self.outside = exits.enter_context(Outside())
             threading.Thread(target=self.outside.serve_forever, args=(0.01,), daemon=True).start()
             exits.callback(self.outside.shutdown)
-            self.cluster = exits.enter_context(Cluster(self._own_settings() | self._settings))
+            self.settings = self._own_settings() | self._settings
+            self.cluster = exits.enter_context(Cluster(self.settings))
             self.client = self.cluster.client(token_of("portal"))
             self.operator = self.cluster.client(token_of("on-call"))
             self._hire()
@@ -112,7 +113,7 @@ class Office:
                 "base_url": url,
                 "actions": each,
                 "retry": quick,
-                "rate_limit": "50/second",
+                "rate_limit": "1000/second",
             }
             for name, each in actions.items()
         ]
