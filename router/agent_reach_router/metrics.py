@@ -1,11 +1,13 @@
 """What a router counts. A histogram's `_count` is also the counter of what it times."""
 
+from agent_reach.protocol.tasks import FINAL
 from agent_reach.server.metrics import Metrics, Series
 
 ALL = Metrics()
 
 tasks_accepted = ALL.counter("tasks_accepted", "Tasks committed for the first time")
 task_seconds = Series(ALL.histogram("task_seconds", "Tasks, until their final state", ["state"]))
+task_seconds.start_at_zero(*((state,) for state in FINAL))
 attempt_seconds = Series(
     ALL.histogram("attempt_seconds", "Attempts at hops", ["skill_id", "status"])
 )

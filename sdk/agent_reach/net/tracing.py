@@ -20,7 +20,10 @@ from agent_reach.protocol.errors import missing_extra
 if TYPE_CHECKING:
     from agent_reach.net.spans import Attributes, Spans
 
-_TRACEPARENT = re.compile(r"00-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+# A later version may add fields. It is passed on as version 00, without them.
+_TRACEPARENT = re.compile(
+    r"(?!ff|00.{54})[0-9a-f]{2}(-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2})(-.*)?"
+)
 _ENDPOINTS = "OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT"
 _NOTHING = contextlib.nullcontext()
 
@@ -34,8 +37,8 @@ def is_on() -> bool:
 
 def continued(header: str | None) -> str:
     """The caller's `traceparent`, or a new trace. See `is_made_up`."""
-    if header and _TRACEPARENT.fullmatch(header):
-        return header
+    if header and (known := _TRACEPARENT.fullmatch(header)):
+        return f"00{known[1]}"
     trace_id = f"{random.getrandbits(128):032x}"
     is_sampled = is_on() and _spans().would_sample(trace_id)
     return f"00-{trace_id}-{trace_id[:16]}-0{is_sampled:d}"

@@ -31,6 +31,11 @@ class Series(dict[tuple[str, ...], M], Generic[M]):
         self._metric = metric
         self._names: set[str] = set()
 
+    def start_at_zero(self, *series: tuple[str, ...]) -> None:
+        """Prometheus sees no rise in a series that first appears at 1, so raises no alert."""
+        for labels in series:
+            _ = self[labels]
+
     def __missing__(self, labels: tuple[str, ...]) -> M:
         if labels[0] not in self._names and len(self._names) >= _MAX_NAMES:
             return self._metric.labels("other", *labels[1:])
@@ -43,6 +48,7 @@ class Metrics:
         self._registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._registry)
         self.problems = Series(self.counter("problems", "Requests refused", ["code", "status"]))
+        self.problems.start_at_zero(("internal_error", "500"))
 
     def counter(self, name: str, what: str, labels: Sequence[str] = ()) -> prometheus.Counter:
         return prometheus.Counter(_PREFIX + name, what, labels, registry=self._registry)
