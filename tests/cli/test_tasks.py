@@ -1,4 +1,5 @@
 import json
+import re
 import threading
 
 import pytest
@@ -74,6 +75,19 @@ def test_bad_input_is_named_before_anything_is_sent(args, complaint):
 
     assert complaint in result.stderr
     assert result.stdout == ""
+
+
+def test_a_task_is_placed_by_price_by_key_or_by_intent(cli, cluster, worker):
+    for name, cost in (("dear", 9), ("cheap", 1), ("middling", 5)):
+        cluster.agent(name).skill("quote", cost=cost, input_schema={}, output_schema={})(
+            lambda payload, name=name: name
+        )
+
+    assert cli("submit", "quote", "--policy", "cheapest").stdout == "cheap\n"
+    assert len({cli("submit", "quote", "--affinity-key", "k").stdout for _ in range(8)}) == 1
+    assert "bogus" in cli("route", "quote", "--policy", "bogus", code=4).stderr
+    shown = cli("submit", "-i", "count the words", "-p", '{"text": "a b"}')
+    assert re.search(r"worker runs count \(by lexical, [01]\.\d\d\)", shown.stderr)
 
 
 def test_route_and_submit_say_which_field_fits_nobody(cli, worker):

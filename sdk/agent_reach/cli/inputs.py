@@ -134,6 +134,8 @@ task_options: Callable[[Any], Any] = together(
         "--fallback-tag", "fallback_tags", metavar="TAG", multiple=True, help="Who is tried last."
     ),
     click.option("--zone", metavar="ZONE", help="Keep every hop in this zone."),
+    click.option("--policy", metavar="NAME", help="How to choose: health, cheapest or a plug-in."),
+    click.option("--affinity-key", metavar="KEY", help="The same key prefers the same instance."),
     click.option(
         "--task",
         "base",

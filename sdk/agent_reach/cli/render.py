@@ -17,6 +17,7 @@ _COLOURS = {
     "red": "failed timed_out unrouted denied unknown refused",
 }
 _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words.split()}
+_BY_INTENT = ("lexical", "embedding", "llm")
 
 
 def state(word: str) -> Text:
@@ -70,7 +71,8 @@ def _destination(target_id: str, action: object) -> str:
 def summary(event: Event) -> str:
     match event.type, event.data:
         case "attempt_started", {"agent_id": agent_id, "skill_id": skill_id, "matched_by": how}:
-            return f"{agent_id} runs {skill_id} (by {how})"
+            match = f", {event.data['score']:.2f}" if how in _BY_INTENT else ""
+            return f"{agent_id} runs {skill_id} (by {how}{match})"
         case ("attempt_finished", {"status": word, "error": cause}) | (
             "finished",
             {"state": word, "error": cause},

@@ -29,8 +29,12 @@ def describe(service: str, routes: Sequence[Route]) -> dict[str, Any]:
         path = _PATH_PARAMETER.sub(r"{\1}", route.path)
         paths.setdefault(path, {})[route.method.lower()] = _operation(route, signature, schemas)
     problem = {
-        "description": "A refusal, as RFC 9457 has it. Match on `code`.",
-        "content": {"application/problem+json": {"schema": schemas[Problem]}},
+        "description": "A refusal, as RFC 9457 has it. Match on `code`. Only what cannot be read "
+        "as HTTP, such as a line of over 8,190 bytes, gets a 400 in plain text.",
+        "content": {
+            "application/problem+json": {"schema": schemas[Problem]},
+            "text/plain": {"schema": {"type": "string"}},
+        },
     }
     return {
         "openapi": "3.1.0",
