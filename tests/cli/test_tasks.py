@@ -78,10 +78,13 @@ def test_bad_input_is_named_before_anything_is_sent(args, complaint):
 
 
 def test_a_task_is_placed_by_price_by_key_or_by_intent(cli, cluster, worker):
+    def offer(name, cost):
+        @cluster.agent(name).skill(cost=cost)
+        def quote() -> str:
+            return name
+
     for name, cost in (("dear", 9), ("cheap", 1), ("middling", 5)):
-        cluster.agent(name).skill("quote", cost=cost, input_schema={}, output_schema={})(
-            lambda payload, name=name: name
-        )
+        offer(name, cost)
 
     assert cli("submit", "quote", "--policy", "cheapest").stdout == "cheap\n"
     assert len({cli("submit", "quote", "--affinity-key", "k").stdout for _ in range(8)}) == 1
