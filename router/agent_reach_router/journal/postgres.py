@@ -7,10 +7,11 @@ for the whole journal would be simpler, but would make each router wait for ever
 import asyncio
 import contextlib
 import re
+import sys
 from collections.abc import AsyncIterator, Callable, Iterable
 from functools import lru_cache
 from itertools import count
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import asyncpg
 
@@ -25,8 +26,13 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_CONNECTIONS = 8
+# Each has its own connections, so that no number of slow reads holds up a commit or a lease.
+_Use = Literal["read", "write"]
+
+_CONNECTIONS_PER_USE = 5
 _CONNECT_SEC = 3
+_PATIENCE_SEC = 10  # with a statement, beyond the lease for which it may wait behind a lock
+_EVICT_EVERY_SEC = 0.5
 _CHANNEL = "agent_reach"
 _MAX_NEWS_CHARS = 7800  # a notification holds 8,000 bytes, and ids are ASCII
 _NEWS_EVERY_SEC = 0.01
@@ -41,6 +47,13 @@ _MARK = f"""WITH mark AS (INSERT INTO last_commits VALUES ($2, $3, now()) ON CON
 # A write, because that waits for the commit if it is still on its way.
 _READ_MARK = """INSERT INTO last_commits VALUES ($1, 0, now()) ON CONFLICT (writer)
                 DO UPDATE SET at = excluded.at RETURNING number"""
+# Ends the sessions of routers that hold a lock which another needs, and have long been silent.
+_EVICT = """WITH ours AS (SELECT * FROM pg_stat_activity WHERE usename = session_user
+                          AND application_name = current_setting('application_name'))
+            SELECT pg_terminate_backend(pid) FROM ours
+            WHERE wait_event_type = 'Client' AND query_start < now() - make_interval(secs => $1)
+            AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM ours
+                        WHERE wait_event_type = 'Lock')"""
 
 
 class Postgres:
@@ -50,28 +63,27 @@ class Postgres:
         self._url = url
         self._writer_id = new_id()
         self._groups = 0
-        self._pool: asyncpg.Pool[Any] | None = None
+        self._pools: dict[_Use, asyncpg.Pool[Any]] = {}
         self._unsent_news: set[str] = set()
         self._has_news = Bell()
         # A router that freezes in mid-transaction loses its locks by the time it loses its lease.
-        idle_ms = round(max(lease_sec, 1) * 1000)
-        self._patience_sec = 10 + lease_sec
+        self._silence_sec = max(lease_sec, 1)
         self._session = f"""
-            SET idle_in_transaction_session_timeout = {idle_ms};
+            SET application_name = 'agent-reach';
+            SET idle_in_transaction_session_timeout = {round(self._silence_sec * 1000)};
             SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 1;
             SET enable_seqscan = off;  -- or plans made while the tables were empty would stay
             SET jit = off"""
 
     async def read(self, script: Script[T]) -> T:
-        async with self._connection() as connection:
+        async with self._connection("read") as connection:
             await connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
             result = await _run(connection, script)
             await connection.execute("COMMIT")
             return result
 
     async def write(self, script: Script[T], subjects: Iterable[str]) -> T:
-        async with self._connection() as connection:
-            await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        async with self._transaction() as connection:
             await connection.execute(_LOCK, _storable(list(subjects)))
             result = await _run(connection, script)
             await connection.execute("COMMIT")
@@ -80,8 +92,7 @@ class Postgres:
     async def write_group(self, script: Script[T], subjects: Iterable[str]) -> T:
         self._groups += 1
         subjects = list(subjects)
-        async with self._connection() as connection:
-            await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+        async with self._transaction() as connection:
             await connection.execute(_MARK, _storable(subjects), self._writer_id, self._groups)
             result = await _run(connection, script)
             try:
@@ -93,8 +104,10 @@ class Postgres:
         return result
 
     async def was_committed(self) -> bool:
-        async with self._connection() as connection:
-            return bool(await connection.fetchval(_READ_MARK, self._writer_id) == self._groups)
+        async with self._transaction() as connection:
+            last_group = await connection.fetchval(_READ_MARK, self._writer_id)
+            await connection.execute("COMMIT")
+            return bool(last_group == self._groups)
 
     async def listen(self, on_news: Callable[[list[str]], None]) -> None:
         """News goes out after its commit: a NOTIFY inside would queue all commits behind one lock.
@@ -109,7 +122,7 @@ class Postgres:
 
         while True:
             with contextlib.suppress(Unavailable):
-                async with self._connection() as connection:
+                async with self._connection("write") as connection:
                     await connection.add_listener(_CHANNEL, hear)
                     while True:
                         await self._has_news.wait(self.poll_sec)
@@ -123,8 +136,8 @@ class Postgres:
             await asyncio.sleep(self.poll_sec)
 
     async def close(self) -> None:
-        if self._pool is not None:
-            self._pool.terminate()
+        for pool in self._pools.values():
+            pool.terminate()
 
     def _take_news(self) -> list[str]:
         payloads: list[str] = []
@@ -136,11 +149,31 @@ class Postgres:
         return payloads
 
     @contextlib.asynccontextmanager
-    async def _connection(self) -> AsyncIterator["Connection"]:
+    async def _transaction(self) -> AsyncIterator["Connection"]:
+        """One that writes, and so may wait for another router's locks. The block commits it."""
+        async with self._connection("write") as connection:
+            await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+            evicting = asyncio.create_task(self._keep_evicting())
+            try:
+                yield connection
+            finally:
+                evicting.cancel()
+
+    async def _keep_evicting(self) -> None:
+        """PostgreSQL ends a session that is silent between statements, but not one within one."""
+        while True:
+            await asyncio.sleep(_EVICT_EVERY_SEC)
+            with contextlib.suppress(Unavailable):
+                async with self._connection("read") as connection:
+                    await connection.execute(_EVICT, self._silence_sec)
+
+    @contextlib.asynccontextmanager
+    async def _connection(self, use: _Use) -> AsyncIterator["Connection"]:
         """After any trouble, a connection is dropped, which also rolls its transaction back."""
         try:
-            pool = self._pool or await self._open()
-            async with pool.acquire(timeout=_CONNECT_SEC) as connection:
+            if not self._pools:
+                await self._open()
+            async with self._pools[use].acquire(timeout=_CONNECT_SEC) as connection:
                 try:
                     yield connection
                 except BaseException:
@@ -150,28 +183,31 @@ class Postgres:
         except _FAULTS as error:
             raise Unavailable("journal_unavailable", _detail(error)) from error
 
-    async def _open(self) -> "asyncpg.Pool[Any]":
+    async def _open(self) -> None:
         async def begin_session(connection: "Connection") -> None:
             await connection.execute(self._session)
 
         async def keep_session(connection: "Connection") -> None:
             """asyncpg's own reset would undo it, and cost a round trip."""
 
-        try:
-            self._pool = await asyncpg.create_pool(
+        for use in ("read", "write"):
+            self._pools[use] = await asyncpg.create_pool(
                 self._url,
-                min_size=1,
-                max_size=_CONNECTIONS,
+                min_size=0,  # or it would log a traceback for each try to reconnect
+                max_size=_CONNECTIONS_PER_USE,
+                max_queries=sys.maxsize,  # or closing a worn one could fail a commit that was made
                 timeout=_CONNECT_SEC,
-                command_timeout=self._patience_sec,
+                command_timeout=_PATIENCE_SEC + self._silence_sec,
                 statement_cache_size=256,
                 init=begin_session,
                 reset=keep_session,
             )
-        except ValueError:  # its words may quote the URL, and with it the password
+        try:
+            async with self._pools["write"].acquire():
+                pass
+        except (ValueError, OverflowError):  # their words may quote the URL, with its password
             raise Unavailable("journal_unavailable", "router.journal is not a usable URL") from None
         await self.write(_keep_marks(), ["migrations"])
-        return self._pool
 
 
 def _keep_marks() -> Script[None]:
