@@ -31,12 +31,12 @@ async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[s
 
 
 async def run_until_signalled(path: Path | None, only: Only, worker_count: int = 1) -> None:
-    settings, stop = settings_file.load(path) if path else Settings(), asyncio.Event()
-    orders = workers.own_orders()
-    crew = workers.Workers(worker_count, path) if worker_count > 1 else None
-    config = (
-        Config(settings, path, orders.made_up_token) if orders else _config(settings, path, only)
-    )
+    orders, stop = workers.own_orders(), asyncio.Event()
+    if orders:
+        config = Config(orders.settings, path, orders.service_token)
+    else:
+        config = _config(settings_file.load(path) if path else Settings(), path, only)
+    crew = workers.Workers(worker_count, config, path) if worker_count > 1 else None
 
     def hang_up() -> None:
         config.try_reload("SIGHUP")
@@ -75,7 +75,7 @@ async def _running(
         _make_data_dir(Path(settings.data_dir))
         for name, listener in listeners.items():
             await stack.enter_async_context(
-                crew.running(listener, urls["registry"], config.service_token)
+                crew.running(listener, urls["registry"])
                 if crew and name == "router"
                 else _serving(name, config, listener, urls)
             )
@@ -89,6 +89,7 @@ async def _working(
 ) -> AsyncIterator[None]:
     listener = socket.socket(fileno=orders.listener_fd)
     async with _serving("router", config, listener, {"registry": orders.registry_url}):
+        config.try_reload("a worker's start")  # the file may have changed since the orders
         workers.report_for_duty(on_orphaned=stop.set)
         yield
 

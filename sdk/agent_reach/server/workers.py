@@ -3,39 +3,44 @@
 import asyncio
 import contextlib
 import os
+import pickle
 import signal
 import socket
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from asyncio.subprocess import Process
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
 from prometheus_client.multiprocess import mark_process_dead
 
 from agent_reach.net.jobs import Jobs
-from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.server import log
+from agent_reach.server.config import Config
 from agent_reach.server.metrics import SHARED_FOLDER_VARIABLE
+from agent_reach.server.settings import Settings
 
-_ORDERS_VARIABLE = "AGENT_REACH_WORKER_ORDERS"
+_WORKER_VARIABLE = "AGENT_REACH_IS_WORKER"
 _READY = b"ready\n"
 _RESTART_SEC = 1
 
 
 class Orders(Struct):
-    """What a worker cannot read in server.yaml."""
+    """What a worker is sent on its standard input as it starts."""
 
+    # Those in force. By now the file may hold some that a reload has refused.
+    settings: Settings
+    service_token: str | None
     listener_fd: int
     registry_url: str
-    made_up_token: str | None
 
 
 def own_orders() -> Orders | None:
     """None unless this process is a worker."""
-    text = os.environ.pop(_ORDERS_VARIABLE, None)
-    return codec.from_json(text.encode(), Orders) if text else None
+    return pickle.load(sys.stdin.buffer) if os.environ.pop(_WORKER_VARIABLE, None) else None
 
 
 def report_for_duty(on_orphaned: Callable[[], None]) -> None:
@@ -52,11 +57,13 @@ def report_for_duty(on_orphaned: Callable[[], None]) -> None:
 
 
 class Workers:
-    def __init__(self, count: int, settings_path: Path | None) -> None:
-        config = ["--config", str(settings_path)] if settings_path else []
+    def __init__(self, count: int, config: Config, settings_path: Path | None) -> None:
         self._count = count
-        self._command = [sys.executable, "-m", "agent_reach.server", "--only", "router", *config]
-        self._processes: set[asyncio.subprocess.Process] = set()
+        self._config = config
+        # -P keeps files in the working directory from standing in for modules.
+        self._command = [sys.executable, "-P", "-m", "agent_reach.server", "--only", "router"]
+        self._command += ["--config", str(settings_path)] if settings_path else []
+        self._processes: set[Process] = set()
 
     def send(self, number: signal.Signals) -> None:
         for process in self._processes:
@@ -64,50 +71,52 @@ class Workers:
                 process.send_signal(number)
 
     @contextlib.asynccontextmanager
-    async def running(
-        self, listener: socket.socket, registry_url: str, made_up_token: str | None
-    ) -> AsyncIterator[None]:
-        orders, jobs = Orders(listener.fileno(), registry_url, made_up_token), Jobs()
+    async def running(self, listener: socket.socket, registry_url: str) -> AsyncIterator[None]:
+        jobs = Jobs()
         with tempfile.TemporaryDirectory(prefix="agent-reach-metrics-") as folder:
+            start = partial(self._start, listener.fileno(), registry_url, folder)
             try:
                 # One alone first, so that a bad journal gives one message and not several.
-                started = [await self._start(orders, folder)]
-                others = [self._start(orders, folder) for _ in range(1, self._count)]
-                for process in started + await asyncio.gather(*others):
-                    jobs.spawn(self._keep_running(process, orders, folder))
+                started = [await start()]
+                started += await asyncio.gather(*(start() for _ in range(1, self._count)))
+                for process in started:
+                    jobs.spawn(self._keep_running(process, start, folder))
                 yield
             finally:
                 await jobs.stop()
                 self.send(signal.SIGTERM)
                 await asyncio.gather(*(process.wait() for process in self._processes))
 
-    async def _start(self, orders: Orders, folder: str) -> asyncio.subprocess.Process:
-        own = {_ORDERS_VARIABLE: codec.to_json(orders).decode(), SHARED_FOLDER_VARIABLE: folder}
+    async def _start(self, listener_fd: int, registry_url: str, folder: str) -> Process:
         process = await asyncio.create_subprocess_exec(
             *self._command,
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
-            env=os.environ | own,
-            pass_fds=[orders.listener_fd],
+            env=os.environ | {_WORKER_VARIABLE: "1", SHARED_FOLDER_VARIABLE: folder},
+            pass_fds=[listener_fd],
+            start_new_session=True,  # so that Ctrl-C reaches the parent alone, which passes it on
         )
         self._processes.add(process)
-        async for line in process.stdout or asyncio.StreamReader():
+        assert process.stdin and process.stdout
+        orders = Orders(self._config.current, self._config.service_token, listener_fd, registry_url)
+        process.stdin.write(pickle.dumps(orders))
+        async for line in process.stdout:
             if line == _READY:
                 return process
         await self._bury(process, folder)
         raise AgentReachError("worker_failed", "a worker could not start, for the reason above")
 
     async def _keep_running(
-        self, process: asyncio.subprocess.Process, orders: Orders, folder: str
+        self, process: Process, start: Callable[[], Awaitable[Process]], folder: str
     ) -> None:
         while True:
             log.warning("worker_died", pid=process.pid, exit_code=await self._bury(process, folder))
             while process.returncode is not None:
                 await asyncio.sleep(_RESTART_SEC)
                 with contextlib.suppress(AgentReachError):
-                    process = await self._start(orders, folder)
+                    process = await start()
 
-    async def _bury(self, process: asyncio.subprocess.Process, folder: str) -> int:
+    async def _bury(self, process: Process, folder: str) -> int:
         exit_code = await process.wait()
         self._processes.discard(process)
         mark_process_dead(process.pid, folder)  # type: ignore[no-untyped-call]
