@@ -97,8 +97,6 @@ class Peers:
         }
         registry.catalog.rescore(scores)
         has_new_flags = registry.catalog.merge_flags(delta.drain_flags, time.time())
-        if has_new_flags:
-            registry.checkpoint.touch()
         if scores or has_new_flags:
             registry.publish_soon()
 

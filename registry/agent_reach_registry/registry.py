@@ -181,7 +181,8 @@ class Registry:
         if self._publishing is not None:
             self._publishing.cancel()
             self._publishing = None
-        if self.catalog.publish().instance_ids:
+        flags = self.catalog.snapshot.drain_flags
+        if self.catalog.publish().instance_ids or flags is not self.catalog.snapshot.drain_flags:
             self.checkpoint.touch()
         self._published.set()
         self._published = asyncio.Event()
@@ -199,7 +200,6 @@ class Registry:
         """Agents cannot rebuild a drain flag, so it is saved before the operator is answered."""
         self.catalog.drain(key, drained, time.time())
         self.publish()
-        self.checkpoint.touch()
         await self.checkpoint.save()
 
     def _admit(self, instance: Instance, schemas: Mapping[str, str]) -> None:

@@ -56,7 +56,8 @@ class RedisQuotas:
                 socket_timeout=_TIMEOUT_SEC,
                 socket_connect_timeout=_TIMEOUT_SEC,
             )
-        except ValueError:
+            pool.make_connection()  # type: ignore[no-untyped-call]  # checks the URL's options
+        except (ValueError, TypeError):
             detail = "router.rate_limit_store is not a usable URL"
             raise AgentReachError("bad_settings", detail) from None
         self._redis = Redis.from_pool(pool)

@@ -55,7 +55,11 @@ def retry_after_sec(header: str | None) -> float | None:
 
 def describe(error: BaseException) -> str:
     """A network error in a few words. Timeouts have none of their own."""
+    if isinstance(error, aiohttp.ClientConnectorCertificateError):
+        fault = getattr(error.certificate_error, "verify_message", error.certificate_error)
+        return f"its certificate is not trusted: {fault}"
     if isinstance(error, aiohttp.ClientConnectorError):
-        cause = error.os_error
-        return "connection refused" if isinstance(cause, ConnectionRefusedError) else str(cause)
+        error = error.os_error
+    if isinstance(error, ConnectionRefusedError):
+        return "connection refused"
     return str(error) or ("timed out" if isinstance(error, TimeoutError) else type(error).__name__)

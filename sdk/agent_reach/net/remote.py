@@ -155,7 +155,7 @@ class Remote:
                 # The gateway answers with a call's record under 403, 410 and 502 too.
                 is_record = CALL_ID_HEADER in response.headers
                 if response.status >= 300 and not is_record:
-                    raise await self._error_of(response)
+                    raise await self._error_of(response, base)
                 yield response
         except Unavailable:
             self._move_on(base)
@@ -195,17 +195,21 @@ class Remote:
         if self.url == failed:
             self._urls = [*self._urls[1:], failed]
 
-    async def _error_of(self, response: aiohttp.ClientResponse) -> AgentReachError:
+    async def _error_of(self, response: aiohttp.ClientResponse, base: str) -> AgentReachError:
         try:
             body = await http.read_bounded(response.content, _MAX_PROBLEM_BYTES)
             problem = codec.from_json(body, Problem)
         except (ValueError, http.TooLarge):
-            detail = f"{self.url} answered HTTP {response.status}; is it the {self._service}?"
+            detail = f"{base} answered HTTP {response.status}; is it the {self._service}?"
             problem = Problem("", response.status, "unexpected_reply", detail)
         return from_problem(problem, http.retry_after_sec(response.headers.get("Retry-After")))
 
     def _base(self, text: str) -> str:
-        url = URL(text.strip())
+        try:
+            url = URL(text.strip())
+        except ValueError as error:
+            detail = f"the {self._service}'s URL {text!r} is not a URL: {error}"
+            raise InvalidRequest("invalid_url", detail) from None
         if url.scheme not in ("http", "https") or not url.host:
             detail = f"the {self._service}'s URL must start with http:// or https://, not {text!r}"
             raise InvalidRequest("invalid_url", detail)

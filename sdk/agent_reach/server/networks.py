@@ -17,9 +17,9 @@ def refusal(host: str, networks: Sequence[str]) -> str | None:
     except ValueError:
         return None
     address = getattr(address, "ipv4_mapped", None) or address
-    if not networks:
-        return f"{host} is link-local (see agent_networks)" if address.is_link_local else None
     holders = [each for each in map(parse_network, networks) if address in each]
-    if any(each.is_link_local or not address.is_link_local for each in holders):
+    if address.is_link_local and not any(each.is_link_local for each in holders):
+        return f"{host} is link-local, and in no link-local network of the agent_networks"
+    if holders or not networks:
         return None
     return f"{host} is not in the agent_networks"
