@@ -1,6 +1,9 @@
 """Run chains and calls while routers and agents are killed and frozen, then check the record.
 
-    python -m benchmarks.faults --tasks 10000 --kills 50 --seed 1
+    python -m benchmarks.faults --tasks 10000 --kills 50 --seed 1 [--postgres]
+
+On SQLite there are two routers and a registry. On PostgreSQL there are three routers and two
+registries, which are struck too, and the database is restarted, cleanly or by a crash.
 
 The seed fixes the chains and the faults, but not how they interleave. A new kind of work is an
 entry in `STEPS` and a skill in `serve`; a new promise is a function in `CHECKS`.
@@ -9,16 +12,22 @@ entry in `STEPS` and a skill in `serve`; a new promise is a function in `CHECKS`
 import argparse
 import asyncio
 import contextlib
+import itertools
+import math
 import random
+import signal
+import statistics
 import sys
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from functools import partial
 
 from agent_reach import AgentRuntime, AsyncClient, Conflict, Handoff, Hop, Task, Unavailable
 from agent_reach.protocol.calls import OPEN
 from agent_reach.protocol.tasks import FINAL
 from benchmarks.processes import Deployment, Ledger, free_port, wait_until
+from benchmarks.servers import Postgres
 
 LEASE_SEC, TTL_SEC = 1, 2
 SETTINGS = {
@@ -35,7 +44,7 @@ TRANSPORTS = ["link", "link", "http", "http"]  # one agent each
 STEPS = {"plain": 5, "blocking": 2, "once": 2, "delegating": 1, "acting": 3, "paying": 1}
 TASKS_AT_ONCE, FAULTS_AT_ONCE = 60, 2
 CANCELLED_SHARE = 0.03
-OWN_CALL_SHARE = 0.2  # of callers, who make a call themselves, at both routers at once
+OWN_CALL_SHARE = 0.2  # of callers, who make a call themselves, at two routers at once
 # No task should need this long. One that does counts as lost.
 PATIENCE_SEC = 90
 
@@ -111,6 +120,9 @@ class Evidence:
     calls: dict = field(default_factory=dict)
     deeds: list = field(default_factory=list)  # the target's own account: action, deed, call_id
     logs: str = ""
+    # On PostgreSQL, in Unix seconds.
+    outages: list = field(default_factory=list)  # of the database: from, to
+    lease_ends: dict = field(default_factory=dict)  # by router_id
 
 
 def every_task_ends(evidence):
@@ -181,7 +193,8 @@ def nothing_is_paid_without_approval(evidence):
 
 
 def no_process_breaks(evidence):
-    signs = '"task_crashed"', '"call_crashed"', '"request_failed"', '"upkeep_failed"', "Traceback"
+    events = "task_crashed", "call_crashed", "request_failed", "upkeep_failed", "commit_failed"
+    signs = [*(f'"{event}"' for event in events), "Traceback"]
     return (line[:2000] for line in evidence.logs.splitlines() if any(s in line for s in signs))
 
 
@@ -200,8 +213,9 @@ CHECKS = [
 
 
 class Trial:
-    def __init__(self, deployment, target_port, seed):
+    def __init__(self, deployment, target_port, seed, database):
         self.evidence = Evidence()
+        self._database = database
         self._random = random.Random(seed)
         self._starts = Ledger(deployment.dir / "starts")
         self._deeds = Ledger(deployment.dir / "deeds")
@@ -213,13 +227,23 @@ class Trial:
         ]
         wait_until(lambda: len(deployment.instances()) == len(agents), timeout=60)
         self._victims = {"router": deployment.routers, "agent": agents}
+        if database:
+            self._victims["registry"] = deployment.registries
         self._struck = defaultdict(asyncio.Lock)
         urls = deployment.router_urls
-        self._clients = [AsyncClient(urls), AsyncClient(urls[::-1])]
+        self._clients = [AsyncClient(urls[n:] + urls[:n]) for n in range(len(urls))]
 
     async def run(self, tasks, kills):
         """Faults are spread over the tasks, not the clock, so they come under load at any speed."""
-        faults = [(how, ("router", "agent")[n % 2]) for how, n in _numbered(kills)]
+        kinds = list(self._victims)
+        faults = [
+            partial(self._strike, how, kinds[n % len(kinds)])
+            for how, count in (("kill", kills), ("freeze", kills // 2))
+            for n in range(count)
+        ]
+        if self._database:
+            ways = "crash", "restart"
+            faults += [partial(self._restart_database, ways[n % 2]) for n in range(kills // 4 + 1)]
         self._random.shuffle(faults)
         due = defaultdict(list)
         for number, fault in enumerate(faults, 1):
@@ -237,7 +261,7 @@ class Trial:
                     await begin(task_room, self._call(random.Random(self._random.random())))
                     for fault in due[number]:
                         source = random.Random(self._random.random())
-                        await begin(fault_room, self._strike(*fault, source))
+                        await begin(fault_room, fault(source))
             await self._settle()
             operator.cancel()
         await self._gather_evidence()
@@ -267,10 +291,24 @@ class Trial:
                 await asyncio.to_thread(victim.start)
             else:
                 limit_sec = LEASE_SEC if kind == "router" else TTL_SEC
+                is_first = not self.evidence.faults[f"{kind} {how}"]  # then it is past the limit
                 victim.freeze()
-                await asyncio.sleep(source.choice([0.5, 2, 2.5]) * limit_sec)
+                await asyncio.sleep(source.choice([2.5] if is_first else [0.5, 2, 2.5]) * limit_sec)
                 victim.thaw()
             self.evidence.faults[f"{kind} {how}"] += 1
+
+    async def _restart_database(self, how, source):
+        database = self._database
+        async with self._struck[database]:
+            began = time.time()
+            try:
+                number = signal.SIGQUIT if how == "crash" else signal.SIGINT
+                await asyncio.to_thread(database.stop, number)
+                await asyncio.sleep(source.uniform(0, 2 * LEASE_SEC))
+            finally:
+                await asyncio.to_thread(database.start)
+            self.evidence.outages.append((began, time.time()))
+            self.evidence.faults[f"database {how}"] += 1
 
     async def _operate(self):
         """The person who decides. Failing a task is the one answer that starts nothing again."""
@@ -314,11 +352,8 @@ class Trial:
             self.evidence.seen[record.task_id].append(record)
 
 
-def _numbered(kills):
-    return [("kill", n) for n in range(kills)] + [("freeze", n) for n in range(kills // 2)]
-
-
-def gather(tasks, kills, seed):
+def gather(tasks, kills, seed, database=None):
+    """`database` is a running `Postgres`, or None for SQLite."""
     port = free_port()
     target = {
         "id": "counter",
@@ -326,10 +361,33 @@ def gather(tasks, kills, seed):
         "retry": {"backoff_ms": 50},
         "actions": ACTIONS,
     }
-    with Deployment(SETTINGS | {"targets": [target]}, routers=2) as deployment:
-        trial = Trial(deployment, port, seed)
+    journal = database.new_journal() if database else "sqlite"
+    settings = SETTINGS | {"targets": [target], "router": SETTINGS["router"] | {"journal": journal}}
+    sizes = {"routers": 3, "registries": 2} if database else {"routers": 2}
+    with Deployment(settings, **sizes) as deployment:
+        trial = Trial(deployment, port, seed, database)
         asyncio.run(trial.run(tasks, kills))
-        return trial.evidence
+    if database:
+        for row in database.sql("SELECT router_id, lease_until FROM routers", journal).split():
+            router_id, until = row.split("|")
+            trial.evidence.lease_ends[router_id] = float(until)
+    return trial.evidence
+
+
+def takeover_delays(evidence):
+    """For each task of a killed router, the seconds from its last renewal until the task moved.
+
+    It died after that renewal, so these are upper bounds. Those that span an outage of the
+    database, or the lease of grace that follows one, are left out.
+    """
+    for event in itertools.chain.from_iterable(evidence.timelines.values()):
+        if event.type == "taken_over":
+            moved = event.at.timestamp()
+            lapsed = evidence.lease_ends.get(event.data["from_router_id"], math.inf)
+            renewed = lapsed - LEASE_SEC
+            is_clear = all(moved < a or b + LEASE_SEC < renewed for a, b in evidence.outages)
+            if lapsed < moved and is_clear:  # a router that renewed later was only frozen
+                yield moved - renewed
 
 
 def violations(evidence):
@@ -344,13 +402,19 @@ def summary(evidence):
     calls, unsafe = evidence.calls.values(), [e[:2] for e in evidence.deeds if e[0] != "update"]
     repeats = sum(each.repeat_count for each in calls)
     events = Counter(event.type for each in evidence.timelines.values() for event in each)
+    moved = ""
+    if delays := list(takeover_delays(evidence)):
+        moved = (
+            f"\nmoved      {len(delays)} tasks of dead routers, with a lease of {LEASE_SEC} s: "
+            f"in {statistics.median(delays):.2f} s (median), and {max(delays):.2f} s at most"
+        )
     return f"""\
 tasks      {accepted} accepted, and {len(records) - accepted} sub-tasks
 faults     {listed(evidence.faults)}
 states     {listed(each.state for each in records)}
 errors     {listed(each.error.code for each in records if each.error) or "none"}
 attempts   {listed(attempt.status for each in records for attempt in each.attempts)}
-recovery   {events["taken_over"]} takeovers, {events["held"]} decisions by a person
+recovery   {events["taken_over"]} takeovers, {events["held"]} decisions by a person{moved}
 once       {evidence.starts.total()} starts of {len(evidence.starts)} at_most_once hops
 calls      {listed(each.state for each in calls)}; {repeats} repeats
 mishaps    {listed(a.error.code for each in calls for a in each.attempts if a.error) or "none"}
@@ -362,12 +426,14 @@ def main():
     parser.add_argument("--tasks", type=int, default=10_000)
     parser.add_argument("--kills", type=int, default=50, help="and half as many freezes")
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--postgres", action="store_true", help="start one, and use it")
     parser.add_argument("--serve", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.serve:
         return serve(*options.serve)
     began = time.monotonic()
-    evidence = gather(options.tasks, options.kills, options.seed)
+    with Postgres() if options.postgres else contextlib.nullcontext() as database:
+        evidence = gather(options.tasks, options.kills, options.seed, database)
     found = violations(evidence)
     print(summary(evidence), *found[:20], sep="\n")
     print(f"{len(found)} violations in {time.monotonic() - began:.0f} s, seed {options.seed}")

@@ -1,7 +1,10 @@
 """Real processes on loopback, for the benchmarks and the tests. Each is ended by its own id."""
 
+import contextlib
+import itertools
 import json
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -17,10 +20,12 @@ import yaml
 ROOT = Path(__file__).parent.parent
 
 
+# From below the range that the kernel hands out, so that a port stays free during a restart.
+_PORTS = itertools.cycle(random.SystemRandom().sample(range(15_000, 30_000), 5000))
+
+
 def free_port():
-    """From below the range that the kernel hands out, so it stays free during a restart."""
-    while True:
-        port = 15_000 + int.from_bytes(os.urandom(2)) % 15_000
+    for port in _PORTS:
         try:
             socket.create_server(("127.0.0.1", port)).close()
             return port
@@ -38,6 +43,23 @@ def wait_until(condition, timeout=20.0, every=0.02):
     return value
 
 
+def family(pid):
+    """The fields of /proc/PID/stat that follow the name, for a process and its children. Linux."""
+    found = {}
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):  # it has just ended
+            fields = path.read_text().rpartition(")")[2].split()
+            if str(pid) in (path.parent.name, fields[1]):
+                found[int(path.parent.name)] = fields
+    return found
+
+
+def cpu_sec(pid):
+    """What a process has used so far, with its children, living or dead."""
+    ticks = sum(int(each) for fields in family(pid).values() for each in fields[11:15])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 class Process:
     """A program that can be killed and started again. Its output goes to a file."""
 
@@ -51,8 +73,11 @@ class Process:
                 self.args, stdout=log, stderr=log, stdin=subprocess.DEVNULL, env=self.env, cwd=ROOT
             )
         if wait and self.url:
-            wait_until(self.is_ready, timeout=60)
+            self.wait_until_ready()
         return self
+
+    def wait_until_ready(self):
+        wait_until(self.is_ready, timeout=60)
 
     def is_ready(self):
         if self.popen.poll() is not None:
@@ -105,29 +130,32 @@ class Ledger:
 
 
 class Deployment:
-    """A registry and routers that share one journal, each in a process, and any other programs."""
+    """Registries that are peers, routers that share a journal, and any other programs."""
 
-    def __init__(self, settings=None, routers=1):
-        self._settings, self._router_count = settings or {}, routers
+    def __init__(self, settings=None, routers=1, registries=1, workers=1):
+        self._settings, self._counts, self._workers = settings or {}, (registries, routers), workers
         self._processes = []
 
     def __enter__(self):
         self._temporary = tempfile.TemporaryDirectory()
         self.dir = Path(self._temporary.name)
-        registry_port, *router_ports = (free_port() for _ in range(1 + self._router_count))
-        self.registry_url = f"http://127.0.0.1:{registry_port}"
-        self.router_urls = [f"http://127.0.0.1:{port}" for port in router_ports]
+        self.registry_urls, self.router_urls = (
+            [f"http://127.0.0.1:{free_port()}" for _ in range(count)] for count in self._counts
+        )
         self.env = {
             **{key: value for key, value in os.environ.items() if "AGENT_REACH" not in key},
-            "AGENT_REACH_REGISTRY": self.registry_url,
+            "AGENT_REACH_REGISTRY": ",".join(self.registry_urls),
             "AGENT_REACH_ROUTER": ",".join(self.router_urls),
         }
         try:
-            self.registry = self._service("registry", registry_port)
-            self.routers = [self._service("router", port) for port in router_ports]
+            self.registries = [self._registry(*each) for each in enumerate(self.registry_urls)]
+            self.routers = [self._router(url) for url in self.router_urls]
+            for process in self._processes:
+                process.wait_until_ready()
         except BaseException:
             self.__exit__()
             raise
+        self.registry, self.registry_url = self.registries[0], self.registry_urls[0]
         self.router, self.router_url = self.routers[0], self.router_urls[0]
         return self
 
@@ -137,28 +165,33 @@ class Deployment:
         self._temporary.cleanup()
 
     def instances(self):
-        """What the registry lists."""
+        """What the first registry lists."""
         with urllib.request.urlopen(f"{self.registry_url}/v1/agents", timeout=10) as reply:
             return json.load(reply)["items"]
 
     def python(self, *args, env=None, url=None):
         return self.run([sys.executable, *map(str, args)], env, url)
 
-    def run(self, args, env=None, url=None):
+    def run(self, args, env=None, url=None, wait=True):
         """With a `url`, this waits for its /readyz."""
         log_path = self.dir / f"process-{len(self._processes)}.log"
         self._processes.append(Process(args, log_path, self.env | (env or {}), url))
-        return self._processes[-1].start()
+        return self._processes[-1].start(wait)
 
-    def _service(self, name, port):
-        """The registry keeps its data in `dir/registry`, and the routers in `dir/router`."""
-        own = {"listen": f"127.0.0.1:{port}"}
-        if name == "router":
-            own["registry_urls"] = [self.registry_url]
-        settings = {**self._settings, "data_dir": name, name: self._settings.get(name, {}) | own}
-        path = self.dir / f"{name}-{port}.yaml"
-        path.write_text(yaml.safe_dump(settings))
-        url = f"http://127.0.0.1:{port}"
-        process = self.python("-m", "agent_reach.server", "--config", path, "--only", name, url=url)
+    def _registry(self, number, url):
+        """The first keeps its data in `dir/registry`, the next in `dir/registry1`, and so on."""
+        peers = {"peers": self.registry_urls} if len(self.registry_urls) > 1 else {}
+        return self._service("registry", url, f"registry{number or ''}", peers)
+
+    def _router(self, url):
+        own = {"registry_urls": self.registry_urls}
+        return self._service("router", url, "router", own, "--workers", str(self._workers))
+
+    def _service(self, name, url, data_dir, own, *options):
+        own = self._settings.get(name, {}) | own | {"listen": url.removeprefix("http://")}
+        path = self.dir / f"{name}-{url.rpartition(':')[2]}.yaml"
+        path.write_text(yaml.safe_dump({**self._settings, "data_dir": data_dir, name: own}))
+        command = [sys.executable, "-m", "agent_reach.server", "--config", str(path)]
+        process = self.run([*command, "--only", name, *options], url=url, wait=False)
         process.config_path = path
         return process

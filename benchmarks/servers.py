@@ -90,8 +90,10 @@ class Postgres(Server):
         """SIGINT is a fast shutdown. SIGQUIT is a crash, from which it must recover."""
         super().stop(how)
 
-    def sql(self, text):
-        command = [self._programs / "psql", "-XAtqc", text, self._url]
+    def sql(self, text, journal=None):
+        """In the schema of a journal, if its URL is given."""
+        url = (journal or self._url).replace("?search_path=", "?options=-csearch_path%3D")
+        command = [self._programs / "psql", "-XAtqc", text, url]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout.strip()
 
     def new_journal(self):
@@ -99,6 +101,12 @@ class Postgres(Server):
         name = f"journal_{next(self._numbers)}"
         self.sql(f"CREATE SCHEMA {name}")
         return f"{self._url}?search_path={name}"
+
+    def new_database(self):
+        """The same in a database of its own, which takes longer to make."""
+        name = f"journal_{next(self._numbers)}"
+        self.sql(f"CREATE DATABASE {name}")
+        return self._url.removesuffix("postgres") + name
 
 
 class Redis(Server):
