@@ -1,4 +1,4 @@
-"""A short run of the seeded fault test, and proof that its checks can fail."""
+"""Short runs of the seeded fault test, and proof that its checks can fail."""
 
 from msgspec.structs import replace
 
@@ -26,3 +26,14 @@ def test_every_task_ends_once_and_no_deed_is_done_twice_whatever_is_killed_or_fr
     delivered[0].state = "running"
     evidence.logs += "\nTraceback"
     assert [check for check in faults.CHECKS if not list(check(evidence))] == []
+
+
+def test_the_same_holds_on_postgresql_while_it_crashes_and_registries_fail_too(postgres):
+    evidence = faults.gather(tasks=200, kills=4, seed=1, database=postgres)
+
+    assert faults.violations(evidence) == []
+    assert len(evidence.accepted) == 200
+    struck = {"router kill", "router freeze", "registry kill", "database crash", "database restart"}
+    assert struck <= evidence.faults.keys()
+    states = [evidence.records[task_id].state for task_id in evidence.accepted]
+    assert states.count("succeeded") > 100, faults.summary(evidence)

@@ -1,0 +1,220 @@
+"""Routers that share nothing but PostgreSQL, which goes away, stalls and loses its replies."""
+
+import asyncio
+import contextlib
+import signal
+
+import asyncpg
+import pytest
+
+from agent_reach import AsyncClient, Task
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach_router.journal import postgres as driver
+from agent_reach_router.journal import routers
+from agent_reach_router.journal.journal import Journal, open_database
+from agent_reach_router.journal.migrations import MIGRATIONS
+from benchmarks.processes import free_port
+from tests.tasks.stage import Gate, done, note, read_events, silence, until
+from tests.tasks.test_journal import save, sql
+
+
+@pytest.fixture
+def url(postgres):
+    return postgres.new_journal()
+
+
+@pytest.fixture
+async def registry(site):
+    return await site.registry()
+
+
+@pytest.fixture
+def agents(site, registry):
+    return site.agents(registry)
+
+
+@pytest.fixture
+def router(site, registry, url):
+    async def start(journal=url, **settings):
+        return (await site.router(registry, router={"journal": journal, **settings})).api
+
+    return start
+
+
+@pytest.fixture
+async def wire(site, postgres, url):
+    wire = await site.wire(postgres.port)
+    wire.journal = url.replace(f":{postgres.port}/", f":{wire.port}/")
+    return wire
+
+
+@pytest.fixture
+def opened(site, tmp_path):
+    @contextlib.asynccontextmanager
+    async def open_journal(url):
+        journal = Journal(open_database(url, tmp_path, lease_sec=1))
+        try:
+            await journal.open()
+            yield journal
+        finally:
+            await journal.close()
+
+    return lambda url: site.enter(open_journal(url))
+
+
+async def test_routers_that_start_together_migrate_once(router, agents, postgres, url):
+    await agents.add("work")
+    apis = await asyncio.gather(*(router() for _ in range(5)))
+
+    assert [(await api.run("work"))["state"] for api in apis] == ["succeeded"] * 5
+    assert postgres.sql("SELECT count(*) FROM migrations", url) == str(len(MIGRATIONS))
+
+
+async def test_any_router_reads_streams_approves_and_cancels_without_polling(
+    router, agents, monkeypatch
+):
+    monkeypatch.setattr(driver.Postgres, "poll_sec", 600)
+    agent = await agents.add("pay", silence, approval_required=True)
+    one, two, three = [await router() for _ in range(3)]
+
+    held = await one.run("pay", task_id="t")
+    assert await two.get("t") == held
+    waiter = asyncio.create_task(one.final("t"))
+    async with one.stream("t") as stream:
+        await two.decide(held, "approve")
+        assert await note(three, await agent.request(), "progress") == 204
+        cancelled = await three.act("t", "cancel")
+        assert await read_events(stream) == await two.events("t")
+    assert (await waiter, cancelled["state"]) == (cancelled, "cancelled")
+    await until(lambda: agent.hang_ups)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGQUIT], ids=["stopped", "crashed"])
+async def test_without_the_database_new_work_is_refused_and_running_work_is_kept(
+    site, router, agents, postgres, how
+):
+    gate = Gate()
+    agent = await agents.add("work", gate, at_most_once=True)
+    one, two = await router(lease_sec=2), await router(lease_sec=2)
+    await one.start("work", task_id="t", payload=7)
+    await agent.request()
+
+    await asyncio.to_thread(postgres.stop, how)
+    try:
+        gate.set()
+        async with site.http.post(f"{two.url}/v1/tasks", json={"tags": ["work"]}) as reply:
+            problem = await reply.json(content_type=None)
+        assert (reply.status, reply.headers["Retry-After"]) == (503, "1")
+        assert problem["code"] == "journal_unavailable"
+        assert [await site.status(two.url + each) for each in ("/readyz", "/healthz")] == [503, 200]
+        await asyncio.sleep(2 * (how == signal.SIGINT))  # so that every lease lapses
+    finally:
+        await asyncio.to_thread(postgres.start)
+
+    async def both_are_ready():
+        return [await site.status(f"{api.url}/readyz") for api in (one, two)] == [200, 200]
+
+    await until(both_are_ready)
+    assert ((await two.final("t"))["output"], len(agent.requests)) == (7, 1)
+    assert await two.ids() == ["t"]
+    assert await two.events("t", "taken_over") == []
+
+
+async def test_a_database_that_stops_answering_is_given_up_on(
+    site, router, agents, wire, monkeypatch
+):
+    monkeypatch.setattr(driver, "_CONNECT_SEC", 1)
+    monkeypatch.setattr(driver, "_PATIENCE_SEC", 0)
+    await agents.add("work")
+    api = await router(wire.journal, lease_sec=1)
+
+    wire.cut()
+    assert await api.refusal("POST", "", {"tags": ["work"]}) == (503, "journal_unavailable")
+    assert await site.status(f"{api.url}/readyz") == 503
+    await wire.mend()
+
+    async with AsyncClient(api.url) as client:
+        assert (await client.submit_task(Task(tags=["work"]))).state == "succeeded"
+
+
+async def test_a_commit_whose_reply_is_lost_is_reported_as_done(router, agents, wire):
+    agent, api = await agents.add("work"), await router(wire.journal)
+    sprung = wire.trap("reply lost", b"task doubtful", b"COMMIT")
+
+    assert (await api.run("work", task_id="doubtful"))["state"] == "succeeded"
+    assert (sprung.is_set(), len(agent.requests)) == (True, 1)
+
+
+async def test_a_commit_that_never_arrived_is_reported_as_failed(router, agents, wire):
+    agent, api = await agents.add("work"), await router(wire.journal)
+    wire.trap("request lost", b"task doubtful", b"COMMIT")
+
+    refusal = await api.refusal("POST", "", {"tags": ["work"], "task_id": "doubtful"})
+    assert (refusal, await api.ids(), agent.requests) == ((503, "journal_unavailable"), [], [])
+
+
+@pytest.mark.parametrize("mishap", ["request lost", "reply lost"])
+async def test_an_outcome_whose_commit_is_in_doubt_is_recorded_once(router, agents, wire, mishap):
+    agent, api = await agents.add("work", done("unheard-of")), await router(wire.journal)
+    sprung = wire.trap(mishap, b"unheard-of", b"COMMIT")
+
+    assert (await api.run("work", task_id="t"))["output"] == "unheard-of"
+    assert (sprung.is_set(), len(agent.requests)) == (True, 1)
+    assert len(await api.events("t", "finished")) == 1
+
+
+@pytest.mark.parametrize(
+    "last_words", [b"task t", b"INSERT INTO events"], ids=["between statements", "in mid-statement"]
+)
+async def test_a_router_that_freezes_in_a_transaction_loses_its_locks(
+    opened, wire, url, last_words
+):
+    frozen, other = await opened(wire.journal), await opened(url)
+    sprung = wire.trap("sender frozen", last_words)
+    never = save(frozen, 1)
+    await sprung.wait()
+
+    assert await save(other, 1) is True
+    await wire.mend()
+    with pytest.raises(AgentReachError):
+        await never
+
+
+async def test_slow_reads_keep_no_lease_and_no_commit_waiting(opened, url):
+    journal = await opened(url)
+    reads = [asyncio.create_task(journal.read(sql("SELECT pg_sleep(8)"))) for _ in range(20)]
+    await asyncio.sleep(0)
+    try:
+        await journal.write(routers.renew_lease("r1", 1))
+        assert await save(journal, 1) is True
+    finally:
+        for read in reads:
+            read.cancel()
+        await asyncio.gather(*reads, return_exceptions=True)
+
+
+async def test_a_session_that_is_no_routers_is_waited_for_and_left_alone(site, opened, url):
+    journal, person = await opened(url), await asyncpg.connect(url)
+    async with person.transaction():
+        await person.execute("LOCK TABLE tasks")
+        saved = save(journal, 1)
+        await asyncio.sleep(1.7)
+    await person.close()
+    assert await saved is True
+
+
+@pytest.mark.parametrize(
+    ("wrong", "words"),
+    [
+        ("postgresql://reach:hush@127.0.0.1:{closed}/postgres", "connection refused"),
+        ("postgresql://reach:hush@127.0.0.1:{port}/nowhere", '"nowhere" does not exist'),
+        ("postgresql://reach:hush@127.0.0.1:{port}/postgres?search_path=none", "no schema"),
+        ("postgresql://reach:hush@127.0.0.1:{port}/postgres?sslmode=sure", "not a usable URL"),
+        ("postgresql://reach:hush@127.0.0.1:port/postgres", "not a usable URL"),
+        ("postgresql://reach:hush@127.0.0.1:99999/postgres", "not a usable URL"),
+    ],
+)
+async def test_a_wrong_url_is_refused_without_its_password(router, postgres, wrong, words):
+    with pytest.raises(AgentReachError, match=words) as refusal:
+        await router(wrong.format(port=postgres.port, closed=free_port()))
+    assert "hush" not in str(refusal.value)

@@ -1,0 +1,92 @@
+"""A TCP proxy between two loopback ports, which can fail as a network does."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
+
+from benchmarks.processes import free_port
+
+
+@dataclass
+class Trap:
+    """Springs on the one connection that sends `marks` in turn."""
+
+    marks: tuple
+    mishap: str  # "request lost", "reply lost" or "sender frozen"
+    sprung: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Wire:
+    def __init__(self, to_port):
+        self.port, self._to_port = free_port(), to_port
+        self.url = f"http://127.0.0.1:{self.port}"
+        self._is_cut, self._trap = False, None
+        self._connections = set()
+
+    async def __aenter__(self):
+        self._server = await asyncio.start_server(self._connect, "127.0.0.1", self.port)
+        return self
+
+    async def __aexit__(self, *exc_info):
+        self._server.close()
+        await self.mend()
+
+    def cut(self):
+        """Nothing passes, and neither side is told."""
+        self._is_cut = True
+
+    async def mend(self):
+        """Connections from before have lost data, so they end."""
+        self._is_cut = False
+        for connection in self._connections:
+            connection.cancel()
+        await asyncio.gather(*self._connections, return_exceptions=True)
+
+    def trap(self, mishap, *marks):
+        self._trap = Trap(marks, mishap)
+        return self._trap.sprung
+
+    def _connect(self, reader, writer):
+        connection = asyncio.create_task(self._carry(reader, writer))
+        self._connections.add(connection)
+        connection.add_done_callback(self._connections.discard)
+
+    async def _carry(self, near_reader, near):
+        with contextlib.closing(near), contextlib.suppress(OSError):
+            far_reader, far = await asyncio.open_connection("127.0.0.1", self._to_port)
+            pumps = [self._send(near_reader, far), self._reply(far_reader, near)]
+            pumps = [asyncio.create_task(each) for each in pumps]
+            try:
+                await asyncio.wait(pumps, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                far.close()
+                for pump in pumps:
+                    pump.cancel()
+
+    async def _send(self, reader, writer):
+        seen = 0
+        while data := await self._read(reader):
+            trap = self._trap
+            seen += bool(trap and trap.marks[seen] in data)
+            if trap and seen == len(trap.marks):
+                self._trap = None
+                trap.sprung.set()
+                if trap.mishap != "request lost":
+                    writer.write(data)
+                if trap.mishap == "sender frozen":
+                    await asyncio.Event().wait()
+                return
+            writer.write(data)
+
+    async def _reply(self, reader, writer):
+        while data := await self._read(reader):
+            writer.write(data)
+
+    async def _read(self, reader):
+        try:
+            data = await reader.read(2**16)
+        except OSError:
+            data = b""
+        if self._is_cut:
+            await asyncio.Event().wait()
+        return data
