@@ -7,6 +7,8 @@ from hypothesis import settings
 from agent_reach.testing import Cluster
 from benchmarks.servers import Postgres, find_program
 
+ON_BOTH_DATABASES = "tasks", "gateway", "flows"
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 
@@ -21,7 +23,7 @@ def _no_ambient_settings(monkeypatch):
 def pytest_generate_tests(metafunc):
     """What tasks and calls do is tested on both databases."""
     node = metafunc.definition
-    on_both = node.path.parent.name in ("tasks", "gateway") or node.get_closest_marker("journals")
+    on_both = node.path.parent.name in ON_BOTH_DATABASES or node.get_closest_marker("journals")
     if "journal_url" in metafunc.fixturenames and on_both:
         chosen = node.get_closest_marker("journals")
         names = chosen.args if chosen else ("sqlite", "postgres")

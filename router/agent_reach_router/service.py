@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 from aiohttp import web
@@ -18,8 +19,12 @@ from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.doors import FrontDoors
 from agent_reach_router.api.overview import OverviewApi
+from agent_reach_router.api.schedules import ScheduleApi
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
+from agent_reach_router.flows.errands import Parts
+from agent_reach_router.flows.run import FlowRun
+from agent_reach_router.flows.schedules import Scheduler
 from agent_reach_router.follower import Follower
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.upkeep import CallUpkeep
@@ -45,6 +50,8 @@ class RouterService:
         self._engine = Engine(config, self._journal, self._follower, self._channels)
         self._upkeep = Upkeep(self._engine, self._follower, config)
         self._gateway = Gateway(self._engine, config)
+        self._engine.flow_driver = partial(FlowRun, Parts(config, self._engine, self._gateway))
+        self._scheduler = Scheduler(self._engine, config)
         self._doors = FrontDoors(self._engine, self._gateway, self._follower, config)
         self._jobs = Jobs()
 
@@ -53,6 +60,7 @@ class RouterService:
             *TaskApi(self._engine, self._gateway).routes(),
             *CallApi(self._gateway, self._config).routes(),
             *OverviewApi(self._gateway).routes(),
+            *ScheduleApi(self._engine, self._scheduler).routes(),
             *TimelineApi(self._engine).routes(),
             *DiscoveryApi(self._engine, self._follower).routes(),
             *self._doors.routes(),
@@ -78,6 +86,7 @@ class RouterService:
         CallUpkeep(self._gateway, self._config).start(self._jobs)
         self._jobs.spawn(self._channels.keep_tidy(self._follower.fleet.members.__contains__))
         self._jobs.spawn(repeat(self._measure_own))
+        self._jobs.spawn(repeat(lambda: self._scheduler.tick(time.time())))
         self._jobs.spawn(Courier(self._journal, self._config).keep_delivering())
 
     async def drain(self) -> None:

@@ -33,6 +33,18 @@ EXPECTED = {
         "{'asked_for': 'The speaker is silent', 'got': {'number': 1, 'title': 'No sound'}}",
         "The ticket system saw [{'title': 'No sound'}]",
     ],
+    "refund.py": [
+        "The operator approves {'id': '17', 'amount': 25}",
+        "The run succeeded: assess succeeded, pay succeeded, mail succeeded",
+        "The operator approves {'id': '42', 'amount': 480}",
+        "The run failed: assess succeeded, pay compensated, mail failed",
+        "Billing holds {'17': 25}",
+    ],
+    "nightly.py": [
+        "It is next due at 18:00 UTC",
+        "The run succeeded: shops -> takings -> report -> send",
+        "Takings: north 760, east 240, west 0",
+    ],
     "web_app.py": [
         "The page shows {'kettle': 5, 'teapot': 2}",
         "The task succeeded with {'left': 3}",

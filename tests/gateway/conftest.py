@@ -30,10 +30,11 @@ def outside(exits):
 
 
 @pytest.fixture
-def gateway(exits, http):
+def gateway(exits, http, journal_url):
     """Starts both services with these targets. Gives `Calls`, with its `cluster` and `agents`."""
 
     async def start(*targets, **settings):
+        settings["router"] = {"journal": journal_url, **settings.get("router", {})}
         cluster = await exits.enter_async_context(Cluster({"targets": list(targets), **settings}))
         api = Calls(http, cluster.router_url)
         api.cluster, api.agents = cluster, PlainAgents(http, cluster.registry_url)

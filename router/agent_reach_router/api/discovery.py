@@ -11,6 +11,7 @@ from agent_reach.protocol.tasks import Candidate, Decision, Task
 from agent_reach.server.access import CALLER
 from agent_reach.server.exchange import Exchange, Limit, Query
 from agent_reach.server.routes import Route
+from agent_reach_router.flows import rules
 from agent_reach_router.follower import Follower
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import Demand, ruled_out
@@ -37,6 +38,9 @@ class DiscoveryApi:
 
     async def route(self, exchange: Exchange, body: Task) -> Decision:
         requests.check_task(body, exchange.settings)
+        if body.flow:
+            reasons = rules.unfit(body.flow, body.payload, exchange.identity, exchange.settings)
+            return Decision("unrouted" if reasons else "routed", reasons=reasons)
         demands = routing.for_new(body, exchange.identity.may_use, exchange.settings)
         return await self._engine.decide(demands)
 

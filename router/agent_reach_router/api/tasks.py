@@ -24,6 +24,7 @@ from agent_reach.server.access import AGENT, CALLER, OPERATOR, check_acts_as
 from agent_reach.server.exchange import Exchange, Limit, Query
 from agent_reach.server.routes import Reply, Route
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
+from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import decisions
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import task_reads
@@ -31,9 +32,10 @@ from agent_reach_router.journal.task_reads import TaskFilter
 from agent_reach_router.tasks import hops, requests
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry, Rule
-from agent_reach_router.tasks.store import agent_label, no_such_task, tag_label
+from agent_reach_router.tasks.store import agent_label, no_such_task, schedule_label, tag_label
 
-_AT_REST = FINAL | HELD
+AT_REST = FINAL | HELD
+_WIND_UP_SEC = 5
 
 
 class TaskQuery(Query):
@@ -42,6 +44,7 @@ class TaskQuery(Query):
     tag: Annotated[list[str], Meta(max_length=64)] = []
     since: Annotated[datetime, Meta(tz=True)] | None = None
     parent_task_id: str | None = None
+    schedule_id: str | None = None
     limit: Limit = 50
     cursor: str | None = None
 
@@ -83,6 +86,7 @@ class TaskApi:
         ]
 
     async def submit(self, exchange: Exchange, query: WaitQuery, body: Task) -> Reply[TaskRecord]:
+        requests.check_id(body.task_id)
         entry = requests.new_task(
             body, exchange.identity.id, exchange.traceparent(), exchange.settings, time.time()
         )
@@ -100,11 +104,12 @@ class TaskApi:
             record = (await self._engine.store.load(record.task_id)).record
         elif record.state not in FINAL:
             await self._engine.remind(parent.record.task_id)
-        return _reply(await self._engine.wait(record, FINAL, query.wait, fresh=False))
+        return reply_with(await self._engine.wait(record, FINAL, query.wait, fresh=False))
 
     async def retry(self, exchange: Exchange, query: WaitQuery, body: Retry) -> Reply[TaskRecord]:
         old = await visible_task(self._engine, exchange)
-        entry = requests.new_retry(old, body.task_id, exchange.settings, time.time())
+        new_retry = runs.new_retry if old.progress.flow else requests.new_retry
+        entry = new_retry(old, body.task_id, exchange.settings, time.time())
         return await self._run(entry, query.wait)
 
     async def read(self, exchange: Exchange, query: WaitQuery) -> TaskRecord:
@@ -114,6 +119,7 @@ class TaskApi:
     async def list_tasks(self, exchange: Exchange, query: TaskQuery) -> Page[TaskRecord]:
         identity = exchange.identity
         labels = [agent_label(query.agent_id)] if query.agent_id else []
+        labels += [schedule_label(query.schedule_id)] if query.schedule_id else []
         where = TaskFilter(
             identity_id=None if "operator" in identity.roles else identity.id,
             state=query.state,
@@ -127,7 +133,7 @@ class TaskApi:
 
     async def cancel(self, exchange: Exchange) -> TaskRecord:
         why = f"cancelled by {exchange.identity.id}"
-        return await self._change(exchange, partial(requests.cancel, why))
+        return await self._wound_up(await self._change(exchange, partial(requests.cancel, why)))
 
     async def pause(self, exchange: Exchange) -> TaskRecord:
         return await self._change(exchange, partial(requests.pause, exchange.identity.id))
@@ -142,20 +148,30 @@ class TaskApi:
             on_call = decisions.approve if approved else decisions.deny
             call_id = entry.record.hold.pending["call_id"]
             await self._gateway.change(call_id, partial(on_call, body, by))
-            return await self._change(exchange, partial(hops.carry_on, body.hold_id))
-        rule = partial(requests.approve if approved else requests.deny, body, by)
-        return await self._engine.change(entry, rule)
+            record = await self._change(exchange, partial(hops.carry_on, body.hold_id))
+        else:
+            approve = runs.approve if entry.progress.flow else requests.approve
+            rule = partial(approve if approved else requests.deny, body, by)
+            record = await self._engine.change(entry, rule)
+        return record if approved else await self._wound_up(record)
 
     async def resolve(self, exchange: Exchange, body: Resolution) -> TaskRecord:
-        return await self._change(exchange, partial(requests.resolve, body, exchange.identity.id))
+        entry = await visible_task(self._engine, exchange)
+        resolve = runs.resolve if entry.progress.flow else requests.resolve
+        return await self._engine.change(entry, partial(resolve, body, exchange.identity.id))
+
+    async def _wound_up(self, record: TaskRecord) -> TaskRecord:
+        """A flow is undone before it ends, which is usually quick enough to wait for."""
+        wait_sec = _WIND_UP_SEC if record.steps else 0
+        return await self._engine.wait(record, FINAL | {"needs_human"}, wait_sec, fresh=False)
 
     async def _run(self, entry: Entry, wait_sec: float | None) -> Reply[TaskRecord]:
         record, is_new = await self._engine.submit(entry)
-        return _reply(await self._engine.wait(record, _AT_REST, wait_sec, fresh=is_new))
+        return reply_with(await self._engine.wait(record, AT_REST, wait_sec, fresh=is_new))
 
     async def _change(self, exchange: Exchange, rule: Rule) -> TaskRecord:
         return await self._engine.change(await visible_task(self._engine, exchange), rule)
 
 
-def _reply(record: TaskRecord) -> Reply[TaskRecord]:
+def reply_with(record: TaskRecord) -> Reply[TaskRecord]:
     return Reply(record, 200 if record.state in FINAL else 202)

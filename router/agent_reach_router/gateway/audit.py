@@ -37,7 +37,7 @@ def new_call(
     settings: Settings,
     now: float,
 ) -> Call:
-    call_id, names = new_id(), _names(target_id, settings)
+    call_id, names = new_id(), redacted_names(target_id, settings)
     extra = {key: body[key] for key in body if key not in CallRequest.__struct_fields__}
     record = CallRecord(
         call_id=call_id,
@@ -100,7 +100,7 @@ def remember_texts(call: Call) -> None:
 
 def shown(call: Call, settings: Settings) -> CallRecord:
     record, progress = call.record, call.progress
-    names = (*progress.redact, *_names(record.target_id, settings))
+    names = (*progress.redact, *redacted_names(record.target_id, settings))
     if not names:
         return record
     result, hold = record.result, record.hold
@@ -160,7 +160,7 @@ def without_texts(value: Any, texts: Collection[str]) -> Any:
     return REDACTED if type(value) is int and str(value) in texts else value
 
 
-def _names(target_id: str, settings: Settings) -> tuple[str, ...]:
+def redacted_names(target_id: str, settings: Settings) -> tuple[str, ...]:
     """A call to a misspelt target may hold the secrets of any."""
     target = settings.targets_by_id.get(target_id)
     if target is not None and not target.redact and not target.fallback:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Sequence
 from random import Random
 
+from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.tasks import Error
@@ -116,7 +117,8 @@ class Deliveries:
             )
             if isinstance(verdict, OverQuota):
                 return NoReply("withheld", Error("rate_limited", access.over_limit(verdict).detail))
-        headers = {"Idempotency-Key": call.record.call_id, "traceparent": progress.traceparent}
+        traceparent = tracing.child(progress.traceparent, call.record.call_id)
+        headers = {"Idempotency-Key": call.record.call_id, "traceparent": traceparent}
         try:
             outcome = await pool.send(plan, headers, settings.limits.max_nesting)
         except Exception as error:

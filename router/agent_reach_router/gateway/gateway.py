@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec.structs import replace
 
+from agent_reach.net import tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest, CallState
 from agent_reach.protocol.errors import (
@@ -28,7 +29,7 @@ from agent_reach_router.gateway.decisions import CallRule
 from agent_reach_router.gateway.delivery import Deliveries, mark_sending
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.gateway.store import CallStore
-from agent_reach_router.journal.call_writes import Key, Repeat, Verdict
+from agent_reach_router.journal.call_writes import Key, Repeat, Verdict, known_keys
 from agent_reach_router.journal.quotas import OverQuota
 from agent_reach_router.tasks import hop_tokens
 from agent_reach_router.tasks.engine import Engine
@@ -50,6 +51,14 @@ class Asked(NamedTuple):
     traceparent: str
 
 
+class Within(NamedTuple):
+    """The task that a call belongs to, if that can be shown."""
+
+    origin: Origin | None = None
+    left_sec: float = math.inf
+    traceparent: str | None = None
+
+
 class Gateway:
     def __init__(self, tasks: Engine, config: Config) -> None:
         self.store = CallStore(tasks)
@@ -59,18 +68,25 @@ class Gateway:
         self._closed = False
         self._refusals = (0, 0)  # a second, and how many were recorded in it
 
-    async def reach(self, asked: Asked, settings: Settings) -> tuple[Call, bool]:
-        """Claim a call and set it going, or find the one that it repeats. Also says which."""
+    async def reach(
+        self, asked: Asked, settings: Settings, within: Within | None = None
+    ) -> tuple[Call, bool]:
+        """Claim a call and set it going, or find the one that it repeats. Also says which.
+
+        A flow says itself what its call is `within`. Anyone else must prove that.
+        """
         identity, now = asked.identity, time.time()
-        request, origin = CallRequest(params=None), None
+        request, origin, traceparent = CallRequest(params=None), None, asked.traceparent
 
         def new_call() -> Call:
             who, body = (identity.id, asked.target_id), asked.body
-            return audit.new_call(*who, body, request, origin, asked.traceparent, settings, now)
+            return audit.new_call(*who, body, request, origin, traceparent, settings, now)
 
         try:
             request = _read(asked)
-            origin, left_sec = await self._origin(request, identity, now)
+            origin, left_sec, task_trace = within or await self._origin(request, identity, now)
+            if task_trace and tracing.is_made_up(traceparent):
+                traceparent = task_trace
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
             plan = rules.plan(target, call.progress.body or {})
@@ -85,6 +101,14 @@ class Gateway:
         except AgentReachError as refusal:
             await self.record_refusal(new_call(), refusal, settings)
             raise
+
+    async def find(
+        self, scope: str, target_id: str, action: str | None, request_id: str
+    ) -> Call | None:
+        """The call that a task has made under this name, if it has."""
+        key = repeats.named_in_task(scope, target_id, action, request_id).text
+        call_id = (await self.store.journal.read(known_keys([key]))).get(key)
+        return await self.store.load(call_id) if call_id else None
 
     async def record_refusal(
         self, call: Call, refusal: AgentReachError, settings: Settings
@@ -138,16 +162,13 @@ class Gateway:
     async def is_for_attempt(self, call: Call, hop_token: str, identity: Identity) -> bool:
         """Whether that attempt could have got this call's record by repeating it."""
         request = CallRequest(task_id=hop_tokens.task_id_of(hop_token), hop_token=hop_token)
-        origin, _ = await self._origin(request, identity, time.time())
+        origin = (await self._origin(request, identity, time.time())).origin
         is_allowed = access.may_call(identity, call.record.target_id, call.record.action)
         return is_allowed and origin is not None and origin.scope == call.scope
 
-    async def _origin(
-        self, request: CallRequest, identity: Identity, now: float
-    ) -> tuple[Origin | None, float]:
-        """The task that the call belongs to, if that can be shown, and the time it has left."""
+    async def _origin(self, request: CallRequest, identity: Identity, now: float) -> Within:
         if request.task_id is None:
-            return None, math.inf
+            return Within()
         try:
             entry = await self._tasks.store.load(request.task_id)
         except NotFound:
@@ -155,14 +176,13 @@ class Gateway:
         if request.hop_token is None:  # the id may be of the caller's own making
             record = entry and entry.record
             involved = record and {record.identity_id, *(each.agent_id for each in record.attempts)}
-            return Origin() if involved and identity.id in involved else None, math.inf
+            return Within(Origin() if involved and identity.id in involved else None)
         if entry is None or not entry.is_flying(request.hop_token):
             raise Conflict("attempt_over", "this attempt is over, and may no longer act")
         attempt = entry.record.attempts[-1]
         check_acts_as(identity, attempt.agent_id)
-        return Origin(
-            attempt.hop, attempt.attempt, attempt.skill_id, entry.call_scope
-        ), entry.remaining_sec(now)
+        origin = Origin(attempt.hop, attempt.attempt, attempt.skill_id, entry.call_scope)
+        return Within(origin, entry.remaining_sec(now), entry.attempt_traceparent)
 
     async def _claim(
         self, call: Call, plan: Plan, identity: Identity, keys: list[Key], settings: Settings

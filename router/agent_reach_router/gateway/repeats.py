@@ -15,7 +15,7 @@ def keys(call: Call, plan: Plan) -> list[Key]:
     record, content = call.record, call.progress.content
     who, target_id, request_id = record.identity_id, record.target_id, record.request_id
     if call.scope and request_id:
-        found = [_key(call.scope, "named in a task", target_id, record.action, request_id)]
+        found = [named_in_task(call.scope, target_id, record.action, request_id)]
     elif request_id:
         found = [_key(request_id, "named", who, target_id)]
     elif plan.is_read:  # so that polling sees fresh data
@@ -30,6 +30,10 @@ def keys(call: Call, plan: Plan) -> list[Key]:
         recent = _key("", "recent", who, target_id, content)
         found.append(recent._replace(for_sec=plan.target.dedupe_window_ms / 1000))
     return found
+
+
+def named_in_task(scope: str, target_id: str, action: str | None, request_id: str) -> Key:
+    return _key(scope, "named in a task", target_id, action, request_id)
 
 
 def check_same(first: Call, repeat: Call) -> None:

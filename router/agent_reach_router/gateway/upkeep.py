@@ -36,7 +36,8 @@ class CallUpkeep:
             work[call_id] = partial(decisions.drop_hold, _EXPIRED)
         for call_id in await read(call_reads.held_for_ended_tasks()):
             work[call_id] = partial(decisions.drop_hold, TASK_ENDED)
-        if not gateway.deliveries.stopping:
+        is_settled = self._journal.has_been_up_for(self._config.current.router.lease_sec)
+        if is_settled and not gateway.deliveries.stopping:
             for call_id, owner in await read(call_reads.abandoned(gateway.store.router_id)):
                 work[call_id] = partial(decisions.take_over, owner)
         await asyncio.gather(*(self._change(call_id, rule) for call_id, rule in work.items()))
@@ -48,11 +49,11 @@ class CallUpkeep:
         call_ids = await self._journal.read(call_reads.ended_and_older_than(time.time() - keep_sec))
         if not call_ids:
             return min(max(keep_sec / 2, _SWEEP_SEC), 60)
-        await self._journal.write(call_writes.delete(call_ids))
+        await self._journal.write(call_writes.delete(call_ids), "retention")
         return 0.01
 
     async def _remove_stale_marks(self) -> float:
-        await self._journal.write(quotas.remove_stale())
+        await self._journal.write(quotas.remove_stale(), "retention")
         return 3600
 
     async def _change(self, call_id: str, rule: CallRule) -> None:

@@ -34,7 +34,7 @@ CREATE INDEX tasks_by_hold ON tasks (hold_until) WHERE hold_until IS NOT NULL;
 CREATE INDEX tasks_held_by_calls ON tasks (owner)
     WHERE hold_until IS NOT NULL AND owner IS NOT NULL;
 
--- For the filters that a task can match more than once: `tag:…` and `agent:…`.
+-- For the filters that a task can match more than once: `tag:…`, `agent:…` and `schedule:…`.
 CREATE TABLE task_labels (
     label      TEXT NOT NULL,
     created_at DOUBLE PRECISION NOT NULL,
@@ -128,7 +128,27 @@ CREATE TABLE quota_marks (
 ) WITHOUT ROWID
 """
 
-MIGRATIONS = [f"{_TASKS};\n{_CALLS}"]
+_SCHEDULES = """
+CREATE TABLE schedules (
+    schedule_id   TEXT NOT NULL,
+    timing        TEXT NOT NULL,  -- the cron expression and the time zone
+    handled_until DOUBLE PRECISION NOT NULL,
+    last_task_id  TEXT,
+    PRIMARY KEY (schedule_id, timing)
+);
+
+CREATE TABLE firings (
+    schedule_id TEXT NOT NULL,
+    due_at      DOUBLE PRECISION NOT NULL,
+    outcome     TEXT NOT NULL,
+    reason      TEXT,
+    task_id     TEXT,
+    PRIMARY KEY (schedule_id, due_at)
+);
+CREATE INDEX firings_due ON firings (due_at) WHERE outcome = 'due'
+"""
+
+MIGRATIONS = [f"{_TASKS};\n{_CALLS};\n{_SCHEDULES}"]
 
 
 def migrate() -> Script[None]:

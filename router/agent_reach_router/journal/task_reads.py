@@ -41,6 +41,12 @@ def one(task_id: str) -> Script[TaskRow | None]:
     return TaskRow(*rows[0]) if rows else None
 
 
+def head(task_id: str) -> Script[tuple[int, str | None] | None]:
+    """The task's revision and owner."""
+    rows = yield Sql("SELECT revision, owner FROM tasks WHERE task_id = ?", (task_id,))
+    return (rows[0][0], rows[0][1]) if rows else None
+
+
 def page(where: TaskFilter, limit: int) -> Script[tuple[list[bytes], Position | None]]:
     """Records, newest first, and where the next page starts."""
     # With a label, its own index gives the order.

@@ -2,7 +2,8 @@
 
 import asyncio
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from typing import Protocol
 
 from agent_reach.net.bell import Bell
 from agent_reach.net.jobs import Jobs
@@ -29,13 +30,27 @@ from agent_reach_router.tasks.store import Store, TaskExists
 from agent_reach_router.transports.channels import Channels
 
 
+class Driver(Protocol):
+    """Takes one task as far as it can go: a Run, or for a flow its like."""
+
+    entry: Entry
+
+    def poke(self) -> None: ...
+
+    async def admit(self) -> None: ...
+
+    async def drive(self) -> None: ...
+
+
 class Engine:
+    flow_driver: Callable[[Entry], Driver]  # set by the service, because flows stand on tasks
+
     def __init__(
         self, config: Config, journal: Journal, follower: Follower, channels: Channels
     ) -> None:
         self.store = Store(journal, config, new_id(), self._committed)
         self.slots = Slots(follower.fleet)
-        self.runs: dict[str, Run] = {}
+        self.runs: dict[str, Driver] = {}
         self.ended_early = Bell()  # rung when a task may have left sub-tasks behind
         self.stopping = False
         policies.load_named(config.current)
@@ -53,7 +68,7 @@ class Engine:
         asked = entry.record
         try:
             self.check_ready()
-            run = Run(self._parts, entry)
+            run = self._driver_for(entry)
             await run.admit()
         except (TaskExists, Unavailable) as refusal:
             try:  # a repeat adds no work, so it is welcome even when new work is not
@@ -101,7 +116,7 @@ class Engine:
         if run := self.runs.get(entry.record.task_id):
             run.poke()
         elif entry.owner == self.store.router_id:
-            self._launch(Run(self._parts, entry))
+            self._launch(self._driver_for(entry))
         return entry.record
 
     async def decide(self, demands: list[Demand]) -> Decision:
@@ -125,7 +140,7 @@ class Engine:
     async def add_note(self, entry: Entry, note: Note) -> None:
         task_id, flight = entry.record.task_id, entry.progress.flight
         run = self.runs.get(task_id)
-        if run and flight and run.entry.is_flying(flight.hop_token):
+        if isinstance(run, Run) and flight and run.entry.is_flying(flight.hop_token):
             run.on_note(note)
         else:
             await self.store.add_notes(task_id, [entry.event(note.type, note.data, time.time())])
@@ -145,18 +160,23 @@ class Engine:
         """Give running tasks time to finish, then leave the rest as they are for another router."""
         self.stopping = True
         deadline = time.monotonic() + timeout_sec
-        while self.runs and time.monotonic() < deadline:  # noqa: ASYNC110 (once, and bounded)
+        while time.monotonic() < deadline:
+            if not any(isinstance(run, Run) for run in self.runs.values()):
+                break  # a flow loses nothing by changing routers
             await asyncio.sleep(0.02)
         self.store.watchers.close()
         await self._jobs.stop()
         await self._parts.intents.close()
 
-    def _launch(self, run: Run) -> None:
+    def _driver_for(self, entry: Entry) -> Driver:
+        return self.flow_driver(entry) if entry.record.request.flow else Run(self._parts, entry)
+
+    def _launch(self, run: Driver) -> None:
         if not self.store.watchers.closing:
             self.runs[run.entry.record.task_id] = run
             self._jobs.spawn(self._drive(run))
 
-    async def _drive(self, run: Run) -> None:
+    async def _drive(self, run: Driver) -> None:
         task_id = run.entry.record.task_id
         try:
             await run.drive()
@@ -178,4 +198,6 @@ class Engine:
 
 def _crashed(entry: Entry, settings: Settings, now: float) -> None:
     if entry.owner:
+        if entry.record.hold:
+            entry.release(now)
         entry.finish("fail", Error("internal_error", "the router broke; see its log"), now)

@@ -17,11 +17,14 @@ from agent_reach.protocol.tasks import (
     AttemptStatus,
     Error,
     Hold,
+    StepRecord,
     TaskRecord,
 )
+from agent_reach.server.flow_settings import Step
 from agent_reach.server.settings import Settings
 from agent_reach_router.journal.task_writes import EventRow
 from agent_reach_router.tasks import lifecycle
+from agent_reach_router.tasks.flow_state import Ending, FlowState
 
 
 class Flight(Struct):
@@ -48,8 +51,9 @@ class Progress(Struct, omit_defaults=True):
     """What a router needs to carry a task on, and callers do not see."""
 
     deadline: float
-    # Whose may_use applies: the caller, then each agent that hands off.
-    acting_id: str
+    # Whose may_use applies: the caller, then each agent that hands off. None where server.yaml
+    # itself has chosen the skill, as for a flow's step.
+    acting_id: str | None
     traceparent: str  # of whatever submitted the task
     # Grows whenever the task gets a new driver. A driver acts only under the epoch it began with.
     epoch: int = 0
@@ -67,6 +71,7 @@ class Progress(Struct, omit_defaults=True):
     # Calls under one scope can repeat each other. A retry keeps the scope of the task it retries.
     call_scope: str | None = None
     flight: Flight | None = None
+    flow: FlowState | None = None
 
 
 @dataclass(slots=True)
@@ -85,8 +90,28 @@ class Entry:
 
     @property
     def is_held_by_call(self) -> bool:
-        """The one hold during which a router stays with the task: its handler is still waiting."""
-        return self.record.hold is not None and self.progress.flight is not None
+        hold = self.record.hold
+        return self.record.state == "awaiting_approval" and bool(hold and "call_id" in hold.pending)
+
+    @property
+    def needs_driver(self) -> bool:
+        """During a hold, a router stays with the task only while something of it is under way."""
+        if not self.at_rest:
+            return True
+        return bool(self.record.hold and (self.progress.flight or self.has_steps_under_way))
+
+    @property
+    def has_steps_under_way(self) -> bool:
+        return any(each.state in ("running", "compensating") for each in self.record.steps)
+
+    @property
+    def flow(self) -> FlowState:
+        assert self.progress.flow is not None
+        return self.progress.flow
+
+    def step(self, step_id: str) -> tuple[Step, StepRecord]:
+        position = self.flow.definition.positions[step_id]
+        return self.flow.definition.steps[position], self.record.steps[position]
 
     @property
     def call_scope(self) -> str:
@@ -149,6 +174,11 @@ class Entry:
             self.progress.deadline = now + self.remaining_sec(now)
             self.progress.clock_stopped_at = None
 
+    def set_clock(self, now: float, *, stopped: bool) -> None:
+        if stopped != (self.progress.clock_stopped_at is not None):
+            (self.stop_clock if stopped else self.start_clock)(now)
+            self.tell("clock_stopped" if stopped else "clock_started", {}, now)
+
     def land(self, status: AttemptStatus, error: Error | None, now: float, **more: Any) -> None:
         """End the attempt in flight."""
         attempt = self.record.attempts[-1]
@@ -182,6 +212,24 @@ class Entry:
         self.record.hold = hold
         data = {"state": self.record.state, "hold_id": hold.hold_id, "reason": hold.reason}
         self.tell("held", data, now)
+
+    def release(self, now: float) -> None:
+        """Lift a hold that was about a part of the task, which goes on."""
+        hold = self.record.hold
+        self.move("carry_on")
+        self.start_clock(now)
+        self.tell("released", {"hold_id": hold and hold.hold_id}, now)
+
+    def stop(self, move: lifecycle.Move, error: Error, now: float) -> None:
+        """End early. A flow's run only begins to: its driver first undoes what it has done."""
+        run = self.progress.flow
+        if run is None or self.record.state in FINAL:
+            return self.finish(move, error, now)
+        if run.ending is None:
+            run.ending = Ending(move, error)
+            self.tell("ending", {"error": error}, now)
+            if self.record.hold and not run.asking and not self.is_held_by_call:
+                self.release(now)
 
     def finish(self, move: lifecycle.Move, error: Error | None, now: float) -> None:
         self.move(move)

@@ -115,17 +115,14 @@ def follow_waits(
     if call_hold is not None:
         if entry.record.hold is None:
             entry.take_hold("ask_approval", call_hold, now)
-    elif subtask_held != (entry.progress.clock_stopped_at is not None):
-        (entry.stop_clock if subtask_held else entry.start_clock)(now)
-        entry.tell("clock_stopped" if subtask_held else "clock_started", {}, now)
+    else:
+        entry.set_clock(now, stopped=subtask_held)
 
 
 def carry_on(hold_id: str, entry: Entry, settings: Settings, now: float) -> None:
     """The call that held the task has been decided."""
     if entry.is_held_by_call and entry.record.hold and entry.record.hold.hold_id == hold_id:
-        entry.move("carry_on")
-        entry.start_clock(now)
-        entry.tell("released", {"hold_id": hold_id}, now)
+        entry.release(now)
 
 
 def checked(outcome: Outcome, output_schema: Schema) -> Outcome:
@@ -174,7 +171,9 @@ def settle(outcome: Outcome, entry: Entry, settings: Settings, now: float) -> No
 
 
 def pause_if_requested(entry: Entry, settings: Settings, now: float) -> None:
-    if entry.progress.pause_requested and not entry.at_rest and not entry.progress.flight:
+    """A flow's driver does this itself, between steps."""
+    progress = entry.progress
+    if progress.pause_requested and not (entry.at_rest or progress.flight or progress.flow):
         entry.hold("pause", "paused by request", _pending(entry), settings, now)
 
 

@@ -24,7 +24,8 @@ Move = Literal[
 ]
 
 _LIVE: set[State] = {"queued", "running"}
-_OPEN: set[State] = {*_LIVE, "awaiting_approval", "needs_human", "paused"}
+_HELD: set[State] = {"awaiting_approval", "needs_human", "paused"}
+_OPEN = _LIVE | _HELD
 
 # A task starts as `queued`. No move starts from a final state.
 MOVES: dict[Move, tuple[set[State], State]] = {
@@ -35,8 +36,8 @@ MOVES: dict[Move, tuple[set[State], State]] = {
     "find_nobody": (_LIVE, "unrouted"),
     "ask_approval": (_LIVE, "awaiting_approval"),
     "approve": ({"awaiting_approval"}, "queued"),
-    "carry_on": ({"awaiting_approval"}, "running"),  # after a call's hold
-    "deny": ({"awaiting_approval"}, "denied"),
+    "carry_on": (_HELD, "running"),  # after a hold on a call, or on a part of a flow
+    "deny": ({"awaiting_approval", "running"}, "denied"),  # a flow is undone first
     "ask_person": (_LIVE, "needs_human"),
     "route_again": ({"needs_human"}, "queued"),
     "pause": (_LIVE, "paused"),

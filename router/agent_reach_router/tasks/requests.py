@@ -1,5 +1,6 @@
 """The rules for what people ask of tasks: new ones, and decisions on those that exist."""
 
+import math
 from typing import Any
 
 from msgspec import UNSET
@@ -9,18 +10,18 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
 from agent_reach.protocol.hops import Delegation, Next
 from agent_reach.protocol.names import moment, new_id
+from agent_reach.protocol.schedules import TASK_ID_PREFIX
 from agent_reach.protocol.tasks import FINAL, Error, Hold, Resolution, Task, TaskRecord, Verdict
 from agent_reach.server.settings import Settings
-from agent_reach_router.placement import policies
 from agent_reach_router.tasks import context, hops
 from agent_reach_router.tasks.entry import Approval, Entry, Progress
 
 
 def check_task(task: Task, settings: Settings) -> None:
-    if not (task.tags or task.skill_id or task.intent):
-        raise invalid_field("/tags", "a task needs tags, a skill_id or an intent")
-    if task.policy != "health":
-        policies.check_name(task.policy, settings)
+    if bool(task.tags or task.skill_id or task.intent) == bool(task.flow):
+        if task.flow:
+            raise invalid_field("/flow", "a flow's steps say who does them: give no tags beside it")
+        raise invalid_field("/tags", "a task needs tags, a skill_id, an intent or a flow")
     if task.context:
         context.check(task.context)
         if len(codec.to_json(task.context)) > (limit := settings.limits.max_context_bytes):
@@ -45,9 +46,28 @@ def new_task(
     return Entry(record, Progress(deadline, identity_id, traceparent))
 
 
+def check_id(task_id: str | None, pointer: str = "/task_id") -> None:
+    if task_id and task_id.startswith(TASK_ID_PREFIX):
+        raise invalid_field(pointer, f"ids that start with {TASK_ID_PREFIX} are for schedules")
+
+
 def new_subtask(delegation: Delegation, parent: Entry, settings: Settings, now: float) -> Entry:
+    check_id(delegation.task.task_id, "/task/task_id")
+    agent_id, left_sec = parent.record.attempts[-1].agent_id, parent.remaining_sec(now)
+    return new_child(delegation.task, parent, delegation.key, agent_id, left_sec, settings, now)
+
+
+def new_child(
+    task: Task,
+    parent: Entry,
+    key: str | None,
+    acting_id: str | None,
+    left_sec: float,
+    settings: Settings,
+    now: float,
+) -> Entry:
     """It belongs to the parent's caller, so whichever agent takes the parent's hop can join it."""
-    task, above, zone = delegation.task, parent.progress, parent.record.request.zone
+    above, zone = parent.progress, parent.record.request.zone
     if above.depth >= (limit := settings.router.max_delegation_depth):
         detail = f"sub-tasks are nested deeper than router.max_delegation_depth ({limit})"
         raise InvalidRequest("delegation_too_deep", detail)
@@ -56,20 +76,22 @@ def new_subtask(delegation: Delegation, parent: Entry, settings: Settings, now: 
     task = replace(
         task, zone=zone or task.zone, priority=task.priority or parent.record.request.priority
     )
-    entry = new_task(task, parent.record.identity_id, parent.attempt_traceparent, settings, now)
+    traceparent = parent.traceparent if above.flow else parent.attempt_traceparent
+    entry = new_task(task, parent.record.identity_id, traceparent, settings, now)
     entry.record.parent_task_id = parent.record.task_id
-    entry.progress.acting_id = parent.record.attempts[-1].agent_id
+    entry.progress.acting_id = acting_id
     entry.progress.depth = above.depth + 1
-    if delegation.key:  # so that it repeats no call when its parent is retried under a new id
-        name = codec.digest([parent.call_scope, above.hop, delegation.key])
+    if key:  # so that it repeats no call when its parent is retried under a new id
+        name = codec.digest([parent.call_scope, above.hop, key])
         entry.progress.call_scope = f"{parent.call_scope[:16]} {name}"
-    inherited_sec = parent.remaining_sec(now)
-    entry.progress.deadline = now + min(task.timeout_sec or inherited_sec, inherited_sec)
+    if left_sec < math.inf:
+        entry.progress.deadline = now + min(task.timeout_sec or left_sec, left_sec)
     return entry
 
 
 def new_retry(old: Entry, task_id: str | None, settings: Settings, now: float) -> Entry:
     """A new task that starts at the hop where the old one stopped, with all it had gathered."""
+    check_id(task_id)
     was, before = old.record, old.progress
     if was.state not in FINAL or was.state == "succeeded":
         raise Conflict("wrong_state", f"cannot retry a task that is {was.state}")
@@ -104,7 +126,7 @@ def check_repeat(known: TaskRecord, repeat: TaskRecord) -> None:
 
 def cancel(why: str, entry: Entry, settings: Settings, now: float) -> None:
     if entry.record.state != "cancelled":
-        entry.finish("cancel", Error("cancelled", why), now)
+        entry.stop("cancel", Error("cancelled", why), now)
 
 
 def pause(by: str, entry: Entry, settings: Settings, now: float) -> None:
@@ -127,7 +149,7 @@ def resume(by: str, entry: Entry, settings: Settings, now: float) -> None:
 
 
 def approve(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: float) -> None:
-    hold = _decide("approved", verdict, by, entry, now)
+    hold = decide("approved", verdict, by, entry, now)
     entry.move("approve")
     entry.record.context = entry.record.context | {"approval_required": False}
     entry.progress.approval = Approval.of(hold.pending["skill_id"], hold.pending["payload"])
@@ -135,14 +157,20 @@ def approve(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: fl
 
 
 def deny(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: float) -> None:
-    _decide("denied", verdict, by, entry, now)
-    entry.finish("deny", Error("denied", verdict.note or f"denied by {by}"), now)
+    decide("denied", verdict, by, entry, now)
+    if entry.record.state != "awaiting_approval":
+        raise Conflict("wrong_state", f"cannot deny a task that is {entry.record.state}")
+    entry.stop("deny", Error("denied", verdict.note or f"denied by {by}"), now)
+
+
+def check_resolution(answer: Resolution) -> None:
+    if (answer.output is not UNSET) + bool(answer.tags) + (answer.error is not None) != 1:
+        raise invalid_field("", "give exactly one of output, tags and error")
 
 
 def resolve(answer: Resolution, by: str, entry: Entry, settings: Settings, now: float) -> None:
-    if (answer.output is not UNSET) + bool(answer.tags) + (answer.error is not None) != 1:
-        raise invalid_field("", "give exactly one of output, tags and error")
-    _decide("resolved", answer, by, entry, now)
+    check_resolution(answer)
+    decide("resolved", answer, by, entry, now)
     record, progress = entry.record, entry.progress
     if answer.tags:
         entry.move("route_again")
@@ -163,10 +191,12 @@ def resolve(answer: Resolution, by: str, entry: Entry, settings: Settings, now: 
 def expire_hold(entry: Entry, settings: Settings, now: float) -> None:
     if (hold := entry.record.hold) and hold.expires_at.timestamp() <= now:
         detail = f"nobody acted within router.hold_timeout_sec ({hold.reason})"
-        entry.finish("time_out", Error("hold_expired", detail), now)
+        entry.stop("time_out", Error("hold_expired", detail), now)
+        if entry.record.hold:  # of a flow, which has yet to be wound up
+            entry.release(now)
 
 
-def _decide(kind: str, verdict: Verdict, by: str, entry: Entry, now: float) -> Hold:
+def decide(kind: str, verdict: Verdict, by: str, entry: Entry, now: float) -> Hold:
     hold = None if entry.is_held_by_call else entry.record.hold  # that one is the call's
     if hold is None or hold.hold_id != verdict.hold_id or hold.expires_at.timestamp() <= now:
         raise Conflict("hold_over", "this hold has been decided, has expired or is not the task's")

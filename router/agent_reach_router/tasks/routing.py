@@ -122,8 +122,8 @@ def _preferring(demand: Demand, task: Task, settings: Settings) -> Demand:
     return replace(demand, preference=policies.Preference(at_hop, reference))
 
 
-def _may_use(identity_id: str, settings: Settings) -> tuple[str, ...]:
-    if not settings.agents:
+def _may_use(identity_id: str | None, settings: Settings) -> tuple[str, ...]:
+    if not settings.agents or identity_id is None:
         return ("*",)
     identity = settings.identities.get(identity_id)
     return identity.may_use if identity else ()

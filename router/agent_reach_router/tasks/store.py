@@ -32,10 +32,16 @@ def agent_label(agent_id: str) -> str:
     return f"agent:{agent_id}"
 
 
+def schedule_label(schedule_id: str) -> str:
+    return f"schedule:{schedule_id}"
+
+
 def labels_of(record: TaskRecord) -> set[str]:
     labels = set(map(tag_label, record.request.tags))
     for attempt in record.attempts:
         labels.add(agent_label(attempt.agent_id))
+    if record.schedule_id:
+        labels.add(schedule_label(record.schedule_id))
     return labels
 
 
@@ -94,7 +100,7 @@ class Store:
 
     def _to_change(self, entry: Entry, now: float) -> Change:
         record, progress = entry.record, entry.progress
-        if entry.at_rest and not progress.flight:
+        if not entry.needs_driver:
             entry.owner = None
         elif entry.owner is None:
             entry.owner = self.router_id

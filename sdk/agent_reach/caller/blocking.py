@@ -105,6 +105,8 @@ class Client:
     deny_call = _blocking(AsyncClient.deny_call)
     retry_call = _blocking(AsyncClient.retry_call)
     discard_call = _blocking(AsyncClient.discard_call)
+    list_schedules = _blocking(AsyncClient.list_schedules)
+    run_schedule = _blocking(AsyncClient.run_schedule)
 
 
 async def _finish(started: Coroutine[Any, Any, asyncio.Task[T]]) -> T:

@@ -19,6 +19,7 @@ from agent_reach.net.remote import Remote, Urls, encode, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallRecord, CallState, Remark
 from agent_reach.protocol.names import new_id
+from agent_reach.protocol.schedules import ScheduleRecord
 from agent_reach.protocol.tasks import (
     FINAL,
     HELD,
@@ -148,10 +149,11 @@ class AsyncClient:
         tag: str | None = None,
         since: datetime | None = None,
         parent_task_id: str | None = None,
+        schedule_id: str | None = None,
         limit: int = 50,
     ) -> list[TaskRecord]:
         """Up to `limit` tasks, newest first."""
-        filters = {"state": state, "agent_id": agent_id, "tag": tag}
+        filters = {"state": state, "agent_id": agent_id, "tag": tag, "schedule_id": schedule_id}
         return await self._list(
             TaskRecord, "tasks", since, limit, parent_task_id=parent_task_id, **filters
         )
@@ -262,6 +264,16 @@ class AsyncClient:
     async def discard_call(self, call_id: str, *, note: str = "") -> CallRecord:
         """For operators: give a dead letter up."""
         return await self._act_on_call(call_id, "discard", Remark(note))
+
+    async def list_schedules(self) -> list[ScheduleRecord]:
+        """For operators."""
+        pages = self._router.walk(ScheduleRecord, "schedules", retry_sec=self._retry_sec)
+        return [schedule async for schedule in pages]
+
+    async def run_schedule(self, schedule_id: str) -> TaskRecord:
+        """For operators: fire a schedule now. Returns its task at once; `wait` follows it."""
+        reply = await self._router.call("POST", path("schedules", schedule_id, "run", wait=0), None)
+        return codec.from_json(reply, TaskRecord)
 
     async def _list(
         self, kind: type[T], what: str, since: datetime | None, limit: int, **filters: Any

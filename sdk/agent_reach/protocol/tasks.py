@@ -28,6 +28,17 @@ FINAL: frozenset[State] = frozenset(
 AttemptStatus = Literal[
     "running", "done", "handoff", "rejected", "failed", "timed_out", "cancelled", "handed_back"
 ]
+StepState = Literal[
+    "pending",
+    "running",
+    "succeeded",
+    "skipped",
+    "failed",
+    "cancelled",
+    "compensating",
+    "compensated",
+    "compensation_failed",
+]
 MatchedBy = Literal["tags", "skill_id", "fallback_tags", "lexical", "embedding", "llm"]
 
 
@@ -42,6 +53,7 @@ class Task(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
     tags: Tags = []
     skill_id: Name | None = None
     intent: str | None = None
+    flow: Name | None = None  # from server.yaml; it stands in place of those three
     fallback_tags: Tags = []
     on_unrouted: Literal["return", "needs_human"] = "return"
     payload: Any = field(default_factory=dict)
@@ -90,6 +102,19 @@ class Attempt(Struct):
     duration_ms: float | None = None
 
 
+class StepRecord(Struct):
+    """Where one step of a flow's run stands."""
+
+    step_id: str
+    needs: list[str]
+    work: str  # such as `task refunds` or `call billing:create`
+    state: StepState = "pending"
+    output: Any = None  # with `for_each`, a list
+    error: Error | None = None
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
 class TaskRecord(Struct, kw_only=True):
     """Where a task stands. If it ended early, `output` is that of its last finished hop."""
 
@@ -104,9 +129,11 @@ class TaskRecord(Struct, kw_only=True):
     identity_id: str
     parent_task_id: str | None = None
     retry_of: str | None = None
+    schedule_id: str | None = None
     created_at: datetime
     finished_at: datetime | None = None
     attempts: list[Attempt] = []
+    steps: list[StepRecord] = []  # of a flow
 
 
 class Event(Struct, frozen=True):

@@ -16,8 +16,10 @@ from agent_reach.net import tls
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
 from agent_reach.server.external_settings import ExternalAgent
+from agent_reach.server.flow_settings import Flow, check_flow, check_known
 from agent_reach.server.networks import parse_network
 from agent_reach.server.placement_settings import IntentSettings, check_policies
+from agent_reach.server.schedule_settings import Schedule
 from agent_reach.server.sections import (
     BadValue,
     FilePath,
@@ -169,6 +171,7 @@ class Limits(Section, frozen=True):
     max_context_bytes: Positive = 256 * 1024
     max_queued_tasks: Positive = 10_000
     max_events: Positive = 10_000
+    max_for_each_items: Positive = 10_000
 
 
 class Identity(Section, frozen=True):
@@ -256,6 +259,8 @@ class Settings(Section, frozen=True, dict=True):
     webhooks: tuple[Webhook, ...] = ()
     targets: tuple[Target, ...] = ()
     external_agents: tuple[ExternalAgent, ...] = ()
+    flows: tuple[Flow, ...] = ()
+    schedules: tuple[Schedule, ...] = ()
 
     def __post_init__(self) -> None:
         check_tokens("service_token", self.service_token or "")
@@ -265,6 +270,7 @@ class Settings(Section, frozen=True, dict=True):
         check_unique("external_agents", "agent_id", [e.agent_id for e in self.external_agents])
         for index, target in enumerate(self.targets):
             check_fallback(f"targets[{index}].fallback", target, self.targets_by_id)
+        self._check_flows_and_schedules()
         for index, network in enumerate(self.agent_networks):
             try:
                 parse_network(network)
@@ -283,6 +289,17 @@ class Settings(Section, frozen=True, dict=True):
                     )
                 holders[token_hash] = identity.id
 
+    def _check_flows_and_schedules(self) -> None:
+        check_unique("flows", "id", [flow.id for flow in self.flows])
+        check_unique("schedules", "id", [schedule.id for schedule in self.schedules])
+        for index, flow in enumerate(self.flows):
+            check_flow(f"flows[{index}]", flow, self.targets_by_id)
+        for index, schedule in enumerate(self.schedules):
+            if flow_id := schedule.request.flow:
+                check_known(f"schedules[{index}].task.flow", "flow", flow_id, self.flows_by_id)
+            if run_as := schedule.run_as:
+                check_known(f"schedules[{index}].run_as", "identity", run_as, self.identities)
+
     def with_fallbacks(self, target: Target) -> list[Target]:
         chain = [target]
         while fallback := chain[-1].fallback:
@@ -292,6 +309,14 @@ class Settings(Section, frozen=True, dict=True):
     @cached_property
     def targets_by_id(self) -> dict[str, Target]:
         return {target.id: target for target in self.targets}
+
+    @cached_property
+    def flows_by_id(self) -> dict[str, Flow]:
+        return {flow.id: flow for flow in self.flows}
+
+    @cached_property
+    def schedules_by_id(self) -> dict[str, Schedule]:
+        return {schedule.id: schedule for schedule in self.schedules}
 
     @cached_property
     def identities(self) -> dict[str, Identity]:

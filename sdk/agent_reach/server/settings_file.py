@@ -126,6 +126,7 @@ class _Reader:
 
     def _json(self, node: yaml.Node, path: str) -> Any:
         """A value of the user's own. Only what JSON would read as a number or a constant is one."""
+        self._seen[path] = node
         if isinstance(node, yaml.SequenceNode):
             return [self._json(item, f"{path}[{i}]") for i, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
@@ -188,7 +189,10 @@ class _Reader:
 
     def _text(self, node: yaml.Node, path: str) -> str:
         if not isinstance(node, yaml.ScalarNode):
-            self._fail(node, path, "expected a single value")
+            hint = "; put an expression that starts with { or [ in quotes" * path.startswith(
+                "flows"
+            )
+            self._fail(node, path, f"expected a single value{hint}")
 
         def substitute(match: re.Match[str]) -> str:
             if match[1]:

@@ -59,6 +59,17 @@ def parse_rate(text: str) -> Rate:
     return Rate(int(calls), window_sec)
 
 
+def compile_schema(key: str, document: Any) -> Schema | None:
+    if not isinstance(document, dict | bool | None):
+        raise BadValue(key, "expected a JSON Schema")
+    try:
+        return None if document is None else Schema(document)
+    except jsonschema_rs.ValidationError as error:
+        raise BadValue(key, str(field_error(error))) from None
+    except (ValueError, jsonschema_rs.ReferencingError) as error:
+        raise BadValue(key, shorten(str(error))) from None
+
+
 class Retry(Section, frozen=True):
     max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
     backoff_ms: MillisecondsOrZero = 300
@@ -86,18 +97,11 @@ class Action(Section, frozen=True, dict=True):
             raise BadValue("path", "must stay below the base_url: no host, dot segment or #")
         if {"{", "}"} & set(fixed + query):
             raise BadValue("path", "a {name} must be closed, and stand before any ?")
-        try:
-            _ = self.schema
-        except jsonschema_rs.ValidationError as error:
-            raise BadValue("params_schema", str(field_error(error))) from None
-        except (ValueError, jsonschema_rs.ReferencingError) as error:
-            raise BadValue("params_schema", shorten(str(error))) from None
+        _ = self.schema
 
     @cached_property
     def schema(self) -> Schema | None:
-        if not isinstance(self.params_schema, dict | bool | None):
-            raise ValueError("expected a JSON Schema")
-        return None if self.params_schema is None else Schema(self.params_schema)
+        return compile_schema("params_schema", self.params_schema)
 
     @property
     def is_read(self) -> bool:

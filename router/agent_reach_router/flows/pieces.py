@@ -1,0 +1,110 @@
+"""The pieces of work that a step comes to: one, one for each item, or those that undo them."""
+
+import re
+from typing import Any, NamedTuple
+
+from agent_reach.protocol.tasks import Error, Reason
+from agent_reach.server import expressions
+from agent_reach.server.flow_settings import Step, Work
+from agent_reach.server.settings import Settings
+from agent_reach_router.gateway import audit
+from agent_reach_router.tasks.entry import Entry
+from agent_reach_router.tasks.lifecycle import Move
+
+
+class Done(NamedTuple):
+    output: Any
+    took_effect: bool = True  # not so where a default result stood in
+
+
+class Failure(NamedTuple):
+    move: Move  # that ends the run
+    error: Error
+    reasons: tuple[Reason, ...] = ()
+
+
+class Piece(NamedTuple):
+    # The same on every router, and in a retry of the run, unless the step has been undone since.
+    name: str
+    step_id: str
+    work: Work
+    scope: dict[str, Any]
+    default: Any  # the payload, if the step gives none
+    is_undo: bool = False
+
+    def content(self) -> Any:
+        """The payload or the parameters. Raises ValueError if the expression fails."""
+        call = self.work.call
+        expression, default = (call.params, {}) if call else (self.work.payload, self.default)
+        return expressions.evaluate(expression, self.scope) if expression else default
+
+
+def scope_of(entry: Entry, step_id: str | None = None) -> dict[str, Any]:
+    """What expressions see: those of one step, or else the flow's `output`."""
+    record, earlier = entry.record, entry.flow.definition.earlier
+    seen = earlier[step_id] if step_id else earlier
+    steps = {each.step_id: each.output for each in record.steps if each.step_id in seen}
+    return {"input": record.request.payload, "steps": steps, "context": record.context}
+
+
+def is_wanted(entry: Entry, step: Step) -> bool:
+    """Raises ValueError if `when` fails."""
+    if step.when is None or step.filters_items:
+        return True
+    return expressions.is_true(expressions.evaluate(step.when, scope_of(entry, step.id)))
+
+
+def to_do(entry: Entry, step: Step) -> list[Piece]:
+    """Raises ValueError if `for_each` fails."""
+    name, scope = _name(entry, step), scope_of(entry, step.id)
+    if step.for_each is None:
+        default = scope["steps"][step.needs[0]] if len(step.needs) == 1 else scope["input"]
+        return [Piece(name, step.id, step, scope, default)]
+    items = expressions.evaluate(step.for_each, scope)
+    if not isinstance(items, list):
+        raise ValueError(f"for_each needs a list, and {step.for_each} is none")
+    scopes = [scope | {"item": item} for item in items]
+    if step.when and step.filters_items:
+        wanted = [expressions.is_true(expressions.evaluate(step.when, each)) for each in scopes]
+        scopes = [each for each, keep in zip(scopes, wanted, strict=True) if keep]
+    return [
+        Piece(f"{name}.{index}", step.id, step, each, each["item"])
+        for index, each in enumerate(scopes)
+    ]
+
+
+def to_undo(entry: Entry, step: Step, output: Any, items: list[int]) -> list[Piece]:
+    """Last first. To each, `steps.<its own step>` is the output of the piece that it undoes."""
+    assert step.compensate is not None
+    done, outputs, found = to_do(entry, step), output if step.for_each else [output], []
+    for index in reversed(items):
+        name, scope = done[index].name, done[index].scope
+        scope = scope | {"steps": scope["steps"] | {step.id: outputs[index]}}
+        found.append(Piece(f"{name}.undo", step.id, step.compensate, scope, outputs[index], True))
+    return found
+
+
+def addressee(step_id: str, work: Work) -> dict[str, Any]:
+    """For a hold's `pending`."""
+    if work.call:
+        return {"step_id": step_id, "target_id": work.call.target, "action": work.call.action}
+    return {"step_id": step_id, "tags": work.tags, "skill_id": work.skill_id, "intent": work.intent}
+
+
+def shown(piece: Piece, settings: Settings) -> dict[str, Any]:
+    """What a person is shown of the content. Raises ValueError if the expression fails."""
+    if call := piece.work.call:
+        names = audit.redacted_names(call.target, settings)
+        return {"params": audit.without_fields(piece.content(), names)}
+    return {"payload": piece.content()}
+
+
+def bad_expression(error: ValueError) -> Failure:
+    return Failure("fail", Error("bad_expression", str(error)))
+
+
+def _name(entry: Entry, step: Step) -> str:
+    """Fit for a task's id. The position keeps apart steps whose ids are in other scripts."""
+    position = entry.flow.definition.positions[step.id] + 1
+    name = f"{position}-{re.sub(r'[^A-Za-z0-9_-]', '', step.id)[:40]}"
+    return f"{name}.r{times}" if (times := entry.flow.rounds.get(step.id)) else name

@@ -1,0 +1,148 @@
+"""Fires schedules. Every router does, and the journal sees to it that each firing happens once."""
+
+import math
+from collections import deque
+from datetime import datetime
+from itertools import takewhile
+
+from msgspec.structs import replace
+
+from agent_reach.net import tracing
+from agent_reach.protocol.errors import AgentReachError, Unavailable
+from agent_reach.protocol.names import moment
+from agent_reach.protocol.schedules import TASK_ID_PREFIX
+from agent_reach.protocol.tasks import TaskRecord
+from agent_reach.server import log
+from agent_reach.server.config import Config
+from agent_reach.server.schedule_settings import Schedule
+from agent_reach.server.settings import Settings
+from agent_reach_router.journal import firings
+from agent_reach_router.journal.firings import Cursor, FiringRow
+from agent_reach_router.journal.script import Script
+from agent_reach_router.tasks import requests
+from agent_reach_router.tasks.engine import Engine
+
+_LOOK_EVERY_SEC = 0.5
+# A cursor this far in the future was set by a clock that has since been put right.
+_CLOCK_WAS_WRONG_SEC = 3600
+_IDENTITY_WITHOUT_RUN_AS = "scheduler"
+
+
+def due_between(schedule: Schedule, after: float, until: float) -> list[float]:
+    """The latest due times in (after, until]. A long outage costs no more than a short one."""
+    span_sec = 60.0
+    while True:
+        start = max(after, until - span_sec)
+        times = deque(takewhile(lambda at: at <= until, schedule.due_after(start)), firings.KEPT)
+        if start == after or len(times) == firings.KEPT:
+            return list(times)
+        span_sec *= 4
+
+
+def decide(schedule: Schedule, times: list[float], is_busy: bool, now: float) -> list[FiringRow]:
+    """Of due times that have piled up, only the last may fire."""
+    why = "no router could fire it in time"
+    rows = [FiringRow(schedule.id, at, "missed", why, None) for at in times]
+    if times and (schedule.misfire == "run_once" or now - times[-1] <= schedule.misfire_after_sec):
+        why = "the task of an earlier firing has not ended"
+        overlaps = is_busy and schedule.overlap == "skip"
+        skipped = FiringRow(schedule.id, times[-1], "skipped", why, None)
+        rows[-1] = skipped if overlaps else _to_fire(schedule, times[-1])
+    return rows
+
+
+class Scheduler:
+    def __init__(self, engine: Engine, config: Config) -> None:
+        self._engine = engine
+        self._journal = engine.store.journal
+        self._config = config
+        self._known: tuple[Schedule, ...] | None = None
+        self._looked_at: dict[str, float] = {}
+        self._next_at: dict[str, float] = {}
+
+    async def tick(self, now: float) -> float:
+        """Handle all that is due by `now`. Returns the seconds until it should be called again."""
+        settings = self._config.current
+        enabled = [each for each in settings.schedules if each.enabled]
+        if settings.schedules != self._known:
+            timings = [(each.id, _timing(each)) for each in enabled]
+            script = firings.forget_all_but(timings, list(settings.schedules_by_id))
+            await self._journal.write(script, "retention")
+            self._known, self._next_at = settings.schedules, {}
+        if enabled:
+            self._engine.check_ready()
+        for schedule in enabled:
+            if not self._looked_at.get(schedule.id, 0) <= now < self._next_at.get(schedule.id, 0):
+                await self._journal.write(_catch_up(schedule, now), firings.subject(schedule.id))
+                self._looked_at[schedule.id] = now
+                self._next_at[schedule.id] = next(schedule.due_after(now), math.inf)
+        for firing in await self._journal.read(firings.due()) if settings.schedules else ():
+            if firing.schedule_id in settings.schedules_by_id:
+                await self._submit(firing, settings, now)
+        return min([_LOOK_EVERY_SEC, *(at - now for at in self._next_at.values())])
+
+    async def fire_now(self, schedule: Schedule, now: float) -> TaskRecord:
+        """Whatever is running, and even if the schedule is switched off."""
+        self._engine.check_ready()
+        firing = _to_fire(schedule, round(now, 3))
+        record = await self._start(firing, self._config.current, now)
+        script = _note(schedule, firing._replace(outcome="fired"), now)
+        await self._journal.write(script, firings.subject(schedule.id))
+        return record
+
+    async def _submit(self, firing: FiringRow, settings: Settings, now: float) -> None:
+        try:
+            await self._start(firing, settings, now)
+            firing = firing._replace(outcome="fired")
+        except Unavailable:
+            return  # it stays due
+        except AgentReachError as refusal:
+            if refusal.code in ("task_id_reused", "task_id_taken"):  # under the last settings
+                firing = firing._replace(outcome="fired")
+            else:
+                firing = firing._replace(outcome="skipped", reason=refusal.detail, task_id=None)
+                log.warning("firing_refused", schedule_id=firing.schedule_id, detail=refusal.detail)
+        await self._journal.write(firings.settle(firing), firings.subject(firing.schedule_id))
+
+    async def _start(self, firing: FiringRow, settings: Settings, now: float) -> TaskRecord:
+        schedule = settings.schedules_by_id[firing.schedule_id]
+        if schedule.run_as and not settings.identities[schedule.run_as].enabled:
+            detail = f"the identity {schedule.run_as} is switched off"
+            raise AgentReachError("identity_disabled", detail, status=409)
+        context = schedule.request.context | {"scheduled_at": _rfc3339(moment(firing.due_at))}
+        task = replace(schedule.request, task_id=firing.task_id, context=context)
+        identity_id = schedule.run_as or _IDENTITY_WITHOUT_RUN_AS
+        entry = requests.new_task(task, identity_id, tracing.continued(None), settings, now)
+        entry.record.schedule_id, entry.progress.acting_id = schedule.id, schedule.run_as
+        return (await self._engine.submit(entry))[0]
+
+
+def _catch_up(schedule: Schedule, now: float) -> Script[None]:
+    cursor = yield from firings.cursor(schedule.id, _timing(schedule))
+    handled_until, last_task_id = cursor or (now, None)
+    if handled_until > now + _CLOCK_WAS_WRONG_SEC:
+        handled_until = now
+    times = due_between(schedule, handled_until, now)
+    is_busy = last_task_id is not None and (yield from firings.is_open(last_task_id))
+    rows = decide(schedule, times, is_busy, now)
+    moved = Cursor(max(handled_until, now), (rows and rows[-1].task_id) or last_task_id)
+    yield from firings.record(schedule.id, _timing(schedule), moved, rows)
+
+
+def _note(schedule: Schedule, firing: FiringRow, now: float) -> Script[None]:
+    cursor = yield from firings.cursor(schedule.id, _timing(schedule))
+    moved = Cursor(cursor.handled_until if cursor else now, firing.task_id)
+    yield from firings.record(schedule.id, _timing(schedule), moved, [firing])
+
+
+def _to_fire(schedule: Schedule, due_at: float) -> FiringRow:
+    task_id = f"{TASK_ID_PREFIX}{schedule.id}:{_rfc3339(moment(due_at))}"
+    return FiringRow(schedule.id, due_at, "due", None, task_id)
+
+
+def _timing(schedule: Schedule) -> str:
+    return f"{schedule.cron} {schedule.zone}"
+
+
+def _rfc3339(at: datetime) -> str:
+    return at.isoformat().replace("+00:00", "Z")

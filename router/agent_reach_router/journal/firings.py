@@ -1,0 +1,94 @@
+"""What has become of each due time of each schedule.
+
+A schedule's cursor and its firings move in one transaction, so routers agree on every outcome. The
+task is submitted afterwards, by any router, under an id that makes a second submission a repeat.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
+
+KEPT = 100  # firings, for each schedule
+
+
+class FiringRow(NamedTuple):
+    schedule_id: str
+    due_at: float
+    outcome: str  # `due` from the decision to fire until the task is in the journal
+    reason: str | None
+    task_id: str | None
+
+
+class Cursor(NamedTuple):
+    handled_until: float
+    last_task_id: str | None
+
+
+def subject(schedule_id: str) -> str:
+    return f"schedule {schedule_id}"
+
+
+def cursor(schedule_id: str, timing: str) -> Script[Cursor | None]:
+    rows = yield Sql(
+        "SELECT handled_until, last_task_id FROM schedules WHERE schedule_id = ? AND timing = ?",
+        (schedule_id, timing),
+    )
+    return Cursor(*rows[0]) if rows else None
+
+
+def is_open(task_id: str) -> Script[bool]:
+    rows = yield Sql(
+        """SELECT 1 FROM tasks WHERE task_id = ? AND finished_at IS NULL
+           UNION ALL SELECT 1 FROM firings WHERE task_id = ? AND outcome = 'due'""",
+        (task_id, task_id),
+    )
+    return bool(rows)
+
+
+def record(schedule_id: str, timing: str, to: Cursor, new: Sequence[FiringRow]) -> Script[None]:
+    yield Sql(
+        """INSERT INTO schedules VALUES (?, ?, ?, ?) ON CONFLICT (schedule_id, timing) DO UPDATE
+           SET handled_until = excluded.handled_until, last_task_id = excluded.last_task_id""",
+        (schedule_id, timing, *to),
+    )
+    yield SqlValues("INSERT INTO firings {values} ON CONFLICT DO NOTHING", new)
+    yield Sql(
+        f"""DELETE FROM firings WHERE schedule_id = ? AND outcome <> 'due' AND due_at <= (
+                SELECT due_at FROM firings WHERE schedule_id = ?
+                ORDER BY due_at DESC LIMIT 1 OFFSET {KEPT})""",
+        (schedule_id, schedule_id),
+    )
+
+
+def due() -> Script[list[FiringRow]]:
+    rows = yield Sql("SELECT * FROM firings WHERE outcome = 'due' ORDER BY due_at")
+    return [FiringRow(*row) for row in rows]
+
+
+def settle(firing: FiringRow) -> Script[None]:
+    yield Sql(
+        """UPDATE firings SET outcome = ?, reason = ?, task_id = ?
+           WHERE schedule_id = ? AND due_at = ? AND outcome = 'due'""",
+        (*firing[2:], *firing[:2]),
+    )
+
+
+def latest(schedule_id: str) -> Script[list[tuple[FiringRow, str | None]]]:
+    """Newest first, each with its task's state."""
+    rows = yield Sql(
+        """SELECT firings.*, tasks.state FROM firings LEFT JOIN tasks USING (task_id)
+           WHERE schedule_id = ? ORDER BY due_at DESC""",
+        (schedule_id,),
+    )
+    return [(FiringRow(*row[:-1]), row[-1]) for row in rows]
+
+
+def forget_all_but(timings: Sequence[Row], schedule_ids: Sequence[str]) -> Script[None]:
+    """A schedule that comes back, or gets other times, starts from then and has missed nothing."""
+    for row in (yield Sql("SELECT schedule_id, timing FROM schedules")):
+        if tuple(row) not in timings:
+            yield Sql("DELETE FROM schedules WHERE schedule_id = ? AND timing = ?", tuple(row))
+    for (schedule_id,) in (yield Sql("SELECT DISTINCT schedule_id FROM firings")):
+        if schedule_id not in schedule_ids:
+            yield Sql("DELETE FROM firings WHERE schedule_id = ?", (schedule_id,))

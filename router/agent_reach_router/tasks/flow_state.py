@@ -1,0 +1,49 @@
+"""What the journal holds of a flow's run, beyond its record. The rules for it are in `flows`."""
+
+from typing import Any
+
+from msgspec import UNSET, Struct
+
+from agent_reach.protocol.tasks import Error
+from agent_reach.server.flow_settings import Flow
+from agent_reach_router.tasks.lifecycle import Move
+
+
+class Ending(Struct, frozen=True):
+    """How the run will end, once its steps are wound up."""
+
+    move: Move
+    error: Error
+
+
+class Question(Struct, frozen=True):
+    reason: str
+    pending: dict[str, Any]
+
+
+class Answer(Struct, frozen=True, omit_defaults=True):
+    """A person's: it was done, with this `output`; try these `tags`; or give it up."""
+
+    output: Any = UNSET
+    tags: list[str] | None = None
+    error: Error | None = None
+
+
+class Undo(Struct, frozen=True):
+    step_id: str
+    items: list[int]  # those that took effect; [0] for a step without for_each
+
+
+class FlowState(Struct, omit_defaults=True):
+    definition: Flow
+    # Starts the ids of its sub-tasks, so that nobody can guess one and take it first.
+    nonce: str
+    approved: list[str] = []  # steps
+    to_undo: list[Undo] = []  # in the order in which the steps finished
+    ending: Ending | None = None
+    # Both by the name of a piece of work. A hold of the state `needs_human` is about `asking`.
+    questions: dict[str, Question] = {}
+    answers: dict[str, Answer] = {}
+    asking: str | None = None
+    # How often a step has been undone before a retry. Its calls must then count as new ones.
+    rounds: dict[str, int] = {}

@@ -1,0 +1,33 @@
+"""Schedules as operators see them."""
+
+from datetime import datetime
+from typing import Literal
+
+from msgspec import Struct
+
+from agent_reach.protocol.tasks import State, Task
+
+# What the ids of scheduled tasks start with. No caller may take such an id.
+TASK_ID_PREFIX = "schedule:"
+
+Outcome = Literal["fired", "skipped", "missed"]
+
+
+class Firing(Struct, frozen=True):
+    due_at: datetime
+    outcome: Outcome
+    reason: str | None  # why it was skipped or missed
+    task_id: str | None
+    state: State | None  # of that task, while it is kept
+
+
+class ScheduleRecord(Struct, frozen=True):
+    schedule_id: str
+    cron: str
+    timezone: str
+    enabled: bool
+    run_as: str | None
+    task: Task
+    next_at: datetime | None
+    last: Firing | None  # the latest that started a task
+    firings: list[Firing]  # the latest of any outcome, newest first
