@@ -16,7 +16,7 @@ async def test_a_kill_after_every_commit_repeats_no_step_and_skips_no_compensati
     cluster = await exits.enter_async_context(Cluster())
     agent = await asyncio.to_thread(cluster.agent)
     for name in ("book", "unbook"):
-        agent.skill(lambda name=name: deeds.append(name), skill_id=name)
+        agent.skill(name)(lambda name=name: deeds.append(name))
     steps = [
         ticket("open", for_each="input", max_concurrency=1),
         step("book", "open", payload="`{}`", compensate={"skill_id": "unbook", "payload": "`{}`"}),
@@ -29,7 +29,9 @@ async def test_a_kill_after_every_commit_repeats_no_step_and_skips_no_compensati
         "lease_sec": 0.1,
     }
     flows, path = [{"id": "plan", "steps": steps}], tmp_path / "server.yaml"
-    path.write_text(yaml.safe_dump({"router": router, "targets": [system.target()], "flows": flows}))
+    path.write_text(
+        yaml.safe_dump({"router": router, "targets": [system.target()], "flows": flows})
+    )
     args = [sys.executable, "-m", "tests.flows.dying_router", path]
     process = Process(args, tmp_path / "log", None).start()
     exits.callback(process.terminate)

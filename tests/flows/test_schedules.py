@@ -2,7 +2,7 @@
 
 import asyncio
 from datetime import datetime
-from itertools import takewhile
+from itertools import pairwise, takewhile
 
 import pytest
 from hypothesis import given
@@ -67,7 +67,10 @@ def site(exits, http, journal_url, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("start", "expected"),
     [
-        ("2036-03-29T00:00Z", ["03-29T01:30", "03-30T01:00", "03-31T00:30"]),  # no 02:30 on the 30th
+        (
+            "2036-03-29T00:00Z",
+            ["03-29T01:30", "03-30T01:00", "03-31T00:30"],
+        ),  # no 02:30 on the 30th
         ("2036-10-25T00:00Z", ["10-25T00:30", "10-26T00:30", "10-27T01:30"]),  # two on the 26th
     ],
 )
@@ -111,10 +114,12 @@ async def test_a_clock_that_goes_back_repeats_nothing_and_stalls_nothing(site):
     start = at("2036-01-01T00:30Z")
 
     await api.tick(start, start + HOUR, start + 10, start + HOUR)
-    await api.tick(start + 1000 * HOUR, start + HOUR, start + 2 * HOUR)
+    await api.tick(start + 1000 * HOUR)
+    assert len(await api.firings()) == KEPT
+    await api.tick(start + HOUR, start + 2 * HOUR)
 
     assert len(await api.tasks.ids(schedule_id="s")) == 3
-    assert len(await api.firings()) == KEPT
+    assert await api.firings() == [("01-01T02:00", "fired")]
 
 
 async def test_a_schedule_fires_by_itself_as_its_identity_and_by_hand(gateway):
@@ -142,7 +147,9 @@ async def test_a_schedule_fires_by_itself_as_its_identity_and_by_hand(gateway):
 
 
 @given(
-    cron=st.sampled_from(["30 2 * * *", "*/20 * * * *", "0,30 1-3 * * *", "0 0 * * 1", "5 * * * *"]),
+    cron=st.sampled_from(
+        ["30 2 * * *", "*/20 * * * *", "0,30 1-3 * * *", "0 0 * * 1", "5 * * * *"]
+    ),
     zone=st.sampled_from(["UTC", "Europe/Berlin", "America/New_York", "Australia/Lord_Howe"]),
     day=st.sampled_from(["03-08", "03-29", "04-05", "10-04", "10-25", "11-01"]),
     looks=st.lists(st.floats(0, 3 * 24 * HOUR), min_size=1, max_size=6),
@@ -152,5 +159,5 @@ def test_the_due_times_do_not_depend_on_when_a_router_looks(cron, zone, day, loo
     edges = [start, *sorted(start + each for each in looks)]
     naive = list(takewhile(lambda due: due <= edges[-1], schedule.due_after(start)))
 
-    for after, now in zip(edges, edges[1:], strict=False):
+    for after, now in pairwise(edges):
         assert due_between(schedule, after, now) == [t for t in naive if after < t <= now][-KEPT:]

@@ -84,7 +84,12 @@ def test_a_bad_graph_is_refused_with_its_line(old, new, complaint):
     ],
 )
 def test_a_bad_schedule_is_refused(change, complaint):
-    schedule = {"id": "s", "cron": "0 2 * * *", "timezone": "asia/shanghai", "task": {"tags": ["a"]}}
+    schedule = {
+        "id": "s",
+        "cron": "0 2 * * *",
+        "timezone": "asia/shanghai",
+        "task": {"tags": ["a"]},
+    }
     with pytest.raises(SettingsError, match=r"line \d+: schedules") as refusal:
         settings_file.parse(yaml.safe_dump({"schedules": [schedule | change]}).encode(), "", {})
     assert complaint in refusal.value.detail

@@ -85,10 +85,10 @@ class Scheduler:
         """Whatever is running, and even if the schedule is switched off."""
         self._engine.check_ready()
         firing = _to_fire(schedule, round(now, 3))
-        record = await self._start(firing, self._config.current, now)
+        await self._start(firing, self._config.current, now)
         script = _note(schedule, firing._replace(outcome="fired"), now)
         await self._journal.write(script, firings.subject(schedule.id))
-        return record
+        return (await self._engine.store.load(firing.task_id or "")).record
 
     async def _submit(self, firing: FiringRow, settings: Settings, now: float) -> None:
         try:
@@ -104,7 +104,7 @@ class Scheduler:
                 log.warning("firing_refused", schedule_id=firing.schedule_id, detail=refusal.detail)
         await self._journal.write(firings.settle(firing), firings.subject(firing.schedule_id))
 
-    async def _start(self, firing: FiringRow, settings: Settings, now: float) -> TaskRecord:
+    async def _start(self, firing: FiringRow, settings: Settings, now: float) -> None:
         schedule = settings.schedules_by_id[firing.schedule_id]
         if schedule.run_as and not settings.identities[schedule.run_as].enabled:
             detail = f"the identity {schedule.run_as} is switched off"
@@ -114,7 +114,7 @@ class Scheduler:
         identity_id = schedule.run_as or _IDENTITY_WITHOUT_RUN_AS
         entry = requests.new_task(task, identity_id, tracing.continued(None), settings, now)
         entry.record.schedule_id, entry.progress.acting_id = schedule.id, schedule.run_as
-        return (await self._engine.submit(entry))[0]
+        await self._engine.submit(entry)
 
 
 def _catch_up(schedule: Schedule, now: float) -> Script[None]:
@@ -122,6 +122,7 @@ def _catch_up(schedule: Schedule, now: float) -> Script[None]:
     handled_until, last_task_id = cursor or (now, None)
     if handled_until > now + _CLOCK_WAS_WRONG_SEC:
         handled_until = now
+        yield from firings.forget_after(schedule.id, now)
     times = due_between(schedule, handled_until, now)
     is_busy = last_task_id is not None and (yield from firings.is_open(last_task_id))
     rows = decide(schedule, times, is_busy, now)

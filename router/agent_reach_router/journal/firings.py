@@ -84,6 +84,10 @@ def latest(schedule_id: str) -> Script[list[tuple[FiringRow, str | None]]]:
     return [(FiringRow(*row[:-1]), row[-1]) for row in rows]
 
 
+def forget_after(schedule_id: str, moment: float) -> Script[None]:
+    yield Sql("DELETE FROM firings WHERE schedule_id = ? AND due_at > ?", (schedule_id, moment))
+
+
 def forget_all_but(timings: Sequence[Row], schedule_ids: Sequence[str]) -> Script[None]:
     """A schedule that comes back, or gets other times, starts from then and has missed nothing."""
     for row in (yield Sql("SELECT schedule_id, timing FROM schedules")):

@@ -34,6 +34,7 @@ _LOCAL_PORTS = {"registry": 8700, "router": 8701}
 _CONNECT_SEC = 5
 # A service that has never answered is more likely misnamed than restarting.
 _FIRST_CONTACT_SEC = 5
+_NEVER_CONNECTED = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
 _MAX_PROBLEM_BYTES = 1024 * 1024
 
 
@@ -71,7 +72,7 @@ class Remote:
             self._headers["Authorization"] = f"Bearer {token.strip()}"
         ca_file = os.environ.get("AGENT_REACH_CA_FILE")
         self._trust = trust or (tls.trusting(ca_file) if ca_file else None)
-        self._has_answered = False
+        self._is_known = False
         self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
 
     @property
@@ -122,9 +123,10 @@ class Remote:
         """The pauses between tries: each URL once at once, then backing off for `retry_sec`."""
         began = time.monotonic()
         yield from [0.0] * (len(self._urls) - 1)
-        patience = retry_sec if self._has_answered else min(retry_sec, _FIRST_CONTACT_SEC)
         pause = 0.05
-        while time.monotonic() - began < patience:
+        while (waited_sec := time.monotonic() - began) < retry_sec:
+            if waited_sec >= _FIRST_CONTACT_SEC and not self._is_known:
+                return
             yield pause * random.uniform(0.5, 1)
             pause = min(pause * 2, 1.0)
 
@@ -151,7 +153,7 @@ class Remote:
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SEC, sock_read=silence_sec),
                 allow_redirects=False,
             ) as response:
-                self._has_answered = True
+                self._is_known = True
                 # The gateway answers with a call's record under 403, 410 and 502 too.
                 is_record = CALL_ID_HEADER in response.headers
                 if response.status >= 300 and not is_record:
@@ -161,6 +163,8 @@ class Remote:
             self._move_on(base)
             raise
         except (aiohttp.ClientError, TimeoutError) as error:
+            # One that hangs up was there, and may have taken the request before it died.
+            self._is_known |= not isinstance(error, _NEVER_CONNECTED)
             self._move_on(base)
             detail = f"cannot reach the {self._service} at {base}: {http.describe(error)}"
             raise Unavailable("unreachable", detail) from None
