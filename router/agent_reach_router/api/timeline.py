@@ -1,6 +1,7 @@
 """A task's timeline: as a list, as a stream, and what agents add to it."""
 
 import contextlib
+from collections.abc import AsyncGenerator
 from typing import Annotated
 
 from aiohttp import web
@@ -17,10 +18,12 @@ from agent_reach.server.routes import Route
 from agent_reach_router.api.tasks import own_attempt, visible_task
 from agent_reach_router.journal import task_reads
 from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.store import Store
 
 # A silent stream gets a comment this often, so that neither proxies nor clients give up on it.
-_KEEPALIVE_SEC = 4
-_STREAM_HEADERS = {
+# The A2A SDK's client has 5 seconds of patience.
+KEEPALIVE_SEC = 2
+STREAM_HEADERS = {
     "Content-Type": "text/event-stream",
     "Cache-Control": "no-cache, no-transform",
     "X-Accel-Buffering": "no",
@@ -52,18 +55,20 @@ class TimelineApi:
     async def read(
         self, exchange: Exchange, query: TimelineQuery
     ) -> Page[Event] | web.StreamResponse:
-        headers = exchange.request.headers
+        headers, store = exchange.request.headers, self._engine.store
         task_id = (await visible_task(self._engine, exchange)).record.task_id
         if "text/event-stream" not in headers.get("Accept", ""):
-            events, timeline = await self._page(task_id, query.cursor, query.limit)
+            events, timeline = await _page(store, task_id, query.cursor, query.limit)
             return Page(events, str(events[-1].seq) if timeline.more else None)
         seen = headers.get("Last-Event-ID") or str(query.cursor)
         if not seen.isdecimal() or len(seen) > 16:
             raise invalid_field("", "Last-Event-ID must be the `seq` of an event")
-        response = web.StreamResponse(headers=_STREAM_HEADERS)
+        response = web.StreamResponse(headers=STREAM_HEADERS)
         with contextlib.suppress(ConnectionError, Unavailable):  # the client resumes where it was
             await response.prepare(exchange.request)
-            await self._stream(response, task_id, int(seen), query.limit)
+            async with contextlib.aclosing(follow(store, task_id, int(seen), query.limit)) as pages:
+                async for events in pages:
+                    await response.write(b"".join(map(_frame, events)) or b":\n\n")
         return response
 
     async def add(self, exchange: Exchange, body: PostedNote) -> None:
@@ -71,36 +76,36 @@ class TimelineApi:
         if body.type != "ping":
             await self._engine.add_note(entry, Note(body.type, body.data))
 
-    async def _stream(
-        self, response: web.StreamResponse, task_id: str, seen: int, limit: int
-    ) -> None:
-        watchers = self._engine.store.watchers
-        with watchers.watch(task_id, every_event=True) as watch:
-            while not watchers.closing:
-                events, timeline = await self._page(task_id, seen, limit)
-                await response.write(b"".join(map(_frame, events)) or b":\n\n")
-                seen = events[-1].seq if events else seen
-                if not timeline.more:
-                    if timeline.finished:
-                        return
-                    await watch.bell.wait(_KEEPALIVE_SEC)
 
-    async def _page(
-        self, task_id: str, seen: int, limit: int
-    ) -> tuple[list[Event], task_reads.Timeline]:
-        timeline = await self._engine.store.journal.read(task_reads.timeline(task_id, seen, limit))
-        events = [
-            Event(
-                seq,
-                moment(row.at),
-                row.type,
-                row.hop,
-                row.attempt,
-                codec.from_json(row.data, object),
-            )
-            for seq, row in timeline.events
-        ]
-        return events, timeline
+async def follow(
+    store: Store, task_id: str, seen: int, limit: int = 1000
+) -> AsyncGenerator[list[Event], None]:
+    """The events after `seen` as they come, until the task ends or the router stops.
+
+    A silence gives an empty list now and then, for the reader to keep its own client alive.
+    """
+    with store.watchers.watch(task_id, every_event=True) as watch:
+        while not store.watchers.closing:
+            events, timeline = await _page(store, task_id, seen, limit)
+            yield events
+            seen = events[-1].seq if events else seen
+            if not timeline.more:
+                if timeline.finished:
+                    return
+                await watch.bell.wait(KEEPALIVE_SEC)
+
+
+async def _page(
+    store: Store, task_id: str, seen: int, limit: int
+) -> tuple[list[Event], task_reads.Timeline]:
+    timeline = await store.journal.read(task_reads.timeline(task_id, seen, limit))
+    events = [
+        Event(
+            seq, moment(row.at), row.type, row.hop, row.attempt, codec.from_json(row.data, object)
+        )
+        for seq, row in timeline.events
+    ]
+    return events, timeline
 
 
 def _frame(event: Event) -> bytes:

@@ -1,20 +1,98 @@
-"""The fleet as one MCP server and one A2A agent."""
+"""The fleet as one MCP server and one A2A agent.
 
+A door keeps nothing of its own. It turns a request into a task or a call, and reads the answer off
+the journal, so any router can serve any request.
+"""
+
+import asyncio
+import importlib
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from agent_reach.protocol.errors import missing_extra
+from agent_reach.server.access import ANY_IDENTITY, CALLER
 from agent_reach.server.config import Config
-from agent_reach.server.routes import Route
+from agent_reach.server.exchange import Exchange
+from agent_reach.server.routes import Route, Signature
+from agent_reach_router.api.doors.desk import Desk
+from agent_reach_router.api.doors.menu import Menus
 from agent_reach_router.follower import Follower
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.tasks.engine import Engine
+
+if TYPE_CHECKING:
+    from agent_reach_router.api.doors.a2a.door import A2aDoor
+    from agent_reach_router.api.doors.mcp.door import McpDoor
 
 
 class FrontDoors:
     def __init__(
         self, engine: Engine, gateway: Gateway, follower: Follower, config: Config
     ) -> None:
-        pass
+        self._desk = Desk(engine)
+        self._menus = Menus(follower, config)
+        self._gateway = gateway
+        self._imported: set[str] = set()
 
     def routes(self) -> list[Route]:
-        return []
+        json_rpc = Route(
+            "POST",
+            "/mcp",
+            ANY_IDENTITY,
+            self.mcp,
+            "The fleet as an MCP server",
+            other_media=("text/event-stream",),
+            shown=Signature(None, dict, dict),
+        )
+        return [
+            json_rpc,
+            json_rpc._replace(
+                path="/a2a", audience=CALLER, handler=self.a2a, summary="The fleet as an A2A agent"
+            ),
+            Route(
+                "GET",
+                "/.well-known/agent-card.json",
+                CALLER,
+                self.card,
+                "The fleet's A2A card",
+                shown=Signature(None, None, dict),
+            ),
+        ]
+
+    async def mcp(self, exchange: Exchange) -> web.StreamResponse:
+        await self._import("mcp")
+        return await self._mcp_door.answer(exchange)
+
+    async def a2a(self, exchange: Exchange) -> web.StreamResponse:
+        await self._import("a2a")
+        return await self._a2a_door.answer(exchange)
+
+    async def card(self, exchange: Exchange) -> web.Response:
+        await self._import("a2a")
+        return await self._a2a_door.card(exchange)
 
     async def close(self) -> None:
-        pass
+        await self._desk.close()
+
+    async def _import(self, extra: str) -> None:
+        """An SDK takes about a second to import, so that waits for its first use, in a thread."""
+        if extra not in self._imported:
+            try:
+                await asyncio.to_thread(importlib.import_module, f"{__name__}.{extra}.door")
+            except ImportError:
+                raise missing_extra(extra) from None
+            self._imported.add(extra)
+
+    @cached_property
+    def _mcp_door(self) -> "McpDoor":
+        from agent_reach_router.api.doors.mcp.door import McpDoor
+
+        return McpDoor(self._desk, self._menus, self._gateway)
+
+    @cached_property
+    def _a2a_door(self) -> "A2aDoor":
+        from agent_reach_router.api.doors.a2a.door import A2aDoor
+
+        return A2aDoor(self._desk, self._menus)

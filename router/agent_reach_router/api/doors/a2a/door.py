@@ -1,0 +1,204 @@
+"""A2A's methods over the journal. Each gives its results one by one, and None while it waits."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable
+from datetime import UTC
+from typing import Any
+
+from a2a import types
+from a2a.utils import errors
+from aiohttp import web
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError, Conflict, InvalidRequest, Unavailable
+from agent_reach.protocol.tasks import FINAL, TaskRecord
+from agent_reach.server.exchange import Exchange
+from agent_reach_router.api.doors import json_rpc
+from agent_reach_router.api.doors.a2a import messages, views
+from agent_reach_router.api.doors.a2a.card import card
+from agent_reach_router.api.doors.a2a.versions import Result, Rpc
+from agent_reach_router.api.doors.desk import AT_REST, Desk
+from agent_reach_router.api.doors.menu import Menus
+from agent_reach_router.api.paging import cursor_of, position_of
+from agent_reach_router.api.timeline import KEEPALIVE_SEC, STREAM_HEADERS
+from agent_reach_router.journal import task_families, task_reads
+
+Results = AsyncGenerator[Result | None, None]
+
+_STREAMED = ("SendStreamingMessage", "SubscribeToTask")
+_DEFAULT_PAGE_SIZE, _MAX_PAGE_SIZE = 50, 100
+
+
+class A2aDoor:
+    def __init__(self, desk: Desk, menus: Menus) -> None:
+        self._desk = desk
+        self._menus = menus
+
+    async def card(self, exchange: Exchange) -> web.Response:
+        menu = await self._menus.of(exchange.identity)
+        document = card(exchange.request, menu.items(), is_open=not exchange.settings.agents)
+        return exchange.reply(document, headers={"Cache-Control": "private, no-cache"})
+
+    async def answer(self, exchange: Exchange) -> web.StreamResponse:
+        try:
+            body = await exchange.body(object)
+        except InvalidRequest as refusal:
+            return json_rpc.unreadable(refusal)
+        rpc, reply = Rpc(None, "", {}), _Reply(exchange.request)
+        with contextlib.suppress(ConnectionError):  # the task goes on without its client
+            try:
+                rpc = Rpc.of(body)
+                method, request = rpc.read(exchange.request.headers.get("A2A-Version", ""))
+                visit = _Visit(self._desk, exchange, rpc)
+                async with contextlib.aclosing(_HANDLERS[method](visit, request)) as results:
+                    async for result in results:
+                        reply.is_stream = method in _STREAMED  # an error before this is plain JSON
+                        await reply.send(None if result is None else rpc.answer(result))
+            except errors.A2AError as error:
+                await reply.send(rpc.refusal(error))
+            except AgentReachError as error:
+                if error.status in (403, 429, 503) and not reply.response.prepared:
+                    raise  # A2A leaves these to HTTP
+                await reply.send(rpc.refusal(_in_a2a_terms(error)))
+        return reply.response
+
+
+class _Reply:
+    """Clients give up on silence, so a wait sends comments in a stream, and spaces before JSON."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=STREAM_HEADERS)
+        self.is_stream = False
+        self._request = request
+
+    async def send(self, message: bytes | None) -> None:
+        if not self.response.prepared:
+            if not self.is_stream:
+                self.response.content_type = codec.JSON
+            await self.response.prepare(self._request)
+        if self.is_stream:
+            await self.response.write(b"data: %b\n\n" % message if message else b":\n\n")
+        else:
+            await self.response.write(message or b" ")
+
+
+class _Visit:
+    def __init__(self, desk: Desk, exchange: Exchange, rpc: Rpc) -> None:
+        self._desk = desk
+        self._exchange = exchange
+        self._rpc = rpc
+
+    async def send_message(self, request: types.SendMessageRequest) -> Results:
+        record, fresh = await self._submit(request)
+        while not request.configuration.return_immediately:
+            record = await self._desk.engine.wait(record, AT_REST, KEEPALIVE_SEC, fresh=fresh)
+            if record.state in AT_REST or self._desk.is_closing:
+                break
+            fresh = False
+            yield None
+        yield types.StreamResponse(task=views.task(record))
+
+    async def stream_message(self, request: types.SendMessageRequest) -> Results:
+        record, _ = await self._submit(request)
+        yield types.StreamResponse(task=views.task(record))
+        if record.state in AT_REST:
+            for update in views.Updates(record).at_rest(record):
+                yield update
+            return
+        async with contextlib.aclosing(self._updates(record, seen=0)) as updates:
+            async for result in updates:
+                yield result
+
+    async def subscribe(self, request: types.SubscribeToTaskRequest) -> Results:
+        """On a task that is held, it waits for the decision and what follows."""
+        seqs = await self._desk.engine.store.journal.read(task_reads.last_seqs([request.id]))
+        record = await self._load(request.id)
+        if record.state in FINAL:
+            raise errors.UnsupportedOperationError("the task has ended; get it instead")
+        yield types.StreamResponse(task=views.task(record))
+        async with contextlib.aclosing(self._updates(record, seqs.get(request.id, 0))) as updates:
+            async for result in updates:
+                yield result
+
+    async def get_task(self, request: types.GetTaskRequest) -> Results:
+        yield views.task(await self._load(request.id))
+
+    async def cancel_task(self, request: types.CancelTaskRequest) -> Results:
+        try:
+            record = await self._desk.cancel(request.id, self._exchange.identity)
+        except Conflict as conflict:
+            raise errors.TaskNotCancelableError(conflict.detail) from None
+        yield views.task(record)
+
+    async def list_tasks(self, request: types.ListTasksRequest) -> Results:
+        identity = self._exchange.identity
+        size = request.page_size if request.HasField("page_size") else _DEFAULT_PAGE_SIZE
+        if not 1 <= size <= _MAX_PAGE_SIZE:
+            raise errors.InvalidParamsError(f"pageSize must be from 1 to {_MAX_PAGE_SIZE}")
+        states = [ours for ours, theirs in views.STATES.items() if theirs == request.status]
+        if request.status and not states:
+            yield types.ListTasksResponse(page_size=size)
+            return
+        family = task_families.Family(
+            identity_id=None if "operator" in identity.roles else identity.id,
+            states=states,
+            id_ranges=messages.id_ranges(request.context_id) if request.context_id else (),
+            open_at=request.status_timestamp_after.ToDatetime(UTC).timestamp() or None,
+        )
+        script = task_families.page(family, position_of(request.page_token), size)
+        listing = await self._desk.engine.store.journal.read(script)
+        records = (codec.from_json(each, TaskRecord) for each in listing.records)
+        yield types.ListTasksResponse(
+            tasks=[views.task(each, with_output=request.include_artifacts) for each in records],
+            next_page_token=cursor_of(listing.next),
+            page_size=size,
+            total_size=listing.total,
+        )
+
+    async def _submit(self, request: types.SendMessageRequest) -> tuple[TaskRecord, bool]:
+        if request.configuration.HasField("task_push_notification_config"):
+            raise errors.PushNotificationNotSupportedError
+        if request.message.task_id:
+            record = await self._load(request.message.task_id)
+            raise errors.UnsupportedOperationError(
+                f"the task is {record.state}, and takes no further messages: an operator decides "
+                "a hold, and subscribing waits for that. For a new task, leave out the taskId"
+            )
+        task = messages.task_of(request, self._rpc.params, self._exchange)
+        return await self._desk.submit(task, self._exchange, self._exchange.traceparent())
+
+    async def _updates(self, record: TaskRecord, seen: int) -> Results:
+        updates = views.Updates(record)
+        async with contextlib.aclosing(self._desk.follow(record.task_id, seen)) as pages:
+            async for events in pages:
+                news = [update for event in events for update in updates.of_event(event)]
+                for update in news:
+                    yield update
+                if not news:
+                    yield None
+        record = await self._load(record.task_id)
+        if self._desk.is_closing and record.state not in AT_REST:
+            raise Unavailable("stopping", "the router is stopping; subscribe to the task again")
+        for update in updates.at_rest(record):
+            yield update
+
+    async def _load(self, task_id: str) -> TaskRecord:
+        return (await self._desk.load(task_id, self._exchange.identity)).record
+
+
+_HANDLERS: dict[str, Callable[[_Visit, Any], Results]] = {
+    "SendMessage": _Visit.send_message,
+    "SendStreamingMessage": _Visit.stream_message,
+    "SubscribeToTask": _Visit.subscribe,
+    "GetTask": _Visit.get_task,
+    "CancelTask": _Visit.cancel_task,
+    "ListTasks": _Visit.list_tasks,
+}
+
+
+def _in_a2a_terms(error: AgentReachError) -> errors.A2AError:
+    if error.code == "unknown_task":
+        return errors.TaskNotFoundError(error.detail)
+    is_callers_fault = error.status < 500 and not isinstance(error, Unavailable)
+    kind = errors.InvalidParamsError if is_callers_fault else errors.InternalError
+    return kind(error.detail, {"code": error.code})

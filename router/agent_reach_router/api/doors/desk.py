@@ -1,0 +1,100 @@
+"""What both doors do with tasks, on behalf of whoever knocks."""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from functools import partial
+
+from agent_reach.net.jobs import Jobs
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.tasks import FINAL, HELD, Event, Task, TaskRecord
+from agent_reach.server.exchange import Exchange
+from agent_reach.server.settings import Identity
+from agent_reach_router.api import timeline
+from agent_reach_router.tasks import requests
+from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.entry import Entry
+from agent_reach_router.tasks.store import no_such_task
+
+AT_REST = FINAL | HELD
+
+_MAX_REASONS_IN_WORDS = 10
+
+
+class Desk:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._jobs = Jobs()
+
+    @property
+    def is_closing(self) -> bool:
+        """Then every wait ends at once, and its task goes on at another router."""
+        return self.engine.store.watchers.closing
+
+    async def submit(
+        self, task: Task, exchange: Exchange, traceparent: str
+    ) -> tuple[TaskRecord, bool]:
+        """Also says whether the task is new."""
+        who, settings = exchange.identity.id, exchange.settings
+        return await self.engine.submit(
+            requests.new_task(task, who, traceparent, settings, time.time())
+        )
+
+    async def load(self, task_id: str, identity: Identity) -> Entry:
+        """To a caller, someone else's task does not exist."""
+        entry = await self.engine.store.load(task_id)
+        if "operator" not in identity.roles and entry.record.identity_id != identity.id:
+            raise no_such_task(task_id)
+        return entry
+
+    async def cancel(self, task_id: str, identity: Identity) -> TaskRecord:
+        rule = partial(requests.cancel, f"cancelled by {identity.id}")
+        return await self.engine.change(await self.load(task_id, identity), rule)
+
+    def cancel_soon(self, task_id: str, identity: Identity) -> None:
+        """For a client that wants no answer, so it does not matter if the task has ended."""
+
+        async def cancel() -> None:
+            with contextlib.suppress(AgentReachError):
+                await self.cancel(task_id, identity)
+
+        self._jobs.spawn(cancel())
+
+    async def follow(self, task_id: str, seen: int = 0) -> AsyncGenerator[list[Event], None]:
+        """The timeline until the task next comes to rest. Silence gives empty lists."""
+        store = self.engine.store
+        async with contextlib.aclosing(timeline.follow(store, task_id, seen)) as pages:
+            async for events in pages:
+                yield events
+                was_held = any(event.type == "held" for event in events)
+                if was_held and (await store.load(task_id)).record.state in HELD:
+                    return
+
+    async def close(self) -> None:
+        await self._jobs.stop()
+
+
+def in_words(record: TaskRecord) -> str:
+    """Why a task has no result, for a model or a person to act on."""
+    lines = [f"The task {record.task_id} is {record.state}"]
+    if record.hold:
+        lines[0] += f": {record.hold.reason}"
+    elif record.error:
+        lines[0] += f" ({record.error.code}): {record.error.detail}"
+    for reason in record.reasons[:_MAX_REASONS_IN_WORDS]:
+        who = f"{reason.skill_id} of {reason.agent_id}: " if reason.agent_id else ""
+        lines.append(f"- {who}{reason.detail}")
+    return "\n".join(lines)
+
+
+def in_brief(record: TaskRecord) -> dict[str, object]:
+    """The same for a program. The fields are those of the record."""
+    hold = record.hold and {
+        "hold_id": record.hold.hold_id,
+        "reason": record.hold.reason,
+        "expires_at": record.hold.expires_at,
+    }
+    told = {"error": record.error, "hold": hold, "reasons": record.reasons}
+    return {"task_id": record.task_id, "state": record.state} | {
+        key: value for key, value in told.items() if value
+    }

@@ -1,0 +1,1 @@
+"""`/mcp`: skills, flows and actions as tools."""

@@ -1,0 +1,47 @@
+"""Lets an ASGI application, which is what the MCP SDK offers, answer one aiohttp request."""
+
+import asyncio
+import contextlib
+from typing import Any
+
+from aiohttp import web
+from starlette.types import ASGIApp, Message
+
+# aiohttp tells a handler that its client has left only by cancelling it, and only for all routes.
+_LOOK_FOR_CLIENT_SEC = 0.2
+
+
+async def serve(
+    app: ASGIApp, request: web.Request, body: bytes, response: web.StreamResponse, state: Any
+) -> None:
+    """`body` stands in for the request's own. The application finds `state` in its scope."""
+    unread = [body]
+
+    async def receive() -> Message:
+        if unread:
+            return {"type": "http.request", "body": unread.pop()}
+        while request.transport is not None:  # noqa: ASYNC110 (see above)
+            await asyncio.sleep(_LOOK_FOR_CLIENT_SEC)
+        return {"type": "http.disconnect"}
+
+    async def send(message: Message) -> None:
+        with contextlib.suppress(ConnectionError):  # `receive` reports it
+            if message["type"] == "http.response.start":
+                response.set_status(message["status"])
+                response.headers.extend(
+                    (name.decode(), value.decode()) for name, value in message["headers"]
+                )
+                await response.prepare(request)
+            elif message.get("body"):
+                await response.write(message["body"])
+
+    headers = [(name.lower(), value) for name, value in request.raw_headers]
+    scope = {
+        "type": "http",
+        "method": request.method,
+        "path": request.path,
+        "query_string": b"",
+        "headers": [each for each in headers if each[0] != b"content-length"],
+        "state": state,
+    }
+    await app(scope, receive, send)

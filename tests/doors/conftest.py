@@ -1,0 +1,2 @@
+from tests.gateway.conftest import exits, gateway, outside  # noqa: F401
+from tests.tasks.conftest import agents, api, router, routers_journal  # noqa: F401
