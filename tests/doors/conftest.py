@@ -1,2 +1,4 @@
-from tests.gateway.conftest import exits, gateway, outside  # noqa: F401
 from tests.tasks.conftest import agents, api, router, routers_journal  # noqa: F401
+
+# isort: split
+from tests.gateway.conftest import exits, gateway, outside  # noqa: F401

@@ -103,6 +103,17 @@ async def test_a_message_is_a_task_and_its_parts_are_the_payload(cluster, versio
         assert MessageToDict(await client.get_task(types.GetTaskRequest(id=task["id"]))) == task
 
 
+@each_a2a_version
+async def test_a_message_that_names_no_skill_is_placed_by_its_words(cluster, agents, version):
+    await agents.add("forecast", done("rain"), description="Tell the weather in a city")
+    await agents.add("refund", done("paid"), description="Refund an order")
+
+    async with a2a_client(cluster.router_url, version, streaming=False) as client:
+        task = await sent(client, message("What is the weather in Oslo?"))
+
+    assert output_of(task) == "rain"
+
+
 async def test_what_a_data_part_would_spoil_travels_exactly(cluster, agents):
     deep = {}
     for _ in range(60):

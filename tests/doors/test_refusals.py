@@ -1,5 +1,6 @@
 """Both doors have the router's own guards, and answer bad requests in their protocol's terms."""
 
+import json
 import subprocess
 import sys
 
@@ -70,7 +71,7 @@ HELLO = {"text": "hello"}
         ("ListTasks", {"pageSize": 0}, -32602, "pageSize"),
         ("ListTasks", {"pageToken": "x"}, -32602, "earlier page"),
         ("SendMessage", {}, -32602, "messageId"),
-        ("SendStreamingMessage", saying({"url": "file:///a.pdf"}), -32005, "not files"),
+        ("SendMessage", saying({"url": "file:///a.pdf"}), -32005, "not files"),
         ("SendMessage", saying({"data": 1}, {"data": 2}), -32602, "one data part"),
         ("SendMessage", saying({"data": 10**400}), -32602, "too large"),
         ("SendMessage", saying({"data": {}}), -32602, "skill_id"),
@@ -91,6 +92,13 @@ def test_a_bad_a2a_request_gets_its_code_and_cause(small, method, params, code, 
 
     assert error["code"] == code
     assert cause in error["message"]
+
+
+def test_an_error_comes_as_a_stream_where_one_was_asked_for(small):
+    reply = rpc(small, "tasks/resubscribe", {"id": "none"})
+
+    assert reply.headers["Content-Type"] == "text/event-stream"
+    assert json.loads(reply.body.removeprefix(b"data: "))["error"]["code"] == -32001
 
 
 def test_an_unknown_version_of_a2a_is_refused(small):

@@ -60,15 +60,23 @@ class Desk:
 
         self._jobs.spawn(cancel())
 
-    async def follow(self, task_id: str, seen: int = 0) -> AsyncGenerator[list[Event], None]:
-        """The timeline until the task next comes to rest. Silence gives empty lists."""
+    async def follow(
+        self, task_id: str, seen: int = 0
+    ) -> AsyncGenerator[list[Event] | TaskRecord, None]:
+        """The timeline until the task next comes to rest, and last its record.
+
+        Silence gives empty lists. If the router stops first, the record is as it stands.
+        """
         store = self.engine.store
         async with contextlib.aclosing(timeline.follow(store, task_id, seen)) as pages:
             async for events in pages:
                 yield events
-                was_held = any(event.type == "held" for event in events)
-                if was_held and (await store.load(task_id)).record.state in HELD:
-                    return
+                if any(event.type == "held" for event in events):
+                    record = (await store.load(task_id)).record
+                    if record.state in HELD:  # or it has been decided already
+                        yield record
+                        return
+        yield (await store.load(task_id)).record
 
     async def close(self) -> None:
         await self._jobs.stop()
@@ -80,7 +88,8 @@ def in_words(record: TaskRecord) -> str:
     if record.hold:
         lines[0] += f": {record.hold.reason}"
     elif record.error:
-        lines[0] += f" ({record.error.code}): {record.error.detail}"
+        code = "" if record.error.code == record.state else f" ({record.error.code})"
+        lines[0] += f"{code}: {record.error.detail}"
     for reason in record.reasons[:_MAX_REASONS_IN_WORDS]:
         who = f"{reason.skill_id} of {reason.agent_id}: " if reason.agent_id else ""
         lines.append(f"- {who}{reason.detail}")

@@ -25,7 +25,6 @@ from agent_reach_router.journal import task_families, task_reads
 
 Results = AsyncGenerator[Result | None, None]
 
-_STREAMED = ("SendStreamingMessage", "SubscribeToTask")
 _DEFAULT_PAGE_SIZE, _MAX_PAGE_SIZE = 50, 100
 
 
@@ -48,11 +47,11 @@ class A2aDoor:
         with contextlib.suppress(ConnectionError):  # the task goes on without its client
             try:
                 rpc = Rpc.of(body)
+                reply.is_stream = rpc.is_streamed
                 method, request = rpc.read(exchange.request.headers.get("A2A-Version", ""))
                 visit = _Visit(self._desk, exchange, rpc)
                 async with contextlib.aclosing(_HANDLERS[method](visit, request)) as results:
                     async for result in results:
-                        reply.is_stream = method in _STREAMED  # an error before this is plain JSON
                         await reply.send(None if result is None else rpc.answer(result))
             except errors.A2AError as error:
                 await reply.send(rpc.refusal(error))
@@ -169,18 +168,19 @@ class _Visit:
 
     async def _updates(self, record: TaskRecord, seen: int) -> Results:
         updates = views.Updates(record)
-        async with contextlib.aclosing(self._desk.follow(record.task_id, seen)) as pages:
-            async for events in pages:
-                news = [update for event in events for update in updates.of_event(event)]
+        async with contextlib.aclosing(self._desk.follow(record.task_id, seen)) as steps:
+            async for step in steps:
+                if isinstance(step, list):
+                    news = [update for event in step for update in updates.of_event(event)]
+                elif step.state in AT_REST:
+                    news = list(updates.at_rest(step))
+                else:
+                    detail = "the router is stopping; subscribe to the task again"
+                    raise Unavailable("stopping", detail)
                 for update in news:
                     yield update
                 if not news:
                     yield None
-        record = await self._load(record.task_id)
-        if self._desk.is_closing and record.state not in AT_REST:
-            raise Unavailable("stopping", "the router is stopping; subscribe to the task again")
-        for update in updates.at_rest(record):
-            yield update
 
     async def _load(self, task_id: str) -> TaskRecord:
         return (await self._desk.load(task_id, self._exchange.identity)).record

@@ -63,6 +63,12 @@ class Rpc(NamedTuple):
                     return cls(its_id, method, params)
         raise errors.InvalidRequestError("expected one JSON-RPC 2.0 request, with an id")
 
+    @property
+    def is_streamed(self) -> bool:
+        """Then so is an error, because a 0.3 client reads nothing else."""
+        name = _OLD_METHODS[self.method][0] if self.method in _OLD_METHODS else self.method
+        return name in ("SendStreamingMessage", "SubscribeToTask")
+
     def read(self, version: str) -> tuple[str, Any]:
         """The method's name and its request, as 1.0 has them."""
         if version and version.split(".")[0] != "1" and version.split(".")[:2] != ["0", "3"]:

@@ -124,8 +124,9 @@ class McpDoor:
         try:
             wants_progress = (context.meta or {}).get("progress_token") is not None
             if wants_progress and record.state not in AT_REST:
-                await self._report_progress(context, record.task_id)
-            record = await engine.wait(record, AT_REST, None, fresh=not wants_progress)
+                record = await self._report_progress(context, record)
+            else:
+                record = await engine.wait(record, AT_REST, None, fresh=True)
         except asyncio.CancelledError:
             if context.protocol_version in MODERN_PROTOCOL_VERSIONS and not engine.stopping:
                 self._desk.cancel_soon(record.task_id, identity)
@@ -142,12 +143,17 @@ class McpDoor:
                 task = replace(task, task_id=task_id)
         return (await self._desk.submit(task, exchange, traceparent))[0]
 
-    async def _report_progress(self, context: Context, task_id: str) -> None:
+    async def _report_progress(self, context: Context, record: TaskRecord) -> TaskRecord:
+        """Returns the record once the task is at rest."""
         progress = tools.Progress()
-        async with contextlib.aclosing(self._desk.follow(task_id)) as pages:
-            async for events in pages:
-                for report in filter(None, map(progress.report, events)):
-                    await context.session.report_progress(*report)
+        async with contextlib.aclosing(self._desk.follow(record.task_id)) as steps:
+            async for step in steps:
+                if isinstance(step, TaskRecord):
+                    record = step
+                else:
+                    for report in filter(None, map(progress.report, step)):
+                        await context.session.report_progress(*report)
+        return record
 
     async def _make_call(
         self, context: Context, item: Item, arguments: dict[str, Any]
