@@ -10,11 +10,13 @@ from yarl import URL
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AccessDenied, invalid_field
-from agent_reach.protocol.manifest import JsonSchema, Manifest
+from agent_reach.protocol.manifest import JsonSchema, Manifest, Runtime
 from agent_reach.server import networks
 from agent_reach.server.access import check_acts_as
 from agent_reach.server.schemas import Schema, field_error, shorten
 from agent_reach.server.settings import Identity, Settings, allows
+
+EXTERNAL_PREFIX = "external:"  # of the instance_id
 
 
 def check_permission(manifest: Manifest[JsonSchema], identity: Identity) -> None:
@@ -28,8 +30,8 @@ def check_permission(manifest: Manifest[JsonSchema], identity: Identity) -> None
         raise AccessDenied("may_not_claim_zone", f"{identity.id} may not claim the zone {zone}")
 
 
-def check_values(manifest: Manifest[JsonSchema], settings: Settings) -> None:
-    max_skills, ttl_sec = settings.limits.max_skills, settings.registry.ttl_sec
+def check_skills(manifest: Manifest[JsonSchema], settings: Settings) -> None:
+    max_skills = settings.limits.max_skills
     if len(manifest.skills) > max_skills:
         detail = f"there are more skills than limits.max_skills ({max_skills})"
         raise invalid_field("/skills", detail, "too_many_skills")
@@ -37,10 +39,21 @@ def check_values(manifest: Manifest[JsonSchema], settings: Settings) -> None:
     for index, skill in enumerate(manifest.skills):
         if first.setdefault(skill.skill_id, index) != index:
             raise invalid_field(f"/skills/{index}/skill_id", f"{skill.skill_id} is given twice")
-    if (manifest.runtime.heartbeat_interval_sec or 0) > ttl_sec / 3:
+
+
+def check_runtime(runtime: Runtime, settings: Settings) -> None:
+    """For an agent that registers itself."""
+    ttl_sec = settings.registry.ttl_sec
+    if runtime.is_external:
+        detail = f"must be http or link; list an {runtime.transport} agent in external_agents"
+        raise invalid_field("/runtime/transport", detail)
+    if (runtime.instance_id or "").startswith(EXTERNAL_PREFIX):
+        detail = f"ids that start with {EXTERNAL_PREFIX} are kept for external_agents"
+        raise invalid_field("/runtime/instance_id", detail)
+    if (runtime.heartbeat_interval_sec or 0) > ttl_sec / 3:
         detail = f"must be at most a third of the registry's ttl_sec ({ttl_sec:g})"
         raise invalid_field("/runtime/heartbeat_interval_sec", detail, "heartbeat_too_slow")
-    if fault := _endpoint_fault(manifest.runtime.endpoint, settings):
+    if fault := _endpoint_fault(runtime.endpoint, settings):
         raise invalid_field("/runtime/endpoint", fault)
 
 

@@ -8,12 +8,13 @@ import msgspec
 from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.manifest import Heartbeat, JsonSchema, Manifest, Registration, Report
 from agent_reach.protocol.names import Page, new_id
-from agent_reach.protocol.snapshot import Delta, Instance, Outcomes
+from agent_reach.protocol.snapshot import Delta, Instance, Outcomes, Probe
 from agent_reach.server import log
 from agent_reach.server.access import AGENT, ANY_IDENTITY, OPERATOR, check_acts_as
 from agent_reach.server.exchange import Exchange, Query, Wait
 from agent_reach.server.routes import Route
 from agent_reach_registry import admission
+from agent_reach_registry.external import ExternalAgents
 from agent_reach_registry.leases import Lease
 from agent_reach_registry.listing import InstanceQuery, InstanceView, list_instances
 from agent_reach_registry.peers import Peers
@@ -40,6 +41,7 @@ class RegistryApi:
     def __init__(self, registry: Registry, peers: Peers) -> None:
         self._registry = registry
         self._peers = peers
+        self._external = ExternalAgents(registry)
 
     def routes(self) -> list[Route]:
         agent, instance = "/v1/agents/{id:[^/]+}", "/v1/instances/{id}"
@@ -79,12 +81,14 @@ class RegistryApi:
             ),
             Route("GET", "/v1/snapshot", "service", self.snapshot, "The catalog, or its changes"),
             Route("POST", "/v1/outcomes", "service", self.outcomes, "Count a router's outcomes"),
+            Route("POST", "/v1/probes", "service", self.probe),
         ]
 
     async def register(self, exchange: Exchange, body: Manifest[JsonSchema]) -> Registration:
         settings = exchange.settings
         admission.check_permission(body, exchange.identity)
-        admission.check_values(body, settings)
+        admission.check_skills(body, settings)
+        admission.check_runtime(body.runtime, settings)
         # A thousand new schemas take seconds to check, and heartbeats must not wait for that.
         known = self._registry.catalog.snapshot.schemas
         manifest, schemas = await asyncio.to_thread(admission.split_schemas, body, known)
@@ -119,7 +123,13 @@ class RegistryApi:
 
     async def snapshot(self, exchange: Exchange, query: SnapshotQuery) -> Delta:
         since = query.since if query.epoch in (None, self._registry.epoch) else None
-        return await self._registry.delta(since, query.wait, for_peer=query.peer)
+        delta = await self._registry.delta(since, query.wait, for_peer=query.peer)
+        if query.peer:  # its routers may lack the settings, and those that have them will tell it
+            delta.instances = [e for e in delta.instances if not e.manifest.runtime.is_external]
+        return delta
+
+    async def probe(self, exchange: Exchange, body: Probe) -> Registration:
+        return await self._external.take(body, exchange.settings)
 
     async def outcomes(
         self, exchange: Exchange, query: PeerQuery, body: dict[str, Outcomes]

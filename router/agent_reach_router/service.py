@@ -22,6 +22,7 @@ from agent_reach_router.api.overview import OverviewApi
 from agent_reach_router.api.schedules import ScheduleApi
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
+from agent_reach_router.external.probers import Probers
 from agent_reach_router.flows.errands import Parts
 from agent_reach_router.flows.run import FlowRun
 from agent_reach_router.flows.schedules import Scheduler
@@ -31,8 +32,10 @@ from agent_reach_router.gateway.upkeep import CallUpkeep
 from agent_reach_router.journal import traffic
 from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.recall import recall
 from agent_reach_router.tasks.upkeep import Upkeep, repeat
 from agent_reach_router.transports.channels import Channels
+from agent_reach_router.transports.connectors import Connectors
 from agent_reach_router.webhooks import Courier
 
 
@@ -46,8 +49,10 @@ class RouterService:
         self._config = config
         self._journal = Journal(open_database(settings.journal, data_dir, settings.lease_sec))
         self._follower = Follower(registry, data_dir, self._fleet_changed)
-        self._channels = Channels(config)
-        self._engine = Engine(config, self._journal, self._follower, self._channels)
+        self._connectors = Connectors(config, lambda token: recall(self._engine.store, token))
+        self._probers = Probers(config, self._connectors, registry)
+        self._channels = Channels(config, self._connectors)
+        self._engine: Engine = Engine(config, self._journal, self._follower, self._channels)
         self._upkeep = Upkeep(self._engine, self._follower, config)
         self._gateway = Gateway(self._engine, config)
         self._engine.flow_driver = partial(FlowRun, Parts(config, self._engine, self._gateway))
@@ -81,6 +86,7 @@ class RouterService:
     async def start(self) -> None:
         self._gateway.store.open(self._config.current)
         await self._journal.open()
+        await self._probers.start()
         await self._follower.start()
         await self._upkeep.start()
         CallUpkeep(self._gateway, self._config).start(self._jobs)
@@ -99,7 +105,9 @@ class RouterService:
         await self._doors.close()
         await self._jobs.stop()
         await self._upkeep.close()
+        await self._probers.close()
         await self._channels.close()
+        await self._connectors.close()
         await self._follower.close()
         await self._gateway.store.close()
         await self._journal.close()

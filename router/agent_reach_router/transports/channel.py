@@ -25,6 +25,7 @@ class Mishap(NamedTuple):
         "connection_lost",
         "bad_reply",
         "hop_timeout",
+        "input_required",  # started, and an external agent has asked a question
     ]
     detail: str
     retry_after_sec: float | None = None
@@ -33,6 +34,11 @@ class Mishap(NamedTuple):
 Outcome = Answer | Mishap
 
 HANDED_BACK = Mishap("handed_back", "the agent stopped before it had finished")
+
+
+def too_large(max_bytes: int) -> Mishap:
+    detail = f"the agent's answer is larger than limits.max_body_bytes ({max_bytes})"
+    return Mishap("bad_reply", detail)
 
 
 class Listener(Protocol):

@@ -13,6 +13,8 @@ from agent_reach.protocol.snapshot import Instance
 from agent_reach.server import networks
 from agent_reach.server.config import Config
 from agent_reach_router.transports.channel import Channel, Mishap
+from agent_reach_router.transports.connectors import Connectors
+from agent_reach_router.transports.external import ExternalChannel
 from agent_reach_router.transports.http import HttpChannel
 from agent_reach_router.transports.link import LinkChannel
 
@@ -21,8 +23,9 @@ _CHECK_EVERY_SEC = 1
 
 
 class Channels:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, connectors: Connectors) -> None:
         self._config = config
+        self._connectors = connectors
         self._session = open_session(
             ssl=config.current.tls.trust or True, socket_factory=self._socket
         )
@@ -35,8 +38,11 @@ class Channels:
         if channel is None or channel.runtime != runtime:
             if channel is not None:
                 self._jobs.spawn(self._retire(channel))
-            channel = _TRANSPORTS[runtime.transport](
-                runtime, self._session, self._config, self._jobs
+            parts = runtime, self._session, self._config, self._jobs
+            channel = (
+                ExternalChannel(instance.manifest.agent_id, self._connectors, *parts)
+                if runtime.is_external
+                else _TRANSPORTS[runtime.transport](*parts)
             )
             self._channels[instance.instance_id] = channel
         return channel

@@ -15,6 +15,7 @@ from agent_reach_router.transports.channel import (
     Listener,
     Mishap,
     Outcome,
+    too_large,
 )
 
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_SEC)
@@ -52,8 +53,7 @@ class HttpChannel(Channel):
         except aiohttp.ClientError as error:
             outcome = Mishap("connection_lost", f"the agent did not answer: {describe(error)}")
         except TooLarge:
-            detail = f"the agent's answer is larger than limits.max_body_bytes ({max_bytes})"
-            outcome = Mishap("bad_reply", detail)
+            outcome = too_large(max_bytes)
         self._end(request.hop_token, outcome)
 
     async def _post(self, request: HopRequest, max_bytes: int) -> Outcome:

@@ -12,6 +12,10 @@ S = TypeVar("S")
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
+MAX_REMARK = 500
+MAX_WARNINGS = 50
+Remark = Annotated[str, Meta(max_length=MAX_REMARK)]
+
 
 class Skill(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
     skill_id: Name
@@ -29,12 +33,17 @@ class Skill(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
 
 class Runtime(Struct, frozen=True, forbid_unknown_fields=True):
     endpoint: Annotated[str, Meta(max_length=2048)]
-    transport: Literal["http", "link"] = "http"
+    transport: Literal["http", "link", "a2a", "mcp"] = "http"
     instance_id: Id | None = None
     heartbeat_interval_sec: Seconds | None = None
     max_concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 256
     zone: Name | None = None
     auth_token: Annotated[str, Meta(pattern=r"^[!-~]+$(?!\n)", max_length=4096)] | None = None
+
+    @property
+    def is_external(self) -> bool:
+        """Routers reach such an agent as their own settings say. Its `endpoint` is only shown."""
+        return self.transport in ("a2a", "mcp")
 
 
 class Manifest(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
@@ -66,6 +75,8 @@ class Report(Struct):
     running_hops: Count = 0
     avg_duration_ms: Annotated[dict[Name, float], Meta(max_length=1000)] = {}  # by skill_id
     recent_outcomes: Annotated[dict[Name, Count], Meta(max_length=16)] = {}  # by status
+    fault: Remark | None = None  # why an external agent is down
+    warnings: Annotated[list[Remark], Meta(max_length=MAX_WARNINGS)] = []
 
 
 def default_heartbeat_sec(ttl_sec: float) -> float:

@@ -4,7 +4,8 @@ from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
-from agent_reach.protocol.manifest import Count, Manifest
+from agent_reach.protocol.manifest import Count, JsonSchema, Manifest, Report
+from agent_reach.protocol.names import Id, Name
 
 
 class Instance(Struct, frozen=True):
@@ -54,6 +55,15 @@ class Outcomes(Struct):
     failed: Count = 0
     # Over the successes, the sum of how far each fell short of its declared speed, from 0 to 1.
     slowness: Annotated[float, Meta(ge=0)] = 0.0
+
+
+class Probe(Struct):
+    """What one router has found out about an external agent. It stands in for a heartbeat."""
+
+    prober_id: Id
+    agent_id: Name
+    report: Report | None  # None: the router's settings no longer name the agent
+    manifest: Manifest[JsonSchema] | None = None  # None: the one that it sent before
 
 
 def digests_of(instance: Instance) -> list[str]:

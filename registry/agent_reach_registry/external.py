@@ -1,0 +1,123 @@
+"""External agents, which routers probe and report on.
+
+Every router that has one in its settings reports, and they need not agree: a reload reaches them
+one by one, and a network may fail for only some. So the registry keeps each router's word and
+lists one instance from them all. There is no leader to elect, and no report undoes another.
+"""
+
+import asyncio
+from collections.abc import Container
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import InvalidRequest, NotFound, invalid_field
+from agent_reach.protocol.manifest import (
+    MAX_REMARK,
+    MAX_WARNINGS,
+    JsonSchema,
+    Manifest,
+    Registration,
+    Report,
+    default_heartbeat_sec,
+)
+from agent_reach.protocol.snapshot import Instance, Probe
+from agent_reach.server.settings import Settings
+from agent_reach_registry import admission
+from agent_reach_registry.registry import Registry
+
+_STALE_AFTER_INTERVALS = 3
+# An agent that is down stays listed, with the reason, but counts as overdue from the first moment.
+_INTERVAL_WHEN_DOWN_SEC = 1e-9
+
+
+@dataclass(slots=True)
+class _Word:
+    """What one router says."""
+
+    manifest: Manifest[str]
+    schemas: dict[str, str]
+    refusals: list[str]  # of skills that were left out
+    report: Report
+    since: float  # when it first sent this manifest, on the awake clock
+    heard_at: float
+
+
+class ExternalAgents:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._words: dict[str, dict[str, _Word]] = {}  # by instance_id, then prober_id
+
+    async def take(self, probe: Probe, settings: Settings) -> Registration:
+        registry, ttl_sec = self._registry, settings.registry.ttl_sec
+        instance_id = admission.EXTERNAL_PREFIX + codec.digest(probe.agent_id)[:16]
+        self._forget_silent(_STALE_AFTER_INTERVALS * default_heartbeat_sec(ttl_sec))
+        if probe.report is None:
+            self._words.get(instance_id, {}).pop(probe.prober_id, None)
+        elif probe.manifest is not None:
+            admitted = await self._admit(probe.agent_id, probe.manifest, settings)
+            first = _Word(*admitted, probe.report, registry.now(), registry.now())
+            self._words.setdefault(instance_id, {})[probe.prober_id] = first
+        elif word := self._words.get(instance_id, {}).get(probe.prober_id):
+            word.report, word.heard_at = probe.report, registry.now()
+        else:
+            raise NotFound("unknown_instance", "send the manifest again")
+        if words := self._words.get(instance_id):
+            await self._list(instance_id, list(words.values()), settings)
+        elif registry.leases.get(instance_id):
+            await registry.leave(instance_id)
+        return Registration(probe.agent_id, instance_id, ttl_sec)
+
+    async def _admit(
+        self, agent_id: str, manifest: Manifest[JsonSchema], settings: Settings
+    ) -> tuple[Manifest[str], dict[str, str], list[str]]:
+        if manifest.agent_id != agent_id or not manifest.runtime.is_external:
+            raise invalid_field("/manifest", "must be this agent's, with the transport a2a or mcp")
+        admission.check_skills(manifest, settings)
+        known = self._registry.catalog.snapshot.schemas
+        return await asyncio.to_thread(_usable_part, manifest, known)
+
+    async def _list(self, instance_id: str, words: list[_Word], settings: Settings) -> None:
+        """It is up if any router reaches it, and has the manifest that changed last."""
+        registry = self._registry
+        word = max(words, key=lambda each: (each.report.fault is None, each.since))
+        listed = registry.catalog.snapshot.instances.get(instance_id)
+        if not registry.leases.get(instance_id) or not listed or listed.manifest != word.manifest:
+            instance = Instance(instance_id, word.manifest, settings.registry.region)
+            await registry.register(instance, word.schemas)
+        if lease := registry.leases.get(instance_id):
+            hops = [each.report.running_hops for each in words]
+            warnings = [*word.refusals, *word.report.warnings][:MAX_WARNINGS]
+            lease.report = replace(word.report, running_hops=sum(hops), warnings=warnings)
+            lease.load_level = min(1.0, max(hops) / word.manifest.runtime.max_concurrency)
+            interval_sec = default_heartbeat_sec(settings.registry.ttl_sec)
+            lease.interval_sec = _INTERVAL_WHEN_DOWN_SEC if word.report.fault else interval_sec
+            registry.leases.renew(instance_id, registry.now())
+
+    def _forget_silent(self, stale_sec: float) -> None:
+        """When no router is left, the lease lapses like any other."""
+        oldest = self._registry.now() - stale_sec
+        self._words = {
+            instance_id: fresh
+            for instance_id, words in self._words.items()
+            if (fresh := {key: word for key, word in words.items() if word.heard_at > oldest})
+        }
+
+
+def _usable_part(
+    manifest: Manifest[JsonSchema], known: Container[str]
+) -> tuple[Manifest[str], dict[str, str], list[str]]:
+    """Nobody here can mend another's tool, so a bad schema costs only its own skill."""
+    bare, schemas = admission.split_schemas(replace(manifest, skills=[]), known)
+    skills, refusals = [], []
+    for skill in manifest.skills:
+        try:
+            alone, texts = admission.split_schemas(replace(manifest, skills=[skill]), known)
+        except InvalidRequest as error:
+            why = error.detail.removeprefix("/skills/0/")
+            refusals.append(f"{skill.skill_id} is left out: {why}"[:MAX_REMARK])
+        else:
+            skills += alone.skills
+            schemas |= texts
+    return replace(bare, skills=skills), schemas, refusals

@@ -1,0 +1,64 @@
+"""The manifest of an external agent: what it says of itself, on the terms of the settings."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from agent_reach.protocol.manifest import JsonSchema, Manifest, Runtime, Skill
+from agent_reach.protocol.names import Name, Tag
+from agent_reach.server.external_settings import ExternalAgent
+from agent_reach_router.transports.connector import Listing
+
+_MAX_TAGS = 64
+_MAX_DISPLAY_NAME = 256
+
+
+def bare(entry: ExternalAgent) -> Manifest[JsonSchema]:
+    runtime = Runtime(
+        entry.dial.shown,
+        entry.dial.protocol,
+        max_concurrency=entry.max_concurrency,
+        zone=entry.zone,
+    )
+    return Manifest(entry.agent_id, runtime, tags=list(entry.tags[:_MAX_TAGS]))
+
+
+def build(entry: ExternalAgent, listing: Listing) -> tuple[Manifest[JsonSchema], list[str]]:
+    """Also returns warnings, for what was left out and for settings that name nothing."""
+    names = {skill.skill_id for skill in listing.skills}
+    unknown = sorted({*entry.only, *entry.skills} - names)
+    warnings = [f"the settings name {name}, which it does not offer" for name in unknown]
+    skills: dict[str, Skill[JsonSchema]] = {}
+    for theirs in (skill for skill in listing.skills if entry.offers(skill.skill_id)):
+        name, skill = theirs.skill_id, _on_terms(theirs, entry)
+        if not _fits(skill.skill_id, Name):
+            warnings.append(f"{name!r} is left out: that cannot be a skill_id, so give it another")
+        elif skill.skill_id in skills or entry.name_of(skill.skill_id) != name:
+            warnings.append(f"{name} is left out: another skill has that id")
+        else:
+            skills[skill.skill_id] = skill
+    display_name = (listing.display_name or "")[:_MAX_DISPLAY_NAME] or None
+    manifest = replace(bare(entry), skills=list(skills.values()), display_name=display_name)
+    return manifest, warnings + listing.warnings
+
+
+def _on_terms(skill: Skill[JsonSchema], entry: ExternalAgent) -> Skill[JsonSchema]:
+    terms = entry.terms_of(skill.skill_id)
+    tags = dict.fromkeys(tag for tag in (*terms.tags, *skill.tags) if _fits(tag, Tag))
+    return replace(
+        skill,
+        skill_id=terms.skill_id or "",
+        tags=list(tags)[:_MAX_TAGS],
+        timeout_sec=terms.timeout_sec,
+        at_most_once=skill.at_most_once if terms.at_most_once is None else terms.at_most_once,
+        approval_required=bool(terms.approval_required),
+    )
+
+
+def _fits(value: str, kind: Any) -> bool:
+    try:
+        msgspec.convert(value, kind)
+    except msgspec.ValidationError:
+        return False
+    return True

@@ -1,0 +1,197 @@
+"""Each router probes each external agent in its settings, and reports in place of a heartbeat.
+
+Probing and reporting are two loops. So a silent agent still gets reported on time, and a registry
+that has lost its data is told again without a wait for the next probe.
+"""
+
+import asyncio
+import contextlib
+import time
+
+from agent_reach.net.bell import Bell
+from agent_reach.net.jobs import Jobs
+from agent_reach.net.remote import Remote, path
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError, InvalidRequest, NotFound
+from agent_reach.protocol.manifest import (
+    MAX_REMARK,
+    MAX_WARNINGS,
+    JsonSchema,
+    Manifest,
+    Registration,
+    Report,
+    default_heartbeat_sec,
+)
+from agent_reach.protocol.names import new_id
+from agent_reach.protocol.snapshot import Probe
+from agent_reach.server import log
+from agent_reach.server.config import Config
+from agent_reach.server.external_settings import ExternalAgent
+from agent_reach_router.external import manifests
+from agent_reach_router.transports.connector import Fault
+from agent_reach_router.transports.connectors import Connectors
+
+_PROBE_TIMEOUT_SEC = 10
+# A router's start waits this long for the first probes, so that most agents are routable at once.
+_START_WAIT_SEC = 5
+_FIRST_RETRY_SEC = 0.5
+_REPORT_TIMEOUT_SEC = 30
+_LOOK_EVERY_SEC = 0.1
+
+
+class Probers:
+    def __init__(self, config: Config, connectors: Connectors, registry: Remote) -> None:
+        self._config = config
+        self._connectors = connectors
+        self._registry = registry
+        self._probers: dict[str, _Prober] = {}
+        self._jobs = Jobs()
+
+    async def start(self) -> None:
+        entries = self._config.current.external_agents
+        for protocol in {entry.dial.protocol for entry in entries}:
+            with contextlib.suppress(Fault):  # its probes will say so
+                await self._connectors.load(protocol)
+        self._follow(entries)
+        self._jobs.spawn(self._keep_following(entries))
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_START_WAIT_SEC):
+                for prober in list(self._probers.values()):
+                    await prober.has_reported.wait()
+
+    async def close(self) -> None:
+        """The agents stay listed, for the other routers and for this one's restart."""
+        await self._jobs.stop()
+
+    async def _keep_following(self, entries: tuple[ExternalAgent, ...]) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY_SEC)
+            if entries is not self._config.current.external_agents:
+                entries = self._config.current.external_agents
+                self._follow(entries)
+
+    def _follow(self, entries: tuple[ExternalAgent, ...]) -> None:
+        for agent_id in self._probers.keys() - {entry.agent_id for entry in entries}:
+            self._jobs.spawn(self._probers.pop(agent_id).withdraw())
+            self._connectors.drop(agent_id)
+        for entry in entries:
+            if prober := self._probers.get(entry.agent_id):
+                prober.change(entry)
+            else:
+                prober = _Prober(entry, self._connectors, self._registry, self._jobs)
+                self._probers[entry.agent_id] = prober
+
+
+class _Prober:
+    def __init__(
+        self, entry: ExternalAgent, connectors: Connectors, registry: Remote, jobs: Jobs
+    ) -> None:
+        self.has_reported = asyncio.Event()  # or tried to
+        self._id = new_id()
+        self._entry = entry
+        self._connectors = connectors
+        self._registry = registry
+        self._jobs = jobs
+        self._ttl_sec: float | None = None  # the registry's
+        self._manifest = manifests.bare(entry)
+        self._warnings: list[str] = []
+        self._fault: str | None = None
+        self._up_at = time.monotonic()
+        self._sent: Manifest[JsonSchema] | None = None
+        self._refused: tuple[Manifest[JsonSchema], str] | None = None
+        self._news = Bell()
+        self._probing = jobs.spawn(self._keep_probing())
+        self._reporting = jobs.spawn(self._keep_reporting())
+
+    def change(self, entry: ExternalAgent) -> None:
+        if entry != self._entry:
+            self._entry, self._refused = entry, None
+            self._probing.cancel()
+            self._probing = self._jobs.spawn(self._keep_probing())
+
+    async def withdraw(self) -> None:
+        self._probing.cancel()
+        self._reporting.cancel()
+        with contextlib.suppress(AgentReachError):  # then its lease will lapse
+            await self._send(None, None)
+
+    async def _keep_probing(self) -> None:
+        retry_sec = _FIRST_RETRY_SEC
+        while True:
+            was = self._fault
+            await self._probe()
+            if self._fault and self._fault != was:
+                log.warning("external_down", agent_id=self._entry.agent_id, detail=self._fault)
+            elif was and not self._fault:
+                log.info("external_up", agent_id=self._entry.agent_id)
+            self._news.ring()
+            interval_sec = self._entry.probe_interval_sec
+            await asyncio.sleep(min(retry_sec, interval_sec) if self._fault else interval_sec)
+            retry_sec = min(2 * retry_sec, interval_sec) if self._fault else _FIRST_RETRY_SEC
+
+    async def _probe(self) -> None:
+        """Like any agent's, its skills outlast its last sign of life by one TTL."""
+        try:
+            async with self._connectors.use(self._entry.agent_id) as (entry, connector):
+                try:
+                    async with asyncio.timeout(_PROBE_TIMEOUT_SEC):
+                        await connector.refresh()
+                    self._fault, self._up_at = None, time.monotonic()
+                except TimeoutError:
+                    self._fault = f"no answer within {_PROBE_TIMEOUT_SEC} seconds"
+                except Exception as error:  # whatever it sent, it is this agent's fault alone
+                    self._fault = connector.clean(str(error) or repr(error))[:MAX_REMARK]
+                manifest, warnings = manifests.build(entry, connector.listing)
+                clean = codec.from_json(connector.to_clean_json(manifest), Manifest[JsonSchema])
+                warnings = [connector.clean(each)[:MAX_REMARK] for each in warnings[:MAX_WARNINGS]]
+        except (Fault, ValueError) as error:
+            self._fault, clean = str(error)[:MAX_REMARK], manifests.bare(self._entry)
+        is_gone = self._fault and time.monotonic() - self._up_at > (self._ttl_sec or 0)
+        self._manifest = manifests.bare(self._entry) if is_gone else clean
+        self._warnings = [] if self._fault else warnings
+
+    async def _keep_reporting(self) -> None:
+        await self._news.wait()
+        in_touch = True
+        while True:
+            try:
+                await self._report()
+                in_touch = True
+            except AgentReachError as error:
+                if in_touch and error.code != "unreachable":  # the follower says that already
+                    agent_id = self._entry.agent_id
+                    log.warning("external_not_listed", agent_id=agent_id, detail=error.detail)
+                in_touch = False
+            self.has_reported.set()
+            is_known = in_touch and self._ttl_sec
+            await self._news.wait(
+                default_heartbeat_sec(self._ttl_sec or 0) if is_known else _FIRST_RETRY_SEC
+            )
+
+    async def _report(self) -> None:
+        manifest, fault = self._manifest, self._fault
+        if self._refused and self._refused[0] == manifest:
+            manifest, fault = manifests.bare(self._entry), self._refused[1]
+        hops = self._connectors.running_hops[self._entry.agent_id]
+        report = Report(running_hops=hops, fault=fault, warnings=self._warnings)
+        if manifest == self._sent:
+            with contextlib.suppress(NotFound):
+                return await self._send(report, None)
+        self._sent = None
+        try:
+            await self._send(report, manifest)
+        except InvalidRequest as error:
+            if not manifest.skills:
+                raise
+            self._refused = manifest, f"the registry refuses its skills: {error}"[:MAX_REMARK]
+            log.warning("external_down", agent_id=manifest.agent_id, detail=self._refused[1])
+            return await self._report()
+        self._sent = manifest
+        return None
+
+    async def _send(self, report: Report | None, manifest: Manifest[JsonSchema] | None) -> None:
+        probe = Probe(self._id, self._entry.agent_id, report, manifest)
+        reply = await self._registry.call(
+            "POST", path("probes"), probe, timeout_sec=_REPORT_TIMEOUT_SEC
+        )
+        self._ttl_sec = codec.from_json(reply, Registration).ttl_sec

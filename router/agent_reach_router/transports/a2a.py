@@ -1,0 +1,180 @@
+"""The `a2a` transport: a hop is one message, and the task that the agent makes of it."""
+
+import asyncio
+import contextlib
+import time
+from typing import Any
+
+import httpx2
+from a2a import types as a2a
+from a2a.client import A2AClientError, Client, ClientCallContext, ClientConfig, ClientFactory
+from a2a.client.card_resolver import parse_agent_card
+from a2a.utils.errors import A2AError, TaskNotFoundError
+from yarl import URL
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.hops import Failed, HopRequest
+from agent_reach.protocol.manifest import JsonSchema, Skill
+from agent_reach.protocol.tasks import Error
+from agent_reach.server import log
+from agent_reach.server.config import Config
+from agent_reach.server.external_settings import Dial
+from agent_reach_router.transports import sdk_http
+from agent_reach_router.transports.a2a_messages import RemoteTask, to_request
+from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Mishap, Outcome
+from agent_reach_router.transports.connector import CONTENT_SCHEMA, Call, Connector, Fault, Listing
+
+_CARD_NAMES = "agent-card.json", "agent.json"  # the second is from before 0.3
+_BINDINGS = ["JSONRPC", "HTTP+JSON"]
+_FIRST_POLL_SEC = 0.05
+_LONGEST_POLL_SEC = 1.0
+# How long a task that has started may stay out of reach.
+_PATIENCE_SEC = 10
+
+
+class A2aConnector(Connector):
+    def __init__(self, agent_id: str, dial: Dial, config: Config) -> None:
+        super().__init__(agent_id, dial, config)
+        self._url = URL(dial.url or "")
+        self._http = sdk_http.open_client(dial.headers, config)
+        self._known: tuple[a2a.AgentCard, Client] | None = None
+
+    async def refresh(self) -> None:
+        await self._read_card()
+
+    async def run(self, name: str, request: HopRequest, call: Call) -> Outcome:
+        card, client = self._known or await self._read_card()
+        task = RemoteTask(call, self._config.current.limits.max_body_bytes)
+        trace = {"traceparent": request.traceparent} if request.traceparent else None
+        events = client.send_message(
+            to_request(card, name, request), context=ClientCallContext(service_parameters=trace)
+        )
+        try:
+            async with contextlib.aclosing(events):  # type: ignore[type-var]  # it is a generator
+                async for event in events:
+                    if outcome := task.take(event):
+                        return outcome
+        except Exception as error:  # the SDK lets its parsers' errors through
+            if call.remote_id is None:
+                return _outcome_of(error)
+        if call.remote_id is None:
+            return Mishap("bad_reply", "the agent answered with neither a message nor a task")
+        return await self._poll(call.remote_id, task)
+
+    async def rejoin(self, call: Call) -> Outcome:
+        task = RemoteTask(call, self._config.current.limits.max_body_bytes)
+        return await self._poll(call.remote_id or "", task)
+
+    async def cancel(self, call: Call) -> None:
+        try:
+            async with asyncio.timeout(2 * CONNECT_TIMEOUT_SEC):
+                await call.is_named.wait()
+                if call.remote_id:
+                    _, client = self._known or await self._read_card()
+                    await client.cancel_task(a2a.CancelTaskRequest(id=call.remote_id))
+        except Exception as error:
+            detail = self.clean(sdk_http.describe(error))
+            log.warning("external_cancel_failed", agent_id=self.agent_id, detail=detail)
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def _poll(self, remote_id: str, task: RemoteTask) -> Outcome:
+        """For an agent that does not stream, a stream that broke, and a takeover."""
+        pause_sec, heard_at = _FIRST_POLL_SEC, time.monotonic()
+        while True:
+            try:
+                async with asyncio.timeout(_PATIENCE_SEC):
+                    _, client = self._known or await self._read_card()
+                    found = await client.get_task(a2a.GetTaskRequest(id=remote_id))
+            except TaskNotFoundError:
+                return Mishap("connection_lost", "the agent has no record of its task")
+            except Exception as error:
+                if time.monotonic() - heard_at >= _PATIENCE_SEC:
+                    return Mishap("connection_lost", sdk_http.describe(error))
+            else:
+                heard_at = time.monotonic()
+                if outcome := task.take(a2a.StreamResponse(task=found)):
+                    return outcome
+            await asyncio.sleep(pause_sec)
+            pause_sec = min(2 * pause_sec, _LONGEST_POLL_SEC)
+
+    async def _read_card(self) -> tuple[a2a.AgentCard, Client]:
+        card = _parse(await self._fetch_card(), self._config.current.limits.max_nesting)
+        warnings = _pin_origin(card, self._url)
+        streams = card.capabilities.streaming
+        options = ClientConfig(
+            streaming=streams,
+            polling=not streams,  # or there would be no id to cancel until it was too late
+            httpx_client=self._http,
+            supported_protocol_bindings=_BINDINGS,
+        )
+        try:
+            self._known = card, ClientFactory(options).create(card)
+        except ValueError:
+            raise Fault("the agent card has no JSONRPC or HTTP+JSON interface") from None
+        skills = card.skills or [a2a.AgentSkill(id=self.agent_id, description=card.description)]
+        self.listing = Listing(card.name, list(map(_skill, skills)), warnings)
+        return self._known
+
+    async def _fetch_card(self) -> bytes:
+        base = self._url
+        usual = [(base / ".well-known" / name).with_query(base.query) for name in _CARD_NAMES]
+        for url in [base] if base.suffix == ".json" else usual:
+            try:
+                response = await self._http.get(str(url), timeout=CONNECT_TIMEOUT_SEC)
+            except httpx2.RequestError as error:
+                raise Fault(sdk_http.describe(error)) from None
+            if response.status_code != 404:
+                break
+        if response.status_code != 200:
+            raise Fault(f"the request for the agent card got HTTP {response.status_code}")
+        return response.content
+
+
+def _parse(body: bytes, max_nesting: int) -> a2a.AgentCard:
+    try:
+        document = codec.parse(body, dict[str, Any], max_nesting)
+        if "supportedInterfaces" not in document:  # the old shape, whatever version it claims
+            document["protocolVersion"] = "0.3.0"
+        return parse_agent_card(document)
+    except Exception as error:
+        raise Fault(f"the agent card is malformed: {error}") from None
+
+
+def _pin_origin(card: a2a.AgentCard, base: URL) -> list[str]:
+    """A card chooses the path, but not who gets the credentials. Many name localhost by mistake."""
+    warnings = set()
+    for interface in (
+        each for each in card.supported_interfaces if each.protocol_binding in _BINDINGS
+    ):
+        try:
+            named = base.join(URL(interface.url))
+            origin = named.origin()
+        except ValueError:
+            raise Fault("the agent card is malformed: an interface's url is not a URL") from None
+        if origin != base.origin():
+            warnings.add(f"its card names {origin}, but hops go to {base.origin()}")
+            is_bare = named.path == "/" and base.suffix != ".json"
+            named = base if is_bare else base.origin().join(named.relative())
+        interface.url = str(named.update_query(base.query))
+    return sorted(warnings)
+
+
+def _skill(skill: a2a.AgentSkill) -> Skill[JsonSchema]:
+    return Skill(
+        skill.id,
+        input_schema=True,
+        output_schema=CONTENT_SCHEMA,
+        description=skill.description or skill.name,
+        tags=list(skill.tags),
+        examples=list(skill.examples),
+        at_most_once=True,
+    )
+
+
+def _outcome_of(error: Exception) -> Outcome:
+    if isinstance(error, A2AError) and not isinstance(error, A2AClientError):
+        return Failed(Error("a2a_error", str(error)))
+    unusable = f"the agent's answer is unusable: {sdk_http.describe(error)}"
+    return sdk_http.network_mishap(error) or Mishap("bad_reply", unusable)

@@ -1,0 +1,149 @@
+"""From a hop to an A2A message, and from the agent's events back to notes and an outcome."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+
+from a2a import types as a2a
+from a2a.helpers import get_data_parts, get_text_parts, new_data_part, new_text_part
+from a2a.types import TaskState
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.hops import Done, Failed, HopRequest, Note, Rejected
+from agent_reach.protocol.tasks import Error
+from agent_reach_router.transports.channel import Mishap, Outcome, too_large
+from agent_reach_router.transports.connector import REMOTE_TASK_ID, Call, content
+
+# A data part holds every number as a double.
+_LARGEST_EXACT = 2**53
+
+
+def to_request(card: a2a.AgentCard, name: str, hop: HopRequest) -> a2a.SendMessageRequest:
+    own_modes = next((skill.input_modes for skill in card.skills if skill.id == name), None)
+    takes_data = "application/json" in (own_modes or card.default_input_modes)
+    message = a2a.Message(
+        # The same across a takeover, for an agent that notices repeats.
+        message_id=codec.digest([hop.task_id, hop.hop, hop.attempt]),
+        role=a2a.Role.ROLE_USER,
+        parts=[_to_part(hop, takes_data)],
+        metadata={"skill_id": name} | ({"intent": hop.intent} if hop.intent else {}),
+    )
+    return a2a.SendMessageRequest(message=message)
+
+
+def _to_part(hop: HopRequest, takes_data: bool) -> a2a.Part:
+    payload = hop.intent if hop.intent and hop.payload in (None, {}) else hop.payload
+    if isinstance(payload, dict) and list(payload) == ["text"] and type(payload["text"]) is str:
+        payload = payload["text"]
+    if isinstance(payload, str):
+        return new_text_part(payload)
+    if takes_data and isinstance(payload, dict) and _survives_as_doubles(payload):
+        return new_data_part(payload)
+    return new_text_part(codec.to_json(payload).decode())
+
+
+def _survives_as_doubles(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(_survives_as_doubles, value.values() if isinstance(value, dict) else value))
+    return not isinstance(value, int) or abs(value) <= _LARGEST_EXACT
+
+
+class RemoteTask:
+    """The agent's side of one attempt, put together from its events."""
+
+    def __init__(self, call: Call, max_bytes: int) -> None:
+        self._call = call
+        self._max_bytes = max_bytes
+        self._artifacts: dict[str, list[a2a.Part]] = {}
+        self._streamed_bytes = 0
+        self._said: Sequence[a2a.Part] = ()  # the agent's last message
+        self._told: dict[str, str] | None = None  # the last progress
+
+    def take(self, event: a2a.StreamResponse) -> Outcome | None:
+        match event.WhichOneof("payload"):
+            case "message":
+                return Done(_output([[part] for part in event.message.parts]))
+            case "task":
+                task = event.task
+                self._name(task.id)
+                self._artifacts = {
+                    each.artifact_id or str(index): list(each.parts)
+                    for index, each in enumerate(task.artifacts)
+                }
+                said = [each for each in task.history if each.role == a2a.Role.ROLE_AGENT]
+                self._said = said[-1].parts if said else self._said
+                return self._on_status(task.status)
+            case "status_update":
+                self._name(event.status_update.task_id)
+                return self._on_status(event.status_update.status)
+            case "artifact_update":
+                self._name(event.artifact_update.task_id)
+                return self._on_artifact(event.artifact_update)
+        return None
+
+    def _name(self, remote_id: str) -> None:
+        if remote_id and self._call.remote_id is None:
+            self._call.remote_id = remote_id
+            self._call.is_named.set()
+            message = f"the agent's own id for this task is {remote_id}"
+            data = {"level": "info", "message": message, REMOTE_TASK_ID: remote_id}
+            self._call.note(Note("log", data))
+
+    def _on_artifact(self, update: a2a.TaskArtifactUpdateEvent) -> Outcome | None:
+        artifact = update.artifact
+        parts = self._artifacts.setdefault(artifact.artifact_id, [])
+        if not update.append:
+            self._streamed_bytes -= sum(part.ByteSize() for part in parts)
+            parts.clear()
+        parts += artifact.parts
+        self._streamed_bytes += sum(part.ByteSize() for part in artifact.parts)
+        if text := "".join(get_text_parts(artifact.parts)):
+            self._call.note(Note("text", text))
+        return too_large(self._max_bytes) if self._streamed_bytes > self._max_bytes else None
+
+    def _on_status(self, status: a2a.TaskStatus) -> Outcome | None:
+        self._said = status.message.parts or self._said
+        text = "\n".join(get_text_parts(status.message.parts))
+        match status.state:
+            case TaskState.TASK_STATE_COMPLETED:
+                groups = list(self._artifacts.values()) or [[part] for part in self._said]
+                return Done(_output(groups))
+            case TaskState.TASK_STATE_REJECTED:
+                return Rejected(text)
+            case TaskState.TASK_STATE_FAILED:
+                return Failed(Error("agent_failed", text or "the agent gave no reason"))
+            case TaskState.TASK_STATE_CANCELED:
+                return Failed(Error("agent_cancelled", text or "it was cancelled at the agent"))
+            case TaskState.TASK_STATE_INPUT_REQUIRED:
+                return Mishap("input_required", f"the agent asks for input: {text}")
+            case TaskState.TASK_STATE_AUTH_REQUIRED:
+                return Mishap("input_required", f"the agent asks for authorisation: {text}")
+        if text and self._told != (progress := {"message": text}):
+            self._told = progress
+            self._call.note(Note("progress", progress))
+        return None
+
+
+def _output(groups: list[list[a2a.Part]]) -> dict[str, Any]:
+    """The parts of one group are pieces of one stream, so their texts join without a break."""
+    parts = [part for group in groups for part in group]
+    texts = ("".join(get_text_parts(group)) for group in groups)
+    return content(
+        "\n".join(filter(None, texts)),
+        _with_integers(get_data_parts(parts)),
+        [_file(part) for part in parts if part.WhichOneof("content") in ("raw", "url")],
+    )
+
+
+def _file(part: a2a.Part) -> dict[str, Any]:
+    where = {"url": part.url} if part.url else {"base64": base64.b64encode(part.raw).decode()}
+    return {"name": part.filename or None, "media_type": part.media_type or None, **where}
+
+
+def _with_integers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _with_integers(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_with_integers, value))
+    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= _LARGEST_EXACT
+    return int(value) if is_whole else value

@@ -1,0 +1,107 @@
+"""What A2A and MCP have in common: a list of skills, and calls that end in an outcome."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.hops import HopRequest, Note
+from agent_reach.protocol.manifest import JsonSchema, Skill
+from agent_reach.server.config import Config
+from agent_reach.server.external_settings import Dial
+from agent_reach_router.transports.channel import Mishap, Outcome
+
+# The key under which a `log` note keeps an agent's own id for an attempt.
+REMOTE_TASK_ID = "remote_task_id"
+
+CUT_OFF = Mishap("connection_lost", "the router changed in mid-hop, and cannot ask how it went")
+
+# Of whatever comes with no schema of its own.
+CONTENT_SCHEMA: JsonSchema = {
+    "type": "object",
+    "properties": {
+        "text": {"type": "string"},
+        "data": {"type": "array"},
+        "files": {"type": "array", "items": {"type": "object"}},
+    },
+    "required": ["text"],
+}
+
+
+def content(text: str, data: list[Any], files: list[dict[str, Any]]) -> dict[str, Any]:
+    return {"text": text} | {key: each for key, each in (("data", data), ("files", files)) if each}
+
+
+class Fault(Exception):
+    """An external agent cannot be used, for the reason in the message."""
+
+
+@dataclass
+class Listing:
+    """What an agent says of itself. Each `skill_id` is still its own name for the skill."""
+
+    display_name: str | None = None
+    skills: list[Skill[JsonSchema]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def is_at_most_once(self, name: str) -> bool:
+        return all(skill.at_most_once for skill in self.skills if skill.skill_id == name)
+
+
+@dataclass
+class Call:
+    """One attempt, as far as it has come."""
+
+    note: Callable[[Note], None]
+    remote_id: str | None = None
+    is_named: asyncio.Event = field(default_factory=asyncio.Event)  # or never will be
+
+
+class Begun(NamedTuple):
+    """What the journal holds of an attempt that another router began."""
+
+    request: HopRequest
+    remote_id: str
+
+
+class Connector(ABC):
+    """The way to one external agent, for probes and hops alike. It connects when it must."""
+
+    def __init__(self, agent_id: str, dial: Dial, config: Config) -> None:
+        self.agent_id = agent_id
+        self.dial = dial
+        self.listing = Listing()  # the last one
+        self._config = config
+        self._secrets = [codec.to_json(each)[1:-1] for each in dial.secrets]
+
+    @abstractmethod
+    async def refresh(self) -> None:
+        """Bring `listing` up to date. Raises Fault."""
+
+    @abstractmethod
+    async def run(self, name: str, request: HopRequest, call: Call) -> Outcome:
+        """Send the hop once. A Fault means that it was not sent."""
+
+    async def rejoin(self, call: Call) -> Outcome:
+        """Wait for the attempt with the call's `remote_id`."""
+        return CUT_OFF
+
+    async def cancel(self, call: Call) -> None:  # noqa: B027  # it may have nothing to do
+        """Tell the agent to stop, where cancelling `run` would not."""
+
+    @abstractmethod
+    async def close(self) -> None:
+        """It may be called twice."""
+
+    def to_clean_json(self, value: Any) -> bytes:
+        """Without the credentials, which an agent may quote in a result or an error."""
+        body = codec.to_json(value)
+        for secret in self._secrets:
+            body = body.replace(secret, b"[redacted]")
+        return body
+
+    def clean(self, text: str) -> str:
+        whole = text.encode(errors="replace").decode()
+        return codec.from_json(self.to_clean_json(whole), str)

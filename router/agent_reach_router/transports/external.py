@@ -1,0 +1,162 @@
+"""Hops to an agent that speaks A2A or MCP.
+
+A manifest only says which agent is meant. The URL, the command and the credentials come from this
+router's settings, so nothing that is registered can make a router run or send anything else.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import aiohttp
+import jmespath
+from jmespath.exceptions import JMESPathError
+
+from agent_reach.net.jobs import Jobs
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.hops import Done, Failed, HandedOff, HopRequest, Next, Note, Rejected
+from agent_reach.protocol.manifest import Runtime
+from agent_reach.protocol.tasks import Error
+from agent_reach.server import log
+from agent_reach.server.config import Config
+from agent_reach.server.external_settings import ExternalAgent, Onward
+from agent_reach_router.transports.channel import Channel, Listener, Mishap, Outcome, too_large
+from agent_reach_router.transports.connector import CUT_OFF, Call, Connector, Fault, Listing
+from agent_reach_router.transports.connectors import Connectors
+
+_MAX_DETAIL = 2000
+
+_Work = Callable[[ExternalAgent, Connector, Call], Awaitable[Outcome]]
+
+
+class ExternalChannel(Channel):
+    def __init__(
+        self,
+        agent_id: str,
+        connectors: Connectors,
+        runtime: Runtime,
+        session: aiohttp.ClientSession,
+        config: Config,
+        jobs: Jobs,
+    ) -> None:
+        super().__init__(runtime, session, config, jobs)
+        self._agent_id = agent_id
+        self._connectors = connectors
+        self._carriers: dict[str, asyncio.Task[None]] = {}  # by hop_token
+        self._calls: dict[str, tuple[Connector, Call]] = {}  # of those that have a connector
+
+    def run(self, request: HopRequest, listener: Listener) -> None:
+        self._begin(request.hop_token, listener, partial(self._send, request))
+
+    def fetch(self, hop_token: str, listener: Listener) -> None:
+        self._begin(hop_token, listener, partial(self._rejoin, hop_token))
+
+    def detach(self, hop_token: str, *, over: bool) -> None:
+        self.listeners.pop(hop_token, None)
+        carrier, begun = self._carriers.pop(hop_token, None), self._calls.pop(hop_token, None)
+        if carrier and begun and over:
+            self._jobs.spawn(self._cancel(*begun, carrier))
+        elif carrier:
+            carrier.cancel()
+
+    def close(self) -> None:
+        for carrier in self._carriers.values():
+            carrier.cancel()
+
+    async def is_frozen(self) -> bool:
+        """Removing it from the settings lets its hops finish, within their timeouts."""
+        return False
+
+    def _begin(self, hop_token: str, listener: Listener, work: _Work) -> None:
+        self.listeners[hop_token] = listener
+        self._carriers[hop_token] = self._jobs.spawn(self._carry(hop_token, work))
+
+    async def _carry(self, hop_token: str, work: _Work) -> None:
+        self._connectors.running_hops[self._agent_id] += 1
+        try:
+            async with self._connectors.use(self._agent_id) as (entry, connector):
+                call = Call(partial(self._pass_on, hop_token, connector))
+                self._calls[hop_token] = connector, call
+                try:
+                    outcome = self._vetted(await work(entry, connector, call), connector)
+                except Fault as fault:
+                    raise Fault(connector.clean(str(fault))) from None
+                finally:
+                    call.is_named.set()
+                    self._calls.pop(hop_token, None)
+        except Fault as fault:
+            outcome = Mishap("unreachable", str(fault))
+        except Exception as error:  # the task must hear of it, or it would wait out its time
+            log.error("external_hop_failed", error, agent_id=self._agent_id)
+            outcome = Mishap("bad_reply", f"the answer is unusable: {type(error).__name__}")
+        finally:
+            self._connectors.running_hops[self._agent_id] -= 1
+        self._end(hop_token, outcome)
+
+    async def _send(
+        self, request: HopRequest, entry: ExternalAgent, connector: Connector, call: Call
+    ) -> Outcome:
+        name = entry.name_of(request.skill_id)
+        if not entry.offers(name):
+            return Rejected(f"{name} is not among the skills that `only` allows")
+        return _on_terms(
+            await connector.run(name, request, call), request, entry, connector.listing
+        )
+
+    async def _rejoin(
+        self, hop_token: str, entry: ExternalAgent, connector: Connector, call: Call
+    ) -> Outcome:
+        if (begun := await self._connectors.recall(hop_token)) is None:
+            return CUT_OFF
+        request, call.remote_id = begun
+        call.is_named.set()
+        return _on_terms(await connector.rejoin(call), request, entry, connector.listing)
+
+    async def _cancel(self, connector: Connector, call: Call, carrier: asyncio.Task[None]) -> None:
+        try:
+            await connector.cancel(call)
+        finally:
+            carrier.cancel()
+
+    def _pass_on(self, hop_token: str, connector: Connector, note: Note) -> None:
+        if listener := self.listeners.get(hop_token):
+            body, max_nesting = (
+                connector.to_clean_json(note),
+                self._config.current.limits.max_nesting,
+            )
+            with contextlib.suppress(InvalidRequest):
+                listener.on_note(codec.parse(body, Note, max_nesting))
+
+    def _vetted(self, outcome: Outcome, connector: Connector) -> Outcome:
+        if isinstance(outcome, Mishap):
+            return outcome._replace(detail=connector.clean(outcome.detail)[:_MAX_DETAIL])
+        body = connector.to_clean_json(outcome)
+        if len(body) > (max_bytes := self._config.current.limits.max_body_bytes):
+            return too_large(max_bytes)
+        return self._read_answer(body)
+
+
+def _on_terms(outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: Listing) -> Outcome:
+    name = entry.name_of(hop.skill_id)
+    terms = entry.terms_of(name)
+    if isinstance(outcome, Mishap) and outcome.code == "input_required":
+        once = listing.is_at_most_once(name) if terms.at_most_once is None else terms.at_most_once
+        return outcome if once else Rejected(outcome.detail)  # a retry would only ask again
+    if isinstance(outcome, Done) and terms.next:
+        return _hand_on(outcome, terms.next, hop)
+    return outcome
+
+
+def _hand_on(done: Done, onward: Onward, hop: HopRequest) -> Outcome:
+    known = {
+        "output": done.output,
+        "payload": hop.payload,
+        "task_payload": hop.task_payload if hop.hop > 1 else hop.payload,
+    }
+    try:
+        payload = jmespath.search(onward.payload or "output", known)
+    except (JMESPathError, TypeError) as error:
+        return Failed(Error("invalid_handoff", f"next.payload fails on this output: {error}"))
+    return HandedOff(Next(list(onward.tags), onward.skill_id, payload=payload), done.output)

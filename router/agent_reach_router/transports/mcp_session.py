@@ -1,0 +1,158 @@
+"""One connection to an MCP server: over HTTP, or to a command that it starts and stops.
+
+The SDK's client must be entered and left by one coroutine, so each session has its own.
+"""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from mcp import Client, StdioServerParameters, stdio_client
+from mcp.client import ClientMiddleware
+from mcp.client.streamable_http import streamable_http_client
+
+from agent_reach.server.config import Config
+from agent_reach.server.external_settings import Dial
+from agent_reach_router.transports import sdk_http
+from agent_reach_router.transports.connector import Fault
+
+# A command may have to download its server first.
+_OPEN_TIMEOUT_SEC = 120
+_CLOSE_TIMEOUT_SEC = 10
+_MAX_LINE_BYTES = 4096
+
+
+class Session:
+    def __init__(
+        self,
+        dial: Dial,
+        config: Config,
+        middleware: ClientMiddleware,
+        on_line: Callable[[str], None],
+    ) -> None:
+        self.users = 0
+        self.is_retired = False  # it gets no new work, and ends with its last user
+        self.stderr = _Lines(on_line)
+        self._dial = dial
+        self._config = config
+        self._middleware = middleware
+        self._client: Client | None = None
+        self._fault = "the connection was closed"
+        self._opened = asyncio.Event()  # or failed to
+        self._closing = asyncio.Event()
+        self.holder = asyncio.create_task(self._hold())
+
+    @property
+    def is_opening(self) -> bool:
+        return not self._opened.is_set()
+
+    async def client(self) -> Client:
+        await self._opened.wait()
+        if self._client is None:
+            raise Fault(self._fault)
+        return self._client
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        self.users += 1
+        try:
+            yield
+        finally:
+            self.users -= 1
+            if self.is_retired:
+                self.retire()
+
+    def retire(self) -> None:
+        self.is_retired = True
+        if not self.users:
+            self.close()
+
+    def close(self) -> None:
+        if not self._closing.is_set():
+            self._closing.set()
+            if self.is_opening:
+                self.holder.cancel()
+
+    async def _hold(self) -> None:
+        try:
+            async with asyncio.timeout(_OPEN_TIMEOUT_SEC) as deadline, self._connect() as client:
+                deadline.reschedule(None)
+                self._client = client
+                self._opened.set()
+                await self._closing.wait()
+                deadline.reschedule(asyncio.get_running_loop().time() + _CLOSE_TIMEOUT_SEC)
+        except Exception as error:
+            self._fault = self._describe(error)
+        finally:
+            self._client, self.is_retired = None, True
+            self._opened.set()
+
+    def _describe(self, error: Exception) -> str:
+        if isinstance(error, TimeoutError):
+            return f"the server was not ready within {_OPEN_TIMEOUT_SEC} seconds"
+        if self._dial.url:
+            return f"no MCP session: {sdk_http.describe(error)}"
+        if isinstance(error, OSError):
+            return f"cannot run the command: {error}"
+        said = f"; it last wrote: {self.stderr.last}" if self.stderr.last else ""
+        return f"the command gave no MCP session: {sdk_http.describe(error)}{said}"
+
+    @contextlib.asynccontextmanager
+    async def _connect(self) -> AsyncIterator[Client]:
+        dial = self._dial
+        async with contextlib.AsyncExitStack() as stack:
+            transport: Any
+            if dial.url:
+                http = await stack.enter_async_context(
+                    sdk_http.open_client(dial.headers, self._config)
+                )
+                transport = streamable_http_client(
+                    dial.url,
+                    http_client=http,
+                    max_sse_event_size=self._config.current.limits.max_body_bytes,
+                    keep_open_on_network_error=True,
+                )
+            else:
+                program, *args = dial.command
+                server = StdioServerParameters(
+                    command=program, args=args, env=dial.env, cwd=dial.cwd
+                )
+                transport = self._started(server)
+            # The router checks outputs itself, with a validator whose patterns cannot run away.
+            options: dict[str, Any] = {"cache": None, "validate_tool_results": False}
+            yield await stack.enter_async_context(
+                Client(transport, middleware=[self._middleware], **options)
+            )
+
+    @contextlib.asynccontextmanager
+    async def _started(self, server: StdioServerParameters) -> AsyncIterator[Any]:
+        read_fd, write_fd = os.pipe()
+        with open(read_fd, "rb", 0) as ours, open(write_fd, "w") as theirs:  # noqa: ASYNC230  # pipes
+            pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: self.stderr, ours)
+            with contextlib.closing(pipe):
+                async with stdio_client(server, theirs) as streams:
+                    theirs.close()
+                    yield streams
+
+
+class _Lines(asyncio.Protocol):
+    """A command's standard error. Left alone, it would break the log's lines and skip redaction."""
+
+    def __init__(self, on_line: Callable[[str], None]) -> None:
+        self.last = ""
+        self.has_ended = False
+        self._on_line = on_line
+        self._rest = b""
+
+    def data_received(self, data: bytes) -> None:
+        *lines, rest = (self._rest + data).split(b"\n")
+        self._rest = rest[:_MAX_LINE_BYTES]
+        for line in filter(bytes.strip, lines):
+            self.last = line[:_MAX_LINE_BYTES].decode(errors="replace").strip()
+            self._on_line(self.last)
+
+    def eof_received(self) -> None:
+        self.data_received(b"\n")
+        self.has_ended = True
