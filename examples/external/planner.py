@@ -39,7 +39,9 @@ card = AgentCard(
     name="Planner",
     description="Plans trips",
     version="1",
-    supported_interfaces=[AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="1.0")],
+    supported_interfaces=[
+        AgentInterface(url=url, protocol_binding="JSONRPC", protocol_version="1.0")
+    ],
     capabilities=AgentCapabilities(streaming=True),
     default_input_modes=["application/json"],
     default_output_modes=["application/json"],

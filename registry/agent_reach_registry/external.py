@@ -13,16 +13,8 @@ from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest, NotFound, invalid_field
-from agent_reach.protocol.manifest import (
-    MAX_REMARK,
-    MAX_WARNINGS,
-    JsonSchema,
-    Manifest,
-    Registration,
-    Report,
-    default_heartbeat_sec,
-)
-from agent_reach.protocol.snapshot import Instance, Probe
+from agent_reach.protocol.manifest import JsonSchema, Manifest, Registration, default_heartbeat_sec
+from agent_reach.protocol.snapshot import MAX_REMARK, MAX_WARNINGS, Findings, Instance, Probe
 from agent_reach.server.settings import Settings
 from agent_reach_registry import admission
 from agent_reach_registry.registry import Registry
@@ -39,7 +31,7 @@ class _Word:
     manifest: Manifest[str]
     schemas: dict[str, str]
     refusals: list[str]  # of skills that were left out
-    report: Report
+    report: Findings
     since: float  # when it first sent this manifest, on the awake clock
     heard_at: float
 

@@ -13,17 +13,9 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest, NotFound
-from agent_reach.protocol.manifest import (
-    MAX_REMARK,
-    MAX_WARNINGS,
-    JsonSchema,
-    Manifest,
-    Registration,
-    Report,
-    default_heartbeat_sec,
-)
+from agent_reach.protocol.manifest import JsonSchema, Manifest, Registration, default_heartbeat_sec
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.snapshot import Probe
+from agent_reach.protocol.snapshot import MAX_REMARK, MAX_WARNINGS, Findings, Probe
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.external_settings import ExternalAgent
@@ -173,7 +165,7 @@ class _Prober:
         if self._refused and self._refused[0] == manifest:
             manifest, fault = manifests.bare(self._entry), self._refused[1]
         hops = self._connectors.running_hops[self._entry.agent_id]
-        report = Report(running_hops=hops, fault=fault, warnings=self._warnings)
+        report = Findings(running_hops=hops, fault=fault, warnings=self._warnings)
         if manifest == self._sent:
             with contextlib.suppress(NotFound):
                 return await self._send(report, None)
@@ -189,7 +181,7 @@ class _Prober:
         self._sent = manifest
         return None
 
-    async def _send(self, report: Report | None, manifest: Manifest[JsonSchema] | None) -> None:
+    async def _send(self, report: Findings | None, manifest: Manifest[JsonSchema] | None) -> None:
         probe = Probe(self._id, self._entry.agent_id, report, manifest)
         reply = await self._registry.call(
             "POST", path("probes"), probe, timeout_sec=_REPORT_TIMEOUT_SEC

@@ -12,10 +12,6 @@ S = TypeVar("S")
 
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
-MAX_REMARK = 500
-MAX_WARNINGS = 50
-Remark = Annotated[str, Meta(max_length=MAX_REMARK)]
-
 
 class Skill(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
     skill_id: Name
@@ -75,8 +71,6 @@ class Report(Struct):
     running_hops: Count = 0
     avg_duration_ms: Annotated[dict[Name, float], Meta(max_length=1000)] = {}  # by skill_id
     recent_outcomes: Annotated[dict[Name, Count], Meta(max_length=16)] = {}  # by status
-    fault: Remark | None = None  # why an external agent is down
-    warnings: Annotated[list[Remark], Meta(max_length=MAX_WARNINGS)] = []
 
 
 def default_heartbeat_sec(ttl_sec: float) -> float:

@@ -7,6 +7,10 @@ from msgspec import Meta, Struct
 from agent_reach.protocol.manifest import Count, JsonSchema, Manifest, Report
 from agent_reach.protocol.names import Id, Name
 
+MAX_REMARK = 500
+MAX_WARNINGS = 50
+Remark = Annotated[str, Meta(max_length=MAX_REMARK)]
+
 
 class Instance(Struct, frozen=True):
     instance_id: str
@@ -57,12 +61,19 @@ class Outcomes(Struct):
     slowness: Annotated[float, Meta(ge=0)] = 0.0
 
 
+class Findings(Report):
+    """The report of an external agent, which a router makes for it."""
+
+    fault: Remark | None = None  # why it is down
+    warnings: Annotated[list[Remark], Meta(max_length=MAX_WARNINGS)] = []
+
+
 class Probe(Struct):
-    """What one router has found out about an external agent. It stands in for a heartbeat."""
+    """One router's word on an external agent. It stands in for a heartbeat."""
 
     prober_id: Id
     agent_id: Name
-    report: Report | None  # None: the router's settings no longer name the agent
+    report: Findings | None  # None: the router's settings no longer name the agent
     manifest: Manifest[JsonSchema] | None = None  # None: the one that it sent before
 
 
