@@ -120,6 +120,32 @@ async def test_without_the_database_new_work_is_refused_and_running_work_is_kept
     assert await two.events("t", "taken_over") == []
 
 
+@contextlib.asynccontextmanager
+async def locked(url, table):
+    """By a person's session. Reads go on, and writes wait."""
+    person = await asyncpg.connect(url)
+    try:
+        await person.execute(f"BEGIN; LOCK TABLE {table} IN EXCLUSIVE MODE")
+        yield
+        await person.execute("COMMIT")
+    finally:
+        await person.close()
+
+
+async def test_a_stall_that_lapses_every_lease_moves_no_task(router, agents, url):
+    gate = Gate()
+    agent = await agents.add("work", gate, at_most_once=True)
+    one, two = await router(lease_sec=1), await router(lease_sec=1)
+    await one.start("work", task_id="t")
+    await agent.request()
+
+    async with locked(url, "routers"):
+        await asyncio.sleep(1.7)
+    gate.set()
+    assert (await two.final("t"))["state"] == "succeeded"
+    assert await two.events("t", "taken_over") == []
+
+
 async def test_a_database_that_stops_answering_is_given_up_on(
     site, router, agents, wire, monkeypatch
 ):
@@ -193,13 +219,11 @@ async def test_slow_reads_keep_no_lease_and_no_commit_waiting(opened, url):
         await asyncio.gather(*reads, return_exceptions=True)
 
 
-async def test_a_session_that_is_no_routers_is_waited_for_and_left_alone(site, opened, url):
-    journal, person = await opened(url), await asyncpg.connect(url)
-    async with person.transaction():
-        await person.execute("LOCK TABLE tasks")
+async def test_a_session_that_is_no_routers_is_waited_for_and_left_alone(opened, url):
+    journal = await opened(url)
+    async with locked(url, "tasks"):
         saved = save(journal, 1)
         await asyncio.sleep(1.7)
-    await person.close()
     assert await saved is True
 
 

@@ -31,6 +31,8 @@ SQLITE_FILE = "journal.sqlite"
 _TURNS_FROM_SOCKET_TO_WRITE = 3
 _SLOW_FAILURE_SEC = 1
 _ASK_AGAIN_SEC = 0.1
+_SHORTEST_LULL_SEC = 0.1
+_MAX_LULLS = 64
 
 
 class Write(Protocol):
@@ -61,7 +63,9 @@ class Journal:
     def __init__(self, database: Database) -> None:
         self.database = database
         self.fault: str | None = None  # why the last write failed, if it did
-        self.recovered_at = -math.inf  # monotonic
+        self._recovered_at = -math.inf  # monotonic, like the rest
+        self._written_at: float | None = None
+        self._lulls: deque[tuple[float, float]] = deque(maxlen=_MAX_LULLS)  # from, to
         self._pending: deque[_Pending] = deque()
         self._committer: asyncio.Task[None] | None = None
         self._closing = False
@@ -75,9 +79,16 @@ class Journal:
             await self._committer
         await self.database.close()
 
-    def has_been_up_for(self, seconds: float) -> bool:
-        """An outage lapses every lease. Until all can have renewed, none is taken for dead."""
-        return self.fault is None and time.monotonic() - self.recovered_at >= seconds
+    def has_been_up_for(self, lease_sec: float) -> bool:
+        """An outage lapses every lease. Until all can have renewed, none is taken for dead.
+
+        A stall does the same without an error. A router renews four times a lease, so half a lease
+        with no commit is one.
+        """
+        now = time.monotonic()
+        lulls = [*self._lulls, (self._written_at or now, now)]
+        stall_ends = [to for since, to in lulls if to - since > lease_sec / 2]
+        return self.fault is None and now - max([self._recovered_at, *stall_ends]) >= lease_sec
 
     async def read(self, script: Script[T]) -> T:
         return await self.database.read(script)
@@ -170,9 +181,13 @@ class Journal:
         self.fault = str(error)
 
     def _worked(self) -> None:
+        now = time.monotonic()
+        if self._written_at and now - self._written_at > _SHORTEST_LULL_SEC:
+            self._lulls.append((self._written_at, now))
+        self._written_at = now
         if self.fault is not None:
             log.info("journal_found")
-            self.fault, self.recovered_at = None, time.monotonic()
+            self.fault, self._recovered_at = None, now
 
 
 def _together(groups: dict[Batcher[Any, Any], list[_Pending]]) -> Script[list[Any]]:
