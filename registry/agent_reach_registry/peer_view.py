@@ -15,11 +15,17 @@ class PeerView:
     def __init__(self, now: float) -> None:
         self.epoch: str | None = None
         self.version = 0
+        self.region: str | None = None
         self.heard_at = now
+        self.in_touch = True  # until a request fails
         self.lent: dict[str, Lent] = {}
         self.scores: dict[str, Score] = {}
         # Known before the peer lost its memory, each with the time when it was last vouched for.
         self._carried: dict[str, float] = {}
+
+    def can_apply(self, delta: Delta) -> bool:
+        """Not if a later answer came first, or the view expired while this one was on its way."""
+        return delta.version >= self.version if delta.epoch == self.epoch else delta.full
 
     def apply(self, delta: Delta, now: float) -> set[str]:
         """Returns the instances that came, changed or went."""
@@ -29,6 +35,7 @@ class PeerView:
         elif delta.full:
             self._carried = dict.fromkeys(self.lent, now) | self._carried
         self.epoch, self.version, self.heard_at = delta.epoch, delta.version, now
+        self.region = delta.region
         for instance in delta.instances:
             schemas = {key: delta.schemas[key] for key in digests_of(instance)}
             self.lent[instance.instance_id] = Lent(instance, schemas)

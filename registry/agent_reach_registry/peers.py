@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, path
@@ -22,13 +23,14 @@ from agent_reach_registry.registry import Registry
 
 _LONG_POLL_SEC = 10
 _RETRY_SEC = 0.25
+_CATCH_UP_SEC = 0.5  # a router waits for one second
 
 
 class Peers:
     def __init__(self, registry: Registry, config: Config) -> None:
         settings = config.current
         self._registry = registry
-        self._ttl_sec = settings.registry.ttl_sec
+        self._ttl_sec, self._region = settings.registry.ttl_sec, settings.registry.region
         self._views = {
             Remote("registry", url, config.service_token or "", settings.tls.trust): PeerView(0)
             for url in settings.registry.peers
@@ -40,6 +42,7 @@ class Peers:
     def start(self) -> None:
         for peer, view in self._views.items():
             self._jobs.spawn(self._keep_following(peer, view))
+            self._registry.catch_ups.append(partial(self._catch_up, peer, view))
         if self._views:
             self._jobs.spawn(self._keep_sweeping())
 
@@ -63,29 +66,39 @@ class Peers:
         await asyncio.gather(*(tell(*each) for each in self._views.items()))
 
     async def _keep_following(self, peer: Remote, view: PeerView) -> None:
-        wait_sec, in_touch = min(_LONG_POLL_SEC, self._ttl_sec / 4), True
-        while True:
-            since = view.version if view.epoch else None
-            target = path("snapshot", epoch=view.epoch, since=since, wait=wait_sec, peer="true")
-            try:
-                body = await peer.call(
-                    "GET", target, timeout_sec=2 * wait_sec + 1, accept=codec.MSGPACK
-                )
-                delta = codec.from_msgpack(body, Delta)
-            except (AgentReachError, ValueError) as error:
-                if in_touch:
-                    log.warning("peer_lost", url=peer.url, detail=str(error))
-                in_touch = False
+        while peer in self._views:
+            await self._fetch(peer, view, min(_LONG_POLL_SEC, self._ttl_sec / 4))
+            if not view.in_touch:
                 await asyncio.sleep(_RETRY_SEC)
-                continue
-            if delta.epoch == self._registry.epoch:  # so all can share one list of peers
-                del self._views[peer]
-                return await peer.close()
-            if not in_touch:
-                log.info("peer_found", url=peer.url)
-            in_touch = True
-            if delta.full or view.epoch is not None:  # else it expired while we were asking
-                self._take_in(delta, view)
+        await peer.close()
+
+    async def _catch_up(self, peer: Remote, view: PeerView) -> None:
+        """Within a region, an agent is routable at once, whichever registry it has chosen."""
+        if peer in self._views and view.in_touch and view.region in (None, self._region):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_CATCH_UP_SEC):
+                    await self._fetch(peer, view, wait_sec=0)
+
+    async def _fetch(self, peer: Remote, view: PeerView, wait_sec: float) -> None:
+        since = view.version if view.epoch else None
+        target = path("snapshot", epoch=view.epoch, since=since, wait=wait_sec, peer="true")
+        try:
+            body = await peer.call(
+                "GET", target, timeout_sec=2 * wait_sec + 1, accept=codec.MSGPACK
+            )
+            delta = codec.from_msgpack(body, Delta)
+        except (AgentReachError, ValueError) as error:
+            if view.in_touch:
+                log.warning("peer_lost", url=peer.url, detail=str(error))
+            view.in_touch = False
+            return
+        if not view.in_touch:
+            log.info("peer_found", url=peer.url)
+        view.in_touch = True
+        if delta.epoch == self._registry.epoch:  # so all can share one list of peers
+            self._views.pop(peer, None)
+        elif view.can_apply(delta):
+            self._take_in(delta, view)
 
     def _take_in(self, delta: Delta, view: PeerView) -> None:
         registry = self._registry

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 
 from msgspec import Struct
@@ -44,6 +44,8 @@ class Registry:
             Checkpoint,
             self._to_checkpoint,
         )
+        # Each brings into the catalog what another registry knows by now.
+        self.catch_ups: list[Callable[[], Awaitable[None]]] = []
         self._config = config
         self._sweep_sec = min(1.0, config.current.registry.ttl_sec / 10)
         self._clock = AwakeClock(time.monotonic(), max_gap_sec=2 * self._sweep_sec)
@@ -121,7 +123,12 @@ class Registry:
         """What a follower at version `since` lacks, waiting for news if there is none.
 
         A peer is told only of this registry's own instances, so that none goes round in a circle.
+        A router that will not wait is about to say `unrouted`, so it needs the peers' latest too.
         """
+        if not wait_sec and not for_peer:
+            await asyncio.gather(*(catch_up() for catch_up in self.catch_ups))
+            if self._publishing is not None:
+                await self._published.wait()
         if since == self.catalog.snapshot.version and wait_sec:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(self._published.wait(), wait_sec)

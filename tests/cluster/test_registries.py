@@ -5,6 +5,8 @@ import asyncio
 import pytest
 
 from agent_reach import AgentRuntime, AsyncClient, Task
+from agent_reach_registry import peers
+from agent_reach_router import follower
 from benchmarks.processes import free_port
 from tests.tasks.stage import Gate, done, until
 
@@ -80,6 +82,19 @@ async def test_peers_list_each_others_instances_until_they_leave(site, pair):
     await at_one.remove(first)
     for registry in (one, two):
         await lists(site, registry, second)
+
+
+async def test_an_agent_is_routable_at_once_through_a_peer_in_its_region(site, monkeypatch):
+    async def never(*_):
+        pass
+
+    monkeypatch.setattr(peers.Peers, "_keep_following", never)  # the news is always late
+    monkeypatch.setattr(peers, "_CATCH_UP_SEC", 30)
+    monkeypatch.setattr(follower, "_CATCH_UP_SEC", 30)
+    one = await site.registry()
+    router = await site.router(await site.registry(registry={"peers": [one.url]}))
+    await site.agents(one).add("work")
+    assert (await router.api.run("work"))["state"] == "succeeded"
 
 
 async def test_an_instance_is_not_passed_on_by_a_third_registry(site):
