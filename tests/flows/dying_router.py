@@ -18,15 +18,16 @@ from agent_reach_router.journal.task_writes import Change
 commit = Journal._commit
 
 
-def is_fatal(write):
-    if isinstance(write, Change):
-        return write.events[-1].type != "taken_over"
+def is_fatal(pending):
+    write = pending.item
+    if isinstance(write, Change):  # the caller's repeats are refused, and move nothing
+        return pending.result.result() and write.events[-1].type != "taken_over"
     return isinstance(write, CallChange) and write.row.state != "running"
 
 
 async def commit_and_die(journal, groups):
     await commit(journal, groups)
-    if any(is_fatal(each.item) for group in groups.values() for each in group):
+    if any(is_fatal(each) for group in groups.values() for each in group):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
