@@ -44,18 +44,20 @@ class ExternalAgents:
     async def take(self, probe: Probe, settings: Settings) -> Registration:
         registry, ttl_sec = self._registry, settings.registry.ttl_sec
         instance_id = admission.EXTERNAL_PREFIX + codec.digest(probe.agent_id)[:16]
-        self._forget_silent(_STALE_AFTER_INTERVALS * default_heartbeat_sec(ttl_sec))
-        if probe.report is None:
-            self._words.get(instance_id, {}).pop(probe.prober_id, None)
-        elif probe.manifest is not None:
+        prober_id, report = probe.prober_id, probe.report
+        if report and probe.manifest:
             admitted = await self._admit(probe.agent_id, probe.manifest, settings)
-            first = _Word(*admitted, probe.report, registry.now(), registry.now())
-            self._words.setdefault(instance_id, {})[probe.prober_id] = first
-        elif word := self._words.get(instance_id, {}).get(probe.prober_id):
-            word.report, word.heard_at = probe.report, registry.now()
+            first = _Word(*admitted, report, registry.now(), registry.now())
+            self._forget_lapsed()
+            self._words.setdefault(instance_id, {})[prober_id] = first
+        words = self._fresh_words(instance_id, default_heartbeat_sec(ttl_sec))
+        if report is None:
+            words.pop(prober_id, None)
+        elif word := words.get(prober_id):
+            word.report, word.heard_at = report, registry.now()
         else:
             raise NotFound("unknown_instance", "send the manifest again")
-        if words := self._words.get(instance_id):
+        if words:
             await self._list(instance_id, list(words.values()), settings)
         elif registry.leases.get(instance_id):
             await registry.leave(instance_id)
@@ -87,14 +89,17 @@ class ExternalAgents:
             lease.interval_sec = _INTERVAL_WHEN_DOWN_SEC if word.report.fault else interval_sec
             registry.leases.renew(instance_id, registry.now())
 
-    def _forget_silent(self, stale_sec: float) -> None:
-        """When no router is left, the lease lapses like any other."""
-        oldest = self._registry.now() - stale_sec
-        self._words = {
-            instance_id: fresh
-            for instance_id, words in self._words.items()
-            if (fresh := {key: word for key, word in words.items() if word.heard_at > oldest})
-        }
+    def _fresh_words(self, instance_id: str, interval_sec: float) -> dict[str, _Word]:
+        words = self._words.get(instance_id, {})
+        oldest = self._registry.now() - _STALE_AFTER_INTERVALS * interval_sec
+        for prober_id in [key for key, word in words.items() if word.heard_at < oldest]:
+            del words[prober_id]
+        return words
+
+    def _forget_lapsed(self) -> None:
+        """When no router is left to report, a lease lapses like any other."""
+        leases = self._registry.leases
+        self._words = {key: words for key, words in self._words.items() if leases.get(key)}
 
 
 def _usable_part(

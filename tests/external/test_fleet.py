@@ -35,7 +35,8 @@ async def test_those_that_are_down_say_why_and_harm_no_other(fleet, planner, new
         "no JSONRPC or HTTP+JSON": {"a2a": await serving(JSONResponse(grpc_only))},
         "check its secret": {"mcp": await serving(Response(status_code=401))},
         "no MCP session": {"mcp": await serving(Response("<html>"))},
-        "No such file": {"mcp_command": ["./no-such-program"]},
+        "cannot run no-such-program: No such file": {"mcp_command": ["./no-such-program"]},
+        "its arguments as a list": {"mcp_command": "./no-such-program --verbose"},
         "it last wrote: no good: [redacted]": {
             "mcp_command": [sys.executable, "-c", complains],
             "env": {"KEY": "a-long-secret"},

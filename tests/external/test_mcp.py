@@ -4,10 +4,16 @@ import signal
 import sys
 
 import pytest
+import uvloop
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
+from agent_reach.server.config import Config
+from agent_reach.server.external_settings import ExternalAgent
+from agent_reach.server.settings import Settings
+from agent_reach_router.transports.connector import Fault
+from agent_reach_router.transports.mcp import McpConnector
 from tests.external import tools
 from tests.external.servers import until
 
@@ -50,6 +56,16 @@ async def test_tools_become_skills_with_their_schemas(fleet, server):
     assert (refused.state, refused.error.code) == ("failed", "tool_error")
     assert "not today" in refused.error.detail
     assert server.site.requests[-1][2]["mcp-protocol-version"] == server.revision
+
+
+@pytest.mark.parametrize("server", ["2026-07-28"], indirect=True)
+async def test_a_request_for_input_holds_the_task_for_a_person(fleet, server):
+    await fleet.add_router(server.entry)
+
+    held = await fleet.run("ask")
+
+    assert held.state == "needs_human"
+    assert "the tool asks for input: Which one?" in held.hold.reason
 
 
 async def test_a_cancel_stops_the_tool(fleet, server):
@@ -218,3 +234,21 @@ async def test_a_command_that_dies_in_a_call_asks_a_person(fleet):
     result = await fleet.run("crash")
 
     assert (result.state, result.attempts[0].error.code) == ("needs_human", "connection_lost")
+
+
+def test_a_failing_command_closes_no_descriptor_but_its_own():
+    """On the services' own loop, where a pipe transport would close one twice."""
+
+    async def main():
+        entry = ExternalAgent(agent_id="a", mcp_command=("./no-such-program",))
+        connector = McpConnector("a", entry.dial, Config(Settings()))
+        failing, descriptors = asyncio.create_task(connector.refresh()), []
+        for _ in range(40):  # at each turn of the loop, take whichever have come free
+            descriptors += [os.open(os.devnull, os.O_RDONLY) for _ in range(4)]
+            await asyncio.sleep(0)
+        for each in descriptors:
+            os.close(each)
+        await failing
+
+    with pytest.raises(Fault, match="cannot run"):
+        uvloop.run(main())

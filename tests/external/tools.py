@@ -6,7 +6,7 @@ import sys
 
 from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp_types import ToolAnnotations
+from mcp_types import InputRequiredResult, ToolAnnotations
 
 
 def tool_server():
@@ -26,6 +26,12 @@ def tool_server():
     @server.tool()
     def refuse() -> str:
         raise ToolError("not today")
+
+    @server.tool()
+    def ask() -> str | InputRequiredResult:
+        form = {"message": "Which one?", "requestedSchema": {"type": "object", "properties": {}}}
+        request = {"method": "elicitation/create", "params": form}
+        return InputRequiredResult(input_requests={"choice": request})
 
     @server.tool()
     async def wait() -> str:

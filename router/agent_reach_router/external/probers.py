@@ -20,7 +20,7 @@ from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.external_settings import ExternalAgent
 from agent_reach_router.external import manifests
-from agent_reach_router.transports.connector import Fault
+from agent_reach_router.transports.connector import Connector, Fault
 from agent_reach_router.transports.connectors import Connectors
 
 _PROBE_TIMEOUT_SEC = 10
@@ -64,7 +64,7 @@ class Probers:
 
     def _follow(self, entries: tuple[ExternalAgent, ...]) -> None:
         for agent_id in self._probers.keys() - {entry.agent_id for entry in entries}:
-            self._jobs.spawn(self._probers.pop(agent_id).withdraw())
+            self._probers.pop(agent_id).withdraw()
             self._connectors.drop(agent_id)
         for entry in entries:
             if prober := self._probers.get(entry.agent_id):
@@ -91,9 +91,10 @@ class _Prober:
         self._up_at = time.monotonic()
         self._sent: Manifest[JsonSchema] | None = None
         self._refused: tuple[Manifest[JsonSchema], str] | None = None
+        self._is_withdrawn = False
         self._news = Bell()
         self._probing = jobs.spawn(self._keep_probing())
-        self._reporting = jobs.spawn(self._keep_reporting())
+        jobs.spawn(self._keep_reporting())
 
     def change(self, entry: ExternalAgent) -> None:
         if entry != self._entry:
@@ -101,11 +102,11 @@ class _Prober:
             self._probing.cancel()
             self._probing = self._jobs.spawn(self._keep_probing())
 
-    async def withdraw(self) -> None:
+    def withdraw(self) -> None:
+        """A report that is under way ends first, or it could land after the withdrawal."""
+        self._is_withdrawn = True
         self._probing.cancel()
-        self._reporting.cancel()
-        with contextlib.suppress(AgentReachError):  # then its lease will lapse
-            await self._send(None, None)
+        self._news.ring()
 
     async def _keep_probing(self) -> None:
         retry_sec = _FIRST_RETRY_SEC
@@ -122,30 +123,23 @@ class _Prober:
             retry_sec = min(2 * retry_sec, interval_sec) if self._fault else _FIRST_RETRY_SEC
 
     async def _probe(self) -> None:
-        """Like any agent's, its skills outlast its last sign of life by one TTL."""
         try:
             async with self._connectors.use(self._entry.agent_id) as (entry, connector):
-                try:
-                    async with asyncio.timeout(_PROBE_TIMEOUT_SEC):
-                        await connector.refresh()
-                    self._fault, self._up_at = None, time.monotonic()
-                except TimeoutError:
-                    self._fault = f"no answer within {_PROBE_TIMEOUT_SEC} seconds"
-                except Exception as error:  # whatever it sent, it is this agent's fault alone
-                    self._fault = connector.clean(str(error) or repr(error))[:MAX_REMARK]
-                manifest, warnings = manifests.build(entry, connector.listing)
-                clean = codec.from_json(connector.to_clean_json(manifest), Manifest[JsonSchema])
-                warnings = [connector.clean(each)[:MAX_REMARK] for each in warnings[:MAX_WARNINGS]]
+                fault = await _refresh(connector)
+                manifest, warnings = _clean_manifest(entry, connector)
         except (Fault, ValueError) as error:
-            self._fault, clean = str(error)[:MAX_REMARK], manifests.bare(self._entry)
-        is_gone = self._fault and time.monotonic() - self._up_at > (self._ttl_sec or 0)
-        self._manifest = manifests.bare(self._entry) if is_gone else clean
-        self._warnings = [] if self._fault else warnings
+            fault, manifest, warnings = str(error), manifests.bare(self._entry), []
+        if fault is None:
+            self._up_at = time.monotonic()
+        elif time.monotonic() - self._up_at > (self._ttl_sec or 0):
+            manifest = manifests.bare(self._entry)  # as any agent's skills go, after one TTL
+        self._manifest = manifest
+        self._fault, self._warnings = (fault[:MAX_REMARK], []) if fault else (None, warnings)
 
     async def _keep_reporting(self) -> None:
         await self._news.wait()
         in_touch = True
-        while True:
+        while not self._is_withdrawn:
             try:
                 await self._report()
                 in_touch = True
@@ -159,6 +153,8 @@ class _Prober:
             await self._news.wait(
                 default_heartbeat_sec(self._ttl_sec or 0) if is_known else _FIRST_RETRY_SEC
             )
+        with contextlib.suppress(AgentReachError):  # then its lease will lapse
+            await self._send(None, None)
 
     async def _report(self) -> None:
         manifest, fault = self._manifest, self._fault
@@ -187,3 +183,25 @@ class _Prober:
             "POST", path("probes"), probe, timeout_sec=_REPORT_TIMEOUT_SEC
         )
         self._ttl_sec = codec.from_json(reply, Registration).ttl_sec
+
+
+async def _refresh(connector: Connector) -> str | None:
+    """Returns the fault, if there is one."""
+    try:
+        async with asyncio.timeout(_PROBE_TIMEOUT_SEC):
+            await connector.refresh()
+    except TimeoutError:
+        return f"no answer within {_PROBE_TIMEOUT_SEC} seconds"
+    except Exception as error:  # whatever it sent, this agent alone must suffer for it
+        return connector.clean(str(error) or repr(error))
+    return None
+
+
+def _clean_manifest(
+    entry: ExternalAgent, connector: Connector
+) -> tuple[Manifest[JsonSchema], list[str]]:
+    manifest, warnings = manifests.build(entry, connector.listing)
+    return (
+        codec.from_json(connector.to_clean_json(manifest), Manifest[JsonSchema]),
+        [connector.clean(each)[:MAX_REMARK] for each in warnings[:MAX_WARNINGS]],
+    )

@@ -7,7 +7,7 @@ import asyncio
 import contextlib
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
-from typing import Any
+from typing import Any, TextIO
 
 from mcp import Client, StdioServerParameters, stdio_client
 from mcp.client import ClientMiddleware
@@ -20,8 +20,10 @@ from agent_reach_router.transports.connector import Fault
 
 # A command may have to download its server first.
 _OPEN_TIMEOUT_SEC = 120
-_CLOSE_TIMEOUT_SEC = 10
+# For the request that ends a session. The SDK itself bounds the stopping of a command.
+_CLOSE_TIMEOUT_SEC = 2
 _MAX_LINE_BYTES = 4096
+_PIPE_BYTES = 65536
 
 
 class Session:
@@ -82,7 +84,8 @@ class Session:
                 self._client = client
                 self._opened.set()
                 await self._closing.wait()
-                deadline.reschedule(asyncio.get_running_loop().time() + _CLOSE_TIMEOUT_SEC)
+                if self._dial.url:
+                    deadline.reschedule(asyncio.get_running_loop().time() + _CLOSE_TIMEOUT_SEC)
         except Exception as error:
             self._fault = self._describe(error)
         finally:
@@ -95,7 +98,9 @@ class Session:
         if self._dial.url:
             return f"no MCP session: {sdk_http.describe(error)}"
         if isinstance(error, OSError):
-            return f"cannot run the command: {error}"
+            is_one_line = len(self._dial.command) == 1 and " " in self._dial.command[0]
+            hint = "; give the program and its arguments as a list" if is_one_line else ""
+            return f"cannot run {self._dial.shown}: {error.strerror}{hint}"
         said = f"; it last wrote: {self.stderr.last}" if self.stderr.last else ""
         return f"the command gave no MCP session: {sdk_http.describe(error)}{said}"
 
@@ -128,16 +133,13 @@ class Session:
 
     @contextlib.asynccontextmanager
     async def _started(self, server: StdioServerParameters) -> AsyncIterator[Any]:
-        read_fd, write_fd = os.pipe()
-        with open(read_fd, "rb", 0) as ours, open(write_fd, "w") as theirs:  # noqa: ASYNC230  # pipes
-            pipe, _ = await asyncio.get_running_loop().connect_read_pipe(lambda: self.stderr, ours)
-            with contextlib.closing(pipe):
-                async with stdio_client(server, theirs) as streams:
-                    theirs.close()
-                    yield streams
+        with self.stderr.piped() as pipe:
+            async with stdio_client(server, pipe) as streams:
+                pipe.close()  # so that it ends when the command does
+                yield streams
 
 
-class _Lines(asyncio.Protocol):
+class _Lines:
     """A command's standard error. Left alone, it would break the log's lines and skip redaction."""
 
     def __init__(self, on_line: Callable[[str], None]) -> None:
@@ -146,13 +148,30 @@ class _Lines(asyncio.Protocol):
         self._on_line = on_line
         self._rest = b""
 
-    def data_received(self, data: bytes) -> None:
-        *lines, rest = (self._rest + data).split(b"\n")
+    @contextlib.contextmanager
+    def piped(self) -> Iterator[TextIO]:
+        """Not `connect_read_pipe`: uvloop's closes the descriptor twice, and may hit another's."""
+        loop, (read_fd, write_fd) = asyncio.get_running_loop(), os.pipe()
+        os.set_blocking(read_fd, False)
+        loop.add_reader(read_fd, self._read, read_fd)
+        try:
+            with open(write_fd, "w") as pipe:
+                yield pipe
+        finally:
+            self._read(read_fd)
+            loop.remove_reader(read_fd)
+            os.close(read_fd)
+
+    def _read(self, fd: int) -> None:
+        try:
+            data = os.read(fd, _PIPE_BYTES)
+        except BlockingIOError:
+            return
+        if not data:
+            self.has_ended = True
+            asyncio.get_running_loop().remove_reader(fd)
+        *lines, rest = (self._rest + (data or b"\n")).split(b"\n")
         self._rest = rest[:_MAX_LINE_BYTES]
         for line in filter(bytes.strip, lines):
             self.last = line[:_MAX_LINE_BYTES].decode(errors="replace").strip()
             self._on_line(self.last)
-
-    def eof_received(self) -> None:
-        self.data_received(b"\n")
-        self.has_ended = True

@@ -1,6 +1,7 @@
 """What server.yaml says of agents that speak A2A or MCP."""
 
 from functools import cached_property
+from pathlib import PurePath
 from typing import Annotated, Literal, NamedTuple
 
 import jmespath
@@ -63,7 +64,9 @@ class Dial(NamedTuple):
     @property
     def shown(self) -> str:
         """For listings. A path, a query or an argument may hold a secret."""
-        return str(URL(self.url).origin()) if self.url else f"command:{self.command[0]}"
+        if self.url:
+            return str(URL(self.url).origin())
+        return PurePath(self.command[0].split()[0]).name
 
     @property
     def secrets(self) -> list[str]:
