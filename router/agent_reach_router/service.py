@@ -18,6 +18,7 @@ from agent_reach_router import metrics
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.doors import FrontDoors
+from agent_reach_router.api.express import ExpressApi
 from agent_reach_router.api.overview import OverviewApi
 from agent_reach_router.api.schedules import ScheduleApi
 from agent_reach_router.api.tasks import TaskApi
@@ -57,6 +58,7 @@ class RouterService:
         self._gateway = Gateway(self._engine, config)
         self._engine.flow_driver = partial(FlowRun, Parts(config, self._engine, self._gateway))
         self._scheduler = Scheduler(self._engine, config)
+        self._express = ExpressApi(self._engine, config)
         self._doors = FrontDoors(self._engine, self._gateway, self._follower, config)
         self._jobs = Jobs()
 
@@ -66,6 +68,7 @@ class RouterService:
             *CallApi(self._gateway, self._config).routes(),
             *OverviewApi(self._gateway).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
+            *self._express.routes(),
             *TimelineApi(self._engine).routes(),
             *DiscoveryApi(self._engine, self._follower).routes(),
             *self._doors.routes(),
@@ -100,6 +103,7 @@ class RouterService:
         timeout_sec = self._config.current.router.stop_timeout_sec
         await self._engine.drain(timeout_sec)
         await self._gateway.drain(timeout_sec)
+        await self._express.close()
 
     async def close(self) -> None:
         await self._doors.close()

@@ -13,6 +13,7 @@ from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from agent_reach.caller import event_stream, reach
+from agent_reach.caller.express import Express
 from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, path
@@ -40,6 +41,7 @@ RETRY_SEC = 60.0
 # A long wait is made of short ones, which outlast no proxy's patience and expose a frozen router.
 _POLL_SEC = 20.0
 _AT_REST = FINAL | HELD
+_EXPRESS_FROM = 4  # submissions at once
 
 OnFinal = Callable[[TaskRecord], object]
 OnEvent = Callable[[Event], object]
@@ -93,6 +95,8 @@ class AsyncClient:
         self._router = Remote("router", url, token)
         self._retry_sec = retry_sec
         self._jobs = Jobs()
+        self._express = Express(self._router, self._jobs)
+        self._submitting = 0
 
     async def __aenter__(self) -> Self:
         return self
@@ -301,8 +305,20 @@ class AsyncClient:
         with tracing.span("submit_task", "client", {"task_id": task.task_id}):
             if on_event is not None:
                 return await self._submit_and_tell(task, states, wait_sec, on_event)
-            record = await self._poll("POST", ["tasks"], task, _AT_REST, wait_sec)
+            record = await self._submit_and_wait(task, wait_sec)
             return await self.wait(record.task_id) if record.hold and states == FINAL else record
+
+    async def _submit_and_wait(self, task: Task, wait_sec: float | None) -> TaskRecord:
+        self._submitting += 1
+        try:
+            # A trace travels in a request's headers.
+            if self._submitting >= _EXPRESS_FROM and wait_sec is None and not tracing.is_on():
+                record = await self._express.submit(task)
+                if record and record.state in _AT_REST:
+                    return record
+            return await self._poll("POST", ["tasks"], task, _AT_REST, wait_sec)
+        finally:
+            self._submitting -= 1
 
     async def _submit_and_tell(
         self, task: Task, states: Collection[State], wait_sec: float | None, on_event: OnEvent

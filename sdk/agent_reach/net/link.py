@@ -22,6 +22,10 @@ class LinkEnd:
         self._outgoing: deque[bytes] = deque()
         self._bell = Bell()
 
+    @property
+    def backlog(self) -> int:
+        return len(self._outgoing)
+
     def send(self, kind: frames.Kind, hop_token: str, body: bytes = b"") -> None:
         self._outgoing.append(frames.pack(kind, hop_token, body))
         self._bell.ring()

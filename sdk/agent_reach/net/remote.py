@@ -32,6 +32,7 @@ Urls = str | Sequence[str]
 
 _LOCAL_PORTS = {"registry": 8700, "router": 8701}
 _CONNECT_SEC = 5
+_PING_SEC = 10
 # A service that has never answered is more likely misnamed than restarting.
 _FIRST_CONTACT_SEC = 5
 _NEVER_CONNECTED = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
@@ -171,6 +172,33 @@ class Remote:
         finally:
             pool.users -= 1
             pool.used = True
+
+    @contextlib.asynccontextmanager
+    async def socket(
+        self, target: str, protocol: str
+    ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
+        """A WebSocket that closes by itself if the service freezes. Raises Unavailable."""
+        base, pool = self.url, self._pool()
+        pool.users += 1
+        try:
+            async with asyncio.timeout(_CONNECT_SEC):
+                socket = await pool.session.ws_connect(
+                    URL(base + target, encoded=True),
+                    protocols=[protocol],
+                    headers=self._headers,
+                    heartbeat=_PING_SEC,
+                    max_msg_size=0,
+                    timeout=aiohttp.ClientWSTimeout(ws_close=1),
+                )
+            self._is_known = True
+            async with socket:
+                yield socket
+            if socket.exception():
+                self._move_on(base)
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Unavailable("unreachable", http.describe(error)) from None
+        finally:
+            pool.users -= 1
 
     async def close(self) -> None:
         if (pool := self._pools.pop(asyncio.get_running_loop(), None)) and pool.keeper:

@@ -9,6 +9,7 @@ from enum import IntEnum
 import msgpack
 
 SUBPROTOCOL = "agent-reach.link.1"
+EXPRESS_PATH = "/v1/express"
 # A message is closed once it holds this much, so none is longer than this and one frame.
 BATCH_BYTES = 256 * 1024
 
@@ -24,6 +25,9 @@ class Kind(IntEnum):
     BUSY = 6  # Not started.
     HANDED_BACK = 7  # Started, and given up because the agent is stopping.
     UNKNOWN = 8  # Not started now, and no answer is kept.
+    # Between a client and a router, with a number of the client's in place of the token.
+    SUBMIT = 9  # Task
+    RECORD = 10  # TaskRecord, or nothing: ask by HTTP.
 
 
 def pack(kind: Kind, hop_token: str, body: bytes) -> bytes:

@@ -1,0 +1,92 @@
+"""The router's end of the WebSocket over which a busy SDK client submits its tasks."""
+
+import asyncio
+import contextlib
+import time
+
+from aiohttp import web
+
+from agent_reach.net import tracing
+from agent_reach.net.jobs import Jobs
+from agent_reach.net.link import LinkEnd
+from agent_reach.protocol import codec, frames
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.frames import Kind
+from agent_reach.protocol.tasks import Task
+from agent_reach.server.access import CALLER, admit
+from agent_reach.server.config import Config
+from agent_reach.server.exchange import Exchange
+from agent_reach.server.routes import Route
+from agent_reach_router.api.tasks import AT_REST
+from agent_reach_router.tasks import requests
+from agent_reach_router.tasks.engine import Engine
+
+# Submissions that wait for their task, and records that the client has yet to read.
+_MAX_OPEN = 20_000
+
+
+class ExpressApi:
+    def __init__(self, engine: Engine, config: Config) -> None:
+        self._engine = engine
+        self._config = config
+        self._jobs = Jobs()
+        self._links: dict[web.WebSocketResponse, LinkEnd] = {}
+
+    def routes(self) -> list[Route]:
+        return [Route("GET", frames.EXPRESS_PATH, CALLER, self.carry)]
+
+    async def close(self) -> None:
+        """Clients then ask another router, or this one's successor."""
+        await self._jobs.stop()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(1):
+                await asyncio.gather(*(link.flushed() for link in self._links.values()))
+                await asyncio.gather(*(socket.close() for socket in self._links))
+
+    async def carry(self, exchange: Exchange) -> web.WebSocketResponse:
+        request, link, waiting = exchange.request, LinkEnd(), 0
+        socket = web.WebSocketResponse(
+            protocols=[frames.SUBPROTOCOL],
+            max_msg_size=2 * frames.BATCH_BYTES,
+            compress=False,
+            timeout=1,
+        )
+        if not socket.can_prepare(request).protocol:
+            raise AgentReachError("upgrade_required", "this route is the SDK's own", status=426)
+        await socket.prepare(request)
+
+        async def answer(number: str, body: bytes) -> None:
+            nonlocal waiting
+            record = b""  # the client then asks by HTTP, and hears what is wrong
+            try:
+                record = await self._run(request, body)
+            except AgentReachError:
+                pass
+            finally:
+                waiting -= 1
+                link.send(Kind.RECORD, number, record)
+
+        def receive(kind: int, number: str, body: bytes) -> None:
+            nonlocal waiting
+            if kind != Kind.SUBMIT or waiting + link.backlog >= _MAX_OPEN:
+                raise ValueError("which closes the link")
+            waiting += 1
+            self._jobs.spawn(answer(number, body))
+
+        self._links[socket] = link
+        try:
+            await link.run(socket, receive)
+        finally:
+            del self._links[socket]
+        return socket
+
+    async def _run(self, request: web.Request, body: bytes) -> bytes:
+        """The token is checked each time, because it may be revoked or expire."""
+        settings, identity = self._config.current, await admit(request, CALLER, self._config)
+        if len(body) > settings.limits.max_body_bytes:
+            return b""
+        task = codec.parse(body, Task, settings.limits.max_nesting)
+        requests.check_id(task.task_id)
+        entry = requests.new_task(task, identity.id, tracing.continued(None), settings, time.time())
+        record, is_new = await self._engine.submit(entry)
+        return codec.to_json(await self._engine.wait(record, AT_REST, None, fresh=is_new))

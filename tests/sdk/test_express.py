@@ -1,0 +1,86 @@
+"""A busy client's submissions share a WebSocket, and nothing else about them changes."""
+
+import asyncio
+
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+
+from agent_reach import AccessDenied, AsyncClient, InvalidRequest, Task
+from agent_reach_router.api.tasks import TaskApi
+from benchmarks.processes import Deployment
+from tests.tasks.stage import Gate, PlainAgents, identities, until
+
+MANY = 40
+
+
+def many(client, **task):
+    tasks = (Task(**{"tags": ["work"], "payload": 2**70 + n} | task) for n in range(MANY))
+    return asyncio.gather(*map(client.submit_task, tasks), return_exceptions=True)
+
+
+def outputs(records):
+    return [each.output - 2**70 for each in records]
+
+
+@pytest.fixture
+async def agents(cluster, http):
+    agents = PlainAgents(http, cluster.registry_url)
+    yield agents
+    await agents.close()
+
+
+async def test_all_but_the_first_few_go_without_a_request(cluster, agents, monkeypatch):
+    by_http, run = [], TaskApi._run
+    monkeypatch.setattr(TaskApi, "_run", lambda *args: by_http.append(1) or run(*args))
+    await agents.add("work")
+
+    async with cluster.async_client() as client:
+        assert outputs(await many(client)) == list(range(MANY))
+        assert len(by_http) == 3
+        held = await many(client, context={"approval_required": True})
+        assert {each.state for each in held} == {"awaiting_approval"}
+        refusals = await many(client, context={"goal": 1})
+        assert {(type(e), e.errors[0].pointer) for e in refusals} == {
+            (InvalidRequest, "/context/goal")
+        }
+
+
+async def test_behind_a_proxy_that_passes_no_websocket_they_go_by_http(cluster, agents, http):
+    async def forward(request):
+        url, body = cluster.router_url + request.path_qs, await request.read()
+        async with http.request(request.method, url, data=body) as reply:
+            return web.Response(status=reply.status, body=await reply.read())
+
+    await agents.add("work")
+    app = web.Application()
+    app.router.add_route("*", "/{path:.*}", forward)
+
+    async with TestServer(app) as proxy, AsyncClient(str(proxy.make_url(""))) as client:
+        assert outputs(await many(client)) == list(range(MANY))
+
+
+async def test_they_outlive_the_router_and_not_their_token(http):
+    settings = {
+        "agents": identities(old={}, work={}, boss={"roles": ["operator"]}),
+        "service_token": "between-us",
+        "router": {"lease_sec": 0.3},
+    }
+    with Deployment(settings) as site:
+        agents, gate = PlainAgents(http, site.registry_url), Gate()
+        agent = await agents.add("work", gate, runtime={"max_concurrency": MANY})
+        async with AsyncClient(site.router_url, token="old") as client:
+            under_way = many(client)
+            await agent.request(MANY)
+            site.router.kill()
+            await asyncio.to_thread(site.router.start)
+            gate.set()
+            assert outputs(await under_way) == list(range(MANY))
+
+        async with AsyncClient(site.router_url, token="old") as client:
+            await many(client)
+            path = site.router.config_path
+            path.write_text(path.read_text().replace("token: old", "token: new"))
+            await until(lambda: '"reloaded"' in site.router.log)
+            assert {type(each) for each in await many(client)} == {AccessDenied}
+        await agents.close()
