@@ -7,11 +7,35 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Literal
 
+import yaml
+
 from agent_reach import Handoff, Hop, Reject, Task
 from agent_reach.testing import Cluster
 
 AGENTS = ("researcher", "analyst", "auditor", "writer", "mailer", "billing", "help-desk")
 ADDRESSES = {"finance": "finance@example.com", "sales": "sales@example.com"}
+PLANS = """
+flows:
+  - id: close-week
+    input_schema: {type: object, required: [total], properties: {total: {type: number}}}
+    steps:
+      - {id: check, skill_id: check_totals}
+      - id: book
+        needs: [check]
+        call: {target: payments, action: refund, params: input}
+        compensate: {call: {target: mail, action: send, params: "{undo: input.total}"}}
+      - {id: escalate, needs: [check], when: "!(steps.check)", tags: [support]}
+      - id: announce
+        needs: [book, escalate]
+        approval_required: true
+        skill_id: send
+        payload: "{team: 'board', text: 'The week is closed.'}"
+schedules:
+  - id: leap-day
+    cron: "0 2 29 2 *"
+    timezone: Europe/Berlin
+    task: {tags: [support], payload: {text: Is anyone there}}
+"""
 
 
 def token_of(identity_id):
@@ -86,6 +110,10 @@ class Office:
         """Rejected, so it waits for a person."""
         return self.client.submit_task(Task(tags=["support"], payload={"text": text}))
 
+    def close_week(self):
+        """A flow. It waits for approval before its last step, which fails, and is rolled back."""
+        return self.client.submit_task(Task(flow="close-week", payload={"total": 15860.5}))
+
     def dead_letter(self, subject="Your order has shipped"):
         self.outside.is_down = True
         try:
@@ -122,7 +150,8 @@ class Office:
             for name in (*AGENTS, "portal")
         ]
         identities.append({"id": "on-call", "token": token_of("on-call"), "roles": ["operator"]})
-        return {"targets": targets} | ({"agents": identities} if self._guarded else {})
+        plans = yaml.safe_load(PLANS)
+        return {"targets": targets, **plans} | ({"agents": identities} if self._guarded else {})
 
     def _hire(self):
         researcher, analyst, auditor, writer, mailer, billing, help_desk = (
@@ -164,7 +193,7 @@ class Office:
         def send(text: str, hop: Hop) -> str:
             """Mail a text to the team that asked for it."""
             self.pace("send")
-            address = ADDRESSES[hop.task_payload["team"]]
+            address = ADDRESSES[(hop.task_payload or hop.payload)["team"]]
             hop.reach("mail", "send", {"to": address, "text": text}, request_id="report")
             return address
 

@@ -60,6 +60,8 @@ LISTS = [
     "/calls?identity_id=nobody",
     "/calls?target_id=warehouse&state=unknown",
     "/calls?target_id=payments&identity_id=anonymous",
+    "/schedules",
+    "/tasks?schedule_id=leap-day",
     "/map",
 ]
 
@@ -97,7 +99,7 @@ async def register(url, instances):
 
 
 def prepare(data_dir, tasks):
-    """Returns the settings of the targets, and the addresses of a failed task's pages."""
+    """Returns the office's settings, and the pages of single tasks and calls."""
     fill(data_dir, tasks)
     with Office({"data_dir": data_dir}) as office:
         for _ in range(_WAITING):
@@ -105,8 +107,9 @@ def prepare(data_dir, tasks):
             office.complaint()
             office.held_call()
             letter = office.dead_letter()
-        task_id = office.report("legal").task_id
-    return office.settings["targets"], [
+        task_id, run_id = office.report("legal").task_id, office.close_week().task_id
+    return office.settings, [
+        f"/tasks/{run_id}",
         f"/tasks/{task_id}",
         f"/tasks?parent_task_id={task_id}",
         f"/calls?task_id={task_id}",
@@ -115,13 +118,13 @@ def prepare(data_dir, tasks):
 
 
 @contextlib.contextmanager
-def serving(data_dir, targets):
+def serving(data_dir, settings):
     """A process for each service. Yields the registry's URL."""
     listen = {name: f"127.0.0.1:{free_port()}" for name in ("registry", "router")}
-    settings = {name: {"listen": address} for name, address in listen.items()}
+    settings = settings | {name: {"listen": address} for name, address in listen.items()}
     settings["registry"]["ttl_sec"] = 3600  # this fleet sends no heartbeats
     path = data_dir / "server.yaml"
-    path.write_text(yaml.safe_dump(settings | {"data_dir": ".", "targets": targets}))
+    path.write_text(yaml.safe_dump(settings))
     with contextlib.ExitStack() as exits:
         for name, address in listen.items():
             args = [sys.executable, "-m", "agent_reach.server", "--config", path, "--only", name]
@@ -147,8 +150,8 @@ def main():
     logging.disable(logging.WARNING)  # the office's failures are meant
     medians = []
     with tempfile.TemporaryDirectory() as data_dir:
-        targets, own_pages = prepare(data_dir, options.tasks)
-        with serving(Path(data_dir), targets) as url:
+        settings, own_pages = prepare(data_dir, options.tasks)
+        with serving(Path(data_dir), settings) as url:
             asyncio.run(register(url, options.instances))
             print(f"{'ms':56}{'first':>8}{'median':>8}")
             for page in [*FLEET, *LISTS, *own_pages]:

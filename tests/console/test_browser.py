@@ -128,6 +128,19 @@ def test_the_failing_hop_and_its_traceback_are_one_click_from_the_list(page, off
     expect(page.locator(".traceback:visible")).to_contain_text("KeyError: 'legal'")
 
 
+def test_a_runs_graph_follows_its_steps_and_a_schedule_is_run_now(page, office):
+    sign_in(page, f"/tasks/{office.close_week().task_id}")
+    page.locator("#graph").get_by_role("link", name="check").click()
+    expect(page.locator("#step-1-output")).to_be_visible()
+    page.get_by_role("button", name="Approve").click()
+    updates_to(page, page.locator("#box-2"), "compensated")
+
+    page.get_by_role("link", name="Schedules").click()
+    page.get_by_role("button", name="Run now").click()
+    expect(page.locator("h1")).to_have_text("support")
+    updates_to(page, page.locator(".heading"), "succeeded")
+
+
 def test_a_decision_by_keyboard_survives_updates_and_a_refusal(page, office, complaints):
     task_id = office.complaint().task_id
     sign_in(page, "/inbox")
@@ -178,13 +191,15 @@ def test_every_page_fits_a_phone(page, office):
     long = "w" * 128
     register(office.cluster, "writer", skill(long, tags=[long]), token="token-of-writer")
     failed, letter = office.report(long), office.dead_letter(long)
+    run = office.close_week()
+    office.operator.run_schedule("leap-day")
     office.refund(long)
     office.complaint(f"lawyer {long}")
     page.set_viewport_size({"width": 360, "height": 740})
     sign_in(page, "/")
     for address in (
         *("/", "/agents/writer", "/tasks", f"/tasks/{failed.task_id}", "/inbox", "/calls"),
-        *(f"/calls/{letter.call_id}", "/map", "/try"),
+        *(f"/calls/{letter.call_id}", "/map", "/try", "/schedules", f"/tasks/{run.task_id}"),
     ):
         page.goto(address)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, address

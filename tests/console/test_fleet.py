@@ -78,7 +78,7 @@ def test_with_no_router_the_fleet_works_and_the_other_pages_say_so(cluster, visi
     register(cluster)
     assert visitor.get("/").ids("agent-") == ["worker"]
     assert visitor.get("/agents/worker").ids("skill-") == ["work"]
-    pages = ["/tasks", "/tasks/t", "/inbox", "/calls", "/calls/c", "/calls.jsonl", "/map"]
+    pages = ["/tasks", "/tasks/t", "/inbox", "/calls", "/schedules", "/calls.jsonl", "/map"]
     tried = visitor.press(visitor.get("/try"), "try", tags="work", payload="[42]", do="submit")
     for page in [*map(visitor.get, pages), tried]:
         assert (page.status, "No router is answering" in page.text) == (503, True)

@@ -12,6 +12,7 @@ from tests.hosting.wire import listed, register, send
 
 SESSION = "agent_reach_session"
 PAGES = ["/", "/agents/worker", "/tasks", "/tasks/t", "/inbox", "/calls", "/calls.jsonl", "/map"]
+PAGES += ["/schedules", "/try", "/tasks/t/record"]
 
 
 def identities(**operator):

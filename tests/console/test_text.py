@@ -34,10 +34,13 @@ def misbehave(office):
         office.client.submit_task(task)
     office.client.submit_task(Task(tags=[MARKUP + "y"], intent=CLOSING))
     office.dead_letter(CLOSING)
+    office.operator.run_schedule("s")
 
 
 def test_markup_stays_text_and_no_link_is_broken():
-    with Office() as office:
+    steps = [{"id": MARKUP, "skill_id": "fail"}, {"id": "b", "needs": [MARKUP], "tags": [CLOSING]}]
+    schedule = {"id": "s", "cron": "0 0 29 2 *", "task": {"flow": MARKUP}}
+    with Office({"flows": [{"id": MARKUP, "steps": steps}], "schedules": [schedule]}) as office:
         misbehave(office)
         visitor = Visitor(office.cluster.registry_url)
         pending, seen, showing = [visitor.base / ""], set(), set()
@@ -55,7 +58,7 @@ def test_markup_stays_text_and_no_link_is_broken():
                 if (key := (link.raw_path, *sorted(link.query))) not in seen and len(key) < 3:
                     seen.add(key)
                     pending.append(link)
-    assert showing >= {"", "agents", "tasks", "calls", "map", "try", "inbox"}
+    assert showing >= {"", "agents", "tasks", "calls", "map", "try", "inbox", "schedules"}
 
 
 def test_what_a_person_approves_is_shown_exactly():

@@ -16,9 +16,10 @@ from agent_reach_registry.health import TREND_SAMPLES
 
 _TONES = {
     "good": "alive succeeded done handoff delivered closed",
-    "busy": "running",
-    "warn": "late awaiting_approval needs_human paused rejected degraded unknown held warning",
-    "bad": "failed timed_out unrouted refused open error critical",
+    "busy": "running compensating",
+    "warn": "late awaiting_approval needs_human paused rejected degraded unknown held warning "
+    "compensated missed",
+    "bad": "failed timed_out unrouted refused open error critical compensation_failed",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
 
@@ -109,7 +110,7 @@ def without_secrets(endpoint: str) -> str:
 
 def payload_first(pending: dict[str, Any]) -> dict[str, Any]:
     """The same fields, with what a person most needs to check at the top."""
-    first = ("agent_id", "skill_id", "payload", "method", "path", "params")
+    first = ("step_id", "agent_id", "skill_id", "payload", "method", "path", "params")
     return {key: pending[key] for key in first if key in pending} | pending
 
 

@@ -9,9 +9,10 @@ from aiohttp import web
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.tasks import FINAL, Event, State, TaskRecord
+from agent_reach.protocol.tasks import FINAL, Event, State, StepRecord, TaskRecord
 from agent_reach.server.exchange import Query
 from agent_reach_registry.console.formats import json_text
+from agent_reach_registry.console.layout import Layout, lay_out
 from agent_reach_registry.console.visit import Visit, address
 from agent_reach_registry.console.waterfall import Waterfall
 
@@ -20,6 +21,7 @@ PERIODS = {"15m": "15 minutes", "1h": "hour", "24h": "24 hours", "7d": "7 days"}
 
 _PERIOD_MINUTES = {"15m": 15, "1h": 60, "24h": 1440, "7d": 10080}
 _MAX_CHILDREN = 100  # sub-tasks, and calls, in one waterfall
+_MAX_DRAWN_NEEDS = 100
 _MAX_TIMELINE_BYTES = 16 * 1024 * 1024
 
 
@@ -29,6 +31,7 @@ class TasksQuery(Query):
     agent_id: str | None = None
     tag: list[str] = []
     parent_task_id: str | None = None
+    schedule_id: str | None = None
     last: Period | None = None
     cursor: str | None = None
 
@@ -50,6 +53,7 @@ async def list_tasks(visit: Visit) -> web.Response:
         agent_id=query.agent_id,
         tag=query.tag,
         parent_task_id=query.parent_task_id,
+        schedule_id=query.schedule_id,
         since=start_of(query.last),
         cursor=query.cursor,
     )
@@ -81,6 +85,7 @@ async def show_task(visit: Visit) -> web.Response:
         has_more_events=has_more_events,
         subtasks=subtasks,
         calls=calls,
+        graph=_graph(task.steps),
         waterfall=Waterfall(task, events, subtasks.items, calls.items, datetime.now(UTC)),
     )
 
@@ -99,6 +104,13 @@ async def steer(visit: Visit) -> web.Response:
 async def retry(visit: Visit) -> web.Response:
     task = await visit.post(TaskRecord, "tasks", visit.subject, "retry", body={}, wait=0)
     return visit.redirect(address("tasks", task.task_id, done="retry"))
+
+
+def _graph(steps: list[StepRecord]) -> Layout | None:
+    links = [(need, step.step_id) for step in steps for need in step.needs]
+    if not steps or len(links) > _MAX_DRAWN_NEEDS:
+        return None
+    return lay_out([step.step_id for step in steps], links)
 
 
 async def _timeline(visit: Visit, task_id: str) -> tuple[list[Event], bool]:

@@ -4,6 +4,7 @@ import heapq
 from typing import Any
 
 from aiohttp import web
+from msgspec.structs import asdict
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
@@ -19,6 +20,7 @@ _MAX_SUGGESTIONS = 40
 
 class TryQuery(Query):
     skill_id: str = ""
+    flow: str = ""
 
 
 class TryPage:
@@ -26,11 +28,13 @@ class TryPage:
         self._registry = registry
 
     async def show_form(self, visit: Visit) -> web.Response:
-        snapshot, skill_id = self._registry.catalog.snapshot, visit.query(TryQuery).skill_id
+        snapshot, query = self._registry.catalog.snapshot, visit.query(TryQuery)
         payload: Any = {}
-        if digest := self._input_schemas().get(skill_id):
+        if digest := self._input_schemas().get(query.skill_id):
             payload = starter(codec.from_json(snapshot.schemas[digest].encode(), object))
-        return self._render(visit, {"skill_id": skill_id, "payload": json_text(payload)})
+        elif flow := visit.settings.flows_by_id.get(query.flow):
+            payload = starter(flow.input_schema)
+        return self._render(visit, asdict(query) | {"payload": json_text(payload)})
 
     async def submit(self, visit: Visit) -> web.Response:
         try:
@@ -56,6 +60,7 @@ class TryPage:
             decision=decision,
             error=error,
             skill_ids=heapq.nsmallest(_MAX_SUGGESTIONS, self._input_schemas()),
+            flow_ids=heapq.nsmallest(_MAX_SUGGESTIONS, visit.settings.flows_by_id),
         )
 
     def _input_schemas(self) -> dict[str, str]:
@@ -66,7 +71,7 @@ class TryPage:
 
 def _task_of(visit: Visit) -> Task:
     typed = {name: text.strip() for name, text in visit.form.items() if text.strip()}
-    plain = typed.keys() & {"skill_id", "intent", "zone", "priority", "timeout_sec"}
+    plain = typed.keys() & set(Task.__struct_fields__)
     fields: dict[str, Any] = {name: typed[name] for name in plain}
     fields |= {name: visit.json_field(name) for name in typed.keys() & {"payload", "context"}}
     return convert(fields | {"tags": visit.list_field("tags")}, Task)

@@ -17,7 +17,7 @@ from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
 from agent_reach.server.settings import Identity
-from agent_reach_registry.console import calls, formats, inbox, tasks, traffic_map
+from agent_reach_registry.console import calls, formats, inbox, schedules, tasks, traffic_map
 from agent_reach_registry.console.fleet import FleetPages
 from agent_reach_registry.console.sessions import Sessions
 from agent_reach_registry.console.try_it import TryPage
@@ -90,6 +90,8 @@ class Console:
             page("GET", "/calls.jsonl", calls.export),
             page("GET", f"/calls/{one}", calls.show_call),
             page("POST", f"/calls/{one}/{{action:approve|deny|retry|discard}}", inbox.decide_call),
+            page("GET", "/schedules", schedules.list_schedules),
+            page("POST", f"/schedules/{one}/run", schedules.run_now),
             page("GET", "/map", traffic_map.show_map),
             page("GET", "/try", self._try.show_form),
             page("POST", "/try", self._try.submit),

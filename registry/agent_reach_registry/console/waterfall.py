@@ -1,23 +1,28 @@
 """A task's record, timeline, sub-tasks and calls, laid out on one axis of time. No I/O."""
 
+import math
+import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 from agent_reach.protocol.calls import OPEN, CallRecord
-from agent_reach.protocol.tasks import Attempt, Event, TaskRecord
+from agent_reach.protocol.tasks import Attempt, Event, StepRecord, TaskRecord
 
 # What ends each kind of wait, besides the end of the task.
 _WAIT_ENDS = {
     "queued": {"attempt_started", "held"},
-    "held": {"approved", "denied", "resolved", "released", "resumed", "attempt_finished"},
+    "held": {"approved", "denied", "resolved", "released", "resumed", "attempt_finished"}
+    | {"question_withdrawn", "given_up", "ending"},
 }
 _SHOWN_ELSEWHERE = {
     *("attempt_started", "attempt_finished", "handoff", "busy", "text", "call", "delegated"),
     *("queued", "held", "released", "finished"),
 }
+# A run names each sub-task and call after its step's position, as in `2-pay` and `2-pay.undo`.
+_PIECE = re.compile(r"(\d+)-")
 _WHO = ("agent_id", "instance_id", "skill_id")
 
 
@@ -29,7 +34,7 @@ class ContextChange(NamedTuple):
 
 @dataclass
 class Span:
-    kind: Literal["attempt", "queued", "held", "subtask", "call"]
+    kind: Literal["attempt", "step", "queued", "held", "subtask", "call"]
     key: str  # unique in its waterfall, and the same at each refresh
     label: str
     state: str
@@ -37,8 +42,10 @@ class Span:
     end_sec: float
     detail: str = ""
     link: tuple[str, str] | None = None
+    piece: str = ""  # its name, if it is part of a run
     children: list["Span"] = field(default_factory=list)
     story: "Story | None" = None  # for an attempt
+    step: StepRecord | None = None
 
     @property
     def seconds(self) -> float:
@@ -92,6 +99,14 @@ class Story:
             ContextChange("refused", *each) for each in change.get("refused", {}).items()
         ]
 
+    @property
+    def has_lost_context(self) -> bool:
+        """A new state or plan is routine. This is about what was collected, or was refused."""
+        return any(
+            kind == "refused" or (kind == "dropped" and pointer.startswith("/collected/"))
+            for kind, pointer, _ in self.context_changes
+        )
+
     def _last(self, kind: str) -> dict[str, Any]:
         return next((each.data for each in reversed(self.events) if each.type == kind), {})
 
@@ -110,20 +125,22 @@ class Waterfall:
         self.total_sec = max(self._at(task.finished_at or now), 0)
         attempts, waits = list(self._attempts(task, events)), list(self._waits(events))
         own = [each for each in attempts if each.start_sec >= 0]
+        steps = list(self._steps(task))
+        inner = [*waits, *map(self._subtask, subtasks), *self._calls(calls, events)]
         holds = [each for each in waits if each.kind == "held"]
-        held_in_hops = sum(_overlap_sec(hold, attempt) for hold in holds for attempt in own)
-        self.held_sec = sum(each.seconds for each in holds)
-        self.run_sec = sum(each.seconds for each in own) - held_in_hops
+        # A run's compensations are outside its steps' time.
+        work = [*steps, *(each for each in inner if each.link)] if steps else own
+        self.held_sec = self._covered_sec(holds)
+        self.run_sec = self._covered_sec([*work, *holds]) - self.held_sec
         self.queued_sec = max(self.total_sec - self.run_sec - self.held_sec, 0)
         self.last_attempt = attempts[-1] if attempts else None
 
-        self.spans = attempts
-        inner = [*waits, *map(self._subtask, subtasks), *self._calls(calls, events)]
+        self.spans = [*attempts, *steps]
         for span in sorted(inner, key=lambda each: each.start_sec):
             during = (
                 each for each in own if each.start_sec <= span.start_sec < each.end_sec - 1e-5
             )
-            parent = next(during, None)
+            parent = _step_of(span, steps) or next(during, None)
             (parent.children if parent else self.spans).append(span)
         self.spans.sort(key=lambda each: each.start_sec)
 
@@ -132,6 +149,23 @@ class Waterfall:
 
     def _at(self, moment: datetime) -> float:
         return (moment - self._began).total_seconds()
+
+    def _covered_sec(self, spans: Iterable[Span]) -> float:
+        """How much of the task's time falls within any of them."""
+        covered = reached = 0.0
+        for span in sorted(spans, key=lambda each: each.start_sec):
+            end = min(span.end_sec, self.total_sec)
+            covered += max(end - max(span.start_sec, reached), 0)
+            reached = max(reached, end)
+        return covered
+
+    def _steps(self, task: TaskRecord) -> Iterator[Span]:
+        """Those that have not started come last."""
+        for number, step in enumerate(task.steps, 1):
+            start = self._at(step.started_at) if step.started_at else math.inf
+            end = self._at(step.finished_at) if step.finished_at else self.total_sec
+            key = f"step-{number}"
+            yield Span("step", key, step.step_id, step.state, start, end, step.work, step=step)
 
     def _attempts(self, task: TaskRecord, events: Sequence[Event]) -> Iterator[Span]:
         of_attempt = defaultdict[tuple[int | None, int | None], list[Event]](list)
@@ -160,11 +194,15 @@ class Waterfall:
                 yield wait
 
     def _subtask(self, task: TaskRecord) -> Span:
-        label = task.request.skill_id or ", ".join(task.request.tags) or task.task_id
+        asked = task.request
+        label = (
+            asked.flow or asked.skill_id or ", ".join(asked.tags) or asked.intent or task.task_id
+        )
         start = self._at(task.created_at)
         end = self._at(task.finished_at) if task.finished_at else self._now_sec
         detail, link = task.error.detail if task.error else "", ("tasks", task.task_id)
-        return Span("subtask", f"task-{task.task_id}", label, task.state, start, end, detail, link)
+        key, piece = f"task-{task.task_id}", task.task_id.partition(":")[2]
+        return Span("subtask", key, label, task.state, start, end, detail, link, piece)
 
     def _calls(self, calls: Sequence[CallRecord], events: Sequence[Event]) -> Iterator[Span]:
         for call in calls:
@@ -172,8 +210,8 @@ class Waterfall:
             end = self._now_sec if call.state in OPEN else start + (call.duration_ms or 0) / 1000
             status = call.result and call.result.status
             detail = call.error.detail if call.error else f"HTTP {status}" if status else ""
-            link = "calls", call.call_id
-            yield Span("call", f"call-{call.call_id}", label, call.state, start, end, detail, link)
+            key, link, piece = f"call-{call.call_id}", ("calls", call.call_id), call.request_id
+            yield Span("call", key, label, call.state, start, end, detail, link, piece or "")
         for event in events:
             if event.type == "call" and (told := event.data).get("deduplicated"):
                 at, label = self._at(event.at), _call_label(told["target_id"], told["action"])
@@ -187,8 +225,9 @@ def _call_label(target_id: str, action: str | None) -> str:
     return f"{target_id}:{action}" if action else target_id
 
 
-def _overlap_sec(one: Span, other: Span) -> float:
-    return max(min(one.end_sec, other.end_sec) - max(one.start_sec, other.start_sec), 0)
+def _step_of(span: Span, steps: list[Span]) -> Span | None:
+    found = _PIECE.match(span.piece)
+    return next((each for each in steps if found and each.key == f"step-{found[1]}"), None)
 
 
 def _not_in(others: list[Any], items: list[Any]) -> list[Any]:
