@@ -17,6 +17,25 @@ from tests.tasks.stage import bearer
 each_mcp_revision = pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
 each_a2a_version = pytest.mark.parametrize("version", ["1.0", "0.3"])
 
+FLOW = {
+    "id": "plan",
+    "description": "Work to a plan",
+    "input_schema": {"required": ["n"]},
+    "steps": [{"id": "only", "tags": ["work"], "payload": "{got: input.n}"}],
+    "output": "steps.only",
+}
+WITH_FILES = {
+    "text": "Here",
+    "data": [{"n": 1}],
+    "files": [
+        {"name": None, "media_type": "image/png", "base64": "AAAA"},
+        {"media_type": "audio/wav", "base64": "AQID"},
+        {"name": "a b.pdf", "base64": "BAUG"},
+        {"url": "https://files.example/a"},
+        {"name": "memo://1", "text": "notes"},
+    ],
+}
+
 
 @contextlib.asynccontextmanager
 async def mcp_client(url, revision="2026-07-28", token=None):

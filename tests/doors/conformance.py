@@ -16,16 +16,15 @@ REVISIONS = ("2025-11-25", "2026-07-28")
 SCENARIOS = "tools-|ping|server-initialize|dns-rebinding|http-header"
 UNSUPPORTED = {"tools-call-with-logging", "tools-call-sampling", "tools-call-elicitation"}
 
-TEXT = {"type": "text", "text": "Some text"}
-IMAGE = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
-AUDIO = {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"}
-FILE = {"type": "resource", "resource": {"uri": "test://a", "mimeType": "text/plain", "text": "a"}}
+IMAGE = {"media_type": "image/png", "base64": "AAAA"}
+AUDIO = {"media_type": "audio/wav", "base64": "AAAA"}
+NOTES = {"name": "notes.txt", "media_type": "text/plain", "text": "Some notes"}
 OUTPUTS = {
     "test_simple_text": "Some text",
-    "test_image_content": {"content": [IMAGE]},
-    "test_audio_content": {"content": [AUDIO]},
-    "test_embedded_resource": {"content": [FILE]},
-    "test_multiple_content_types": {"content": [TEXT, IMAGE, FILE]},
+    "test_image_content": {"text": "", "files": [IMAGE]},
+    "test_audio_content": {"text": "", "files": [AUDIO]},
+    "test_embedded_resource": {"text": "", "files": [NOTES]},
+    "test_multiple_content_types": {"text": "Some text", "files": [IMAGE, NOTES]},
 }
 
 
@@ -40,7 +39,7 @@ def offer_skills(agent):
     @agent.skill
     def test_tool_with_progress(hop: Hop) -> str:
         for done in (0, 50, 100):
-            hop.progress({"progress": done, "total": 100})
+            hop.progress({"done": done, "of": 100})
         return "done"
 
 

@@ -13,6 +13,8 @@ from google.protobuf.json_format import MessageToDict
 
 from agent_reach import Hop
 from tests.doors.clients import (
+    FLOW,
+    WITH_FILES,
     a2a_client,
     all_of,
     content_of,
@@ -112,6 +114,45 @@ async def test_a_message_that_names_no_skill_is_placed_by_its_words(cluster, age
         task = await sent(client, message("What is the weather in Oslo?"))
 
     assert output_of(task) == "rain"
+
+
+@each_a2a_version
+@pytest.mark.settings({"flows": [FLOW]})
+async def test_the_card_says_how_to_start_a_flow(cluster, agents, version):
+    await agents.add("work")
+    card = send(cluster.router_url, "GET", CARD).json
+    metadata = card["capabilities"]["extensions"][0]["params"]["plan"]["metadata"]
+
+    async with a2a_client(cluster.router_url, version) as client:
+        answers = await all_of(client.send_message(message("go", {"n": 1}, metadata=metadata)))
+
+    assert story(answers)[-3:] == [
+        ("WORKING", {"step_id": "only", "state": "succeeded"}),
+        ("set", {"got": 1}),
+        ("COMPLETED",),
+    ]
+
+
+@each_a2a_version
+async def test_files_come_as_parts(cluster, agents, version):
+    await agents.add("work", done(WITH_FILES))
+
+    async with a2a_client(cluster.router_url, version, streaming=False) as client:
+        task = await sent(client, message(skill_id="work"))
+
+    words, data, image, _, blob, link, notes = task["artifacts"][0]["parts"]
+    assert (words["text"], data["data"], notes["text"]) == ("Here", {"n": 1}, "notes")
+    assert (image, blob["filename"]) == ({"raw": "AAAA", "mediaType": "image/png"}, "a b.pdf")
+    assert link == {"url": "https://files.example/a"}
+
+
+async def test_a_client_may_write_out_the_fields_that_it_leaves_unset(cluster, agents):
+    agent = await agents.add("work")
+    params = old_message("work", {"kind": "text", "text": "hello", "data": None})
+
+    await asyncio.to_thread(rpc, cluster, "message/send", params)
+
+    assert agent.requests[0]["payload"] == {"text": "hello"}
 
 
 async def test_what_a_data_part_would_spoil_travels_exactly(cluster, agents):

@@ -9,10 +9,18 @@ from mcp import MCPError
 
 from agent_reach import Handoff, Hop
 from agent_reach_router.api.doors.mcp import door
-from tests.doors.clients import brief_of, each_mcp_revision, mcp_client, text_of, tools_of
+from tests.doors.clients import (
+    FLOW,
+    WITH_FILES,
+    brief_of,
+    each_mcp_revision,
+    mcp_client,
+    text_of,
+    tools_of,
+)
 from tests.gateway.stage import hang_up, status
 from tests.hosting.wire import register, skill
-from tests.tasks.stage import Gate, done, echo, failed, identities, note, silence, until
+from tests.tasks.stage import Gate, done, echo, failed, identities, silence, until
 
 ACCEPT = {"Accept": "application/json, text/event-stream"}
 HANDSHAKE = {
@@ -65,19 +73,48 @@ async def test_a_skill_is_a_tool_whose_result_is_the_end_of_its_chain(cluster, r
 
 
 @each_mcp_revision
-async def test_values_arrive_exactly_and_mcp_content_stays_content(cluster, agents, revision):
+async def test_values_arrive_exactly(cluster, agents, revision):
     await agents.add("echo")
     exact = {"big": 2**70, "one": 1.0, "none": None, "text": "摘要\u2028\r\n"}
-    image = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
 
     async with mcp_client(cluster.router_url, revision) as client:
         values = await client.call_tool("echo", exact)
-        blocks = await client.call_tool("echo", {"content": [image]})
-        plain = await client.call_tool("echo", {"content": ["no", "blocks"]})
 
     assert repr(values.structured_content) == repr(json.loads(text_of(values))) == repr(exact)
-    assert [(each.type, each.data) for each in blocks.content] == [("image", "AAAA")]
-    assert plain.structured_content == {"content": ["no", "blocks"]}
+
+
+@each_mcp_revision
+async def test_files_come_as_content_blocks(cluster, agents, revision):
+    await agents.add("echo")
+    no_files = {"text": "found", "files": [{"name": "a.txt"}]}
+
+    async with mcp_client(cluster.router_url, revision) as client:
+        blocks = (await client.call_tool("echo", WITH_FILES)).content
+        assert (await client.call_tool("echo", no_files)).structured_content == no_files
+
+    words, data, image, audio, blob, link, notes = blocks
+    assert (words.text, data.text) == ("Here", '{"n":1}')
+    assert [(each.type, each.data) for each in (image, audio)] == [
+        ("image", "AAAA"),
+        ("audio", "AQID"),
+    ]
+    assert (blob.resource.uri, blob.resource.blob) == ("file:///a%20b.pdf", "BAUG")
+    assert (link.uri, notes.resource.uri) == ("https://files.example/a", "memo://1")
+
+
+@each_mcp_revision
+@pytest.mark.settings({"flows": [FLOW]})
+async def test_a_flow_is_a_tool_and_keeps_its_name_from_a_skill(cluster, agents, revision):
+    await agents.add("work")
+    await agents.add("plan", failed())
+
+    async with mcp_client(cluster.router_url, revision) as client:
+        tool = (await tools_of(client))["plan"]
+        result, refused = [await client.call_tool("plan", each) for each in ({"n": 1}, {})]
+
+    assert (tool.description, tool.input_schema["required"]) == ("Work to a plan", ["n"])
+    assert result.structured_content == {"got": 1}
+    assert refused.is_error and '"n" is a required' in text_of(refused)
 
 
 @each_mcp_revision
@@ -117,10 +154,10 @@ async def test_progress_always_grows(cluster, revision):
     @cluster.agent().skill
     def work(hop: Hop) -> None:
         hop.progress("starting")
-        hop.progress({"progress": 5, "total": 10, "message": "half"})
+        hop.progress({"done": 5, "of": 10, "message": "half"})
         hop.stream("so far")
-        hop.progress({"progress": 2, "total": 10})
-        hop.progress({"progress": 10, "total": 10})
+        hop.progress({"done": 2, "of": 10})
+        hop.progress({"done": 10, "of": 10})
 
     reports = []
 
@@ -163,7 +200,7 @@ async def test_an_older_clients_cancel_works_at_any_router_and_leaving_is_none(
             async with http.post(f"{one.url}/mcp", json=call, headers=session):
                 await agent.request(number)
         first, second = (each["task_id"] for each in agent.requests)
-        await until(lambda: note(one, agent.requests[1], "ping"))
+        await asyncio.sleep(0.5)  # for the router to see that both have left
 
         await http.post(f"{two.url}/mcp", json=rpc("notifications/cancelled", cancel), headers=mine)
 

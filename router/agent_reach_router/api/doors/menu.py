@@ -7,7 +7,7 @@ over an action's name by registering a skill.
 import re
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -43,6 +43,11 @@ class Item(Struct, frozen=True):
     @property
     def title(self) -> str:
         return f"{self.id}:{self.action}" if self.action else self.id
+
+    @property
+    def wanted(self) -> dict[str, Any]:
+        """The field of a task that asks for this skill or flow."""
+        return {"flow" if self.kind == "flow" else "skill_id": self.id}
 
     def is_for(self, identity: Identity) -> bool:
         if self.kind == "target":
@@ -103,6 +108,9 @@ def _declared(settings: Settings) -> Iterator[Item]:
             yield Item("target", target.id, description, True, idempotent=target.idempotent)
         elif target.enabled and target.actions:
             yield from (_action(target, *each) for each in target.actions.items())
+    for flow in settings.flows:
+        schema = flow.schema.document if flow.schema else True
+        yield Item("flow", flow.id, flow.description or flow.id, schema)
 
 
 def _action(target: Target, name: str, action: Action) -> Item:

@@ -61,7 +61,7 @@ def card(request: web.Request, menu: Iterable[tuple[str, Item]], *, is_open: boo
     # Added last, since protobuf would turn the schemas' integers into doubles.
     document["capabilities"]["extensions"][0]["params"] = {
         name: {
-            "metadata": {"skill_id": item.id},
+            "metadata": item.wanted,
             "input_schema": item.input_schema,
             "output_schema": item.output_schema,
         }

@@ -34,8 +34,10 @@ def task_of(request: SendMessageRequest, params: dict[str, Any], exchange: Excha
     metadata = with_integers(MessageToDict(request.metadata) | MessageToDict(message.metadata))
     fields = {key: metadata[key] for key in metadata.keys() & _SET_BY_METADATA}
     fields["payload"] = _payload(params["message"]["parts"], text, exchange)
+    if text and not fields.get("flow"):
+        fields.setdefault("intent", text)
     try:
-        task = msgspec.convert({"intent": text or None} | fields, Task)
+        task = msgspec.convert(fields, Task)
     except msgspec.ValidationError as error:
         raise codec.refusal(error, under="/metadata") from None
     sent = codec.digest([exchange.identity.id, message.message_id, task])[:24]
@@ -59,7 +61,7 @@ def _prefix(context_id: str) -> str:
 
 
 def _payload(parts: list[dict[str, Any]], text: str, exchange: Exchange) -> Any:
-    match [part for part in parts if "data" in part]:
+    match [part for part in parts if "data" in part and part.get("text") is None]:
         case [{"data": {"value": value}, "metadata": {"data_part_compat": True}}]:
             return with_integers(value)  # how the SDK sends what is no object under 0.3
         case [{"data": value}]:

@@ -6,10 +6,22 @@ from a2a.types import Part
 from google.protobuf.json_format import ParseDict  # type: ignore[import-untyped, unused-ignore]
 
 from agent_reach.protocol import codec
+from agent_reach_router.api.doors.content import content_of
 
 _LARGEST_EXACT = 2**53
 # Protobuf reads 100 levels of messages, and a level of JSON takes up to three.
 _MAX_DEPTH = 28
+
+
+def parts_of(output: Any) -> list[Part]:
+    if not (content := content_of(output)):
+        return [part_of(output)]
+    files = (
+        Part(filename=it.name, media_type=it.media_type, raw=it.raw, url=it.url, text=it.text)
+        for it in content.files
+    )
+    text = [Part(text=content.text)] if content.text else []
+    return [*text, *map(part_of, content.data), *files]
 
 
 def part_of(value: Any) -> Part:

@@ -18,7 +18,7 @@ from a2a.types import (
 
 from agent_reach.protocol.tasks import Event, State, TaskRecord
 from agent_reach_router.api.doors.a2a.messages import context_id_of
-from agent_reach_router.api.doors.a2a.values import part_of
+from agent_reach_router.api.doors.a2a.values import part_of, parts_of
 from agent_reach_router.api.doors.desk import in_brief, in_words
 from agent_reach_router.api.doors.json_rpc import as_text
 
@@ -45,7 +45,7 @@ def task(record: TaskRecord, *, with_output: bool = True) -> Task:
         id=record.task_id,
         context_id=context_id_of(record),
         status=_status(record),
-        artifacts=[_artifact(part_of(record.output))] if has_output else [],
+        artifacts=[_artifact(parts_of(record.output))] if has_output else [],
     )
 
 
@@ -63,18 +63,19 @@ class Updates:
     def of_event(self, event: Event) -> Iterator[StreamResponse]:
         if event.type == "text":
             author = event.hop, event.attempt
-            yield self._artifact(Part(text=as_text(event.data)), append=author == self._drafted_by)
+            piece = Part(text=as_text(event.data))
+            yield self._artifact([piece], append=author == self._drafted_by)
             self._drafted_by = author
-        elif event.type in ("attempt_started", "progress", "released"):
+        elif event.type in ("attempt_started", "released", "progress", "step"):
             status = TaskStatus(state=TaskState.TASK_STATE_WORKING)
             status.timestamp.FromDatetime(event.at)
-            if event.type == "progress":
+            if event.type in ("progress", "step"):
                 status.message.CopyFrom(_message(self._record, event.seq, part_of(event.data)))
             yield self._status(status)
 
     def at_rest(self, record: TaskRecord) -> Iterator[StreamResponse]:
         if record.state == "succeeded":
-            yield self._artifact(part_of(record.output), last_chunk=True)
+            yield self._artifact(parts_of(record.output), last_chunk=True)
         yield self._status(_status(record))
 
     def _status(self, status: TaskStatus) -> StreamResponse:
@@ -84,12 +85,12 @@ class Updates:
         return StreamResponse(status_update=update)
 
     def _artifact(
-        self, part: Part, *, append: bool = False, last_chunk: bool = False
+        self, parts: list[Part], *, append: bool = False, last_chunk: bool = False
     ) -> StreamResponse:
         update = TaskArtifactUpdateEvent(
             task_id=self._record.task_id,
             context_id=context_id_of(self._record),
-            artifact=_artifact(part),
+            artifact=_artifact(parts),
             append=append,
             last_chunk=last_chunk,
         )
@@ -117,5 +118,5 @@ def _message(record: TaskRecord, name: object, *parts: Part) -> Message:
     )
 
 
-def _artifact(part: Part) -> Artifact:
-    return Artifact(artifact_id=_ARTIFACT_ID, name=_ARTIFACT_ID, parts=[part])
+def _artifact(parts: list[Part]) -> Artifact:
+    return Artifact(artifact_id=_ARTIFACT_ID, name=_ARTIFACT_ID, parts=parts)

@@ -118,7 +118,7 @@ class McpDoor:
         self, context: Context, item: Item, arguments: dict[str, Any]
     ) -> types.CallToolResult:
         engine, identity = self._desk.engine, _exchange(context).identity
-        task = Task(skill_id=item.id, payload=schemas.payload_of(arguments, item.input_schema))
+        task = Task(**item.wanted, payload=schemas.payload_of(arguments, item.input_schema))
         with anyio.CancelScope(shield=True):  # a task that is committed must also be started
             record = await self._submit(context, task)
         try:

@@ -1,8 +1,10 @@
 """Items, tasks and calls in MCP's terms."""
 
-import contextlib
+import base64
 import math
+import re
 from typing import Annotated, Any
+from urllib.parse import quote
 
 import msgspec
 from mcp import types
@@ -11,12 +13,14 @@ from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id
 from agent_reach.protocol.tasks import FINAL, Event, TaskRecord
+from agent_reach_router.api.doors.content import File, content_of
 from agent_reach_router.api.doors.desk import in_brief, in_words
 from agent_reach_router.api.doors.json_rpc import as_text
 from agent_reach_router.api.doors.mcp import schemas
 from agent_reach_router.api.doors.menu import WAIT, Item
 
 _META_KEY = "agent-reach/record"
+_URI = re.compile("[A-Za-z][A-Za-z0-9+.-]*:[!-~]+")
 
 
 class Awaited(msgspec.Struct):
@@ -97,7 +101,7 @@ class Progress:
         self._total: float | None = None
 
     def report(self, event: Event) -> tuple[float, float | None, str | None] | None:
-        if event.type not in ("progress", "text"):
+        if event.type not in ("progress", "text", "step"):
             return None
         least = 0 if self._done is None else math.nextafter(self._done, math.inf)
         try:
@@ -105,25 +109,43 @@ class Progress:
         except msgspec.ValidationError:
             self._done = least if self._total else math.floor(least) + 1
             return self._done, self._total, as_text(event.data)
-        self._done, self._total = max(given.progress, least), given.total
+        self._done, self._total = max(given.done, least), given.of
         return self._done, self._total, given.message
 
 
 class _Numbered(msgspec.Struct):
-    progress: Annotated[float, msgspec.Meta(le=2**53)]
-    total: float | None = None
+    done: Annotated[float, msgspec.Meta(le=2**53)]
+    of: float | None = None
     message: str | None = None
 
 
 def _success(value: Any, brief: dict[str, Any]) -> types.CallToolResult:
     meta = {_META_KEY: msgspec.to_builtins(brief)}
-    if isinstance(value, dict) and value.keys() == {"content"} and value["content"]:
-        with contextlib.suppress(ValueError):  # unless they are MCP's own blocks, such as images
-            return types.CallToolResult(content=value["content"], _meta=meta)
+    if content := content_of(value):
+        texts = filter(None, map(as_text, [content.text, *content.data]))
+        blocks = [*map(_text, texts), *map(_file, content.files)]
+        return types.CallToolResult(content=blocks, _meta=meta)
     structured = value if isinstance(value, dict) else {"result": value}
     return types.CallToolResult(
         content=[_text(as_text(value))], structured_content=structured, _meta=meta
     )
+
+
+def _file(file: File) -> types.ContentBlock:
+    name, media_type = file.name or "file", file.media_type
+    if file.url is not None:
+        return types.ResourceLink(name=name, uri=file.url, mime_type=media_type)
+    uri = name if _URI.fullmatch(name) else f"file:///{quote(name)}"
+    if file.raw is None:
+        text = types.TextResourceContents(uri=uri, mime_type=media_type, text=file.text or "")
+        return types.EmbeddedResource(resource=text)
+    encoded = base64.b64encode(file.raw).decode()
+    if media_type and media_type.startswith("image/"):
+        return types.ImageContent(data=encoded, mime_type=media_type)
+    if media_type and media_type.startswith("audio/"):
+        return types.AudioContent(data=encoded, mime_type=media_type)
+    blob = types.BlobResourceContents(uri=uri, mime_type=media_type, blob=encoded)
+    return types.EmbeddedResource(resource=blob)
 
 
 def _error(words: str, brief: dict[str, Any]) -> types.CallToolResult:
