@@ -288,7 +288,10 @@ class Trial:
             if how == "kill":
                 victim.kill()
                 await asyncio.sleep(source.uniform(0, 1.5 * LEASE_SEC))
-                await asyncio.to_thread(victim.start)
+                # A router that finds no database as it starts exits, for a supervisor to try again.
+                needs_it = self._database and kind == "router"
+                async with self._struck[self._database] if needs_it else contextlib.nullcontext():
+                    await asyncio.to_thread(victim.start)
             else:
                 limit_sec = LEASE_SEC if kind == "router" else TTL_SEC
                 is_first = not self.evidence.faults[f"{kind} {how}"]  # then it is past the limit
