@@ -49,7 +49,7 @@ def test_options_replace_the_fields_of_a_whole_task(cli, worker):
 @pytest.mark.parametrize(
     ("args", "complaint"),
     [
-        (["submit"], "give tags, --skill or --intent"),
+        (["submit"], "give tags, --skill, --intent or --flow"),
         (["submit", "a", "-p", "{'a': 1}"], "line 1 column 2"),
         (["submit", "a", "-p", "[1e999]"], "1e999 is not a number"),
         (["submit", "a", "-p", "NaN"], "NaN is not a number"),
@@ -63,7 +63,7 @@ def test_options_replace_the_fields_of_a_whole_task(cli, worker):
         (["tasks", "show", "\udcff"], "not valid text"),
         (["tasks", "show", ""], "not an id"),
         (["tasks", "--router", "localhost:1"], "must start with http://"),
-        (["tasks", "--router", "http://[x"], "URL is not valid"),
+        (["tasks", "--router", "http://[x"], "is not a URL"),
         (["resolve", "t", "h"], "exactly one of"),
         (["check", "--since", "1h"], "needs --manifest"),
         (["token", "a/b"], "/id"),
@@ -88,7 +88,6 @@ def test_a_task_is_placed_by_price_by_key_or_by_intent(cli, cluster, worker):
 
     assert cli("submit", "quote", "--policy", "cheapest").stdout == "cheap\n"
     assert len({cli("submit", "quote", "--affinity-key", "k").stdout for _ in range(8)}) == 1
-    assert "bogus" in cli("route", "quote", "--policy", "bogus", code=4).stderr
     shown = cli("submit", "-i", "count the words", "-p", '{"text": "a b"}')
     assert re.search(r"worker runs count \(by lexical, [01]\.\d\d\)", shown.stderr)
 

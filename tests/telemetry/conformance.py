@@ -20,9 +20,12 @@ IDENTITIES = {
     "service_token": TOKEN + "-service",
     "agents": [{"id": "worker", "token": TOKEN, "roles": ROLES, "allowed_targets": ["*"]}],
 }
-CONFIG = """
-[parameters]
-"query.wait" = 0  # or one request might wait for a day
+PLANS = {
+    "flows": [{"id": "plan", "steps": [{"id": "one", "tags": ["echo"]}]}],
+    "schedules": [{"id": "leap", "cron": "0 0 29 2 *", "task": {"flow": "plan"}}],
+}
+CONFIG = f"""
+hooks = "{Path(__file__).with_name("conformance_hooks.py")}"
 
 # A schema cannot say that a task needs tags or a skill_id, or what a cursor looks like.
 [checks.positive_data_acceptance]
@@ -49,7 +52,8 @@ def give_work(cluster):
     agent.skill("broken", **anything)(lambda payload: 1 / 0)
     for tag in ("echo", "held", "broken", "absent") * 3:
         client.submit_task(Task(tags=[tag]))
-    held = {}
+    client.run_schedule("leap")
+    held = {"^/v1/schedules/": ("leap", "")}
     for verb in ("approve", "deny"):
         task, call = (
             client.submit_task(Task(tags=["held"])),
@@ -82,7 +86,7 @@ def main(program, *more):
         try:
             for identities in ({}, IDENTITIES):
                 options = ["-H", f"Authorization: Bearer {TOKEN}"] if identities else []
-                with Cluster({"targets": targets} | identities) as cluster:
+                with Cluster({"targets": targets} | PLANS | identities) as cluster:
                     for service, pins in (
                         (cluster.router_url, give_work(cluster)),
                         (cluster.registry_url, ""),

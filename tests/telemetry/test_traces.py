@@ -130,7 +130,8 @@ def test_a_task_is_one_trace_across_caller_router_agents_and_target(sink):
     ]
     assert sum(tree(each).count("\n") for each in traces) == len(spans)  # none hangs loose
     for trace, traceparent in zip(traces, traced, strict=True):
-        assert traceparent[36:52] in {each.span_id for each in trace}
+        [above_the_target] = (each for each in trace if each.span_id == traceparent[36:52])
+        assert above_the_target.label == "call sink (agent-reach)"
     assert re.fullmatch(rf"00-{TRACE_ID}-\w{{16}}-00", untraced)
     assert not any(b"card" in body for path, _, body in sink.received if path == "/v1/traces")
 

@@ -26,6 +26,7 @@ _COMMANDS = {
         ("route", "cli.commands.route", "Explain where a task would go"),
         ("tasks", "cli.commands.tasks", "List, show, watch, cancel, pause, resume and retry tasks"),
         ("calls", "cli.commands.calls", "Read the audit log; retry or discard a dead letter"),
+        ("schedules", "cli.commands.schedules", "List schedules and their firings, or fire one"),
     ],
     "Decide": [
         ("inbox", "cli.commands.inbox", "Show all that waits for a person"),

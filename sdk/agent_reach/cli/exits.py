@@ -40,7 +40,7 @@ def without_tracebacks() -> Iterator[None]:
     except AgentReachError as error:
         is_away = isinstance(error, Unavailable) or error.code == "unexpected_reply"
         code = Exit.UNAVAILABLE if is_away or error.status >= 500 else Exit.REFUSED
-        raise Failure(code, _explained(error)) from None
+        raise Failure(code, explained(error)) from None
     except (KeyboardInterrupt, click.Abort):
         advice = click.get_current_context().meta.get(_ADVICE)
         click.echo(f"Interrupted; {advice}" if advice else "Interrupted.", err=True)
@@ -61,7 +61,7 @@ def if_cut_short(advice: str) -> None:
     click.get_current_context().meta[_ADVICE] = one_line(advice)
 
 
-def _explained(error: AgentReachError) -> str:
+def explained(error: AgentReachError) -> str:
     if error.code == "unauthenticated":
         fault = "not one" if os.environ.get("AGENT_REACH_TOKEN") else "not set"
         return f"a known token is needed, and AGENT_REACH_TOKEN is {fault}"

@@ -128,6 +128,7 @@ task_options: Callable[[Any], Any] = together(
     click.argument("tags", nargs=-1, metavar="[TAG]..."),
     click.option("-s", "--skill", "skill_id", metavar="ID", help="Ask for this very skill."),
     click.option("-i", "--intent", metavar="TEXT", help="What is wanted, in free text."),
+    click.option("-f", "--flow", metavar="ID", help="Run this flow of server.yaml."),
     click.option("-p", "--payload", metavar="JSON", help="JSON, @FILE, or - for stdin."),
     click.option("--context", metavar="JSON", help="The first context, given like the payload."),
     click.option(
@@ -156,7 +157,7 @@ def task_from(base: str | None, **options: Any) -> Task:
     if base is not None:
         fields = shaped(json_argument(base, "--task"), dict[str, Any], "--task") | fields
     if not fields:
-        raise click.UsageError("say who should do it: give tags, --skill or --intent")
+        raise click.UsageError("say who should do it: give tags, --skill, --intent or --flow")
     return shaped(fields, Task, "the task")
 
 

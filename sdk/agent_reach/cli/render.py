@@ -13,8 +13,9 @@ from agent_reach.protocol.tasks import Error, Event, Task
 
 _COLOURS = {
     "green": "succeeded done handoff delivered alive routed",
-    "yellow": "awaiting_approval needs_human paused rejected degraded late drained held",
-    "red": "failed timed_out unrouted denied unknown refused",
+    "yellow": "awaiting_approval needs_human paused rejected degraded late drained held "
+    "compensating compensated skipped",
+    "red": "failed timed_out unrouted denied unknown refused compensation_failed missed",
 }
 _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words.split()}
 _BY_INTENT = ("lexical", "embedding", "llm")
@@ -41,8 +42,16 @@ def age(moment: datetime) -> str:
     return _roughly(abs((datetime.now(UTC) - moment).total_seconds()))
 
 
+def local(moment: datetime) -> str:
+    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z}"
+
+
 def when(moment: datetime) -> str:
-    return f"{moment.astimezone():%Y-%m-%d %H:%M:%S %Z} ({age(moment)} ago)"
+    return f"{local(moment)} ({age(moment)} ago)"
+
+
+def took(began: datetime | None, ended: datetime | None) -> str:
+    return duration((ended - began).total_seconds() * 1000) if began and ended else ""
 
 
 def _roughly(sec: float) -> str:
@@ -57,6 +66,8 @@ def error(cause: Error | None) -> str:
 
 
 def wanted(task: Task) -> str:
+    if task.flow:
+        return f"flow {task.flow}"
     return task.skill_id or ", ".join(task.tags) or task.intent or ""
 
 
@@ -85,7 +96,15 @@ def summary(event: Event) -> str:
         case "call", {"call_id": call_id, "target_id": target_id, "state": word, **rest}:
             status = f" (HTTP {rest['status']})" if rest.get("status") else ""
             return f"{_destination(target_id, rest.get('action'))} {word}{status}, call {call_id}"
-        case "held" | "queued", {"reason": reason}:
+        case "step", {"step_id": step_id, "state": word}:
+            return f"{step_id} {word}"
+        case "step_failed", {"step_id": step_id, "error": cause}:
+            return f"{step_id}: {cause['detail'] or cause['code']}"
+        case "delegated", {"step_id": step_id, "task_id": task_id}:
+            return f"{step_id} is task {task_id}"
+        case "ending", {"error": cause}:
+            return str(cause["detail"] or cause["code"])
+        case "held" | "queued" | "question", {"reason": reason}:
             return str(reason)
         case "approved" | "denied" | "resolved", {"by": by, "note": note}:
             return f"by {by}: {note}" if note else f"by {by}"

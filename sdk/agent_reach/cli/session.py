@@ -38,8 +38,6 @@ class Session:
             self.remote = Remote(service, url, None)
         except AgentReachError as error:
             raise Failure(Exit.USAGE, error.detail) from None
-        except ValueError as error:
-            raise Failure(Exit.USAGE, f"the {service}'s URL is not valid: {error}") from None
 
     async def get(self, kind: type[T], *segments: str, **query: Any) -> T:
         return await self._ask(kind, "GET", segments, query, None)

@@ -8,12 +8,13 @@ from agent_reach.cli import render
 from agent_reach.cli.escapes import compact_json
 from agent_reach.cli.screen import Screen, styled
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
-from agent_reach.protocol.tasks import Attempt, Event, Hold, Reason, TaskRecord
+from agent_reach.protocol.tasks import Attempt, Event, Hold, Reason, StepRecord, TaskRecord
 
 _MAX_DETAIL_CHARS = 300
 _VALUE_WIDTH = 78
 _MAX_VALUE_LINES = 20
 _MAX_VALUE_CHARS = 1600
+_MAY_FAIL = ("attempt_finished", "finished", "call", "step_failed")
 
 
 def event(screen: Screen, each: Event, began: datetime, *, whole: bool = False) -> None:
@@ -22,7 +23,7 @@ def event(screen: Screen, each: Event, began: datetime, *, whole: bool = False) 
     detail = render.summary(each)
     if not whole and len(detail) > _MAX_DETAIL_CHARS:
         detail = detail[:_MAX_DETAIL_CHARS] + "…"
-    has_failed = each.type in ("attempt_finished", "finished", "call") and each.data.get("error")
+    has_failed = each.type in _MAY_FAIL and each.data.get("error")
     stamp = styled(f"{elapsed:>6}  hop {each.hop or '-':<2} ", "dim")
     screen.hanging([stamp, f"{each.type:<16}  "], styled(detail, "red" if has_failed else ""))
 
@@ -48,6 +49,22 @@ def _result(attempt: Attempt) -> str:
     if attempt.error:
         return attempt.error.detail or attempt.error.code
     return "" if attempt.status == "running" else render.outline(attempt.output)
+
+
+def steps(screen: Screen, planned: Sequence[StepRecord]) -> None:
+    screen.table(
+        ["step", "needs", "state", "took", "work"],
+        (
+            (
+                each.step_id,
+                ",".join(each.needs) or "-",
+                render.state(each.state),
+                render.took(each.started_at, each.finished_at),
+                f"{each.work}: {each.error.detail}" if each.error else each.work,
+            )
+            for each in planned
+        ),
+    )
 
 
 def reasons(screen: Screen, found: Sequence[Reason]) -> None:

@@ -1,5 +1,6 @@
 """`agent-reach check`."""
 
+import asyncio
 import os
 import socket
 from functools import partial
@@ -8,16 +9,17 @@ from pathlib import Path
 import click
 from click.core import ParameterSource
 
-from agent_reach.cli import compatibility, inputs
+from agent_reach.cli import compatibility, exits, flow_fit, inputs
 from agent_reach.cli.exits import Exit, Failure
 from agent_reach.cli.screen import Screen, print_json, styled
 from agent_reach.cli.session import Session, run, url_option
+from agent_reach.protocol.errors import AgentReachError
 from agent_reach.server import launcher, settings_file
 from agent_reach.server.settings import Address, Settings
 from agent_reach.server.settings_file import SettingsError
 
 _FOR_SETTINGS = {"config", "only", "elsewhere"}
-_FOR_A_MANIFEST = {"since", "limit", "url"}
+_FOR_A_MANIFEST = {"since", "limit"}
 _EVERYWHERE = {"0.0.0.0", "::"}
 
 
@@ -44,6 +46,8 @@ def check(
 ) -> None:
     """Check that `serve` would accept FILE (server.yaml), and start nothing.
 
+    Flows are also compared with the skills that the router has now, which may give warnings.
+
     With --manifest, show instead which of the agent's recent payloads and outputs its new schemas
     would refuse, and at which field.
 
@@ -60,9 +64,25 @@ def check(
         settings = _checked(path, only, elsewhere)
     except SettingsError as error:
         if as_json:
-            print_json({"ok": False, "error": error.detail})
+            print_json({"ok": False, "error": error.detail, "warnings": []})
         raise Failure(Exit.FAILED, error.detail) from None
-    return print_json({"ok": True, "error": None}) if as_json else _show(path, settings, only)
+    warnings = _about_flows(settings, url) if settings.flows else []
+    if as_json:
+        return print_json({"ok": True, "error": None, "warnings": warnings})
+    _show(path, settings, only)
+    for each in warnings:
+        Screen(stderr=True).hanging([styled("Warning: ", "yellow")], each)
+
+
+def _about_flows(settings: Settings, url: str | None) -> list[str]:
+    """The file may be checked before any router runs, so one that is away is no fault."""
+    own = Address.parse(settings.router.listen).url(settings.tls)
+    session = Session("router", url or os.environ.get("AGENT_REACH_ROUTER") or own, False)
+    try:
+        return asyncio.run(flow_fit.warnings(session, settings))
+    except (AgentReachError, Failure) as error:
+        cause = error.message if isinstance(error, Failure) else exits.explained(error)
+        return [f"the flows were not compared with live skills: {cause}"]
 
 
 def _refuse_unused(names: set[str]) -> None:
@@ -117,6 +137,8 @@ def _show(path: Path, settings: Settings, only: launcher.Only) -> None:
             ("data_dir", settings.data_dir),
             ("identities", str(identities or "none, so open to all on this machine")),
             ("targets", ", ".join(target.id for target in settings.targets)),
+            ("flows", ", ".join(flow.id for flow in settings.flows)),
+            ("schedules", ", ".join(schedule.id for schedule in settings.schedules)),
             ("webhooks", str(len(settings.webhooks) or "")),
         ]
     )

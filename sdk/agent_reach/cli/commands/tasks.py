@@ -14,6 +14,7 @@ from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import Attempt, Event, Retry, State, TaskRecord
 
 _MAX_EVENTS = 40
+_MAX_FAILED_SUBTASKS = 3
 
 _task_id = click.argument("task_id")
 
@@ -31,6 +32,7 @@ def tasks() -> None:
 @click.option("--agent", "agent_id", metavar="ID", help="Those that this agent worked on.")
 @click.option("--tag", multiple=True, metavar="TAG", help="Those that asked for this tag.")
 @click.option("--parent", "parent_task_id", metavar="ID", help="The sub-tasks of this task.")
+@click.option("--schedule", "schedule_id", metavar="ID", help="Those that this schedule fired.")
 @inputs.since_option
 @inputs.limit_option(20)
 async def list_tasks(session: Session, limit: int, **filters: Any) -> None:
@@ -44,7 +46,7 @@ async def list_tasks(session: Session, limit: int, **filters: Any) -> None:
 @_task_id
 @click.option("--full", is_flag=True, help="Cut no value and no timeline short.")
 async def show(session: Session, task_id: str, full: bool) -> None:
-    """Show a task's timeline, hops and tracebacks."""
+    """Show a task's timeline, hops or steps, and tracebacks."""
     task = await session.get(TaskRecord, "tasks", task_id)
     events, screen = await history.events(session, task_id), session.out
     if session.as_json:
@@ -57,10 +59,15 @@ async def show(session: Session, task_id: str, full: bool) -> None:
     if task.attempts:
         screen.heading("Hops")
         views.attempts(screen, task.attempts)
+    if task.steps:
+        screen.heading("Steps")
+        views.steps(screen, task.steps)
     if task.state == "succeeded":
         views.value(screen, "Output", task.output, whole=full)
     # What went wrong comes last, where it is still on the screen.
     _failures(screen, task, events, await history.payloads(session, task, events), full)
+    if task.state != "succeeded":
+        await _failed_subtasks(session, task, full)
     if task.reasons:
         screen.heading("Why no agent fits")
         views.reasons(screen, task.reasons)
@@ -134,8 +141,7 @@ def _gist(task: TaskRecord) -> str:
 
 
 def _took(task: TaskRecord) -> str:
-    ended = task.finished_at
-    return render.duration((ended - task.created_at).total_seconds() * 1000 if ended else None)
+    return render.took(task.created_at, task.finished_at)
 
 
 def _facts(screen: Screen, task: TaskRecord) -> None:
@@ -149,6 +155,7 @@ def _facts(screen: Screen, task: TaskRecord) -> None:
             ("created", render.when(task.created_at)),
             ("took", _took(task)),
             ("parent", task.parent_task_id),
+            ("schedule", task.schedule_id),
             ("retry of", task.retry_of),
         ]
     )
@@ -161,6 +168,19 @@ def _timeline(screen: Screen, task: TaskRecord, events: Sequence[Event], full: b
         events = events[hidden:]
     for event in events:
         views.event(screen, event, task.created_at, whole=full)
+
+
+async def _failed_subtasks(session: Session, task: TaskRecord, full: bool) -> None:
+    """A step's traceback is on the timeline of its sub-task."""
+    query: dict[str, Any] = {"parent_task_id": task.task_id, "state": "failed"}
+    found = await session.items(TaskRecord, "tasks", limit=_MAX_FAILED_SUBTASKS + 1, **query)
+    if len(found) > _MAX_FAILED_SUBTASKS:
+        session.out.heading("More sub-tasks failed than are shown below; `tasks --parent` has all.")
+    for each in reversed(found[:_MAX_FAILED_SUBTASKS]):
+        events = await history.events(session, each.task_id)
+        views.title(session.out, each)
+        views.value(session.out, "Its payload", each.request.payload, whole=full)
+        _failures(session.out, each, events, await history.payloads(session, each, events), full)
 
 
 def _failures(
