@@ -32,6 +32,7 @@ def test_paging_shows_each_agent_once_and_keeps_the_filter(cluster, visitor):
 @pytest.mark.settings({"registry": {"ttl_sec": 1.5}})
 def test_an_agents_page_shows_the_parts_of_its_health_and_their_trend(cluster, visitor):
     register(cluster, instance_id="i", max_concurrency=8)
+    assert send(cluster.registry_url, "POST", "/v1/instances/i/report", {}).status == 204
 
     def shows_a_fall():
         beat(cluster, "i", load_level=0.8)
@@ -71,6 +72,12 @@ def test_one_replica_is_drained_and_an_absent_agent_can_be_undrained(cluster, vi
         send(cluster.registry_url, "DELETE", f"/v1/instances/{instance_id}")
     assert visitor.get("/").ids("agent-") == ["worker"]
     assert visitor.press(visitor.get("/agents/worker"), "undrain").ids("agent-") == []
+
+
+@pytest.mark.settings({"external_agents": [{"agent_id": "files", "mcp_command": ["./absent"]}]})
+def test_an_external_agent_that_cannot_be_reached_says_why(visitor):
+    wait_until(lambda: "cannot run absent" in visitor.get("/").text, timeout=60, every=0.1)
+    assert "cannot run absent" in visitor.get("/agents/files").text
 
 
 @pytest.mark.settings({"registry": {"router_urls": [NOWHERE]}})

@@ -5,7 +5,9 @@ import pytest
 from agent_reach import Hop, Task
 from agent_reach.protocol.tasks import Attempt, Event, TaskRecord
 from agent_reach_registry.console.waterfall import Waterfall
+from agent_reach_router.journal import pages
 from benchmarks.processes import wait_until
+from tests.hosting.wire import send
 
 
 def test_the_list_is_filtered(office, operator):
@@ -104,6 +106,15 @@ def test_the_map_is_drawn_from_traffic(office, operator):
     ):
         assert row in page.text
     assert page.ids("target-") == ["mail", "warehouse"]
+    assert page.ids("skill-")[0] == "gather"
+
+
+@pytest.mark.journals("sqlite", "postgres")
+def test_large_tasks_are_on_the_map_as_far_as_its_sample_allows(cluster, client, monkeypatch):
+    monkeypatch.setattr(pages, "_PAGE_BYTES", 150_000)
+    for _ in range(3):
+        client.submit_task(Task(tags=["absent"], payload="x" * 100_000))
+    assert send(cluster.router_url, "GET", "/v1/map").json["tasks"] == 2
 
 
 def test_time_is_split_into_queued_run_and_held_and_the_routers_reasons_are_kept_whole():

@@ -12,7 +12,7 @@ from aiohttp import web
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.manifest import Skill
-from agent_reach.protocol.snapshot import Score
+from agent_reach.protocol.snapshot import Findings, Score
 from agent_reach.server import log
 from agent_reach.server.exchange import Query
 from agent_reach.server.settings import HealthWeights
@@ -69,6 +69,12 @@ class Agent(NamedTuple):
     @property
     def renewed_at(self) -> float | None:
         return max((each.lease.renewed_at for each in self.replicas if each.lease), default=None)
+
+    @property
+    def findings(self) -> Findings:
+        """What routers have found amiss, if it is an external agent."""
+        reports = (each.lease.report for each in self.replicas if each.lease)
+        return next((each for each in reports if isinstance(each, Findings)), Findings())
 
     @property
     def skills(self) -> list[Skill[str]]:

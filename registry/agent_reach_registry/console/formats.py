@@ -8,7 +8,6 @@ from typing import Any
 
 import msgspec
 from markupsafe import Markup, escape
-from yarl import URL
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
@@ -104,10 +103,6 @@ def polyline(trend: Sequence[float], width: int, height: int) -> str:
     )
 
 
-def without_secrets(endpoint: str) -> str:
-    return str(URL(endpoint).with_user(None).with_query(None))
-
-
 def payload_first(pending: dict[str, Any]) -> dict[str, Any]:
     """The same fields, with what a person most needs to check at the top."""
     first = ("step_id", "agent_id", "skill_id", "payload", "method", "path", "params")
@@ -122,6 +117,6 @@ def history(call: CallRecord) -> list[tuple[datetime, object]]:
 
 _ALL: list[Callable[..., Any]] = [
     *(tone, words, sentence, counted, duration, roughly, utc, json_text, brief, coloured),
-    *(polyline, without_secrets, payload_first, history),
+    *(polyline, payload_first, history),
 ]
 FILTERS = {each.__name__: each for each in _ALL}

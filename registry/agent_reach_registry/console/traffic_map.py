@@ -30,13 +30,15 @@ async def show_map(visit: Visit) -> web.Response:
     # In the order of names and not of counts, so that the drawing holds still under traffic.
     drawn = sorted(busiest[:_MAX_DRAWN], key=lambda edge: (*_ends(edge), edge.kind))
     links = list(map(_ends, drawn))
+    firsts = {Node("skill", name) for name in traffic.first_skills}  # a loop is drawn from these
+    in_order = sorted(nodes.union(*links), key=lambda node: (node not in firsts, node))
     return visit.render(
         "map.html",
         traffic=traffic,
         edges=busiest[:_MAX_LISTED],
         arrows=[(edge, 1 + 2 * math.sqrt(edge.count / busiest[0].count)) for edge in drawn],
         uses=uses,
-        layout=lay_out(sorted(nodes.union(*links)), links),
+        layout=lay_out(in_order, links),
     )
 
 

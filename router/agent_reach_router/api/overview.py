@@ -3,13 +3,15 @@
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 from itertools import pairwise
 from typing import Any
+
+from msgspec import Struct
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.overview import Edge, TargetStatus, TrafficMap
-from agent_reach.protocol.tasks import TaskRecord
 from agent_reach.server.access import OPERATOR
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
@@ -22,6 +24,23 @@ _FAILED_ATTEMPTS = ("failed", "timed_out")
 
 # The kind of an edge, its two ends, and whether this passage along it failed.
 _Passage = tuple[Any, str, str, bool]
+
+
+class _Attempt(Struct):
+    hop: int
+    skill_id: str
+    status: str
+    started_at: datetime
+
+
+class _Trail(Struct):
+    """What the map needs of a TaskRecord. Payloads and outputs are not decoded."""
+
+    task_id: str
+    state: str
+    created_at: datetime
+    parent_task_id: str | None
+    attempts: list[_Attempt]
 
 
 class OverviewApi:
@@ -43,7 +62,7 @@ class OverviewApi:
     async def map(self, exchange: Exchange) -> TrafficMap:
         stored = await self._journal.read(traffic.latest_tasks())
         calls = await self._journal.read(traffic.latest_calls())
-        records = [codec.from_json(each, TaskRecord) for each in stored]
+        records = [codec.from_json(each, _Trail) for each in stored]
         passages = Counter(_between_skills(records))
         passages.update(
             ("call", skill_id, target_id, state in _FAILED_CALLS)
@@ -55,7 +74,9 @@ class OverviewApi:
             for ends in sorted({each[:3] for each in passages})
         ]
         skills = Counter(attempt.skill_id for each in records for attempt in each.attempts)
-        return TrafficMap(len(records), len(calls), skills, edges)
+        began = (each for each in records if each.attempts and not each.parent_task_id)
+        first_skills = sorted({each.attempts[0].skill_id for each in began})
+        return TrafficMap(len(records), len(calls), skills, edges, first_skills)
 
     def _status(self, target: Target, states: list[str]) -> TargetStatus:
         pool, errors = self._pools.of(target.id), sum(each in _FAILED_CALLS for each in states)
@@ -75,7 +96,7 @@ class OverviewApi:
         )
 
 
-def _between_skills(records: Sequence[TaskRecord]) -> Iterator[_Passage]:
+def _between_skills(records: Sequence[_Trail]) -> Iterator[_Passage]:
     by_id = {record.task_id: record for record in records}
     for record in records:
         last_of_each_hop = {attempt.hop: attempt for attempt in record.attempts}.values()

@@ -1,10 +1,10 @@
 """Samples of the latest traffic. They cost the same however much the journal holds."""
 
+from agent_reach_router.journal.pages import within_page
 from agent_reach_router.journal.script import Row, Script, Sql
 
 _SAMPLE = 1000
 _SAMPLE_PER_TARGET = 200
-_MAX_BYTES = 32 * 1024  # larger records are left out
 _MAX_COUNTED = 100_000
 _WAITING = {
     "held_tasks": "tasks WHERE hold_until IS NOT NULL",
@@ -15,10 +15,10 @@ _WAITING = {
 
 
 def latest_tasks() -> Script[list[bytes]]:
-    rows = yield Sql(
-        f"""SELECT record FROM (SELECT record FROM tasks ORDER BY created_at DESC LIMIT {_SAMPLE})
-            AS latest WHERE length(record) < {_MAX_BYTES}"""
-    )
+    """Fewer if their records are large."""
+    latest = "FROM tasks ORDER BY created_at DESC, task_id DESC LIMIT ?"
+    sizes = yield Sql(f"SELECT length(record) {latest}", [_SAMPLE])
+    rows = yield Sql(f"SELECT record {latest}", [len(within_page(sizes, _SAMPLE))])
     return [row[0] for row in rows]
 
 

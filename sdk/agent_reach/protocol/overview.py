@@ -36,3 +36,4 @@ class TrafficMap(Struct):
     calls: int
     skills: dict[str, int]  # attempts at each
     edges: list[Edge]
+    first_skills: list[str]  # those at which callers' tasks began
