@@ -53,7 +53,8 @@ def median_ms(caller, url, seconds):
 
 def import_ms(module, seconds):
     code = f"from time import perf_counter as t; a = t(); import {module}; print(t() - a)"
-    return 1000 * float(subprocess.check_output([sys.executable, "-c", code]))
+    # -E, so that bytecode is kept whatever the environment says, as it is after `pip install`.
+    return 1000 * float(subprocess.check_output([sys.executable, "-E", "-c", code]))
 
 
 def main():
