@@ -81,7 +81,7 @@ class RegistryApi:
             ),
             Route("GET", "/v1/snapshot", "service", self.snapshot, "The catalog, or its changes"),
             Route("POST", "/v1/outcomes", "service", self.outcomes, "Count a router's outcomes"),
-            Route("POST", "/v1/probes", "service", self.probe),
+            Route("POST", "/v1/probes", "service", self.probe, "Report on an external agent"),
         ]
 
     async def register(self, exchange: Exchange, body: Manifest[JsonSchema]) -> Registration:

@@ -12,7 +12,7 @@ from msgspec.structs import asdict, replace
 
 from agent_reach.protocol.manifest import Report, Skill
 from agent_reach.protocol.names import Page, moment
-from agent_reach.protocol.snapshot import Instance, Score
+from agent_reach.protocol.snapshot import Findings, Instance, Score
 from agent_reach.server.exchange import Limit, Query
 from agent_reach.server.settings import HealthWeights
 from agent_reach_registry.health import Health
@@ -20,7 +20,7 @@ from agent_reach_registry.leases import Lease
 from agent_reach_registry.registry import Registry
 from agent_reach_registry.tag_index import having_all
 
-InstanceState = Literal["alive", "late", "drained"]
+InstanceState = Literal["alive", "late", "down", "drained"]
 
 
 class InstanceQuery(Query):
@@ -120,6 +120,8 @@ def standing(
 def _state(instance: Instance, lease: Lease | None, now: float) -> InstanceState:
     if instance.drained:
         return "drained"
+    if lease and isinstance(lease.report, Findings) and lease.report.fault:
+        return "down"
     return "late" if lease and lease.freshness(now) < 1 else "alive"
 
 

@@ -20,7 +20,7 @@ def is_down(agent):
     return agent["report"]["fault"]
 
 
-async def test_those_that_are_down_say_why_and_harm_no_other(fleet, planner, new_site):
+async def test_those_that_are_down_say_why_and_harm_no_other(fleet, planner, new_site, http):
     async def serving(response):
         return (await new_site().start(response)).url
 
@@ -48,7 +48,9 @@ async def test_those_that_are_down_say_why_and_harm_no_other(fleet, planner, new
     for number, reason in enumerate(broken):
         agent = await fleet.agent(str(number), is_down)
         assert reason in agent["report"]["fault"]
-        assert (agent["state"] != "alive", agent["skills"]) == (True, [])
+        assert (agent["state"], agent["skills"]) == ("down", [])
+    async with http.get(f"{fleet.registry.url}/agents/0") as page:
+        assert "connection refused" in await page.text()
     assert (await fleet.run("plan", "to Oslo")).state == "succeeded"
 
 
@@ -189,7 +191,7 @@ async def test_a_router_goes_by_its_own_settings_whatever_is_listed(fleet, plann
     assert (elsewhere.requests, planner.messages) == ([], [])
 
 
-async def test_with_identities_a_hand_on_goes_by_the_agents_may_use(fleet, start_planner):
+async def test_with_identities_a_hand_on_needs_only_the_settings(fleet, start_planner):
     planner, second = await start_planner(), await start_planner()
     fleet.token = "callers-token"
     await fleet.add_router(
@@ -198,7 +200,6 @@ async def test_with_identities_a_hand_on_goes_by_the_agents_may_use(fleet, start
         second.entry | {"agent_id": "checker", "skills": {"plan": {"skill_id": "check"}}},
         agents=[
             {"id": "caller", "token": fleet.token, "may_use": ["plan"]},
-            {"id": "planner", "token": "never-used", "may_use": ["check"]},
         ],
     )
 

@@ -16,7 +16,7 @@ from agent_reach_registry.health import TREND_SAMPLES
 _TONES = {
     "good": "alive succeeded done handoff delivered closed",
     "busy": "running compensating",
-    "warn": "late awaiting_approval needs_human paused rejected degraded unknown held warning "
+    "warn": "late down awaiting_approval needs_human paused rejected degraded unknown held warning "
     "compensated missed",
     "bad": "failed timed_out unrouted refused open error critical compensation_failed",
 }

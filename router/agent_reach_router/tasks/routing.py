@@ -126,6 +126,8 @@ def _may_use(identity_id: str | None, settings: Settings) -> tuple[str, ...]:
     if not settings.agents or identity_id is None:
         return ("*",)
     identity = settings.identities.get(identity_id)
+    if identity is None and any(each.agent_id == identity_id for each in settings.external_agents):
+        return ("*",)  # it hands off only where its settings say
     return identity.may_use if identity else ()
 
 

@@ -13,7 +13,7 @@ from agent_reach.protocol.tasks import Error, Event, Task
 
 _COLOURS = {
     "green": "succeeded done handoff delivered alive routed",
-    "yellow": "awaiting_approval needs_human paused rejected degraded late drained held "
+    "yellow": "awaiting_approval needs_human paused rejected degraded late down drained held "
     "compensating compensated skipped",
     "red": "failed timed_out unrouted denied unknown refused compensation_failed missed",
 }

@@ -25,6 +25,8 @@ MSGPACK = "application/msgpack"
 def _plain(value: Any) -> Any:
     if hasattr(value, "model_dump"):  # a pydantic model
         return value.model_dump(mode="json", by_alias=True)
+    if isinstance(value, str):  # a subclass, such as the text of a LangChain message
+        return str.__str__(value)
     raise TypeError(f"a value of type {type(value).__name__} cannot be sent as JSON")
 
 

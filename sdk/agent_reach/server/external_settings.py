@@ -18,7 +18,7 @@ from agent_reach.server.sections import (
     check_tokens,
     check_urls,
 )
-from agent_reach.server.target_settings import _CREDENTIAL_NAME, _HEADER_NAME, _SHORTEST_SECRET
+from agent_reach.server.target_settings import CREDENTIAL_NAME, HEADER_NAME, SHORTEST_SECRET
 
 
 class Onward(Section, frozen=True):
@@ -76,8 +76,8 @@ class Dial(NamedTuple):
             name, is_joined, value = argument.partition("=")
             if is_joined or before.startswith("-"):
                 sent.append((name, value) if is_joined else (before, argument))
-        found = {value.rpartition(" ")[2] for name, value in sent if _CREDENTIAL_NAME.search(name)}
-        return sorted((each for each in found if len(each) >= _SHORTEST_SECRET), key=len)[::-1]
+        found = {value.rpartition(" ")[2] for name, value in sent if CREDENTIAL_NAME.search(name)}
+        return sorted((each for each in found if len(each) >= SHORTEST_SECRET), key=len)[::-1]
 
 
 class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):
@@ -115,7 +115,7 @@ class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):
 
     def _check_header(self, name: str, value: str) -> None:
         key = f"headers.{name}"
-        if not _HEADER_NAME.fullmatch(name):
+        if not HEADER_NAME.fullmatch(name):
             raise BadValue(key, "is not a header's name")
         if self.secret and name.lower() == "authorization":
             raise BadValue(key, "is set by `secret` already; give one or the other")

@@ -37,11 +37,11 @@ _UNITS_SEC = {
     "h": 3600,
     "day": 86400,
 }
-_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADERS_OF_OURS = {"content-length", "transfer-encoding", "idempotency-key"}
-_CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
+CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
 # Text shorter than this turns up in honest data, so it is not hunted for in replies.
-_SHORTEST_SECRET = 8
+SHORTEST_SECRET = 8
 
 
 class Rate(NamedTuple):
@@ -152,7 +152,7 @@ class Target(Section, frozen=True, dict=True):
 
     def _check_header(self, name: str, value: str) -> None:
         key = f"headers.{name}"
-        if not _HEADER_NAME.fullmatch(name):
+        if not HEADER_NAME.fullmatch(name):
             raise BadValue(key, "is not a header's name")
         if name.lower() in _HEADERS_OF_OURS:
             raise BadValue(key, "is set by the gateway")
@@ -174,9 +174,9 @@ class Target(Section, frozen=True, dict=True):
     def secrets(self) -> list[str]:
         """What must not reach an agent, even if the target sends it back."""
         sent = [*self.headers.items(), *self.url.query.items()]
-        named = (value for name, value in sent if _CREDENTIAL_NAME.search(name))
+        named = (value for name, value in sent if CREDENTIAL_NAME.search(name))
         found = {self.secret or "", *(value.rpartition(" ")[2] for value in named)}
-        return [each for each in found if len(each) >= _SHORTEST_SECRET]
+        return [each for each in found if len(each) >= SHORTEST_SECRET]
 
 
 def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> None:

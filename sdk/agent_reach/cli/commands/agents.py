@@ -67,6 +67,9 @@ def _agent(screen: Screen, group: list[Instance]) -> None:
     first = group[0]
     screen.heading(f"Agent {first['agent_id']}")
     screen.fields([("name", first["display_name"]), ("tags", ", ".join(first["tags"]))])
+    report = first["report"] or {}
+    screen.fields([("fault", report.get("fault"))])
+    screen.fields([("warning", each) for each in report.get("warnings", ())])
     screen.gap()
     screen.table(
         ["instance", "state", "health", "load", "endpoint"],
