@@ -50,11 +50,11 @@ class Preference(NamedTuple):
             chosen = list(policy(self.task, candidates))
         except (Exception, SystemExit) as error:
             log.error("policy_failed", error, policy=name, task_id=self.task.task_id)
-            raise PolicyFailed(name, f"raised {type(error).__name__}: {error}") from None
+            raise PolicyFailed(name, f"raised {type(error).__name__}: {error!s:.500}") from None
         try:
             return [given[id(candidate)] for candidate in chosen]
         except KeyError:
-            raise PolicyFailed(name, "returned something that is not a candidate of its") from None
+            raise PolicyFailed(name, "returned something that it was not given") from None
 
 
 def health(task: Task, candidates: list[Candidate]) -> list[Candidate]:

@@ -12,6 +12,7 @@ from agent_reach.server.settings import Settings
 from agent_reach_router.placement import policies
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import Demand
+from agent_reach_router.tasks import context
 from agent_reach_router.tasks.entry import Entry, Flight
 
 # Instances that are down cost no attempt while others remain, but the search has an end.
@@ -22,7 +23,8 @@ _RETRY_PAUSE_SEC = 0.05
 def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[Demand]:
     found = _own_and_fallback(task, task.payload, task.zone, may_use)
     if task.policy != "health" or task.affinity_key:
-        return [_preferring(each, task, settings) for each in found]
+        task = replace(task, context=context.start(task.task_id or "", task.context))
+        found = [_preferring(each, task, settings) for each in found]
     return found
 
 

@@ -54,9 +54,9 @@ async def choose(parts: Parts, demands: list[Demand]) -> tuple[Demand, Placement
     No skill is passed over on the word of a stale snapshot.
     """
     slots, intents = parts.slots, parts.intents
-    if demands and not (demands[0].intent and intents.has_say(demands[0])):  # noqa: SIM102
-        if placement := slots.place(demands[0]):
-            return demands[0], placement
+    is_plain = demands and not (demands[0].intent and intents.has_say(demands[0]))
+    if is_plain and (placement := slots.place(demands[0])):
+        return demands[0], placement
     await parts.follower.catch_up()
     unmet = []
     for demand in demands:

@@ -1,14 +1,16 @@
-"""A matcher, kept fitted to the fleet's skills. All of its work is done off the event loop.
+"""A matcher, kept fitted to the fleet's skills, on a thread of its own.
 
 It is fitted when an intent finds that the skills have changed, not when they change, so a fleet
 that is only ever asked by tags pays nothing.
 """
 
+import asyncio
 import re
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, Protocol
 
-from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.errors import AgentReachError, missing_extra
 from agent_reach.server.placement_settings import IntentSettings
 from agent_reach_router.placement.intent.lexical import Lexical
 from agent_reach_router.placement.member import Profile
@@ -16,7 +18,10 @@ from agent_reach_router.placement.member import Profile
 MAX_TEXT_CHARS = 1000
 _MAX_EXAMPLES = 100
 
-Ranking = list[tuple[Profile, float]]  # best first
+
+class Match(NamedTuple):
+    profile: Profile
+    score: float
 
 
 class MatcherFailed(AgentReachError):
@@ -25,12 +30,11 @@ class MatcherFailed(AgentReachError):
 
 
 class Matcher(Protocol):
-    """Used by one thread at a time."""
-
-    threshold: float  # the default
+    # The default, set by `fit`. It grows with the fleet, as the best score by chance does.
+    threshold: float
 
     def fit(self, skills: Sequence[Sequence[str]]) -> None:
-        """Each skill is given as the texts that stand for it."""
+        """There is at least one skill, given as the texts that stand for it."""
 
     def scores(self, text: str) -> list[float]:
         """One for each skill, from 0 to 1."""
@@ -38,27 +42,57 @@ class Matcher(Protocol):
 
 class Index:
     def __init__(self, settings: IntentSettings) -> None:
-        """It may download a model."""
-        self.kind = settings.matcher, settings.model
-        self.matcher = _open(settings)
-        self._fitted: frozenset[Profile] | None = None
-        self._profiles: list[Profile] = []
+        """It opens the matcher at once, so that a missing extra or model stops the start."""
+        self._thread = ThreadPoolExecutor(1, "agent-reach intent")
+        self._fitted: frozenset[Profile] = frozenset()
+        self._profiles: list[Profile] = []  # the same, in the matcher's order
+        self._open(settings)
 
-    def rank(self, text: str, profiles: frozenset[Profile]) -> Ranking:
+    async def rank(
+        self, text: str, profiles: frozenset[Profile], settings: IntentSettings
+    ) -> tuple[Iterator[Match], float]:
+        """All of the profiles, best first, and the threshold in force."""
+        if not profiles:
+            return iter(()), 0
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, self._rank, text, profiles, settings)
+
+    def _rank(
+        self, text: str, profiles: frozenset[Profile], settings: IntentSettings
+    ) -> tuple[Iterator[Match], float]:
+        if self._opened != (settings.matcher, settings.model):
+            self._open(settings)
         if profiles != self._fitted:
             # Sorted, so that all routers break ties alike.
-            self._fitted, self._profiles = None, sorted(profiles)
-            self.matcher.fit(list(map(_texts, self._profiles)))
+            self._fitted, self._profiles = frozenset(), sorted(profiles)
+            self._matcher.fit(list(map(_texts, self._profiles)))
         self._fitted = profiles
-        scores = self.matcher.scores(text[:MAX_TEXT_CHARS])
-        return sorted(zip(self._profiles, scores, strict=True), key=lambda each: -each[1])
+        known, scores = self._profiles, self._matcher.scores(text[:MAX_TEXT_CHARS])
+        order = sorted(range(len(known)), key=scores.__getitem__, reverse=True)
+        threshold = self._matcher.threshold if settings.threshold is None else settings.threshold
+        return (Match(known[number], scores[number]) for number in order), threshold
+
+    def _open(self, settings: IntentSettings) -> None:
+        self._matcher = _embedding(settings.model) if settings.matcher == "embedding" else Lexical()
+        self._opened = settings.matcher, settings.model
+        self._fitted = frozenset()
 
 
-def _open(settings: IntentSettings) -> Matcher:
-    return Lexical()
+def _embedding(model: str) -> Matcher:
+    try:
+        from agent_reach_router.placement.intent.embedding import Embedding
+        from agent_reach_router.placement.intent.encoder import Encoder
+    except ImportError:
+        raise MatcherFailed(f"router.intent.matcher: {missing_extra('semantic')}") from None
+    try:
+        return Embedding(Encoder(model))
+    except Exception as error:  # the three libraries' errors have no other root
+        raise MatcherFailed(f"router.intent.model: cannot load {model}: {error}") from None
 
 
 def _texts(profile: Profile) -> list[str]:
-    names = " ".join([re.sub(r"(?<=[a-z])(?=[A-Z])", " ", profile.skill_id), *profile.tags])
-    texts = re.sub(r"[_.:-]", " ", names), profile.description, *profile.examples[:_MAX_EXAMPLES]
-    return [text[:MAX_TEXT_CHARS] for text in texts if text.strip()]
+    """Its names come first, as words. They are all there is of a skill that says nothing."""
+    names = " ".join([profile.skill_id, *profile.tags])
+    words = re.sub(r"[_.:-]|(?<=[a-z])(?=[A-Z])", " ", names)
+    said = filter(str.strip, (profile.description, *profile.examples[:_MAX_EXAMPLES]))
+    return [text[:MAX_TEXT_CHARS] for text in (words, *said)]

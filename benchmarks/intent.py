@@ -1,0 +1,149 @@
+"""Intents through `/v1/route`: how often they find the right skill, and how long that takes.
+
+DATA is a folder of JSON Lines files, with a `text` and a `label` in each line. `examples.jsonl`
+gives the skills; the queries are in another file, where a label that is no skill's means that none
+should be chosen.
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import aiohttp
+
+from agent_reach import Client, Router, Task
+from benchmarks.load import rate
+from benchmarks.processes import Deployment, wait_until
+
+TAGGED = {"tags": ["echo"], "payload": {"text": "hello"}}
+
+
+def read(path):
+    lines = path.read_text(encoding="utf-8-sig").split("\n")
+    return [(row["text"], row["label"]) for row in map(json.loads, filter(str.strip, lines))]
+
+
+def deployment(**intent):
+    """Nothing heartbeats for these skills, so the TTL is long."""
+    return Deployment({"registry": {"ttl_sec": 86400}, "router": {"intent": intent}})
+
+
+async def register(product, skills):
+    """Agents that only stand in the catalog: `/v1/route` dials nobody."""
+    async with aiohttp.ClientSession(raise_for_status=True) as session:
+        for number, (skill_id, examples) in enumerate(skills.items()):
+            schemas = {"input_schema": {}, "output_schema": {}}
+            manifest = {
+                "agent_id": f"agent-{number}",
+                "skills": [{"skill_id": skill_id, "examples": examples, **schemas}],
+                "runtime": {"endpoint": "http://127.0.0.1:1/", "heartbeat_interval_sec": 28800},
+            }
+            async with session.post(f"{product.registry_url}/v1/agents", json=manifest):
+                pass
+
+
+async def route_each(product, tasks):
+    """One at a time. Gives the skills chosen, and the milliseconds that each took."""
+    chosen, took_ms = [], []
+    async with Router(product.router_url, token="") as router:
+        for task in tasks:
+            began = time.perf_counter()
+            chosen.append((await router.route(task)).skill_id)
+            took_ms.append(1000 * (time.perf_counter() - began))
+    return chosen, took_ms
+
+
+def share(outcomes):
+    return f"{statistics.mean(outcomes):.1%}" if outcomes else "-"
+
+
+def accuracy(skills, queries, options):
+    print("| Matcher | Threshold | Right skill | Wrong skill | Out of scope, turned away |")
+    print("|---|---|--:|--:|--:|")
+    for matcher in options.matchers:
+        for threshold in ({"threshold": 0}, {}):
+            with deployment(matcher=matcher, **threshold) as product:
+                asyncio.run(register(product, skills))
+                tasks = [Task(intent=text) for text, _ in queries]
+                chosen, _ = asyncio.run(route_each(product, tasks))
+            pairs = [(label, got) for (_, label), got in zip(queries, chosen, strict=True)]
+            right = share([got == label for label, got in pairs if label in skills])
+            wrong = share([got not in (label, None) for label, got in pairs if label in skills])
+            refused = share([got is None for label, got in pairs if label not in skills])
+            name = "0" if threshold else "default"
+            print(f"| `{matcher}` | {name} | {right} | {wrong} | {refused} |", flush=True)
+
+
+def padded(skills, count):
+    """The skills, and made-up ones whose examples are spliced from halves of the real ones."""
+    pick = random.Random(0).choice
+    texts = [text for examples in skills.values() for text in examples]
+
+    def spliced():
+        head, tail = pick(texts), pick(texts)
+        return head[: len(head) // 2] + tail[len(tail) // 2 :]
+
+    more = {f"made_up_{n}": [spliced() for _ in range(10)] for n in range(count - len(skills))}
+    return dict(list(skills.items())[:count]) | more
+
+
+def speed(skills, queries, options):
+    """A match is what an intent adds to a round trip by `skill_id`, its catch-up included."""
+    skills = padded(skills, options.skills)
+    intents = [Task(intent=text) for text, _ in random.Random(0).choices(queries, k=300)]
+    named = [Task(skill_id=next(iter(skills)))] * len(intents)
+    print("| Matcher | First intent, s | Match, ms | p99, ms | Tagged tasks/s | To `none` |")
+    print("|---|--:|--:|--:|--:|--:|")
+    for matcher in options.matchers:
+        with deployment(matcher="none") as baseline, deployment(matcher=matcher) as product:
+            for each in (baseline, product):
+                asyncio.run(register(each, skills))
+                each.python("-m", "benchmarks.echoes", "agent")
+                with Client(each.router_url, token="") as client:
+                    wait_until(lambda: client.submit_task(Task(**TAGGED)).state == "succeeded")
+            _, [first_ms] = asyncio.run(route_each(product, intents[:1]))
+            floor_ms = statistics.median(asyncio.run(route_each(product, named))[1])
+            match_ms = [each - floor_ms for each in asyncio.run(route_each(product, intents))[1]]
+            rounds = [
+                [tagged_rate(each, options.seconds) for each in (product, baseline)]
+                for _ in range(options.rounds)
+            ]
+        cells = (
+            f"{first_ms / 1000:.1f}",
+            f"{statistics.median(match_ms):.1f}",
+            f"{statistics.quantiles(match_ms, n=100)[-1]:.1f}",
+            f"{statistics.median(own for own, _ in rounds):,.0f}",
+            f"{statistics.median(own / base for own, base in rounds):.2f}",
+        )
+        print(f"| `{matcher}` | {' | '.join(cells)} |", flush=True)
+
+
+def tagged_rate(product, seconds):
+    return asyncio.run(rate(f"{product.router_url}/v1/tasks", TAGGED, b'"succeeded"', seconds))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path, metavar="DATA")
+    parser.add_argument("--queries", default="validation.jsonl", help="a file in DATA")
+    parser.add_argument("--matchers", nargs="+", default=["lexical", "embedding"])
+    parser.add_argument("--examples", type=int, help="use only so many of each skill's")
+    parser.add_argument("--speed", action="store_true", help="measure time, not accuracy")
+    parser.add_argument("--skills", type=int, default=1000, help="for --speed")
+    parser.add_argument("--rounds", type=int, default=9, help="for --speed")
+    parser.add_argument("--seconds", type=float, default=1.5, help="for --speed")
+    options = parser.parse_args()
+    examples = defaultdict(list)
+    for text, label in read(options.data / "examples.jsonl"):
+        examples[label].append(text)
+    skills = {label: texts[: options.examples] for label, texts in examples.items()}
+    (speed if options.speed else accuracy)(skills, read(options.data / options.queries), options)
+
+
+if __name__ == "__main__":
+    main()

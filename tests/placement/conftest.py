@@ -1,0 +1,1 @@
+from tests.tasks.conftest import agents, api, router, routers_journal  # noqa: F401 (fixtures)
