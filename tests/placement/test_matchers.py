@@ -2,10 +2,10 @@
 
 import math
 import os
-from random import Random
 import subprocess
 import sys
 from pathlib import Path
+from random import Random
 
 import pytest
 import yaml

@@ -13,6 +13,7 @@ from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.schedules import TASK_ID_PREFIX
 from agent_reach.protocol.tasks import FINAL, Error, Hold, Resolution, Task, TaskRecord, Verdict
 from agent_reach.server.settings import Settings
+from agent_reach_router.placement import policies
 from agent_reach_router.tasks import context, hops
 from agent_reach_router.tasks.entry import Approval, Entry, Progress
 
@@ -22,6 +23,8 @@ def check_task(task: Task, settings: Settings) -> None:
         if task.flow:
             raise invalid_field("/flow", "a flow's steps say who does them: give no tags beside it")
         raise invalid_field("/tags", "a task needs tags, a skill_id, an intent or a flow")
+    if task.policy != "health":
+        policies.check_name(task.policy, settings)
     if task.context:
         context.check(task.context)
         if len(codec.to_json(task.context)) > (limit := settings.limits.max_context_bytes):

@@ -51,6 +51,8 @@ class Encoder:
 
 def _find(model: str, *names: str) -> str:
     folder = Path(model).expanduser()
+    if model.startswith(("/", ".", "~")) and not folder.is_dir():
+        raise FileNotFoundError(f"{folder.absolute()} is not a folder")
     for name in names:
         if not folder.is_dir():
             try:

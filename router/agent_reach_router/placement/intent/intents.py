@@ -60,7 +60,9 @@ class Intents:
             return await self._break_tie(demand, ranking, threshold * _TIE_DISCOUNT)
         return await self._stand_in(demand, ranking, threshold, lost)
 
-    async def _break_tie(self, demand: Demand, ranking: Iterator[Match], threshold: float) -> Demand:
+    async def _break_tie(
+        self, demand: Demand, ranking: Iterator[Match], threshold: float
+    ) -> Demand:
         """If the intent does not tell the skills apart, the tags stand."""
         tied = self._tied(demand)
         contenders = (each for each in ranking if each.profile in tied)
