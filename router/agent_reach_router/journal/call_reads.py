@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from agent_reach_router.journal.call_writes import CallRow
-from agent_reach_router.journal.pages import Position, first_column, within_page
+from agent_reach_router.journal.pages import Filter, Position, first_column, newest
 from agent_reach_router.journal.routers import LIVE_ROUTERS
 from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql
 
@@ -27,24 +27,14 @@ def page(
     equal: Mapping[str, str | None], since: float | None, before: Position | None, limit: int
 ) -> Script[tuple[list[StoredCall], Position | None]]:
     """Calls whose columns have the given values, newest first, and where the next page starts."""
-    tests: list[tuple[str, Row]] = [
-        (f"{column} = ?", [value]) for column, value in equal.items() if value is not None
-    ]
-    if equal.get("state") not in (None, "delivered"):
-        tests.append((_IN_STATE_INDEX, []))
-    if since is not None:
-        tests.append(("created_at >= ?", [since]))
-    if before is not None:
-        tests.append(("(created_at, call_id) < (?, ?)", before))
-    found = yield Sql(
-        f"""SELECT length(record), created_at, call_id FROM calls
-            WHERE {" AND ".join(test for test, _ in tests) or "TRUE"}
-            ORDER BY created_at DESC, call_id DESC LIMIT ?""",
-        [*(value for _, values in tests for value in values), limit + 1],
-    )
-    shown = [Position(*row[1:]) for row in within_page(found, limit)]
-    calls = yield from _some([position.id for position in shown])
-    return calls, shown[-1] if len(found) > len(shown) else None
+    filters = []
+    for column, value in equal.items():
+        if value is not None:
+            is_partial = column == "state" and value != "delivered"
+            test = f"{column} = ? AND {_IN_STATE_INDEX}" if is_partial else f"{column} = ?"
+            filters.append(Filter("calls", test, [value]))
+    ids, last = yield from newest("calls", "call_id", filters, since, before, limit)
+    return (yield from _some(ids)), last
 
 
 def abandoned(router_id: str) -> Script[list[Row]]:

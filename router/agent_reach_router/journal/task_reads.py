@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent_reach_router.journal.pages import Position, first_column, within_page
+from agent_reach_router.journal.pages import Filter, Position, first_column, newest, within_page
 from agent_reach_router.journal.routers import LIVE_ROUTERS
 from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql
 from agent_reach_router.journal.task_writes import LAST_SEQ, EventRow, TaskRow
@@ -49,38 +49,19 @@ def head(task_id: str) -> Script[tuple[int, str | None] | None]:
 
 def page(where: TaskFilter, limit: int) -> Script[tuple[list[bytes], Position | None]]:
     """Records, newest first, and where the next page starts."""
-    # With a label, its own index gives the order.
-    by = "task_labels" if where.labels else "tasks"
-    source = "task_labels CROSS JOIN tasks" if where.labels else "tasks"
-    tests: list[tuple[str, Row]] = [
-        (f"tasks.{column} = ?", [value])
-        for column in ("identity_id", "state", "parent_task_id")
-        if (value := getattr(where, column)) is not None
-    ]
-    if where.state not in (None, "succeeded"):
-        tests.append((_IN_STATE_INDEX, []))
-    for label in where.labels[:1]:
-        tests.append(("tasks.task_id = task_labels.task_id AND label = ?", [label]))
-    for label in where.labels[1:]:
-        also = "(also.label, also.created_at, also.task_id) = (?, tasks.created_at, tasks.task_id)"
-        tests.append((f"EXISTS (SELECT 1 FROM task_labels also WHERE {also})", [label]))
-    if where.since is not None:
-        tests.append((f"{by}.created_at >= ?", [where.since]))
-    if where.before is not None:
-        tests.append((f"({by}.created_at, {by}.task_id) < (?, ?)", where.before))
-    found = yield Sql(
-        f"""SELECT length(record), tasks.created_at, tasks.task_id FROM {source}
-            WHERE {" AND ".join(test for test, _ in tests) or "TRUE"}
-            ORDER BY {by}.created_at DESC, {by}.task_id DESC LIMIT ?""",
-        [*(value for _, values in tests for value in values), limit + 1],
-    )
-    shown = [Position(*row[1:]) for row in within_page(found, limit)]
-    if not shown:
+    filters = [Filter("task_labels", "label = ?", [label]) for label in where.labels]
+    for column in ("identity_id", "parent_task_id"):
+        if (value := getattr(where, column)) is not None:
+            filters.append(Filter("tasks", f"{column} = ?", [value]))
+    if where.state is not None:
+        test = "state = ?" if where.state == "succeeded" else f"state = ? AND {_IN_STATE_INDEX}"
+        filters.append(Filter("tasks", test, [where.state]))
+    ids, last = yield from newest("tasks", "task_id", filters, where.since, where.before, limit)
+    if not ids:
         return [], None
-    ids = [position.id for position in shown]
     rows = yield Sql("SELECT task_id, record FROM tasks WHERE task_id IN ?", [ids])
     records = {row[0]: row[1] for row in rows}
-    return [records[each] for each in ids], shown[-1] if len(found) > len(shown) else None
+    return [records[each] for each in ids], last
 
 
 def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
