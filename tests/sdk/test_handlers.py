@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import pytest
 
 from agent_reach import AgentRuntime, Hop, Task
+from agent_reach.testing import Cluster
 from benchmarks.processes import free_port, wait_until
 from tests.sdk.fleet import PATIENCE_SEC, echo, notes, statuses
 
@@ -221,3 +222,22 @@ def test_a_cancel_interrupts_an_object_with_an_async_call(agent, client):
     assert began.wait(PATIENCE_SEC)
     client.cancel("t")
     assert ended.wait(PATIENCE_SEC)
+
+
+def test_a_scheduled_task_delegates_and_a_traceback_starts_at_its_handler():
+    schedule = {"id": "nightly", "cron": "0 2 * * *", "task": {"skill_id": "boss"}}
+    with Cluster({"schedules": [schedule], "router": {"max_attempts": 1}}) as cluster:
+        agent, client = cluster.agent(), cluster.client()
+
+        @agent.skill
+        def boss(hop: Hop) -> str:
+            return hop.delegate(Task(skill_id="clumsy")).task_id
+
+        @agent.skill
+        def clumsy() -> None:
+            raise KeyError("dropped")
+
+        part_id = client.wait(client.run_schedule("nightly").task_id).output
+        [ended] = [each for each in client.events(part_id) if each.type == "attempt_finished"]
+
+    assert ended.data["traceback"].splitlines()[1].endswith("in clumsy")

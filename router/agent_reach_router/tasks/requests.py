@@ -50,8 +50,9 @@ def new_task(
 
 
 def check_id(task_id: str | None, pointer: str = "/task_id") -> None:
-    if task_id and task_id.startswith(TASK_ID_PREFIX):
-        raise invalid_field(pointer, f"ids that start with {TASK_ID_PREFIX} are for schedules")
+    """A firing's id ends with a time. Those of its sub-tasks only start as it does."""
+    if task_id and task_id.startswith(TASK_ID_PREFIX) and task_id.endswith("Z"):
+        raise invalid_field(pointer, f"ids such as {TASK_ID_PREFIX}…Z are for schedules")
 
 
 def new_subtask(delegation: Delegation, parent: Entry, settings: Settings, now: float) -> Entry:

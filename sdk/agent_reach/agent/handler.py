@@ -21,6 +21,7 @@ from agent_reach.protocol.tasks import Error
 
 _MAX_DETAIL = 2000
 _MAX_TRACEBACK = 16_000
+_OWN_MODULES = "agent_reach.agent.", "agent_reach.net.", "concurrent.futures.", "asyncio."
 
 
 class Handler:
@@ -107,10 +108,16 @@ def failure(error: BaseException) -> Failed:
     return Failed(
         Error("call_failed" if is_call else "handler_error", _text(detail, _MAX_DETAIL)),
         retryable=not (is_call or is_refusal),
-        traceback=_text(
-            "".join(traceback.format_exception(error))[-_MAX_TRACEBACK:], _MAX_TRACEBACK
-        ),
+        traceback=_text(_traceback(error)[-_MAX_TRACEBACK:], _MAX_TRACEBACK),
     )
+
+
+def _traceback(error: BaseException) -> str:
+    """From the handler on, without the frames that only led to it."""
+    frame = error.__traceback__
+    while frame and frame.tb_frame.f_globals.get("__name__", "").startswith(_OWN_MODULES):
+        frame = frame.tb_next
+    return "".join(traceback.format_exception(type(error), error, frame or error.__traceback__))
 
 
 def _text(text: str, limit: int) -> str:

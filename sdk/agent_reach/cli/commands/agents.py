@@ -46,7 +46,7 @@ def _fleet(screen: Screen, found: list[Instance]) -> None:
                 group[0]["agent_id"],
                 _states(group),
                 f"{fmean(each['health_score'] for each in group):.2f}",
-                f"{fmean(each['load_level'] for each in group):.0%}",
+                _load(group),
                 ", ".join(_skills(group)),
             )
             for group in replicas
@@ -78,7 +78,7 @@ def _agent(screen: Screen, group: list[Instance]) -> None:
                 each["instance_id"],
                 render.state(each["state"]),
                 f"{each['health_score']:.2f}",
-                f"{each['load_level']:.0%}",
+                _load([each]),
                 each["runtime"]["endpoint"],
             )
             for each in group
@@ -122,3 +122,9 @@ def _kind(schema: Any) -> str:
         case {"type": list(names)}:
             return " | ".join(names)
     return "nothing" if schema is False else "any"
+
+
+def _load(group: list[Instance]) -> str:
+    """That of a peer's instance is known only at the peer."""
+    levels = [each["load_level"] for each in group if each["load_level"] is not None]
+    return f"{fmean(levels):.0%}" if levels else "-"
