@@ -100,6 +100,27 @@ async def test_the_target_gets_our_headers_and_no_agent_gets_its_secrets(gateway
     assert SECRET not in str([await api.log(), await api.target()])
 
 
+@pytest.mark.journals("sqlite")
+async def test_a_secret_in_a_query_or_a_cookie_is_hidden_when_the_reply_quotes_it(gateway, outside):
+    system = await outside(
+        lambda request: [request.raw_path, *request.query.values(), *request.cookies.values()]
+    )
+    base_url = f"{system.url}/?api_key=s3cret/a+b=="
+    actions = {"create": {"path": "/all?key=s3cret-too&sort_key=created_at"}}
+    cookie = {"Cookie": "sid=s3cret-crumb; lang=en"}
+    api = await gateway(
+        system.plain_target("plain", base_url=base_url),
+        system.target(base_url=base_url, actions=actions, headers=cookie),
+    )
+
+    plain, with_actions = [await api.reach(to=each) for each in ("plain", "tickets")]
+
+    hidden = "[redacted]"
+    assert plain["result"]["data"] == [f"/?api_key={hidden}", hidden]
+    path = f"/all?api_key={hidden}&key={hidden}&sort_key=created_at"
+    assert with_actions["result"]["data"] == [path, hidden, hidden, "created_at", hidden, "en"]
+
+
 async def test_cookies_are_not_kept_and_redirects_are_not_followed(gateway, outside):
     elsewhere = await outside()
     system = await outside(status(200, Set_Cookie="who=first"), status(307, Location=elsewhere.url))

@@ -2,9 +2,10 @@
 
 import re
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 import jsonschema_rs
 from msgspec import UNSET, Meta, field
@@ -40,6 +41,8 @@ _UNITS_SEC = {
 HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADERS_OF_OURS = {"content-length", "transfer-encoding", "idempotency-key"}
 CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
+# Narrower, because an action's query also holds the likes of `sort_key=created_at`.
+_CREDENTIAL_OF_AN_ACTION = re.compile("^key$|api.?key|token|secret|password|signature", re.I)
 # Text shorter than this turns up in honest data, so it is not hunted for in replies.
 SHORTEST_SECRET = 8
 
@@ -173,10 +176,24 @@ class Target(Section, frozen=True, dict=True):
     @cached_property
     def secrets(self) -> list[str]:
         """What must not reach an agent, even if the target sends it back."""
-        sent = [*self.headers.items(), *self.url.query.items()]
-        named = (value for name, value in sent if CREDENTIAL_NAME.search(name))
-        found = {self.secret or "", *(value.rpartition(" ")[2] for value in named)}
-        return [each for each in found if len(each) >= SHORTEST_SECRET]
+        found = {self.secret or "", *_in_query(self.url.raw_query_string, CREDENTIAL_NAME)}
+        for action in (self.actions or {}).values():
+            found.update(_in_query(action.path.partition("?")[2], _CREDENTIAL_OF_AN_ACTION))
+        for name, value in self.headers.items():
+            if name.lower() == "cookie":
+                found.update(each.partition("=")[2].strip(' "') for each in value.split(";"))
+            elif CREDENTIAL_NAME.search(name):
+                found.add(value.rpartition(" ")[2])
+        long = [each for each in found if len(each) >= SHORTEST_SECRET]
+        # A link to the next page, or an error page, may quote the URL.
+        return list({*long, *(quote(each, safe="") for each in long), *map(quote_plus, long)})
+
+
+def _in_query(query: str, names: re.Pattern[str]) -> Iterator[str]:
+    """The values under those names, as they are written and as a server may read them."""
+    for name, _, value in (each.partition("=") for each in query.split("&")):
+        if names.search(name):
+            yield from (value, unquote(value), unquote_plus(value))
 
 
 def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> None:
