@@ -1,3 +1,4 @@
+import asyncio
 import hashlib
 import re
 from pathlib import Path
@@ -5,8 +6,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from agent_reach.server.config import Config
 from agent_reach.server.settings import Settings
 from agent_reach.server.settings_file import SettingsError, load, parse
+from tests.tasks.stage import until
 
 ENVIRON = {"TOKEN": "s3cret\n", "PORT": "9000", "BLANK": "", "TRICKY": "a:#[b]${PORT}"}
 OWN_FILE = Path(__file__).parents[2] / "server.yaml"
@@ -94,6 +97,13 @@ def test_identities_can_share_keys_through_an_anchor():
             f"agents: [{{id: a, token_sha256: {hashlib.sha256().hexdigest()}}}]",
             "agents[0].token_sha256: is the hash of an empty token",
         ),
+        ("agents: [{id: a, token:s3cret}]", "agents[0]: a space must follow the colon in `token:`"),
+        ("targets: [{headers: {X-Key:s3cret}}]", "a space must follow the colon in `X-Key:`"),
+        ("targets: [{actions: {a: {params_schema: {type:object}}}}]", "the colon in `type:`"),
+        ("service_token: *s3cret", "put a value that starts with * in quotes"),
+        ("agents:\n- id: a\n  may_use: *\n", "put a value that starts with * in quotes"),
+        ("targets:\n- redact: password, card", "line 2: targets[0].redact: put a list in [ ]"),
+        ("agents:\n- id: a\n  tokens: s3cret,new", "agents[0].tokens: put a list in [ ]"),
         ("agents: [{id: a}]", "agents[0]: needs token"),
         ("agents: [{token: s3cret}]", "the key 'id' is missing"),
         ("agents: [{id: a, token: t, roles: [admin]}]", "expected agent or caller or operator"),
@@ -123,3 +133,14 @@ def test_the_data_dir_is_relative_to_the_file(tmp_path, monkeypatch, typed, mean
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     (tmp_path / "server.yaml").write_text(f"data_dir: {typed}")
     assert load(tmp_path / "server.yaml").data_dir == str(tmp_path / meant)
+
+
+async def test_an_edit_made_while_the_service_starts_is_not_missed(tmp_path):
+    path = tmp_path / "server.yaml"
+    path.write_text("router: {max_hops: 1}")
+    config = Config(load(path), path)
+    path.write_text("router: {max_hops: 2}")
+
+    watching = asyncio.create_task(config.keep_current())
+    await until(lambda: config.current.router.max_hops == 2)
+    watching.cancel()

@@ -41,6 +41,7 @@ class Config:
         self.current = settings
         self.service_token = settings.service_token or made_up_token
         self._path = path
+        self._tried = self._content()  # what the file held when it was last loaded
         self._verifier: Verifier | None = None
         self._check(settings)
 
@@ -59,6 +60,7 @@ class Config:
         """Raises SettingsError, and keeps the last good settings, if the file will not do."""
         if self._path is None:
             raise Conflict("no_settings_file", "this service was started without a settings file")
+        self._tried = self._content()
         try:
             settings = settings_file.load(self._path, may_be_empty=False)
             self._check(settings)
@@ -75,19 +77,19 @@ class Config:
 
     async def keep_current(self) -> None:
         """Looking at the content, unlike a file watcher, also follows symlinks that are swapped."""
-        tried = seen = None
+        seen = None
         while self._path is not None:
-            try:
-                content = await asyncio.to_thread(self._path.read_bytes)
-            except OSError:
-                content = None  # an editor is replacing it
-            if tried is None:
-                tried = seen = content
-            elif content and content == seen != tried:
-                tried = content
+            content = await asyncio.to_thread(self._content)
+            if content and content == seen != self._tried:
                 self.try_reload("a change of the file")
             seen = content
             await asyncio.sleep(_LOOK_EVERY_SEC)
+
+    def _content(self) -> bytes | None:
+        try:
+            return self._path.read_bytes() if self._path else None
+        except OSError:
+            return None  # an editor is replacing it
 
     def _check(self, settings: Settings) -> None:
         if self.current.agents and not settings.agents:

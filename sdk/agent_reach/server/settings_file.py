@@ -54,8 +54,10 @@ def parse(content: bytes, name: str, environ: Mapping[str, str], folder: Path = 
         return settings
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = _hint(str(error.problem), content)
-        raise SettingsError(f"{name}, line {line}: not valid YAML: {error.problem}{hint}") from None
+        problem = f"{error.problem}{_hint(str(error.problem), content)}"
+        if "alias" in f"{error.context} {error.problem}":  # which it would quote, secret or not
+            problem = "no anchor has this name; put a value that starts with * in quotes"
+        raise SettingsError(f"{name}, line {line}: not valid YAML: {problem}") from None
     except yaml.reader.ReaderError as error:
         detail = f"{error.reason} at byte {error.position}; save the file as UTF-8"
         raise SettingsError(f"{name}: {detail}") from None
@@ -89,6 +91,8 @@ class _Reader:
         self._seen[path] = node
         kind = _without_none(kind)
         if get_origin(kind) is tuple:
+            if isinstance(node, yaml.ScalarNode) and "," in self._text(node, path):
+                self._fail(node, path, "put a list in [ ], with quotes round an item's own comma")
             items = node.value if isinstance(node, yaml.SequenceNode) else [node]
             member = get_args(kind)[0]
             return tuple(self.read(item, member, f"{path}[{i}]") for i, item in enumerate(items))
@@ -155,6 +159,9 @@ class _Reader:
                     merged.update(self._pairs(source, path, fold))
                 continue
             key = fold(self._text(key_node, path))
+            if ":" in key and value.tag == _NULL and not value.value and not key_node.style:
+                start = key_node.value.partition(":")[0]  # the rest may be a secret
+                self._fail(key_node, path, f"a space must follow the colon in `{start}:`")
             if key in own:
                 self._fail(key_node, path, f"the key {key!r} is given twice")
             own[key] = (key_node, value)
