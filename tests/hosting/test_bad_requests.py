@@ -106,6 +106,14 @@ def test_a_deep_schema_is_taken_or_refused_by_name(cluster, levels, status):
     assert (reply.status, b"nested too deeply" in reply.body) == (status, status == 422)
 
 
+def test_a_chain_of_references_that_would_stall_the_compiler_is_refused(cluster):
+    links = {f"d{number}": {"$ref": f"#/$defs/d{number + 1}"} for number in range(2000)}
+    schema = {"$ref": "#/$defs/d0", "$defs": links | {"d2000": {}}}
+    body = manifest("chain", skill("chain", input_schema=schema))
+    reply = send(cluster.registry_url, "POST", "/v1/agents", body)
+    assert (reply.status, b"more than 2000 different references" in reply.body) == (422, True)
+
+
 @pytest.mark.parametrize(
     "query", ["limit=0", "limit=1001", "limit=ten", "limit=", "limit=1.5", "limit=nan", "tags=a"]
 )

@@ -16,7 +16,9 @@ _MAX_DETAIL = 240
 # The validator finds every error before it returns the first, so a large value is asked for one.
 _THOROUGH_UP_TO_BYTES = 64 * 1024
 _SPARE_STEPS = 20_000
-_REFERENCE = re.compile(rb'"\$(ref|dynamicRef|recursiveRef)":')
+_REFERENCE = re.compile(rb'"\$(?:ref|dynamicRef|recursiveRef)":"((?:[^"\\]|\\.)*)"')
+# Compiling takes time with the square of their number, and holds the GIL meanwhile.
+_MAX_REFERENCES = 2000
 
 
 class Schema:
@@ -25,12 +27,15 @@ class Schema:
     __slots__ = ("_refers", "_validator", "accepts", "document")
 
     def __init__(self, document: JsonSchema) -> None:
+        references = set(_REFERENCE.findall(codec.to_json(document)))
+        if len(references) > _MAX_REFERENCES:
+            raise ValueError(f"the schema has more than {_MAX_REFERENCES} different references")
         self.document = document
         self._validator = jsonschema_rs.validator_for(
             document, validate_formats=False, offline=True
         )
         self.accepts = self._validator.is_valid
-        self._refers = bool(_REFERENCE.search(codec.to_json(document)))
+        self._refers = bool(references)
 
     def errors(self, value: Any) -> list[FieldError]:
         if self.accepts(value):
