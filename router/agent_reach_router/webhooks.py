@@ -71,8 +71,11 @@ class Courier:
                 await asyncio.sleep(_POLL_SEC)
 
     async def _deliver_due(self, session: aiohttp.ClientSession, webhook: Webhook) -> None:
+        """Until nothing is due, or a reload changes the webhook."""
         with contextlib.suppress(Unavailable):
-            while await self._journal.read(outbox.any_due(webhook.url)):
+            while webhook in self._config.current.webhooks:
+                if not await self._journal.read(outbox.any_due(webhook.url)):
+                    return
                 due = await self._journal.write(
                     outbox.claim_due(webhook.url, _AT_ONCE, _TIMEOUT_SEC + 2), "outbox"
                 )

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent_reach import Hop, Task
+from tests.gateway.stage import status
 from tests.tasks.stage import ending, identities, silence, until
 
 
@@ -177,3 +178,13 @@ async def test_a_task_with_two_held_calls_waits_for_each(gateway, outside):
     await api.tasks.decide(await api.tasks.reaches(task.task_id, "awaiting_approval"), "approve")
 
     assert (await api.tasks.final(task.task_id))["output"] == ["delivered", "denied"]
+
+
+async def test_an_approved_call_plans_no_retry_past_its_tasks_deadline(paying):
+    it = await paying(timeout_sec=20)
+    it.system.answers = [status(503, Retry_After="40")]
+
+    await it.api.tasks.decide(it.task, "approve")
+
+    assert ending(await it.api.tasks.final(it.id)) == ("failed", "call_failed")
+    assert len(it.system.seen) == 1

@@ -1,9 +1,11 @@
 """Changing server.yaml under running services."""
 
 import signal
+from base64 import b64encode
 
 import pytest
 import yaml
+from standardwebhooks import Webhook
 
 from benchmarks.processes import Deployment
 from tests.gateway.stage import Calls, Gate, status
@@ -142,3 +144,47 @@ async def test_a_reload_keeps_the_breaker_and_the_quota_of_an_unchanged_target(
 
     assert (await api.reach(to="flaky")).ending == (502, "failed", "breaker_open")
     assert (await api.reach(to="flaky")).problem == (429, "rate_limited")
+
+
+@pytest.mark.parametrize(
+    ("change", "code"),
+    [({"enabled": False}, "switched_off"), ({"allowed_targets": []}, "target_not_allowed")],
+)
+async def test_stopping_an_identity_stops_its_queued_calls(site, http, api, outside, change, code):
+    gate = Gate()
+    system = await outside(gate)
+
+    async def set_runaway(**options):
+        agents = BOSS + identities(runaway={"allowed_targets": ["*"], **options})
+        text = text_of(site.router, agents=agents, targets=[system.target(max_connections=1)])
+        assert (await reload(http, site.router, text)).status == 200
+
+    await set_runaway()
+    calls = [await api.as_("runaway").reach(wait=0) for _ in range(3)]
+    await system.has_seen(1)
+    await set_runaway(**change)
+    gate.set()
+
+    ends = [(await api.final(call)).ending[1:] for call in calls]
+    assert (ends, len(system.seen)) == ([("delivered", None), *[("failed", code)] * 2], 1)
+    assert (await api.act(calls[1], "retry"))["state"] == "delivered"
+
+
+async def test_a_backlog_of_webhooks_follows_a_reload(site, http, api, outside):
+    gate = Gate()
+    receiver = await outside(gate)
+    old, new = (b64encode(key).decode() for key in (b"old", b"new"))
+
+    async def set_secret(secret):
+        hooks = [{"url": receiver.url, "secret": f"whsec_{secret}"}]
+        assert (await reload(http, site.router, text_of(site.router, webhooks=hooks))).status == 200
+
+    await set_secret(old)
+    await api.tasks.run("nobody")
+    await receiver.has_seen(1)
+    await api.tasks.run("nobody")
+    await set_secret(new)
+    gate.set()
+    await receiver.has_seen(2)
+
+    assert Webhook(new).verify(receiver.seen[1].body, dict(receiver.seen[1].headers))

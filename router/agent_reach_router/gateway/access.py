@@ -3,11 +3,24 @@
 from agent_reach.protocol.errors import AccessDenied, NotFound, Unavailable
 from agent_reach.server.settings import Identity, Settings, allows
 from agent_reach.server.target_settings import Target, parse_rate
+from agent_reach_router.gateway.call import Call
 from agent_reach_router.journal.quotas import OverQuota, Quota
 
 
 def permit(identity: Identity, target_id: str, action: str | None, settings: Settings) -> Target:
     """Permission comes first, so that nobody learns which targets exist beyond their own."""
+    _check_identity(identity, target_id, action)
+    return enabled_target(target_id, settings)
+
+
+def check_sender(call: Call, settings: Settings) -> None:
+    """Before each request, so that stopping a runaway agent also stops what it has queued."""
+    if (sender_id := call.progress.sender_id) and settings.agents:
+        sender = settings.identities.get(sender_id) or Identity(id=sender_id, enabled=False)
+        _check_identity(sender, call.record.target_id, call.record.action)
+
+
+def _check_identity(identity: Identity, target_id: str, action: str | None) -> None:
     if not identity.enabled:
         raise Unavailable("switched_off", f"the identity {identity.id} is switched off")
     if not may_call(identity, target_id, action):
@@ -15,7 +28,6 @@ def permit(identity: Identity, target_id: str, action: str | None, settings: Set
         raise AccessDenied(
             "target_not_allowed", f"{identity.id} may not call {what} (see allowed_targets)"
         )
-    return enabled_target(target_id, settings)
 
 
 def may_call(identity: Identity, target_id: str, action: str | None) -> bool:

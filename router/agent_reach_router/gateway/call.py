@@ -29,6 +29,8 @@ class Progress(Struct, omit_defaults=True):
     origin: Origin | None = None
     redact: tuple[str, ...] = ()  # as it was; a later reload may add names, but reveals nothing
     quoted: list[str] = []  # redacted values that the stored reply holds
+    # Whose permission it is sent under: the caller, or a repeater. None once an operator sends it.
+    sender_id: str | None = None
     target_id: str | None = None  # the fallback that has its turn, if one has
     tries: int = 0  # at that target, since the call was last sent off
     not_before: float = 0.0
@@ -54,13 +56,13 @@ class Call:
     def scope(self) -> str | None:
         return self.progress.origin.scope if self.progress.origin else None
 
-    def send_off(self, retry_for_sec: float, now: float) -> None:
+    def send_off(self, sender_id: str | None, retry_for_sec: float, now: float) -> None:
         """Start, or start again, at the call's own target and with all its attempts to spend."""
         record, progress = self.record, self.progress
         record.state = "running"
         record.hold = record.error = record.result = record.served_by = record.duration_ms = None
         progress.target_id, progress.tries, progress.not_before = None, 0, 0.0
-        progress.retry_until = now + retry_for_sec
+        progress.sender_id, progress.retry_until = sender_id, now + retry_for_sec
 
     def end(self, state: CallState, error: Error | None, now: float) -> None:
         record = self.record

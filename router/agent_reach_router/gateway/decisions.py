@@ -1,5 +1,6 @@
 """What people, time and the death of a router may do to a call."""
 
+import math
 from collections.abc import Callable
 from random import Random
 from typing import Literal
@@ -20,7 +21,8 @@ CallRule = Callable[[Call, Settings, float], None]
 def approve(verdict: Verdict, by: str, call: Call, settings: Settings, now: float) -> None:
     """What is sent is the stored body, which no repeat can change."""
     _check_hold(verdict, call, now)
-    _send_off(call, settings, now)
+    # Its task's clock has stood still, so the time for retries is what it was before the hold.
+    _send_off(call, settings, now, call.progress.retry_until - call.record.created_at.timestamp())
     _sign("approve", by, verdict.note, call, now)
 
 
@@ -57,9 +59,9 @@ def take_over(lapsed_owner: str, call: Call, settings: Settings, now: float) -> 
         compensation.settle(call, lost, settings, now, Random())
 
 
-def _send_off(call: Call, settings: Settings, now: float) -> None:
+def _send_off(call: Call, settings: Settings, now: float, left_sec: float = math.inf) -> None:
     target = access.enabled_target(call.record.target_id, settings)
-    call.send_off(target.retry.max_elapsed_ms / 1000, now)
+    call.send_off(None, min(target.retry.max_elapsed_ms / 1000, left_sec), now)
 
 
 def _check_hold(verdict: Verdict, call: Call, now: float) -> None:

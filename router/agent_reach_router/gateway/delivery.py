@@ -106,6 +106,10 @@ class Deliveries:
         progress = call.progress
         if self.stopping and progress.sending_since is None:
             raise _LetGo
+        try:
+            access.check_sender(call, self._config.current)
+        except AgentReachError as refusal:
+            return NoReply("withheld", Error(refusal.code, refusal.detail))
         if not pool.circuit.lets_through(time.monotonic()):
             detail = f"{plan.target.id} keeps failing, so its breaker is open"
             return NoReply("withheld", Error("breaker_open", detail))

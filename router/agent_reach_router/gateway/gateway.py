@@ -90,7 +90,7 @@ class Gateway:
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
             plan = rules.plan(target, call.progress.body or {})
-            _begin(call, plan, left_sec, settings, now)
+            _begin(call, plan, identity, left_sec, settings, now)
             keys = repeats.keys(call, plan)
             while isinstance(
                 same := await self._claim(call, plan, identity, keys, settings), Repeat
@@ -237,7 +237,7 @@ class Gateway:
                 return first, True
             target = access.enabled_target(first.record.target_id, settings)
             plan = rules.plan(target, first.progress.body or {})
-            _begin(first, plan, left_sec, settings, time.time())
+            _begin(first, plan, identity, left_sec, settings, time.time())
             if await self._claim(first, plan, identity, [], settings) == "accepted":
                 return first, False
 
@@ -253,9 +253,11 @@ class Gateway:
         return True
 
 
-def _begin(call: Call, plan: Plan, left_sec: float, settings: Settings, now: float) -> None:
+def _begin(
+    call: Call, plan: Plan, sender: Identity, left_sec: float, settings: Settings, now: float
+) -> None:
     """Send the call off, or hold it. One that a person has sent off before needs no approval."""
-    call.send_off(min(plan.target.retry.max_elapsed_ms / 1000, left_sec), now)
+    call.send_off(sender.id, min(plan.target.retry.max_elapsed_ms / 1000, left_sec), now)
     if plan.approval_required and not call.record.interventions:
         audit.hold(call, plan, settings, now)
 
