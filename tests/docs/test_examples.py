@@ -45,6 +45,7 @@ EXPECTED = {
         "The run succeeded: shops -> takings -> report -> send",
         "Takings: north 760, east 240, west 0",
     ],
+    "policy.py": ["A budget of 10 buys: medium"],
     "web_app.py": [
         "The page shows {'kettle': 5, 'teapot': 2}",
         "The task succeeded with {'left': 3}",

@@ -44,7 +44,7 @@ def python_names():
 
 
 def is_ours(value):
-    return callable(value) and getattr(value, "__module__", "").startswith("agent_reach")
+    return callable(value) and str(getattr(value, "__module__", "")).startswith("agent_reach")
 
 
 def commands(name, command):
