@@ -7,6 +7,7 @@ from itertools import pairwise, takewhile
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import asdict, replace
 
 from agent_reach.server.schedule_settings import Schedule
 from agent_reach.testing import Cluster
@@ -58,7 +59,7 @@ def site(exits, http, journal_url, tmp_path, monkeypatch):
             [schedule] = (await api.send("GET", "/v1/schedules"))["items"]
             return [(each["due_at"][5:16], each["outcome"]) for each in schedule["firings"][::-1]]
 
-        api.tick, api.firings = tick_all, firings
+        api.tick, api.firings, api.schedulers = tick_all, firings, list(schedulers)
         return api
 
     return start
@@ -161,3 +162,56 @@ def test_the_due_times_do_not_depend_on_when_a_router_looks(cron, zone, day, loo
 
     for after, now in pairwise(edges):
         assert due_between(schedule, after, now) == [t for t in naive if after < t <= now][-KEPT:]
+
+
+def reload(api, **changes):
+    """As a reload does, on the first router."""
+    config = api.schedulers[0]._config
+    schedules = tuple(Schedule(**asdict(each) | changes) for each in config.current.schedules)
+    config.current = replace(config.current, schedules=schedules)
+
+
+async def test_a_new_time_does_not_overlap_a_firing_at_the_old_one(site):
+    api = await site("0 * * * *", Gate())
+    start = at("2036-01-01T00:20Z")
+    await api.tick(start, start + HOUR)
+
+    reload(api, cron="30 * * * *")
+    await api.tick(start + HOUR, start + 2 * HOUR)
+
+    assert await api.firings() == [("01-01T01:00", "fired"), ("01-01T01:30", "skipped")]
+
+
+async def test_a_firing_by_hand_does_not_hide_a_long_one_however_long(site):
+    answers = [echo, Gate()]
+    api = await site("0 * * * *", lambda request: answers.pop()(request))
+    start = at("2036-01-01T00:30Z")
+    await api.tick(start, start + HOUR)
+    await api.agent.request()
+
+    assert (await api.send("POST", "/v1/schedules/s/run"))["state"] == "succeeded"
+    await api.tick(start + 200 * HOUR, start + 201 * HOUR)
+
+    assert [outcome for _, outcome in await api.firings()][-2:] == ["skipped"] * 2
+
+
+async def test_one_that_was_off_and_fired_by_hand_has_missed_nothing_when_it_comes_on(site):
+    api = await site("0 * * * *", enabled=False)
+    await api.tick(at("2036-01-01T00:30Z"))
+    await api.send("POST", "/v1/schedules/s/run")
+
+    reload(api, enabled=True)
+    await api.tick(at("2036-01-01T00:30Z"))
+
+    assert len(await api.firings()) == 1
+
+
+async def test_a_router_that_starts_with_an_older_file_costs_no_firing(site):
+    api = await site("0 * * * *", routers=2)
+    start = at("2036-01-01T00:30Z")
+    await api.tick(start)
+
+    reload(api, cron="0 0 1 6 *")
+    await api.tick(start + 1, start + HOUR)
+
+    assert await api.firings() == [("01-01T01:00", "fired")]

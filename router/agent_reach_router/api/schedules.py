@@ -66,5 +66,5 @@ class ScheduleApi:
             schedule.request,
             moment(next_at) if next_at else None,
             next((each for each in latest if each.task_id), None),
-            latest,
+            latest[: firings.KEPT],
         )

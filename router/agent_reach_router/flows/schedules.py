@@ -4,6 +4,7 @@ import math
 from collections import deque
 from datetime import datetime
 from itertools import takewhile
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -17,7 +18,7 @@ from agent_reach.server.config import Config
 from agent_reach.server.schedule_settings import Schedule
 from agent_reach.server.settings import Settings
 from agent_reach_router.journal import firings
-from agent_reach_router.journal.firings import Cursor, FiringRow
+from agent_reach_router.journal.firings import FiringRow
 from agent_reach_router.journal.script import Script
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.engine import Engine
@@ -51,42 +52,47 @@ def decide(schedule: Schedule, times: list[float], is_busy: bool, now: float) ->
     return rows
 
 
+class _Look(NamedTuple):
+    at: float
+    next_due_at: float
+
+
 class Scheduler:
     def __init__(self, engine: Engine, config: Config) -> None:
         self._engine = engine
         self._journal = engine.store.journal
         self._config = config
         self._known: tuple[Schedule, ...] | None = None
-        self._looked_at: dict[str, float] = {}
-        self._next_at: dict[str, float] = {}
+        self._looks: dict[tuple[str, str], _Look] = {}  # by schedule and timing
 
     async def tick(self, now: float) -> float:
         """Handle all that is due by `now`. Returns the seconds until it should be called again."""
         settings = self._config.current
-        enabled = [each for each in settings.schedules if each.enabled]
+        enabled = {(each.id, _timing(each)): each for each in settings.schedules if each.enabled}
         if settings.schedules != self._known:
-            timings = [(each.id, _timing(each)) for each in enabled]
-            script = firings.forget_all_but(timings, list(settings.schedules_by_id))
+            script = firings.forget_all_but(list(enabled), list(settings.schedules_by_id))
             await self._journal.write(script, "retention")
-            self._known, self._next_at = settings.schedules, {}
+            self._known = settings.schedules
+            self._looks = {key: look for key, look in self._looks.items() if key in enabled}
         if enabled:
             self._engine.check_ready()
-        for schedule in enabled:
-            if not self._looked_at.get(schedule.id, 0) <= now < self._next_at.get(schedule.id, 0):
-                await self._journal.write(_catch_up(schedule, now), firings.subject(schedule.id))
-                self._looked_at[schedule.id] = now
-                self._next_at[schedule.id] = next(schedule.due_after(now), math.inf)
+        for key, schedule in enabled.items():
+            look = self._looks.get(key, _Look(now, now))
+            if not look.at <= now < look.next_due_at:
+                script = _catch_up(schedule, min(look.at, now), now)
+                await self._journal.write(script, firings.subject(schedule.id))
+                self._looks[key] = _Look(now, next(schedule.due_after(now), math.inf))
         for firing in await self._journal.read(firings.due()) if settings.schedules else ():
             if firing.schedule_id in settings.schedules_by_id:
                 await self._submit(firing, settings, now)
-        return min([_LOOK_EVERY_SEC, *(at - now for at in self._next_at.values())])
+        return min([_LOOK_EVERY_SEC, *(look.next_due_at - now for look in self._looks.values())])
 
     async def fire_now(self, schedule: Schedule, now: float) -> TaskRecord:
         """Whatever is running, and even if the schedule is switched off."""
         self._engine.check_ready()
         firing = _to_fire(schedule, round(now, 3))
         await self._start(firing, self._config.current, now)
-        script = _note(schedule, firing._replace(outcome="fired"), now)
+        script = firings.add(schedule.id, [firing._replace(outcome="fired")])
         await self._journal.write(script, firings.subject(schedule.id))
         return (await self._engine.store.load(firing.task_id or "")).record
 
@@ -117,23 +123,16 @@ class Scheduler:
         await self._engine.submit(entry)
 
 
-def _catch_up(schedule: Schedule, now: float) -> Script[None]:
-    cursor = yield from firings.cursor(schedule.id, _timing(schedule))
-    handled_until, last_task_id = cursor or (now, None)
+def _catch_up(schedule: Schedule, looked_at: float, now: float) -> Script[None]:
+    """A router with another file may have removed the cursor. Our own last look then stands in."""
+    handled_until = (yield from firings.cursor(schedule.id, _timing(schedule))) or looked_at
     if handled_until > now + _CLOCK_WAS_WRONG_SEC:
         handled_until = now
         yield from firings.forget_after(schedule.id, now)
-    times = due_between(schedule, handled_until, now)
-    is_busy = last_task_id is not None and (yield from firings.is_open(last_task_id))
-    rows = decide(schedule, times, is_busy, now)
-    moved = Cursor(max(handled_until, now), (rows and rows[-1].task_id) or last_task_id)
-    yield from firings.record(schedule.id, _timing(schedule), moved, rows)
-
-
-def _note(schedule: Schedule, firing: FiringRow, now: float) -> Script[None]:
-    cursor = yield from firings.cursor(schedule.id, _timing(schedule))
-    moved = Cursor(cursor.handled_until if cursor else now, firing.task_id)
-    yield from firings.record(schedule.id, _timing(schedule), moved, [firing])
+    if times := due_between(schedule, handled_until, now):
+        is_busy = yield from firings.any_is_open(schedule.id)
+        yield from firings.add(schedule.id, decide(schedule, times, is_busy, now))
+    yield from firings.move_cursor(schedule.id, _timing(schedule), max(handled_until, now))
 
 
 def _to_fire(schedule: Schedule, due_at: float) -> FiringRow:

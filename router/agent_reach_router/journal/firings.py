@@ -9,7 +9,9 @@ from typing import NamedTuple
 
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
-KEPT = 100  # firings, for each schedule
+KEPT = 100  # firings, for each schedule, and any older ones that are open
+_IS_OPEN = """(outcome = 'due' OR EXISTS (
+    SELECT 1 FROM tasks WHERE tasks.task_id = firings.task_id AND finished_at IS NULL))"""
 
 
 class FiringRow(NamedTuple):
@@ -20,41 +22,39 @@ class FiringRow(NamedTuple):
     task_id: str | None
 
 
-class Cursor(NamedTuple):
-    handled_until: float
-    last_task_id: str | None
-
-
 def subject(schedule_id: str) -> str:
     return f"schedule {schedule_id}"
 
 
-def cursor(schedule_id: str, timing: str) -> Script[Cursor | None]:
+def cursor(schedule_id: str, timing: str) -> Script[float | None]:
+    """The moment up to which the due times have been handled."""
     rows = yield Sql(
-        "SELECT handled_until, last_task_id FROM schedules WHERE schedule_id = ? AND timing = ?",
+        "SELECT handled_until FROM schedules WHERE schedule_id = ? AND timing = ?",
         (schedule_id, timing),
     )
-    return Cursor(*rows[0]) if rows else None
+    return rows[0][0] if rows else None
 
 
-def is_open(task_id: str) -> Script[bool]:
+def move_cursor(schedule_id: str, timing: str, to: float) -> Script[None]:
+    yield Sql(
+        """INSERT INTO schedules (schedule_id, timing, handled_until) VALUES (?, ?, ?)
+           ON CONFLICT (schedule_id, timing)
+           DO UPDATE SET handled_until = excluded.handled_until""",
+        (schedule_id, timing, to),
+    )
+
+
+def any_is_open(schedule_id: str) -> Script[bool]:
     rows = yield Sql(
-        """SELECT 1 FROM tasks WHERE task_id = ? AND finished_at IS NULL
-           UNION ALL SELECT 1 FROM firings WHERE task_id = ? AND outcome = 'due'""",
-        (task_id, task_id),
+        f"SELECT 1 FROM firings WHERE schedule_id = ? AND {_IS_OPEN} LIMIT 1", (schedule_id,)
     )
     return bool(rows)
 
 
-def record(schedule_id: str, timing: str, to: Cursor, new: Sequence[FiringRow]) -> Script[None]:
-    yield Sql(
-        """INSERT INTO schedules VALUES (?, ?, ?, ?) ON CONFLICT (schedule_id, timing) DO UPDATE
-           SET handled_until = excluded.handled_until, last_task_id = excluded.last_task_id""",
-        (schedule_id, timing, *to),
-    )
+def add(schedule_id: str, new: Sequence[FiringRow]) -> Script[None]:
     yield SqlValues("INSERT INTO firings {values} ON CONFLICT DO NOTHING", new)
     yield Sql(
-        f"""DELETE FROM firings WHERE schedule_id = ? AND outcome <> 'due' AND due_at <= (
+        f"""DELETE FROM firings WHERE schedule_id = ? AND NOT {_IS_OPEN} AND due_at <= (
                 SELECT due_at FROM firings WHERE schedule_id = ?
                 ORDER BY due_at DESC LIMIT 1 OFFSET {KEPT})""",
         (schedule_id, schedule_id),
@@ -78,8 +78,8 @@ def latest(schedule_id: str) -> Script[list[tuple[FiringRow, str | None]]]:
     """Newest first, each with its task's state."""
     rows = yield Sql(
         """SELECT firings.*, tasks.state FROM firings LEFT JOIN tasks USING (task_id)
-           WHERE schedule_id = ? ORDER BY due_at DESC""",
-        (schedule_id,),
+           WHERE schedule_id = ? ORDER BY due_at DESC LIMIT ?""",
+        (schedule_id, 2 * KEPT),
     )
     return [(FiringRow(*row[:-1]), row[-1]) for row in rows]
 
