@@ -6,8 +6,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from agent_reach import AccessDenied, AsyncClient, InvalidRequest, Task
+from agent_reach import AccessDenied, AsyncClient, InvalidRequest, Task, Unavailable
+from agent_reach_router.api import express
 from agent_reach_router.api.tasks import TaskApi
+from agent_reach_router.journal.journal import Journal
 from benchmarks.processes import Deployment
 from tests.tasks.stage import Gate, PlainAgents, identities, until
 
@@ -84,3 +86,26 @@ async def test_they_outlive_the_router_and_not_their_token(http):
             await until(lambda: '"reloaded"' in site.router.log)
             assert {type(each) for each in await many(client)} == {AccessDenied}
         await agents.close()
+
+
+async def test_a_router_that_has_lost_its_journal_keeps_nobody_waiting(
+    agents, cluster, monkeypatch
+):
+    """Another router has the tasks by then, and this one would never hear of their end."""
+    monkeypatch.setattr(express, "_LOOK_AGAIN_SEC", 0.05)
+    monkeypatch.setattr("agent_reach.caller.client._POLL_SEC", 0.05)
+    gate = Gate()
+    agent = await agents.add("work", gate, runtime={"max_concurrency": MANY})
+
+    async def away(*_):
+        raise Unavailable("journal_unavailable", "it is away")
+
+    async with AsyncClient(cluster.router_url, retry_sec=0) as client:
+        under_way = many(client)
+        await agent.request(MANY)
+        with monkeypatch.context() as outage:
+            outage.setattr(Journal, "read", away)
+            errors = await asyncio.wait_for(under_way, 15)
+    gate.set()
+
+    assert {each.code for each in errors} == {"journal_unavailable"}

@@ -23,6 +23,7 @@ from agent_reach_router.tasks.engine import Engine
 
 # Submissions that wait for their task, and records that the client has yet to read.
 _MAX_OPEN = 20_000
+_LOOK_AGAIN_SEC = 20
 
 
 class ExpressApi:
@@ -59,7 +60,7 @@ class ExpressApi:
             nonlocal waiting
             record = b""  # the client then asks by HTTP, and hears what is wrong
             try:
-                record = await self._run(request, body)
+                record = await self._run(request, socket, body)
             except AgentReachError:
                 pass
             finally:
@@ -80,8 +81,8 @@ class ExpressApi:
             del self._links[socket]
         return socket
 
-    async def _run(self, request: web.Request, body: bytes) -> bytes:
-        """The token is checked each time, because it may be revoked or expire."""
+    async def _run(self, request: web.Request, socket: web.WebSocketResponse, body: bytes) -> bytes:
+        """It looks again as often as a long poll, at the token, the client and the journal."""
         settings, identity = self._config.current, await admit(request, CALLER, self._config)
         if len(body) > settings.limits.max_body_bytes:
             return b""
@@ -89,4 +90,8 @@ class ExpressApi:
         requests.check_id(task.task_id)
         entry = requests.new_task(task, identity.id, tracing.continued(None), settings, time.time())
         record, is_new = await self._engine.submit(entry)
-        return codec.to_json(await self._engine.wait(record, AT_REST, None, fresh=is_new))
+        record = await self._engine.wait(record, AT_REST, _LOOK_AGAIN_SEC, fresh=is_new)
+        while record.state not in AT_REST and socket in self._links and not self._engine.stopping:
+            await admit(request, CALLER, self._config)
+            record = await self._engine.wait(record, AT_REST, _LOOK_AGAIN_SEC, fresh=False)
+        return codec.to_json(record)
