@@ -41,6 +41,10 @@ flows:
         ("tags: [a], payload: 'length(input, input)'", "takes 1"),
         ("tags: [a], payload: {order: input.order}", "in quotes"),
         ("tags: [a], payload: '{order: '", "not valid JMESPath"),
+        ("tags: [a], payload: 'input.order-id'", "double quotes"),
+        ("tags: [a], payload: 'input.订单'", "double quotes"),
+        ("tags: [a], payload: 'input.list[?ok == true]'", "backticks"),
+        ("tags: [a], payload: '{a: &input}'", "only for a function"),
     ],
 )
 def test_a_bad_step_is_refused_with_its_line(rest, complaint):

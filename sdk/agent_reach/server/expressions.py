@@ -1,5 +1,6 @@
 """JMESPath, as flows use it. A misspelt name evaluates to null, so names are checked at load."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,8 @@ _NARROWING = {
     "value_projection",
 }
 _LITERALS_HINT = "numbers, true, false and null go in backticks, and text in single quotes"
+_NAMES_HINT = 'a name with a hyphen or in another script goes in double quotes: steps."pay-back"'
+_IN_AN_ODD_NAME = re.compile(r"(?<=\w)-\w|(?![\x00-\x7f])\w")
 
 
 def evaluate(expression: str, scope: dict[str, Any]) -> Any:
@@ -42,8 +45,10 @@ def paths_read(expression: str) -> list[list[str]]:
         tree = jmespath.compile(expression).parsed
     except JMESPathError as error:
         at = getattr(error, "lex_position", getattr(error, "lexer_position", 0))
-        raise ValueError(f"not valid JMESPath at character {at + 1}; {_LITERALS_HINT}") from None
-    _check_functions(tree)
+        is_name = _IN_AN_ODD_NAME.match(expression, at)
+        hint = _NAMES_HINT if is_name else _LITERALS_HINT
+        raise ValueError(f"not valid JMESPath at character {at + 1}; {hint}") from None
+    _check(tree, None)
     return list(_paths(tree))
 
 
@@ -65,8 +70,14 @@ def _paths(node: _Node) -> Iterator[list[str]]:
             yield from _paths(child)
 
 
-def _check_functions(node: _Node) -> None:
-    if node["type"] == "function_expression":
+def _check(node: _Node, within: str | None) -> None:
+    """What the parser lets by, but would fail or mislead when it runs."""
+    kind = node["type"]
+    if kind == "expref" and within != "function_expression":
+        raise ValueError("& is only for a function's argument, as in sort_by(input, &name)")
+    if kind == "field" and within == "comparator" and node["value"] in ("true", "false"):
+        raise ValueError(f"there is no {node['value']!r} here; {_LITERALS_HINT}")
+    if kind == "function_expression":
         name, count = node["value"], len(node["children"])
         spec = Functions.FUNCTION_TABLE.get(name)
         if spec is None:
@@ -74,6 +85,6 @@ def _check_functions(node: _Node) -> None:
         wanted = spec["signature"]
         if count < len(wanted) or (count > len(wanted) and not wanted[-1].get("variadic")):
             raise ValueError(f"{name}() takes {len(wanted)} arguments, not {count}")
-    if node["type"] != "slice":
+    if kind != "slice":
         for child in node["children"]:
-            _check_functions(child)
+            _check(child, kind)
