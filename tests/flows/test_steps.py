@@ -4,7 +4,7 @@ import pytest
 
 from tests.flows.stage import call, requests, states, step, ticket
 from tests.gateway.stage import status
-from tests.tasks.stage import Gate, delegate, done, echo, ending, identities, until
+from tests.tasks.stage import Gate, delegate, done, echo, ending, failed, identities, until
 
 
 async def test_steps_run_side_by_side_and_each_gets_what_it_needs(site):
@@ -237,3 +237,31 @@ async def test_a_retry_repeats_only_the_items_that_came_to_nothing(site, outside
 
     assert (first["state"], second["state"]) == ("failed", "succeeded")
     assert [each.json["n"] for each in system.seen] == [1, 2, 2, 3]
+
+
+async def test_a_retry_repeats_no_sub_task_that_succeeded(site):
+    api = await site(step("each", for_each="input", max_concurrency=1))
+    agent = await api.agents.add("each", echo, failed(False), echo, failed(False), echo)
+
+    record = await api.run(flow="plan", payload=[1, 2, 3])
+    for _ in range(2):
+        record = await api.act(record["task_id"], "retry")
+
+    assert record["output"] == [1, 2, 3]
+    assert [each["payload"] for each in agent.requests] == [1, 2, 2, 3, 3]
+
+
+async def test_a_run_has_one_retry_because_a_second_would_count_on_what_that_has_undone(
+    site, outside
+):
+    system = await outside()
+    api = await site(ticket("open"), step("late", "open"), targets=[system.target()])
+    first = (await api.run(flow="plan"))["task_id"]
+    second = (await api.act(first, "retry", task_id="again"))["task_id"]
+    await api.agents.add("late")
+
+    code, problem = await api.call("POST", f"/{first}/retry", {})
+    assert (code, second in problem["detail"]) == (409, True)
+    assert (await api.act(first, "retry", task_id="again"))["task_id"] == second
+    assert (await api.act(second, "retry"))["state"] == "succeeded"
+    assert [each.method for each in system.seen] == ["POST", "DELETE", "POST", "DELETE", "POST"]

@@ -110,7 +110,10 @@ class TaskApi:
         old = await visible_task(self._engine, exchange)
         new_retry = runs.new_retry if old.progress.flow else requests.new_retry
         entry = new_retry(old, body.task_id, exchange.settings, time.time())
-        return await self._run(entry, query.wait)
+        record, is_new = await self._engine.submit(entry)
+        if old.progress.flow:
+            runs.check_repeat(record, body.task_id)
+        return reply_with(await self._engine.wait(record, AT_REST, query.wait, fresh=is_new))
 
     async def read(self, exchange: Exchange, query: WaitQuery) -> TaskRecord:
         record = (await visible_task(self._engine, exchange)).record

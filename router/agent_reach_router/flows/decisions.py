@@ -1,15 +1,19 @@
 """What people may do to a run, where that differs from what they do to other tasks."""
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
+from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.tasks import Error, Resolution, Verdict
+from agent_reach.protocol.tasks import Error, Resolution, TaskRecord, Verdict
 from agent_reach.server.settings import Settings
 from agent_reach_router.flows import rules
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.flow_state import Answer, FlowState
+
+_MAX_EARLIER_RUNS = 100
 
 
 def approve(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: float) -> None:
@@ -35,9 +39,14 @@ def resolve(given: Resolution, by: str, entry: Entry, settings: Settings, now: f
 
 
 def new_retry(old: Entry, task_id: str | None, settings: Settings, now: float) -> Entry:
-    """A step that was undone is done anew, with all that followed it. Other finished ones stand."""
-    entry = requests.new_retry(old, task_id, settings, now)
+    """A step that was undone is done anew, with all that followed it. Other finished work stands.
+
+    The id comes from the old run, which so has only one retry. A second would take for done what
+    the first had done and then undone. The id that was asked for only tells repeats apart.
+    """
     before = old.flow
+    entry = requests.new_retry(old, codec.digest(before.nonce), settings, now)
+    entry.record.request = replace(entry.record.request, task_id=task_id)
     flow, states = before.definition, {each.step_id: each.state for each in old.record.steps}
     if "compensation_failed" in states.values():
         raise Conflict("wrong_state", "cannot retry a run that is only partly undone")
@@ -46,6 +55,7 @@ def new_retry(old: Entry, task_id: str | None, settings: Settings, now: float) -
     entry.progress.flow = FlowState(
         flow,
         new_id(),
+        [before.nonce, *before.earlier_nonces][:_MAX_EARLIER_RUNS],
         answers={name: each for name, each in before.answers.items() if each.output is not UNSET},
         rounds=before.rounds | {step_id: before.rounds.get(step_id, 0) + 1 for step_id in anew},
     )
@@ -54,3 +64,9 @@ def new_retry(old: Entry, task_id: str | None, settings: Settings, now: float) -
         for step, shown in zip(flow.steps, old.record.steps, strict=True)
     ]
     return entry
+
+
+def check_repeat(retry: TaskRecord, task_id: str | None) -> None:
+    if retry.request.task_id != task_id:
+        detail = f"this run has been retried already, as {retry.task_id}; go on from that one"
+        raise Conflict("wrong_state", detail)

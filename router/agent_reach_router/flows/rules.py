@@ -69,7 +69,9 @@ def advance(entry: Entry, settings: Settings, now: float) -> None:
         return
     if record.state == "queued":
         entry.move("dispatch")
-    if run.asking and not record.hold:
+    if entry.is_held_by_call and not entry.has_steps_under_way:
+        entry.release(now)  # the call has ended, sooner than the news of its approval came
+    if run.asking and record.state != "needs_human":
         answer(Answer(error=Error("hold_expired", "nobody answered in time")), entry)
         entry.tell("given_up", {}, now)
     if not run.ending and entry.remaining_sec(now) <= 0:
@@ -125,8 +127,10 @@ def settle_undo(
 
 
 def ask(name: str, question: Question, entry: Entry, settings: Settings, now: float) -> None:
-    run = entry.flow
-    if name not in run.questions and name not in run.answers:
+    """The same question keeps its hold, so a takeover costs the person nothing."""
+    run, before = entry.flow, entry.flow.questions.get(name)
+    if name not in run.answers and (before is None or before.reason != question.reason):
+        withdraw(name, entry, settings, now)
         run.questions[name] = question
         entry.tell("question", {"reason": question.reason}, now)
 
@@ -138,15 +142,8 @@ def withdraw(name: str, entry: Entry, settings: Settings, now: float) -> None:
         entry.tell("question_withdrawn", {}, now)
         if run.asking == name:
             run.asking = None
-            entry.release(now)
-
-
-def give_up(name: str, why: Error, entry: Entry, settings: Settings, now: float) -> None:
-    """A person has discarded a compensation's dead letter."""
-    withdraw(name, entry, settings, now)
-    if name not in entry.flow.answers:
-        entry.flow.answers[name] = Answer(error=why)
-        entry.tell("given_up", {}, now)
+            if entry.record.state == "needs_human":  # else the hold has just expired
+                entry.release(now)
 
 
 def answer(given: Answer, entry: Entry) -> None:

@@ -2,18 +2,21 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Coroutine, Iterator
 from functools import partial
 
 from agent_reach.net.bell import Bell
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.protocol.tasks import Error
+from agent_reach.protocol.tasks import Error, StepRecord
+from agent_reach.server.flow_settings import Step
 from agent_reach.server.settings import Settings
 from agent_reach_router.flows import pieces, rules
-from agent_reach_router.flows.errands import Errand, Parts, Result
+from agent_reach_router.flows.call_errand import CallErrand
+from agent_reach_router.flows.errands import Parts, Result
 from agent_reach_router.flows.pieces import Done, Failure, Piece
+from agent_reach_router.flows.task_errand import TaskErrand
 from agent_reach_router.journal import task_reads
 from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.store import RETRY_SEC
@@ -70,10 +73,8 @@ class FlowRun:
         task_id, journal = self.entry.record.task_id, self._store.journal
         self._poked = False
         try:
-            if await journal.read(task_reads.head(task_id)) != (
-                self.entry.revision,
-                self.entry.owner,
-            ):
+            head = await journal.read(task_reads.head(task_id))
+            if head != (self.entry.revision, self.entry.owner):
                 self.entry = await self._store.load(task_id)
             _, held_subtasks, held_call = await journal.read(task_reads.waits(task_id))
         except Unavailable:
@@ -97,6 +98,7 @@ class FlowRun:
             self.poke()  # another call may be waiting for its turn to hold the run
 
     async def _staff(self) -> None:
+        """Give each step under way a worker. All start again when there is news for them."""
         run = self.entry.flow
         known = self.entry.progress.epoch, run.ending, len(run.answers)
         if known != self._what_workers_know and self._workers:
@@ -105,20 +107,24 @@ class FlowRun:
             await asyncio.wait(self._workers.values())
             self._workers = {}
         self._what_workers_know = known
-        for shown in self.entry.record.steps:
-            key = shown.step_id, shown.state
+        for step, shown in zip(run.definition.steps, self.entry.record.steps, strict=True):
+            key = step.id, shown.state
             if shown.state in ("running", "compensating") and key not in self._workers:
-                work = self._do if shown.state == "running" else self._undo
-                self._workers[key] = asyncio.create_task(work(shown.step_id))
+                self._workers[key] = asyncio.create_task(self._work_on(step, shown))
                 self._workers[key].add_done_callback(self._check_on)
+
+    def _work_on(self, step: Step, shown: StepRecord) -> Coroutine[None, None, None]:
+        """The pieces are found now, because the run may have moved on when the worker starts."""
+        entry, run = self.entry, self.entry.flow
+        if shown.state == "running":
+            return self._do(step, pieces.to_do(entry, step), is_ending=run.ending is not None)
+        return self._undo(step, pieces.to_undo(entry, step, shown.output, run.to_undo[-1].items))
 
     def _check_on(self, worker: asyncio.Task[None]) -> None:
         if not worker.cancelled() and (error := worker.exception()):
             self._post(partial(_raise, error))
 
-    async def _do(self, step_id: str) -> None:
-        step, _ = self.entry.step(step_id)
-        to_do, is_ending = pieces.to_do(self.entry, step), self.entry.flow.ending is not None
+    async def _do(self, step: Step, to_do: list[Piece], *, is_ending: bool) -> None:
         results: list[Done | None] = [None] * len(to_do)
         room = limit = self._parts.config.current.limits.max_body_bytes
         has_failed = False
@@ -135,25 +141,25 @@ class FlowRun:
                     result = _too_large(limit) if room < 0 else None
                 if result is not None:
                     has_failed = True
-                    self._post(partial(rules.fail, step_id, result))
+                    self._post(partial(rules.fail, step.id, result))
 
         queue = enumerate(to_do)
         async with asyncio.TaskGroup() as lanes:
             for _ in range(min(step.max_concurrency, len(to_do))):
                 lanes.create_task(lane(queue))
         if is_ending or not has_failed:  # else it starts again, and then looks at every piece
-            self._post(partial(rules.settle, step_id, results))
+            self._post(partial(rules.settle, step.id, results))
 
-    async def _undo(self, step_id: str) -> None:
-        (step, shown), error = self.entry.step(step_id), None
-        items = self.entry.flow.to_undo[-1].items
-        for piece in pieces.to_undo(self.entry, step, shown.output, items):
+    async def _undo(self, step: Step, to_undo: list[Piece]) -> None:
+        error = None
+        for piece in to_undo:
             if isinstance(result := await self._errand(piece), Failure):
                 error = error or result.error
-        self._post(partial(rules.settle_undo, step_id, error))
+        self._post(partial(rules.settle_undo, step.id, error))
 
     async def _errand(self, piece: Piece) -> Result:
-        return await Errand(self._parts, piece, lambda: self.entry, self._post).result()
+        kind = CallErrand if piece.work.call else TaskErrand
+        return await kind(self._parts, piece, lambda: self.entry, self._post).result()
 
 
 def _too_large(limit: int) -> Failure:

@@ -36,8 +36,9 @@ class Undo(Struct, frozen=True):
 
 class FlowState(Struct, omit_defaults=True):
     definition: Flow
-    # Starts the ids of its sub-tasks, so that nobody can guess one and take it first.
+    # Goes into the ids of its sub-tasks and its retry, so that nobody can take one first.
     nonce: str
+    earlier_nonces: list[str] = []  # of the runs that this one retries, the latest first
     approved: list[str] = []  # steps
     to_undo: list[Undo] = []  # in the order in which the steps finished
     ending: Ending | None = None
@@ -45,5 +46,5 @@ class FlowState(Struct, omit_defaults=True):
     questions: dict[str, Question] = {}
     answers: dict[str, Answer] = {}
     asking: str | None = None
-    # How often a step has been undone before a retry. Its calls must then count as new ones.
+    # How often a step has been undone before a retry. Its work must then count as new.
     rounds: dict[str, int] = {}
