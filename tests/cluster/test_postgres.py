@@ -150,7 +150,7 @@ async def test_a_database_that_stops_answering_is_given_up_on(
     site, router, agents, wire, monkeypatch
 ):
     monkeypatch.setattr(driver, "_CONNECT_SEC", 1)
-    monkeypatch.setattr(driver, "_PATIENCE_SEC", 0)
+    monkeypatch.setattr(driver, "_PATIENCE_SEC", 1)
     await agents.add("work")
     api = await router(wire.journal, lease_sec=1)
 

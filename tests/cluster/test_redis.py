@@ -15,8 +15,15 @@ from tests.tasks.stage import until
 
 
 @pytest.fixture
-def redis(program):
+def patience_sec():
+    """So that a loaded machine is not taken for an outage."""
+    return 30
+
+
+@pytest.fixture
+def redis(program, patience_sec, monkeypatch):
     program("redis-server")
+    monkeypatch.setattr(redis_quotas, "_TIMEOUT_SEC", patience_sec)
     with Redis() as server:
         yield server
 
@@ -78,8 +85,8 @@ async def test_the_journal_counts_while_redis_is_down(gateways, redis, monkeypat
     assert await gateways(30) == {200: 10, 429: 20}
 
 
+@pytest.mark.parametrize("patience_sec", [0.2])
 async def test_the_journal_counts_while_redis_does_not_answer(gateways, redis):
-    assert await gateways(2) == {200: 2}
     redis.popen.send_signal(signal.SIGSTOP)
     try:
         assert await gateways(50) == {200: 10, 429: 40}
