@@ -17,6 +17,17 @@ router:
 # agents:
 #   - id: support-agent
 #     token: ${SUPPORT_TOKEN}     # read from the environment
-#   - id: alice
-#     token: ${ALICE_TOKEN}
+#     allowed_targets: [tickets]
+#   - id: on-call
+#     token: ${ON_CALL_TOKEN}
 #     roles: [operator]
+
+# Outside systems that agents reach through the gateway. See docs/gateway.md.
+#
+# targets:
+#   - id: tickets
+#     base_url: http://127.0.0.1:9000/api
+#     secret: ${TICKETS_KEY}      # added by the gateway; agents never see it
+#     actions:
+#       create: {method: POST, path: /tickets}
+#       delete: {method: DELETE, path: "/tickets/{id}", approval_required: true}

@@ -37,7 +37,8 @@ def python_names():
             if issubclass(value, msgspec.Struct):
                 yield from (f"{full}.{field}" for field in value.__struct_fields__)
             for member, held in inspect.getmembers(value):
-                if is_ours(held) and (member == "__init__" or not member.startswith("_")):
+                is_made_by_users = member == "__init__" and name != "Hop"
+                if is_ours(held) and (is_made_by_users or not member.startswith("_")):
                     yield from parameters(f"{full}.{member}", held)
                 elif isinstance(held, property) and not member.startswith("_"):
                     yield f"{full}.{member}"
