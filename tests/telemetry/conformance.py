@@ -36,7 +36,13 @@ PINNED = """
 include-path-regex = "{path}"
 parameters = {{ "path.id" = "{id}", "body.hold_id" = "{hold_id}" }}
 """
-REACH = """
+ROUTER = """
+# JSON-RPC has rules of its own for what is a good request, and may refuse one with a 200.
+[[operations]]
+include-path-regex = "^/(mcp|a2a)$"
+checks.positive_data_acceptance.enabled = false
+checks.negative_data_rejection.enabled = false
+
 [[operations]]
 include-path-regex = "^/reach/"
 parameters = { "path.target_id" = "echo" }
@@ -66,7 +72,7 @@ def give_work(cluster):
     for path in ("^/v1/calls/.*/retry", "/discard$", "^/v1/calls/[^/]*$"):
         held[path] = client.reach("away", check=False).call_id, ""
     pins = (PINNED.format(path=path, id=name, hold_id=hold) for path, (name, hold) in held.items())
-    return "".join(pins) + REACH
+    return "".join(pins) + ROUTER
 
 
 def main(program, *more):
