@@ -53,7 +53,7 @@ async def _until_at_rest(session: Session, record: TaskRecord, show: bool) -> No
             if show and event.type == "text" and isinstance(event.data, str):
                 session.err.flow(event.data, "italic")
             elif show:
-                views.event(session.err, event, record.created_at)
+                views.event(session.err, event, record.created_at, hops=not record.request.flow)
             if event.type == "held":  # perhaps long ago, and since decided
                 hold = (await session.get(TaskRecord, "tasks", record.task_id)).hold
                 if hold and hold.hold_id == event.data["hold_id"]:

@@ -17,14 +17,17 @@ _MAX_VALUE_CHARS = 1600
 _MAY_FAIL = ("attempt_finished", "finished", "call", "step_failed")
 
 
-def event(screen: Screen, each: Event, began: datetime, *, whole: bool = False) -> None:
+def event(
+    screen: Screen, each: Event, began: datetime, *, whole: bool = False, hops: bool = True
+) -> None:
     """The columns have fixed widths, so that a timeline can be shown as it grows."""
     elapsed = render.duration(max((each.at - began).total_seconds(), 0) * 1000)
     detail = render.summary(each)
     if not whole and len(detail) > _MAX_DETAIL_CHARS:
         detail = detail[:_MAX_DETAIL_CHARS] + "…"
     has_failed = each.type in _MAY_FAIL and each.data.get("error")
-    stamp = styled(f"{elapsed:>6}  hop {each.hop or '-':<2} ", "dim")
+    hop = f"hop {each.hop or '-':<2} " if hops else ""
+    stamp = styled(f"{elapsed:>6}  {hop}", "dim")
     screen.hanging([stamp, f"{each.type:<16}  "], styled(detail, "red" if has_failed else ""))
 
 

@@ -31,10 +31,7 @@ def describe(service: str, routes: Sequence[Route]) -> dict[str, Any]:
     problem = {
         "description": "A refusal, as RFC 9457 has it. Match on `code`. Only what cannot be read "
         "as HTTP, such as a line of over 8,190 bytes, gets a 400 in plain text.",
-        "content": {
-            "application/problem+json": {"schema": schemas[Problem]},
-            "text/plain": {"schema": {"type": "string"}},
-        },
+        "content": _refusals(schemas),
     }
     return {
         "openapi": "3.1.0",
@@ -65,8 +62,7 @@ def _operation(route: Route, signature: Signature, schemas: dict[Any, Any]) -> d
     }
     for status in route.statuses:
         if status >= 400:  # it may be a refusal too
-            refusal = {"application/problem+json": {"schema": schemas[Problem]}}
-            responses[str(status)]["content"] = content | refusal
+            responses[str(status)]["content"] = content | _refusals(schemas)
     operation = {
         "summary": route.summary,
         "parameters": in_path + _in_query(signature.query),
@@ -77,6 +73,13 @@ def _operation(route: Route, signature: Signature, schemas: dict[Any, Any]) -> d
     if signature.body:
         operation["requestBody"] = {"content": {codec.JSON: {"schema": schemas[signature.body]}}}
     return operation
+
+
+def _refusals(schemas: dict[Any, Any]) -> dict[str, Any]:
+    return {
+        "application/problem+json": {"schema": schemas[Problem]},
+        "text/plain": {"schema": {"type": "string"}},
+    }
 
 
 def _in_query(kind: Any) -> list[dict[str, Any]]:

@@ -167,7 +167,7 @@ def _timeline(screen: Screen, task: TaskRecord, events: Sequence[Event], full: b
         screen.line(styled(f"  … ({render.count(hidden, 'earlier event')}; see --full)", "dim"))
         events = events[hidden:]
     for event in events:
-        views.event(screen, event, task.created_at, whole=full)
+        views.event(screen, event, task.created_at, whole=full, hops=not task.request.flow)
 
 
 async def _failed_subtasks(session: Session, task: TaskRecord, full: bool) -> None:
