@@ -112,10 +112,17 @@ class Engine:
 
     async def change(self, entry: Entry, rule: Rule) -> TaskRecord:
         """Apply a rule from outside the task's run, on whichever router that is."""
-        entry = await self.store.change(entry, rule)
+        has_changed = False  # if not, the entry may be stale, and show a hop that has ended
+
+        def apply(entry: Entry, settings: Settings, now: float) -> None:
+            nonlocal has_changed
+            rule(entry, settings, now)
+            has_changed = bool(entry.events)
+
+        entry = await self.store.change(entry, apply)
         if run := self.runs.get(entry.record.task_id):
             run.poke()
-        elif entry.owner == self.store.router_id:
+        elif has_changed and entry.owner == self.store.router_id:
             self._launch(self._driver_for(entry))
         return entry.record
 
