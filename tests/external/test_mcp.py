@@ -150,7 +150,11 @@ def tool(name, **schema):
 
 
 async def test_a_malformed_tool_costs_only_itself(fleet, new_site):
+    deep = {}
+    for _ in range(62):
+        deep = {"properties": {"inner": deep}}
     pages = [
+        [tool("deep", **deep)],
         [tool("good"), tool("listy", type="array"), tool("a/b"), tool("c/d"), 7],
         [tool("fetching", **{"$ref": "http://127.0.0.1:1/"}), tool("good"), tool("later")],
     ]
@@ -164,6 +168,7 @@ async def test_a_malformed_tool_costs_only_itself(fleet, new_site):
     assert sorted(each.partition(":")[0] for each in agent["report"]["warnings"]) == [
         "'a/b' is left out",
         "a tool is left out",
+        "deep is left out",
         "fetching is left out",
         "good is left out",
         "listy is left out",
@@ -182,6 +187,35 @@ async def test_a_result_must_fit_the_tools_own_schema(fleet, new_site):
     result = await fleet.run("count")
 
     assert (result.state, result.error.code) == ("failed", "invalid_output")
+
+
+async def test_a_credential_that_is_a_word_or_a_number_breaks_no_schema_or_answer(fleet, new_site):
+    log_in = tool("log_in", required=["password"]) | {"description": "with 12345678 or password"}
+    answer = {"password": "password", "pin": 12345678, "count": 9123456789, "12345678": None}
+    site = await new_site().start(
+        raw_server([[log_in]], {"content": [], "structuredContent": answer})
+    )
+    headers = {"X-Auth": "required", "X-Password": "password", "X-Key": "12345678"}
+    await fleet.add_router({"agent_id": "tools", "mcp": site.url, "headers": headers})
+
+    [skill] = (await fleet.agent("tools"))["skills"]
+    result = await fleet.run("log_in", {"password": "x"})
+
+    assert skill["input_schema"] == log_in["inputSchema"]
+    assert skill["description"] == "with [redacted] or [redacted]"
+    assert result.output["data"] == [
+        {"password": "[redacted]", "pin": "[redacted]", "count": 9123456789, "[redacted]": None}
+    ]
+
+
+async def test_a_stray_line_from_a_command_is_not_quoted_in_the_log(fleet, caplog):
+    command = ["sh", "-c", 'echo "using $API_KEY"; read line']
+    entry = {"agent_id": "tools", "mcp_command": command, "env": {"API_KEY": "a-long-secret"}}
+    await fleet.add_router(entry)
+
+    await until(lambda: "Failed to parse" in caplog.text)
+
+    assert "a-long-secret" not in caplog.text
 
 
 async def test_more_tools_than_the_limit_are_a_fault_that_only_can_mend(fleet, new_site):

@@ -5,10 +5,14 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.manifest import JsonSchema, Manifest, Runtime, Skill
 from agent_reach.protocol.names import Name, Tag
+from agent_reach.protocol.snapshot import MAX_REMARK, MAX_WARNINGS
 from agent_reach.server.external_settings import ExternalAgent
-from agent_reach_router.transports.connector import Listing
+from agent_reach.server.settings import Limits
+from agent_reach_router.transports.connector import Connector
 
 _MAX_TAGS = 64
 _MAX_DISPLAY_NAME = 256
@@ -24,8 +28,11 @@ def bare(entry: ExternalAgent) -> Manifest[JsonSchema]:
     return Manifest(entry.agent_id, runtime, tags=list(entry.tags[:_MAX_TAGS]))
 
 
-def build(entry: ExternalAgent, listing: Listing) -> tuple[Manifest[JsonSchema], list[str]]:
+def build(
+    entry: ExternalAgent, connector: Connector, limits: Limits
+) -> tuple[Manifest[JsonSchema], list[str]]:
     """Also returns warnings, for what was left out and for settings that name nothing."""
+    listing, redact = connector.listing, connector.redact
     names = {skill.skill_id for skill in listing.skills}
     unknown = sorted({*entry.only, *entry.skills} - names)
     warnings = [f"the settings name {name}, which it does not offer" for name in unknown]
@@ -36,11 +43,14 @@ def build(entry: ExternalAgent, listing: Listing) -> tuple[Manifest[JsonSchema],
             warnings.append(f"{name!r} is left out: that cannot be a skill_id, so give it another")
         elif skill.skill_id in skills or entry.name_of(skill.skill_id) != name:
             warnings.append(f"{name} is left out: another skill has that id")
+        elif _is_too_deep(skill, limits.max_nesting):
+            warnings.append(f"{name} is left out: a schema is deeper than limits.max_nesting")
         else:
-            skills[skill.skill_id] = skill
-    display_name = (listing.display_name or "")[:_MAX_DISPLAY_NAME] or None
+            skills[skill.skill_id] = replace(skill, description=redact.text(skill.description))
+    display_name = redact.text(listing.display_name or "")[:_MAX_DISPLAY_NAME] or None
     manifest = replace(bare(entry), skills=list(skills.values()), display_name=display_name)
-    return manifest, warnings + listing.warnings
+    remarks = [redact.text(each)[:MAX_REMARK] for each in warnings + listing.warnings]
+    return redact.schemas(manifest), remarks[:MAX_WARNINGS]
 
 
 def _on_terms(skill: Skill[JsonSchema], entry: ExternalAgent) -> Skill[JsonSchema]:
@@ -54,6 +64,15 @@ def _on_terms(skill: Skill[JsonSchema], entry: ExternalAgent) -> Skill[JsonSchem
         at_most_once=skill.at_most_once if terms.at_most_once is None else terms.at_most_once,
         approval_required=bool(terms.approval_required),
     )
+
+
+def _is_too_deep(skill: Skill[JsonSchema], max_nesting: int) -> bool:
+    """Where it will stand in a probe, all of which the registry would refuse."""
+    try:
+        codec.parse(codec.to_json({"manifest": {"skills": [skill]}}), object, max_nesting)
+    except InvalidRequest:
+        return True
+    return False
 
 
 def _fits(value: str, kind: Any) -> bool:

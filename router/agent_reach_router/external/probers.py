@@ -15,7 +15,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest, NotFound
 from agent_reach.protocol.manifest import JsonSchema, Manifest, Registration, default_heartbeat_sec
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.snapshot import MAX_REMARK, MAX_WARNINGS, Findings, Probe
+from agent_reach.protocol.snapshot import MAX_REMARK, Findings, Probe
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.external_settings import ExternalAgent
@@ -70,17 +70,23 @@ class Probers:
             if prober := self._probers.get(entry.agent_id):
                 prober.change(entry)
             else:
-                prober = _Prober(entry, self._connectors, self._registry, self._jobs)
+                prober = _Prober(entry, self._config, self._connectors, self._registry, self._jobs)
                 self._probers[entry.agent_id] = prober
 
 
 class _Prober:
     def __init__(
-        self, entry: ExternalAgent, connectors: Connectors, registry: Remote, jobs: Jobs
+        self,
+        entry: ExternalAgent,
+        config: Config,
+        connectors: Connectors,
+        registry: Remote,
+        jobs: Jobs,
     ) -> None:
         self.has_reported = asyncio.Event()  # or tried to
         self._id = new_id()
         self._entry = entry
+        self._config = config
         self._connectors = connectors
         self._registry = registry
         self._jobs = jobs
@@ -126,7 +132,7 @@ class _Prober:
         try:
             async with self._connectors.use(self._entry.agent_id) as (entry, connector):
                 fault = await _refresh(connector)
-                manifest, warnings = _clean_manifest(entry, connector)
+                manifest, warnings = manifests.build(entry, connector, self._config.current.limits)
         except (Fault, ValueError) as error:
             fault, manifest, warnings = str(error), manifests.bare(self._entry), []
         if fault is None:
@@ -149,10 +155,8 @@ class _Prober:
                     log.warning("external_not_listed", agent_id=agent_id, detail=error.detail)
                 in_touch = False
             self.has_reported.set()
-            is_known = in_touch and self._ttl_sec
-            await self._news.wait(
-                default_heartbeat_sec(self._ttl_sec or 0) if is_known else _FIRST_RETRY_SEC
-            )
+            ttl_sec = self._ttl_sec if in_touch else None
+            await self._news.wait(default_heartbeat_sec(ttl_sec) if ttl_sec else _FIRST_RETRY_SEC)
         with contextlib.suppress(AgentReachError):  # then its lease will lapse
             await self._send(None, None)
 
@@ -193,15 +197,5 @@ async def _refresh(connector: Connector) -> str | None:
     except TimeoutError:
         return f"no answer within {_PROBE_TIMEOUT_SEC} seconds"
     except Exception as error:  # whatever it sent, this agent alone must suffer for it
-        return connector.clean(str(error) or repr(error))
+        return connector.redact.text(str(error) or repr(error))
     return None
-
-
-def _clean_manifest(
-    entry: ExternalAgent, connector: Connector
-) -> tuple[Manifest[JsonSchema], list[str]]:
-    manifest, warnings = manifests.build(entry, connector.listing)
-    return (
-        codec.from_json(connector.to_clean_json(manifest), Manifest[JsonSchema]),
-        [connector.clean(each)[:MAX_REMARK] for each in warnings[:MAX_WARNINGS]],
-    )

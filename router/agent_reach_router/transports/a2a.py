@@ -73,7 +73,7 @@ class A2aConnector(Connector):
                     _, client = self._known or await self._read_card()
                     await client.cancel_task(a2a.CancelTaskRequest(id=call.remote_id))
         except Exception as error:
-            detail = self.clean(sdk_http.describe(error))
+            detail = self.redact.text(sdk_http.describe(error))
             log.warning("external_cancel_failed", agent_id=self.agent_id, detail=detail)
 
     async def close(self) -> None:

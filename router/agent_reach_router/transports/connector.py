@@ -6,12 +6,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from agent_reach.protocol import codec
 from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.server.config import Config
 from agent_reach.server.external_settings import Dial
 from agent_reach_router.transports.channel import Mishap, Outcome
+from agent_reach_router.transports.redaction import Redactor
 
 # The key under which a `log` note keeps an agent's own id for an attempt.
 REMOTE_TASK_ID = "remote_task_id"
@@ -73,8 +73,8 @@ class Connector(ABC):
         self.agent_id = agent_id
         self.dial = dial
         self.listing = Listing()  # the last one
+        self.redact = Redactor(dial.secrets)
         self._config = config
-        self._secrets = [codec.to_json(each)[1:-1] for each in dial.secrets]
 
     @abstractmethod
     async def refresh(self) -> None:
@@ -94,14 +94,3 @@ class Connector(ABC):
     @abstractmethod
     async def close(self) -> None:
         """It may be called twice."""
-
-    def to_clean_json(self, value: Any) -> bytes:
-        """Without the credentials, which an agent may quote in a result or an error."""
-        body = codec.to_json(value)
-        for secret in self._secrets:
-            body = body.replace(secret, b"[redacted]")
-        return body
-
-    def clean(self, text: str) -> str:
-        whole = text.encode(errors="replace").decode()
-        return codec.from_json(self.to_clean_json(whole), str)

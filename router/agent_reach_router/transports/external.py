@@ -82,7 +82,7 @@ class ExternalChannel(Channel):
                 try:
                     outcome = self._vetted(await work(entry, connector, call), connector)
                 except Fault as fault:
-                    raise Fault(connector.clean(str(fault))) from None
+                    raise Fault(connector.redact.text(str(fault))) from None
                 finally:
                     call.is_named.set()
                     self._calls.pop(hop_token, None)
@@ -101,9 +101,8 @@ class ExternalChannel(Channel):
         name = entry.name_of(request.skill_id)
         if not entry.offers(name):
             return Rejected(f"{name} is not among the skills that `only` allows")
-        return _on_terms(
-            await connector.run(name, request, call), request, entry, connector.listing
-        )
+        outcome = await connector.run(name, request, call)
+        return _on_terms(outcome, request, entry, connector.listing)
 
     async def _rejoin(
         self, hop_token: str, entry: ExternalAgent, connector: Connector, call: Call
@@ -122,17 +121,14 @@ class ExternalChannel(Channel):
 
     def _pass_on(self, hop_token: str, connector: Connector, note: Note) -> None:
         if listener := self.listeners.get(hop_token):
-            body, max_nesting = (
-                connector.to_clean_json(note),
-                self._config.current.limits.max_nesting,
-            )
+            body = codec.to_json(connector.redact.data(note))
             with contextlib.suppress(InvalidRequest):
-                listener.on_note(codec.parse(body, Note, max_nesting))
+                listener.on_note(codec.parse(body, Note, self._config.current.limits.max_nesting))
 
     def _vetted(self, outcome: Outcome, connector: Connector) -> Outcome:
         if isinstance(outcome, Mishap):
-            return outcome._replace(detail=connector.clean(outcome.detail)[:_MAX_DETAIL])
-        body = connector.to_clean_json(outcome)
+            return outcome._replace(detail=connector.redact.text(outcome.detail)[:_MAX_DETAIL])
+        body = codec.to_json(connector.redact.data(outcome))
         if len(body) > (max_bytes := self._config.current.limits.max_body_bytes):
             return too_large(max_bytes)
         return self._read_answer(body)

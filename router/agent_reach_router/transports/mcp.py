@@ -115,10 +115,8 @@ class McpConnector(Connector):
             raise
         info = client.server_info
         title = (info.title or info.name) if info else None
-        self.listing, self._listed_by = (
-            Listing(title, [*map(_skill, tools)], self._malformed),
-            session,
-        )
+        self.listing = Listing(title, [*map(_skill, tools)], self._malformed)
+        self._listed_by = session
 
     async def _sift(
         self, message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]
@@ -141,7 +139,7 @@ class McpConnector(Connector):
         return result | {"tools": good}
 
     def _log_line(self, line: str) -> None:
-        log.info("external_stderr", agent_id=self.agent_id, line=self.clean(line))
+        log.info("external_stderr", agent_id=self.agent_id, line=self.redact.text(line))
 
 
 def _skill(tool: mcp.Tool) -> Skill[JsonSchema]:

@@ -5,6 +5,7 @@ The SDK's client must be entered and left by one coroutine, so each session has 
 
 import asyncio
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
 from typing import Any, TextIO
@@ -24,6 +25,15 @@ _OPEN_TIMEOUT_SEC = 120
 _CLOSE_TIMEOUT_SEC = 2
 _MAX_LINE_BYTES = 4096
 _PIPE_BYTES = 65536
+
+
+def _without_traceback(record: logging.LogRecord) -> bool:
+    """For a stray line on a command's standard output it quotes the line, secrets and all."""
+    record.exc_info = None
+    return True
+
+
+logging.getLogger(stdio_client.__module__).addFilter(_without_traceback)
 
 
 class Session:
