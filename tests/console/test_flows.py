@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from agent_reach import Hop, Task
 from benchmarks.processes import wait_until
 
 OFTEN = {
@@ -33,6 +34,30 @@ def test_a_runs_page_shows_each_step_with_its_work_and_its_undoing(office, opera
     ]
     assert "undo · call mail:send" in page.text
     assert "Traceback" in operator.get(f"/tasks/{page.ids('task-')[-1]}").text
+
+
+def test_the_map_shows_who_starts_a_flow_and_what_its_steps_use(office, operator):
+    @office.cluster.agent("analyst", token="token-of-analyst").skill
+    def wrap_up(hop: Hop) -> None:
+        hop.delegate(Task(flow="close-week", payload={"total": 1}))
+
+    task_id = office.client.submit_task(Task(skill_id="wrap_up"), wait=0).task_id
+    [run] = wait_until(
+        lambda: office.operator.list_tasks(parent_task_id=task_id, state="awaiting_approval")
+    )
+    office.operator.approve(run.task_id, run.hold.hold_id)
+    office.operator.wait(task_id)
+
+    page = operator.get("/map")
+    for row in (
+        "wrap_up sub-task close-week 1 1",
+        "close-week step check_totals 1 0",
+        "close-week step send 1 1",
+        "close-week call payments 1 0",
+        "close-week call mail 1 0",
+    ):
+        assert row in page.text
+    assert page.ids("flow-") == ["close-week"]
 
 
 def test_a_flow_is_explained_and_started_from_try_it(office, operator):

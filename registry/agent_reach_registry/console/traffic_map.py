@@ -1,4 +1,4 @@
-"""The map of which skills hand off to which, and call which targets."""
+"""The map of which skills and flows pass work to which, and call which targets."""
 
 import math
 from collections import Counter
@@ -6,41 +6,62 @@ from typing import Literal, NamedTuple
 
 from aiohttp import web
 
-from agent_reach.protocol.overview import Edge, TrafficMap
+from agent_reach.protocol.overview import Edge, EdgeKind, TrafficMap
 from agent_reach_registry.console.layout import lay_out
 from agent_reach_registry.console.visit import Visit
 
-_MAX_DRAWN = 60  # edges, and skills that have none
+NodeKind = Literal["skill", "flow", "target"]
+
+_MAX_DRAWN = 60  # links, and boxes that have none
 _MAX_LISTED = 200
+# What each kind of edge joins, and the page's word for it.
+_KINDS: dict[EdgeKind, tuple[NodeKind, NodeKind, str]] = {
+    "handoff": ("skill", "skill", "handoff"),
+    "delegation": ("skill", "skill", "sub-task"),
+    "call": ("skill", "target", "call"),
+    "run": ("skill", "flow", "sub-task"),
+    "step": ("flow", "skill", "step"),
+    "step_call": ("flow", "target", "call"),
+}
 
 
 class Node(NamedTuple):
-    kind: Literal["skill", "target"]
+    kind: NodeKind
     name: str
+
+
+class Link(NamedTuple):
+    source: Node
+    to: Node
+    word: str
+    times: int
+    failed: int
 
 
 async def show_map(visit: Visit) -> web.Response:
     traffic = await visit.get(TrafficMap, "map")
-    busiest = sorted(traffic.edges, key=lambda edge: -edge.count)
+    busiest = sorted(map(_link, traffic.edges), key=lambda link: -link.times)
     uses = Counter({Node("skill", name): count for name, count in traffic.skills.items()})
+    uses.update({Node("flow", name): count for name, count in traffic.flows.items()})
     nodes = {node for node, _ in uses.most_common(_MAX_DRAWN)}
-    for edge in traffic.edges:
-        if edge.kind == "call":
-            uses[Node("target", edge.to)] += edge.count
+    for link in busiest:
+        if link.to.kind == "target":
+            uses[link.to] += link.times
     # In the order of names and not of counts, so that the drawing holds still under traffic.
-    drawn = sorted(busiest[:_MAX_DRAWN], key=lambda edge: (*_ends(edge), edge.kind))
-    links = list(map(_ends, drawn))
+    drawn = sorted(busiest[:_MAX_DRAWN])
+    ends = [(link.source, link.to) for link in drawn]
     firsts = {Node("skill", name) for name in traffic.first_skills}  # a loop is drawn from these
-    in_order = sorted(nodes.union(*links), key=lambda node: (node not in firsts, node))
+    in_order = sorted(nodes.union(*ends), key=lambda node: (node not in firsts, node))
     return visit.render(
         "map.html",
         traffic=traffic,
-        edges=busiest[:_MAX_LISTED],
-        arrows=[(edge, 1 + 2 * math.sqrt(edge.count / busiest[0].count)) for edge in drawn],
+        links=busiest[:_MAX_LISTED],
+        arrows=[(link, 1 + 2 * math.sqrt(link.times / busiest[0].times)) for link in drawn],
         uses=uses,
-        layout=lay_out(in_order, links),
+        layout=lay_out(in_order, ends),
     )
 
 
-def _ends(edge: Edge) -> tuple[Node, Node]:
-    return Node("skill", edge.skill_id), Node("target" if edge.kind == "call" else "skill", edge.to)
+def _link(edge: Edge) -> Link:
+    source, to, word = _KINDS[edge.kind]
+    return Link(Node(source, edge.source), Node(to, edge.to), word, edge.count, edge.failed)

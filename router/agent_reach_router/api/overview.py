@@ -2,28 +2,28 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import pairwise
-from typing import Any
 
 from msgspec import Struct
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.overview import Edge, TargetStatus, TrafficMap
+from agent_reach.protocol.overview import Edge, EdgeKind, TargetStatus, TrafficMap
 from agent_reach.server.access import OPERATOR
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
 from agent_reach.server.target_settings import Target
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import traffic
+from agent_reach_router.journal.script import Row
 
 _FAILED_CALLS = ("failed", "unknown", "degraded")
 _FAILED_ATTEMPTS = ("failed", "timed_out")
 
 # The kind of an edge, its two ends, and whether this passage along it failed.
-_Passage = tuple[Any, str, str, bool]
+_Passage = tuple[EdgeKind, str, str, bool]
 
 
 class _Attempt(Struct):
@@ -33,6 +33,10 @@ class _Attempt(Struct):
     started_at: datetime
 
 
+class _Request(Struct):
+    flow: str | None = None
+
+
 class _Trail(Struct):
     """What the map needs of a TaskRecord. Payloads and outputs are not decoded."""
 
@@ -40,6 +44,7 @@ class _Trail(Struct):
     state: str
     created_at: datetime
     parent_task_id: str | None
+    request: _Request
     attempts: list[_Attempt]
 
 
@@ -63,20 +68,17 @@ class OverviewApi:
         stored = await self._journal.read(traffic.latest_tasks())
         calls = await self._journal.read(traffic.latest_calls())
         records = [codec.from_json(each, _Trail) for each in stored]
-        passages = Counter(_between_skills(records))
-        passages.update(
-            ("call", skill_id, target_id, state in _FAILED_CALLS)
-            for skill_id, target_id, state in calls
-            if skill_id and state != "refused"
-        )
+        by_id = {record.task_id: record for record in records}
+        passages = Counter([*_handoffs(records), *_subtasks(by_id), *_calls(calls, by_id)])
         edges = [
             Edge(*ends, passages[*ends, False] + passages[*ends, True], passages[*ends, True])
             for ends in sorted({each[:3] for each in passages})
         ]
         skills = Counter(attempt.skill_id for each in records for attempt in each.attempts)
+        flows = Counter(each.request.flow for each in records if each.request.flow)
         began = (each for each in records if each.attempts and not each.parent_task_id)
         first_skills = sorted({each.attempts[0].skill_id for each in began})
-        return TrafficMap(len(records), len(calls), skills, edges, first_skills)
+        return TrafficMap(len(records), len(calls), skills, flows, edges, first_skills)
 
     def _status(self, target: Target, states: list[str]) -> TargetStatus:
         pool, errors = self._pools.of(target.id), sum(each in _FAILED_CALLS for each in states)
@@ -96,14 +98,30 @@ class OverviewApi:
         )
 
 
-def _between_skills(records: Sequence[_Trail]) -> Iterator[_Passage]:
-    by_id = {record.task_id: record for record in records}
+def _handoffs(records: Sequence[_Trail]) -> Iterator[_Passage]:
     for record in records:
         last_of_each_hop = {attempt.hop: attempt for attempt in record.attempts}.values()
         for before, after in pairwise(last_of_each_hop):
             yield "handoff", before.skill_id, after.skill_id, after.status in _FAILED_ATTEMPTS
-        if record.attempts and (parent := by_id.get(record.parent_task_id or "")):
-            earlier = [each for each in parent.attempts if each.started_at <= record.created_at]
-            for delegator in earlier[-1:]:
-                has_failed = record.state in _FAILED_ATTEMPTS
-                yield "delegation", delegator.skill_id, record.attempts[0].skill_id, has_failed
+
+
+def _subtasks(by_id: Mapping[str, _Trail]) -> Iterator[_Passage]:
+    for child in by_id.values():
+        parent, has_failed = by_id.get(child.parent_task_id or ""), child.state in _FAILED_ATTEMPTS
+        to = child.attempts[0].skill_id if child.attempts else child.request.flow
+        if parent is None or to is None:
+            continue
+        if parent.request.flow:
+            yield "step", parent.request.flow, to, has_failed
+        elif earlier := [each for each in parent.attempts if each.started_at <= child.created_at]:
+            yield "delegation" if child.attempts else "run", earlier[-1].skill_id, to, has_failed
+
+
+def _calls(calls: Sequence[Row], by_id: Mapping[str, _Trail]) -> Iterator[_Passage]:
+    for task_id, skill_id, target_id, state in calls:
+        if state == "refused":
+            continue
+        if skill_id:
+            yield "call", skill_id, target_id, state in _FAILED_CALLS
+        elif (task := by_id.get(task_id)) and task.request.flow:
+            yield "step_call", task.request.flow, target_id, state in _FAILED_CALLS

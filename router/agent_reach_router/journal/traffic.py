@@ -23,9 +23,9 @@ def latest_tasks() -> Script[list[bytes]]:
 
 
 def latest_calls() -> Script[list[Row]]:
-    """The skill, the target and the state of each."""
     rows = yield Sql(
-        f"SELECT skill_id, target_id, state FROM calls ORDER BY created_at DESC LIMIT {_SAMPLE}"
+        "SELECT task_id, skill_id, target_id, state FROM calls ORDER BY created_at DESC LIMIT ?",
+        [_SAMPLE],
     )
     return rows
 

@@ -21,10 +21,17 @@ class TargetStatus(Struct):
     recent_errors: int
 
 
+EdgeKind = Literal["handoff", "delegation", "call", "run", "step", "step_call"]
+
+
 class Edge(Struct):
-    kind: Literal["handoff", "delegation", "call"]
-    skill_id: str
-    to: str  # a skill_id, or for a call a target_id
+    """From a skill, a handoff or a delegation goes to a skill, a call to a target and a run to a
+    flow. From a flow, a step goes to a skill and a step_call to a target.
+    """
+
+    kind: EdgeKind
+    source: str
+    to: str
     count: int
     failed: int
 
@@ -35,5 +42,6 @@ class TrafficMap(Struct):
     tasks: int
     calls: int
     skills: dict[str, int]  # attempts at each
+    flows: dict[str, int]  # runs of each
     edges: list[Edge]
     first_skills: list[str]  # those at which callers' tasks began
