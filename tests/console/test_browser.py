@@ -6,6 +6,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from benchmarks.processes import free_port, wait_until
 from tests.console.conftest import OPERATOR
+from tests.console.visitor import Visitor
 from tests.hosting.wire import register, send, skill
 
 expect.set_options(timeout=30_000)
@@ -30,9 +31,13 @@ http {{
 
 # Not for the session: Playwright's loop would be in the way of async tests.
 @pytest.fixture(scope="module")
-def browser(program):
+def tab(program):
+    """One for all the tests, since a new tab costs as much as a test."""
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program("chromium"))
+        tab = playwright.chromium.launch(executable_path=program("chromium")).new_page()
+        tab.on("dialog", lambda dialog: dialog.accept())
+        tab.clock.install()
+        yield tab
 
 
 @pytest.fixture
@@ -44,14 +49,19 @@ def complaints():
 
 
 @pytest.fixture
-def page(browser, office, complaints):
-    with browser.new_context(base_url=office.cluster.registry_url) as context:
-        page = context.new_page()
-        page.on("console", lambda message: complaints.append(message.text))
-        page.on("pageerror", lambda error: complaints.append(error))
-        page.on("dialog", lambda dialog: dialog.accept())
-        page.clock.install()
-        yield page
+def page(tab, office, complaints):
+    def note(message):
+        complaints.append(str(message))
+
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    tab.on("console", note)
+    tab.on("pageerror", note)
+    yield tab
+    tab.context.set_offline(False)
+    tab.goto("about:blank")
+    tab.context.clear_cookies()
+    tab.remove_listener("console", note)
+    tab.remove_listener("pageerror", note)
 
 
 @pytest.fixture
@@ -67,12 +77,14 @@ def proxy_url(program, office, tmp_path):
             nginx.kill()
 
 
-def sign_in(page, address):
-    page.goto(address)
-    page.get_by_label("Token").fill(OPERATOR)
-    page.keyboard.press("Enter")
-    expect(page.get_by_role("button", name="Sign out")).to_be_visible()
-    page.wait_for_load_state()
+def visit(page, office, address):
+    """With a session that was begun outside the browser."""
+    visitor = Visitor(url := office.cluster.registry_url)
+    visitor.sign_in(OPERATOR)
+    page.context.add_cookies(
+        [{"name": name, "value": each.value, "url": url} for name, each in visitor.cookies.items()]
+    )
+    page.goto(url + address)
 
 
 def updates_to(page, locator, text):
@@ -89,8 +101,10 @@ def test_an_operator_behind_a_proxy_follows_a_task_approves_and_retries(page, of
     gates = {"analyse": threading.Event(), "send": threading.Event()}
     office.pace = lambda skill_id: skill_id in gates and gates[skill_id].wait(60)
     office.report(wait=0)
-    sign_in(page, proxy_url + "tasks")
-    assert page.url == proxy_url + "tasks"
+    page.goto(proxy_url + "tasks")
+    page.get_by_label("Token").fill(OPERATOR)
+    page.keyboard.press("Enter")
+    expect(page).to_have_url(proxy_url + "tasks")
 
     page.get_by_role("link", name="weekly-report").click()
     updates_to(page, page.locator("#hop-2-1"), "estimating Friday")
@@ -122,14 +136,14 @@ def test_an_operator_behind_a_proxy_follows_a_task_approves_and_retries(page, of
 
 def test_the_failing_hop_and_its_traceback_are_one_click_from_the_list(page, office):
     office.report("legal")
-    sign_in(page, "/tasks")
+    visit(page, office, "/tasks")
     page.get_by_role("link", name="weekly-report").click()
     expect(page.locator("#outcome")).to_contain_text("hop 4, send")
     expect(page.locator(".traceback:visible")).to_contain_text("KeyError: 'legal'")
 
 
 def test_a_runs_graph_follows_its_steps_and_a_schedule_is_run_now(page, office):
-    sign_in(page, f"/tasks/{office.close_week().task_id}")
+    visit(page, office, f"/tasks/{office.close_week().task_id}")
     page.locator("#graph").get_by_role("link", name="check").click()
     expect(page.locator("#step-1-output")).to_be_visible()
     page.get_by_role("button", name="Approve").click()
@@ -143,7 +157,7 @@ def test_a_runs_graph_follows_its_steps_and_a_schedule_is_run_now(page, office):
 
 def test_a_decision_by_keyboard_survives_updates_and_a_refusal(page, office, complaints):
     task_id = office.complaint().task_id
-    sign_in(page, "/inbox")
+    visit(page, office, "/inbox")
     for key in ("Tab", "Enter"):  # the link that skips to the content
         page.keyboard.press(key)
     output = page.get_by_role("textbox", name="Output")
@@ -169,7 +183,7 @@ def test_a_decision_by_keyboard_survives_updates_and_a_refusal(page, office, com
 
 def test_a_hold_that_is_decided_elsewhere_keeps_the_half_typed_note(page, office):
     task = office.refund()
-    sign_in(page, "/inbox")
+    visit(page, office, "/inbox")
     page.get_by_label("Note").fill("checked with")
     office.operator.deny(task.task_id, task.hold.hold_id)
     updates_to(page, page.locator("main"), "Nothing is waiting for you")
@@ -177,7 +191,7 @@ def test_a_hold_that_is_decided_elsewhere_keeps_the_half_typed_note(page, office
 
 
 def test_a_page_says_when_it_is_out_of_date(page, office, complaints):
-    sign_in(page, "/")
+    visit(page, office, "/")
     page.context.set_offline(True)
     updates_to(page, page.locator("#stale"), "Not up to date")
     page.context.set_offline(False)
@@ -196,10 +210,10 @@ def test_every_page_fits_a_phone(page, office):
     office.refund(long)
     office.complaint(f"lawyer {long}")
     page.set_viewport_size({"width": 360, "height": 740})
-    sign_in(page, "/")
+    visit(page, office, "/inbox")
     for address in (
         *("/", "/agents/writer", "/tasks", f"/tasks/{failed.task_id}", "/inbox", "/calls"),
         *(f"/calls/{letter.call_id}", "/map", "/try", "/schedules", f"/tasks/{run.task_id}"),
     ):
-        page.goto(address)
+        page.goto(office.cluster.registry_url + address)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, address
