@@ -86,7 +86,9 @@ def test_with_no_router_the_fleet_works_and_the_other_pages_say_so(cluster, visi
     assert visitor.get("/").ids("agent-") == ["worker"]
     assert visitor.get("/agents/worker").ids("skill-") == ["work"]
     pages = ["/tasks", "/tasks/t", "/inbox", "/calls", "/schedules", "/calls.jsonl", "/map"]
-    tried = visitor.press(visitor.get("/try"), "try", tags="work", payload="[42]", do="submit")
+    form = visitor.get("/try")
+    tried = visitor.press(form, "try", tags="work", payload="[42]", do="submit")
     for page in [*map(visitor.get, pages), tried]:
         assert (page.status, "No router is answering" in page.text) == (503, True)
     assert "[42]" in tried.text
+    assert tried.form("try") == form.form("try")  # a router may have taken it, so its id stays

@@ -4,6 +4,7 @@ import urllib.request
 
 import pytest
 import trustme
+from yarl import URL
 
 from agent_reach.testing import Cluster
 from agent_reach_registry.console.sessions import SESSION_SEC
@@ -45,17 +46,20 @@ def test_a_stranger_is_sent_to_sign_in_and_a_program_gets_401(guarded, visitor, 
     assert send(guarded.registry_url, "GET", address, token="worker-token").status == 403
 
 
-def test_signing_in_leads_to_the_page_that_was_asked_for(visitor):
-    page = visitor.sign_in(" operator-token\r\n", "/tasks?state=failed")
-    assert (page.status, page.url.path_qs) == (200, "/tasks?state=failed")
-
-
 @pytest.mark.parametrize(
-    "back", ["//other.invalid", "https://other.invalid", "/\\other.invalid", "../x", "a/%2e%2e"]
+    "address", ["/tasks?state=failed", "/tasks/.t", "/tasks/t/record", "/calls.jsonl?last=1h"]
 )
-def test_signing_in_leads_nowhere_but_to_these_pages(visitor, back):
-    page = visitor.press(visitor.get("/login"), "login", token="operator-token", back=back)
-    assert page.url.path_qs == "/"
+def test_signing_in_leads_to_the_page_that_was_asked_for(visitor, address):
+    assert visitor.sign_in(" operator-token\r\n", address).url.path_qs == address
+
+
+def test_signing_in_leads_nowhere_but_to_these_pages(visitor):
+    form = visitor.get("/login")
+    for back in (
+        *("//other.invalid", "https://other.invalid", "/\\other.invalid", "a\r\nb", "a//b"),
+        *("../x", "a/%2e%2E", "a/../../x", "a/b/.%2e?c", "a/..\\..", "a/.. ", "a/..#"),
+    ):
+        assert visitor.press(form, "login", token="operator-token", back=back).url.path_qs == "/"
 
 
 @pytest.mark.parametrize(
@@ -109,6 +113,19 @@ def test_a_session_outlasts_its_registry_but_not_its_token(tmp_path, shared):
     cookies = {}
     assert [lands_on(), lands_on()] == ["/", "/"]
     assert [lands_on(token="rotated"), lands_on(roles=["caller"])] == ["/login", "/login"]
+
+
+def test_signing_out_works_while_the_token_is_refused(tmp_path):
+    """Or the session would come back with the identity."""
+    with Cluster({"data_dir": str(tmp_path), "agents": identities()}) as cluster:
+        visitor = Visitor(cluster.registry_url)
+        _, fields = visitor.sign_in("operator-token").form("logout")
+    with Cluster({"data_dir": str(tmp_path), "agents": identities(enabled=False)}) as cluster:
+        visitor.base = URL(cluster.registry_url)
+        assert visitor.post("/logout", {}).status == 403
+        assert visitor.cookies[SESSION].value
+        assert visitor.post("/logout", fields).url.path == "/login"
+        assert not visitor.cookies[SESSION].value
 
 
 def test_a_form_counts_only_from_the_visitor_who_was_given_it(guarded, visitor):

@@ -94,6 +94,14 @@ def test_try_it_explains_without_running_and_then_submits(office, operator):
     assert (task.output, task.identity_id) == ("Thank you for writing.", "on-call")
 
 
+def test_a_form_that_is_sent_twice_starts_one_task(client, visitor):
+    form = visitor.get("/try")
+    first, again = (visitor.press(form, "try", tags="absent", do="submit") for _ in range(2))
+    retried, retried_again = (visitor.press(first, "retry") for _ in range(2))
+    assert (again.url, retried_again.url) == (first.url, retried.url)
+    assert len(client.list_tasks()) == 2
+
+
 def test_the_map_is_drawn_from_traffic(office, operator):
     office.report()
     office.report("legal")

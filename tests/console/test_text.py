@@ -1,11 +1,21 @@
 """Whatever agents and callers write stays text, on every page that a link leads to."""
 
+import json
+
+import pytest
+
 from agent_reach import Handoff, Hop, Reject, Task
 from benchmarks.office import Office
 from tests.console.visitor import Visitor
+from tests.hosting.wire import NOWHERE
 
 MARKUP = "\"'><marquee onstart=x>{{7*7}}&amp;?#%"
 CLOSING = f"</textarea></title></pre>{MARKUP}"
+BANK = {
+    "id": "bank",
+    "base_url": NOWHERE,
+    "actions": {"pay": {"path": "/", "approval_required": True}},
+}
 
 
 def misbehave(office):
@@ -61,8 +71,10 @@ def test_markup_stays_text_and_no_link_is_broken():
     assert showing >= {"", "agents", "tasks", "calls", "map", "try", "inbox", "schedules"}
 
 
-def test_what_a_person_approves_is_shown_exactly():
-    with Office() as office:
-        office.client.reach("payments", "pay_out", {"to": "a\u202eb\u200b", "n": 2**70, "x": 1.0})
-        text = Visitor(office.cluster.registry_url).get("/inbox").text
-    assert rf'"to": "a\u202eb\u200b", "n": {2**70}, "x": 1.0' in text
+@pytest.mark.settings({"targets": [BANK]})
+def test_what_a_person_approves_or_exports_is_shown_exactly(client, visitor):
+    hiding = r"\u202e\u200b\u2028\u009b\u007f\u00a0\u034f\u180e\u206a\u3164\ufe01\udb40\udd00"
+    params = f'{{ "to": "é两{hiding}", "n": {2**70}, "x": 1.0 }}'
+    client.reach("bank", "pay", json.loads(params), wait=0, check=False)
+    assert params in visitor.get("/inbox").text
+    assert params.replace(" ", "") in visitor.get("/calls.jsonl").body.decode()

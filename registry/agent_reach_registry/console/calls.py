@@ -8,18 +8,18 @@ from aiohttp import web
 
 from agent_reach.protocol.calls import CallRecord, CallState
 from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.legible import revealed
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.overview import TargetStatus
 from agent_reach.server.exchange import Query
+from agent_reach_registry.console.assets import HEADERS
 from agent_reach_registry.console.tasks import PERIODS, Period, start_of
 from agent_reach_registry.console.visit import Visit
 
 _EXPORT_PAGE = 1000
-_EXPORT_HEADERS = {
+_EXPORT_HEADERS = HEADERS | {
     "Content-Type": "application/jsonl",
     "Content-Disposition": 'attachment; filename="calls.jsonl"',
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
 }
 
 
@@ -59,7 +59,7 @@ async def show_call(visit: Visit) -> web.Response:
 
 
 async def export(visit: Visit) -> web.StreamResponse:
-    """Every matching call, one a line, as the router wrote it. One page is in memory at a time."""
+    """Every matching call, one a line. One page is in memory at a time."""
     filters = visit.query(CallsQuery).for_router()
 
     async def fetch(cursor: str | None) -> Page[msgspec.Raw]:
@@ -70,7 +70,8 @@ async def export(visit: Visit) -> web.StreamResponse:
     try:
         await response.prepare(visit.request)
         while True:
-            await response.write(b"".join(bytes(each) + b"\n" for each in page.items))
+            lines = b"".join(bytes(each) + b"\n" for each in page.items)
+            await response.write(revealed(lines.decode()).encode())
             if page.next is None:
                 break
             page = await fetch(page.next)

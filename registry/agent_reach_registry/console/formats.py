@@ -1,6 +1,5 @@
 """Values as people read them: the templates' filters."""
 
-import json
 import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
@@ -11,6 +10,7 @@ from markupsafe import Markup, escape
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.legible import revealed
 from agent_reach_registry.health import TREND_SAMPLES
 
 _TONES = {
@@ -23,10 +23,6 @@ _TONES = {
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
 
 _JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(:?)')
-# Characters that hide or reorder text. What a person approves must look like what is sent.
-_INVISIBLE = re.compile(
-    "[\x7f-\x9f\xad\u061c\u200b-\u200f\u2028-\u202e\u2060-\u2069\ufeff\U000e0000-\U000e007f]"
-)
 _MAX_COLOURED_CHARS = 20_000
 
 
@@ -72,8 +68,7 @@ def utc(moment: datetime) -> str:
 
 
 def json_text(value: Any, indent: int = 2) -> str:
-    text = msgspec.json.format(codec.to_json(value), indent=indent).decode()
-    return _INVISIBLE.sub(lambda found: json.dumps(found[0])[1:-1].replace("\x7f", r"\u007f"), text)
+    return revealed(msgspec.json.format(codec.to_json(value), indent=indent).decode())
 
 
 def brief(value: Any, max_chars: int = 300) -> str:

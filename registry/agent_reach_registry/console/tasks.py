@@ -102,7 +102,8 @@ async def steer(visit: Visit) -> web.Response:
 
 
 async def retry(visit: Visit) -> web.Response:
-    task = await visit.post(TaskRecord, "tasks", visit.subject, "retry", body={}, wait=0)
+    body = {"task_id": visit.form.get("task_id")}  # so that a second click joins the first
+    task = await visit.post(TaskRecord, "tasks", visit.subject, "retry", body=body, wait=0)
     return visit.redirect(address("tasks", task.task_id, done="retry"))
 
 

@@ -1,23 +1,20 @@
 """The pages' routes, and the door that every request for one goes through."""
 
-import hashlib
 from collections.abc import Awaitable, Callable, Sequence
-from importlib.resources import files
 
 import aiohttp_jinja2
-import jinja2
 from aiohttp import web
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
-from agent_reach.protocol.errors import AccessDenied, AgentReachError, NotFound
+from agent_reach.protocol.errors import AccessDenied, AgentReachError
 from agent_reach.server import log
 from agent_reach.server.access import bearer_token, check_role, identify, identity_of
 from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
 from agent_reach.server.settings import Identity
-from agent_reach_registry.console import calls, formats, inbox, schedules, tasks, traffic_map
+from agent_reach_registry.console import assets, calls, inbox, schedules, tasks, traffic_map
 from agent_reach_registry.console.fleet import FleetPages
 from agent_reach_registry.console.sessions import Sessions
 from agent_reach_registry.console.try_it import TryPage
@@ -25,18 +22,7 @@ from agent_reach_registry.console.visit import Visit, address
 from agent_reach_registry.registry import Registry
 
 View = Callable[[Visit], Awaitable[web.StreamResponse]]
-
-_HEADERS = {
-    "Content-Security-Policy": (
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
-        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
-    ),
-    "Cross-Origin-Opener-Policy": "same-origin",
-    "Referrer-Policy": "same-origin",
-    "X-Content-Type-Options": "nosniff",
-    "Cache-Control": "no-store",
-}
-_STATIC = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
+Door = Callable[[Visit], Awaitable[None]]
 
 
 class Console:
@@ -50,21 +36,7 @@ class Console:
         self._fleet = FleetPages(registry, config.current.registry.ttl_sec)
         self._try = TryPage(registry)
         self._jobs = Jobs()
-        self._files = {
-            name: (files(__package__) / "static" / name).read_bytes() for name in _STATIC
-        }
-        self._version = hashlib.sha256(b"".join(self._files.values())).hexdigest()[:12]
-        templates = aiohttp_jinja2.setup(
-            app,
-            loader=jinja2.PackageLoader(__package__),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-            auto_reload=False,
-            filters=formats.FILTERS,
-        )
-        templates.globals["version"] = self._version
+        app[aiohttp_jinja2.APP_KEY] = assets.TEMPLATES
 
     def start(self) -> None:
         self._jobs.spawn(self._fleet.keep_trends())
@@ -95,36 +67,42 @@ class Console:
             page("GET", "/map", traffic_map.show_map),
             page("GET", "/try", self._try.show_form),
             page("POST", "/try", self._try.submit),
-            page("GET", "/login", self._show_sign_in, needs_operator=False),
-            page("POST", "/login", self._sign_in, needs_operator=False),
-            page("POST", "/logout", self._sign_out),
-            Route("GET", "/static/{name}", "public", self._static),
+            page("GET", "/login", self._show_sign_in, door=_let_anyone_in),
+            page("POST", "/login", self._sign_in, door=_let_anyone_in),
+            page("POST", "/logout", self._sign_out, door=self._let_any_session_in),
+            Route("GET", "/static/{name}", "public", assets.static_file),
         ]
 
-    def _page(self, method: str, path: str, view: View, needs_operator: bool = True) -> Route:
+    def _page(self, method: str, path: str, view: View, door: Door | None = None) -> Route:
+        admit = door or self._let_operators_in
+
         async def handle(exchange: Exchange) -> web.StreamResponse:
             visit = Visit(exchange, self._router)
             try:
-                if not visit.settings.agents:
+                if visit.settings.agents:
+                    await admit(visit)
+                else:
                     visit.identity = await identify(visit.request, self._config)
-                elif needs_operator:
-                    await self._admit(visit)
                 if method == "POST":
                     await visit.read_form()
                 response = await view(visit)
             except AgentReachError as error:
                 response = _refusal(visit, error)
             if not response.prepared:
-                response.headers.update(_HEADERS)
+                response.headers.update(assets.HEADERS)
             return response
 
         return Route(method, path, "public", handle)
 
-    async def _admit(self, visit: Visit) -> None:
+    async def _let_operators_in(self, visit: Visit) -> None:
         bearer = bearer_token(visit.request)
         token = bearer or self._sessions.token_of(visit.request)
         visit.identity = await self._operator(token)
         visit.token, visit.has_session = token, not bearer
+
+    async def _let_any_session_in(self, visit: Visit) -> None:
+        """To sign out. A token that is refused today may be taken again tomorrow."""
+        visit.token = self._sessions.token_of(visit.request)
 
     async def _operator(self, token: str) -> Identity:
         return check_role(await identity_of(token, self._config), ("operator",))
@@ -149,14 +127,9 @@ class Console:
         self._sessions.end(visit.request, response)
         return response
 
-    async def _static(self, exchange: Exchange) -> web.Response:
-        if (name := exchange.path("name")) not in self._files:
-            raise NotFound("not_found", f"there is no file {name!r}")
-        is_current = exchange.request.query.get("v") == self._version
-        headers = _HEADERS | ({"Cache-Control": "max-age=31536000"} if is_current else {})
-        return web.Response(
-            body=self._files[name], content_type=_STATIC[name], charset="utf-8", headers=headers
-        )
+
+async def _let_anyone_in(visit: Visit) -> None:
+    pass
 
 
 def _refusal(visit: Visit, error: AgentReachError) -> web.Response:

@@ -24,7 +24,8 @@ T = TypeVar("T")
 
 _ROUTER_TIMEOUT_SEC = 10
 _MAX_FORM_FIELDS = 32
-_OWN_PAGE = re.compile(r"(?:[a-z]+(?:/(?!\.|%2[eE])[^/\\?#]+)?)?(?:\?[^#]*)?")
+# A relative address that cannot climb: it starts with a letter, and no segment is `.` or `..`.
+_OWN_PAGE = re.compile(r"([a-z][a-z.]*(/(?!(\.|%2[eE]){1,2}([/?]|$))[^/\\?# ]+)*)?(\?[^#]*)?")
 
 # An address can only pick one of these, so a link cannot put words on a page.
 _NOTICES = {
