@@ -1,5 +1,6 @@
 """Short runs of the seeded fault test, and proof that its checks can fail."""
 
+import pytest
 from msgspec.structs import replace
 
 from benchmarks import faults
@@ -28,6 +29,7 @@ def test_every_task_ends_once_and_no_deed_is_done_twice_whatever_is_killed_or_fr
     assert [check for check in faults.CHECKS if not list(check(evidence))] == []
 
 
+@pytest.mark.timeout(300)  # many starts of Python, on a machine that may be loaded
 def test_the_same_holds_on_postgresql_while_it_crashes_and_registries_fail_too(postgres):
     evidence = faults.gather(tasks=200, kills=4, seed=1, database=postgres)
 
