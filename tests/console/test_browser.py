@@ -181,12 +181,14 @@ def test_a_decision_by_keyboard_survives_updates_and_a_refusal(page, office, com
     assert office.client.wait(task_id, timeout=30).output == "Call us"
 
 
-def test_a_hold_that_is_decided_elsewhere_keeps_the_half_typed_note(page, office):
+def test_a_half_typed_note_outlasts_its_hold_and_its_session(page, office):
     task = office.refund()
     visit(page, office, "/inbox")
     page.get_by_label("Note").fill("checked with")
     office.operator.deny(task.task_id, task.hold.hold_id)
     updates_to(page, page.locator("main"), "Nothing is waiting for you")
+    page.context.clear_cookies()
+    updates_to(page, page.locator("#stale"), "Your sign-in has ended")
     expect(page.locator("article[data-gone]").get_by_label("Note")).to_have_value("checked with")
 
 

@@ -2,6 +2,7 @@ import ssl
 import time
 import urllib.request
 
+import jwt
 import pytest
 import trustme
 from yarl import URL
@@ -69,6 +70,19 @@ def test_signing_in_leads_nowhere_but_to_these_pages(visitor):
 def test_only_an_operator_signs_in(visitor, token, told):
     page = visitor.sign_in(token)
     assert (page.status, told in page.text, SESSION in visitor.cookies) == (403, True, False)
+
+
+def test_a_jwt_signs_in_unless_it_has_expired_or_would_not_fit_a_cookie():
+    def token(left_sec, **claims):
+        claims |= {"iss": "i", "aud": "a", "sub": "on-call", "exp": time.time() + left_sec}
+        return jwt.encode(claims, "k" * 32)
+
+    issuer = {"issuer": "i", "audience": "a", "key": "k" * 32}
+    with Cluster({"agents": identities(), "jwt": issuer}) as cluster:
+        visitor = Visitor(cluster.registry_url)
+        assert "has expired" in visitor.sign_in(token(-3600)).text
+        assert "too long" in visitor.sign_in(token(3600, groups="g" * 3000)).text
+        assert "No tasks yet" in visitor.sign_in(token(3600), "/tasks").text
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])
