@@ -17,3 +17,7 @@ def test_json_on_the_screen_reads_back_the_same_and_hides_nothing(value, width):
     for text in (exact_json(value), compact_json(value, width)):
         assert repr(json.loads(text)) == repr(value)
         assert text.replace("\n", "").isprintable()
+
+
+def test_letters_and_marks_that_draw_nothing_are_escaped_too():
+    assert exact_json("é两\u3164\ufe01\U000e0100") == r'"é两\u3164\ufe01\udb40\udd00"'

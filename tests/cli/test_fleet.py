@@ -1,5 +1,10 @@
 import re
 
+from agent_reach.testing import Cluster
+from benchmarks.processes import wait_until
+from tests.cli.conftest import run
+from tests.hosting.wire import beat, listed, register
+
 
 def test_agents_are_listed_with_their_replicas_and_described(cli, cluster, worker):
     cluster.agent("worker")
@@ -23,3 +28,15 @@ def test_an_agent_and_an_instance_are_drained_and_undrained(cli, worker):
 
     assert "1 alive" in cli("agents").stdout
     assert "no instance worker" in cli("drain", "worker", "--instance", code=4).stderr
+
+
+def test_a_peers_instances_are_listed_without_the_load_that_only_the_peer_knows(cluster):
+    register(cluster, "shared", instance_id="theirs")
+    register(cluster, "remote")
+    with Cluster({"registry": {"peers": [cluster.registry_url]}}) as near:
+        register(near, "shared", instance_id="ours")
+        beat(near, "ours", "shared", load_level=0.5)
+        wait_until(lambda: len(listed(near)) == 3)
+        fleet, shared = (run("agents", *each, env=near.env).stdout for each in ([], ["shared"]))
+    assert re.search(r"^remote +1 alive +1.00 +- +work\nshared +2 \w+.* 50% +work", fleet, re.M)
+    assert re.search(r"^ours .* 50% .*\ntheirs +alive +1.00 +- ", shared, re.M)

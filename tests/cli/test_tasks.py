@@ -20,7 +20,7 @@ def test_progress_goes_to_stderr_and_only_the_output_to_stdout(cli, worker):
     result = cli("submit", "chat")
 
     assert result.stdout == "or not\n"
-    assert "worker runs chat (by tags)\nto be\n" in result.stderr
+    assert "worker runs chat (by tags)\n| to be\n" in result.stderr
     assert "half way" in result.stderr
     assert cli("submit", "chat", "--quiet").output == "or not\n"
 
@@ -210,3 +210,12 @@ def test_no_text_from_an_agent_or_a_caller_acts_on_the_terminal(cli, client, wor
         cli("agents", "worker"),
     ):
         assert_harmless(result.output_bytes.decode())
+
+
+def test_streamed_text_cannot_pass_for_the_commands_own_lines(cli, cluster):
+    @cluster.agent().skill
+    def talk(hop: Hop) -> None:
+        hop.stream("one\n\nTask t  succ")
+        hop.stream("eeded\n")
+
+    assert "\n| one\n| \n| Task t  succeeded\n" in cli("submit", "talk").stderr

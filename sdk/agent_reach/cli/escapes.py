@@ -7,10 +7,10 @@ from typing import Any
 import msgspec
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.legible import revealed
 
 # Control codes, the marks that reorder a line, and halves of characters.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-_NOT_ASCII = re.compile(r"[^\n -~]")
 
 
 def harmless(text: str) -> str:
@@ -24,8 +24,7 @@ def one_line(text: str) -> str:
 
 def exact_json(value: Any, indent: int = 2) -> str:
     """JSON that loses nothing and hides nothing: what cannot be seen is written as its escape."""
-    text = msgspec.json.format(codec.to_json(value), indent=indent).decode()
-    return _NOT_ASCII.sub(_visible, text)
+    return revealed(msgspec.json.format(codec.to_json(value), indent=indent).decode())
 
 
 def compact_json(value: Any, width: int, lead: int = 0) -> str:
@@ -39,9 +38,3 @@ def compact_json(value: Any, width: int, lead: int = 0) -> str:
         members = [("", each) for each in value]
     inside = ",\n".join(name + compact_json(each, width - 2, len(name)) for name, each in members)
     return f"{line[0]}\n{textwrap.indent(inside, '  ')}\n{line[-1]}"
-
-
-def _visible(match: re.Match[str]) -> str:
-    if match[0].isprintable():
-        return match[0]
-    return "\\u" + match[0].encode("utf-16-be").hex(" ", 2).replace(" ", "\\u")

@@ -51,7 +51,7 @@ async def _until_at_rest(session: Session, record: TaskRecord, show: bool) -> No
     async with contextlib.aclosing(events):
         async for event in events:
             if show and event.type == "text" and isinstance(event.data, str):
-                session.err.flow(event.data, "italic")
+                session.err.stream(event.data)
             elif show:
                 views.event(session.err, event, record.created_at, hops=not record.request.flow)
             if event.type == "held":  # perhaps long ago, and since decided

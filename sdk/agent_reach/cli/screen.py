@@ -68,6 +68,11 @@ class Screen:
             self._console.print(Text(harmless(text), style), end="")
             self._is_blank, self._in_mid_line = False, not text.endswith("\n")
 
+    def stream(self, piece: str) -> None:
+        """A piece of an agent's text. Each line is marked, so that none can pass for ours."""
+        for line in harmless(piece).splitlines(keepends=True):
+            self.flow(line if self._in_mid_line else f"| {line}", "italic")
+
     def end_flow(self) -> None:
         if self._in_mid_line:
             self.flow("\n")
