@@ -97,6 +97,8 @@ class Peers:
         view.in_touch = True
         if delta.epoch == self._registry.epoch:  # so all can share one list of peers
             self._views.pop(peer, None)
+            if (peer.url,) in metrics.peer_silence:  # scraped before it knew itself
+                metrics.peer_silence[peer.url,].set(0)
         elif view.can_apply(delta):
             self._take_in(delta, view)
 

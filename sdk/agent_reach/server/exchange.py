@@ -1,6 +1,7 @@
 """One request and its reply, as a handler sees them."""
 
 import contextlib
+from datetime import datetime
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -9,7 +10,7 @@ from aiohttp import web
 from agent_reach.net import tracing
 from agent_reach.net.http import TooLarge, describe, read_bounded
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.errors import InvalidRequest, invalid_field
 from agent_reach.server.settings import Identity, Settings
 
 T = TypeVar("T")
@@ -44,9 +45,16 @@ class Exchange:
         given = self.request.query
         values = {key: given.getall(key) if key == "tag" else given[key] for key in given}
         try:
-            return msgspec.convert(values, kind, strict=False)
+            query = msgspec.convert(values, kind, strict=False)
         except msgspec.ValidationError as error:
             raise codec.refusal(error) from None
+        for key in values.keys() - {"tag"}:  # msgspec also takes `null`, and any number for a time
+            value = getattr(query, key, "")
+            if len(given.getall(key)) > 1 or value is None:
+                raise invalid_field(f"/{key}", "give it one value, or leave it out")
+            if isinstance(value, datetime) and ":" not in given[key]:
+                raise invalid_field(f"/{key}", "expected a time such as 2030-01-31T09:00:00Z")
+        return query
 
     async def body(self, kind: type[T]) -> T:
         """An empty body counts as `{}`."""

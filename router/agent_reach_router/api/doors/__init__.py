@@ -43,6 +43,7 @@ class FrontDoors:
             ANY_IDENTITY,
             self.mcp,
             "The fleet as an MCP server",
+            (200, 202, 400, 413),
             other_media=("text/event-stream",),
             shown=Signature(None, dict, dict),
         )

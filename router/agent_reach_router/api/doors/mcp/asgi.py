@@ -31,6 +31,8 @@ async def serve(
                 response.headers.extend(
                     (name.decode(), value.decode()) for name, value in message["headers"]
                 )
+                if response.status >= 400:  # the SDK leaves some of its refusals without one
+                    response.headers.setdefault("Content-Type", "text/plain")
                 await response.prepare(request)
             elif message.get("body"):
                 await response.write(message["body"])
