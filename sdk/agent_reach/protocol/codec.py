@@ -58,14 +58,17 @@ def from_json(data: bytes, kind: type[T]) -> T:
 
 def from_msgpack(data: bytes, kind: type[T]) -> T:
     """Decode what our own code wrote. Raises ValueError if it is damaged."""
-    return msgspec.convert(msgpack.unpackb(data), kind)
+    try:
+        return msgspec.convert(_unpack(data), kind)
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
 
 
 def parse(data: bytes, kind: type[T], max_nesting: int, *, packed: bool = False) -> T:
     """Decode a body from outside, or raise InvalidRequest with the cause and the field."""
     try:
         if packed:
-            value = msgpack.unpackb(data)
+            value = _unpack(data)
             _check_values(value, max_nesting)
             return msgspec.convert(value, kind)
         data = data.removeprefix(b"\xef\xbb\xbf")
@@ -92,6 +95,12 @@ def refusal(error: msgspec.ValidationError, under: str = "") -> InvalidRequest:
 
 def pointer(path: Iterable[str | int]) -> str:
     return "".join("/" + str(step).replace("~", "~0").replace("/", "~1") for step in path)
+
+
+def _unpack(data: bytes) -> Any:
+    """`unpackb` makes room for whatever length an array claims, so first see that all is there."""
+    msgspec.msgpack.decode(data, type=msgspec.Raw)
+    return msgpack.unpackb(data)
 
 
 def _check_values(value: Any, max_nesting: int) -> None:

@@ -37,12 +37,13 @@ def pack(kind: Kind, hop_token: str, body: bytes) -> bytes:
 
 def unpack(message: bytes) -> Iterator[tuple[int, str, bytes]]:
     """Raises ValueError at the first thing that is not a whole frame."""
-    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=len(message) or 1)
+    # Room for an array is made as soon as its length is read, so none may claim more than a frame.
+    unpacker = msgpack.Unpacker(use_list=False, max_buffer_size=len(message) or 1, max_array_len=3)
     unpacker.feed(message)
     read = 0
     for frame in unpacker:
         match frame:
-            case (int(), str(), bytes()):
+            case (kind, str(), bytes()) if type(kind) is int:
                 read = unpacker.tell()
                 yield frame
             case _:
