@@ -8,7 +8,7 @@ import pytest
 
 from agent_reach.testing import Cluster
 from tests.doors.test_a2a import CARD, rpc
-from tests.hosting.wire import send
+from tests.hosting.wire import NOWHERE, send
 from tests.tasks.stage import identities
 
 ROUTES = [("POST", "/mcp"), ("POST", "/a2a"), ("GET", CARD)]
@@ -131,3 +131,21 @@ def test_the_extras_wait_for_their_first_use_and_a_missing_one_is_named():
     assert loaded == "loaded: []"
     assert "pip install '.[mcp]'" in mcp
     assert "pip install '.[a2a]'" in a2a
+
+
+@pytest.mark.parametrize("arguments", [{"action": "read"}, {"request_id": 7}])
+@pytest.mark.settings(
+    {
+        "agents": identities(reader={"allowed_targets": ["plain:read"]}),
+        "targets": [{"id": "plain", "base_url": NOWHERE, "retry": {"max_attempts": 1}}],
+    }
+)
+def test_a_tool_that_is_not_offered_does_nothing_whatever_its_arguments(cluster, arguments):
+    params = {"name": "plain", "arguments": arguments}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+    headers = {"Content-Type": "application/json", "Accept": "application/json, text/event-stream"}
+
+    reply = send(cluster.router_url, "POST", "/mcp", body, "reader", headers)
+
+    assert b"has no tool" in reply.body
+    assert [call.state for call in cluster.client("reader").list_calls()] == ["refused"]

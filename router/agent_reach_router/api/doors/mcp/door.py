@@ -106,8 +106,7 @@ class McpDoor:
                 use = self._make_call if item.kind == "target" else self._run_task
                 return await use(context, item, arguments)
             if item and item.kind == "target":
-                with contextlib.suppress(AccessDenied):  # so that the attempt is on record
-                    await self._make_call(context, item, arguments)
+                await self._record_refusal(exchange, item, arguments)
         except AgentReachError as refusal:
             return tools.refusal_result(refusal)
         raise MCPError(
@@ -165,6 +164,15 @@ class McpDoor:
         with anyio.CancelScope(shield=True):
             call, _ = await self._gateway.reach(asked, exchange.settings)
         return tools.call_result((await self._gateway.wait(call, ["running"], None)).record)
+
+    async def _record_refusal(
+        self, exchange: Exchange, item: Item, arguments: dict[str, Any]
+    ) -> None:
+        """As parameters, the arguments cannot name an action that the gateway would let through."""
+        body = {"action": item.action, "params": arguments}
+        asked = Asked(exchange.identity, item.id, body, None, exchange.traceparent())
+        with contextlib.suppress(AccessDenied):
+            await self._gateway.reach(asked, exchange.settings)
 
     async def _wait(self, exchange: Exchange, arguments: dict[str, Any]) -> types.CallToolResult:
         try:
