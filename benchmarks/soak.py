@@ -3,7 +3,7 @@
 python -m benchmarks.soak --minutes 20
 
 The rate is fixed and retention is one minute, so whatever still grows in the last third is a leak.
-Each passing agent has an id, a tag and a schema of its own, to fill any table that is keyed by them.
+Each passing agent has an id, a tag and a schema of its own, to fill any table keyed by them.
 """
 
 import argparse

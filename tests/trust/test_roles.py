@@ -63,7 +63,7 @@ def outcome(url, method, path, token):
     body = None
     if method == "POST" and not path.startswith(("/v1/", "/reach/", "/mcp", "/a2a")):
         # A form with the right proof, so that only the token can be why it is refused.
-        signer = "" if path == "/login" else token
+        signer = "" if path in ("/login", "/logout") else token
         proof = hmac.new(signer.encode(), b"nonce", "sha256").hexdigest()
         body = urlencode({"csrf": proof, "token": token}).encode()
     cookie = {"Cookie": "agent_reach_nonce=nonce"}
