@@ -285,3 +285,25 @@ def test_a_journal_that_cannot_be_used_is_reported_without_its_password(tmp_path
 
     assert re.search("^Error: .*journal", services.process.log, re.M)
     assert services.leaks() == set()
+
+
+def test_a_journal_that_works_and_then_breaks_keeps_its_password_too(tmp_path, postgres):
+    url = postgres.new_journal()
+    router = {"listen": f"127.0.0.1:{free_port()}", "journal": url.replace("@", f":{S.journal}@")}
+    services = Services(
+        tmp_path, {"registry": {"listen": f"127.0.0.1:{free_port()}"}, "router": router}
+    )
+    submit = "router", "POST", "/v1/tasks", {"tags": ["nobody"]}
+    try:
+        services.process.start()
+        assert services.ask(*submit).status == 200
+        postgres.sql("ALTER TABLE tasks RENAME TO lost", url)
+        assert services.ask(*submit).problem == (503, "journal_unavailable")
+        for path in ("/readyz", "/metrics", "/v1/tasks"):
+            services.ask("router", "GET", path)
+        services.ask("registry", "GET", "/tasks")
+        wait_until(lambda: "journal_lost" in services.process.log)
+    finally:
+        services.process.kill()
+
+    assert services.leaks() == set()
