@@ -1,8 +1,12 @@
 """Two things that happen at once, in the order that is least convenient."""
 
+import asyncio
+
 import pytest
 
-from agent_reach_router.flows import pieces
+from agent_reach.protocol.tasks import Resolution
+from agent_reach_router.flows import decisions, pieces, rules
+from agent_reach_router.flows.run import FlowRun
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.tasks.engine import Engine
 from tests.flows.stage import call, requests, states, step, ticket
@@ -87,3 +91,38 @@ async def test_an_agent_cannot_tell_the_next_sub_tasks_id_from_its_own(site):
     gate.set()
 
     assert ((await api.final(task_id))["output"], len(two.requests)) == ("real", 1)
+
+
+async def test_a_run_that_comes_back_takes_no_word_from_the_workers_that_it_left(
+    site, outside, monkeypatch
+):
+    """Meanwhile another router has heard the person's answer, and discarded the dead letter."""
+    system, post, runs = await outside(hang_up, {}), FlowRun._post, []
+
+    def hear_late(run, rule):
+        post(run, rule)
+        if rule.func is rules.ask:
+            runs.append(run)
+        if rule.func is rules.fail:
+            run.poke()
+
+    monkeypatch.setattr(FlowRun, "_post", hear_late)
+    api = await site(ticket("open"), step("nobody", "open"), targets=[system.target()])
+    held = await api.run(flow="plan")
+    await api.act(held["task_id"], "cancel")
+    await until(lambda: len(runs) > 1)
+    store = runs[0]._store
+
+    def answer_and_hand_back(entry, settings, now):
+        given = Resolution(held["hold"]["hold_id"], output={"number": 9})
+        decisions.resolve(given, "someone", entry, settings, now)
+        entry.progress.epoch += 2
+
+    async def elsewhere():
+        await store.change(await store.load(held["task_id"]), answer_and_hand_back)
+
+    loop = next(iter(runs[0]._workers.values())).get_loop()
+    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(elsewhere(), loop))
+    await api.calls.act(held["hold"]["pending"], "discard")
+
+    assert states(await api.final(held["task_id"]))["open"] == "compensated"

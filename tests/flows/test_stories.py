@@ -1,12 +1,20 @@
-"""Random flows on two routers, with failures, lost replies, holds, cancels and retries."""
+"""Random flows on two routers: failures, lost replies, holds, takeovers, cancels and retries."""
 
 import asyncio
 import os
 from collections import defaultdict
+from contextvars import ContextVar
 from random import Random
 from typing import NamedTuple
 
+import pytest
+
+from agent_reach import Unavailable
 from agent_reach.testing import Cluster
+from agent_reach_router.flows.run import FlowRun
+from agent_reach_router.journal import task_reads
+from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.script import Sql
 from tests.gateway.stage import Calls, hang_up, status
 from tests.tasks.stage import PlainAgents, done, failed, until
 
@@ -74,6 +82,35 @@ class World:
         return done(self.do(request["payload"], request["task_id"]))
 
 
+@pytest.fixture
+def bad_luck(monkeypatch):
+    """The journal now and then fails a run, and routers take runs from each other for no reason."""
+    random, is_in_run = Random(SEED), ContextVar("is_in_run", default=False)
+    drive, read, write = FlowRun.drive, Journal.read, Journal.write_batched
+
+    async def marked(run):
+        is_in_run.set(True)
+        await drive(run)
+
+    def flaky(method):
+        def maybe(*args):
+            if is_in_run.get() and random.random() < 0.01:
+                raise Unavailable("journal_unavailable", "bad luck", retry_after_sec=0.01)
+            return method(*args)
+
+        return maybe
+
+    def abandoned(router_id):
+        others = "SELECT task_id, owner FROM tasks WHERE owner <> ? AND parent_task_id IS NULL"
+        return (yield Sql(others, (router_id,)))
+
+    monkeypatch.setattr(FlowRun, "drive", marked)
+    monkeypatch.setattr(Journal, "read", flaky(read))
+    monkeypatch.setattr(Journal, "write_batched", flaky(write))
+    monkeypatch.setattr(Journal, "has_been_up_for", lambda *_: True)
+    monkeypatch.setattr(task_reads, "abandoned", abandoned)
+
+
 async def see_through(task_id, routers, world, random):
     """As a truthful operator who now and then says no, on whichever router."""
     handled = set()
@@ -136,7 +173,7 @@ async def check(flow, run, deeds, api):
 
 
 async def test_each_effect_stands_in_a_run_that_succeeded_or_is_undone_once(
-    outside, exits, http, journal_url, tmp_path
+    outside, exits, http, journal_url, tmp_path, bad_luck, caplog
 ):
     random = Random(SEED)
     world, flows = World(random), [random_flow(random, f"f{n}") for n in range(STORIES)]
@@ -165,3 +202,4 @@ async def test_each_effect_stands_in_a_run_that_succeeded_or_is_undone_once(
     await asyncio.gather(*map(tell, flows))
 
     assert any(deed.undoes is not None for deeds in world.deeds.values() for deed in deeds)
+    assert not [each for each in caplog.records if each.levelname == "ERROR"]

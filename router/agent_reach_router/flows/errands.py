@@ -136,3 +136,4 @@ async def whole(work: Coroutine[Any, Any, T]) -> T:
     finally:
         if not job.done():
             await asyncio.wait([job])
+            job.exception()  # or asyncio logs it; the next errand finds what has happened

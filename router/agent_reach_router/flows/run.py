@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections.abc import Coroutine, Iterator
 from functools import partial
+from typing import NamedTuple
 
 from agent_reach.net.bell import Bell
 from agent_reach.protocol import codec
@@ -19,7 +20,16 @@ from agent_reach_router.flows.pieces import Done, Failure, Piece
 from agent_reach_router.flows.task_errand import TaskErrand
 from agent_reach_router.journal import task_reads
 from agent_reach_router.tasks.entry import Entry, Rule
+from agent_reach_router.tasks.flow_state import Ending
 from agent_reach_router.tasks.store import RETRY_SEC
+
+
+class _News(NamedTuple):
+    """When any of this changes, the workers start again."""
+
+    epoch: int
+    ending: Ending | None
+    answer_count: int
 
 
 class FlowRun:
@@ -31,7 +41,7 @@ class FlowRun:
         self._poked = entry.revision > 0
         self._posted: list[Rule] = []
         self._workers: dict[tuple[str, str], asyncio.Task[None]] = {}  # by step and its state
-        self._what_workers_know: object = None
+        self._what_workers_know = _News(-1, None, 0)
 
     def poke(self) -> None:
         self._poked = True
@@ -65,7 +75,14 @@ class FlowRun:
         return self.entry.remaining_sec(time.time())
 
     def _post(self, rule: Rule) -> None:
-        self._posted.append(rule)
+        """A worker from before the run changed hands may have misread what another router did."""
+        epoch = self._what_workers_know.epoch
+
+        def unless_outdated(entry: Entry, settings: Settings, now: float) -> None:
+            if entry.progress.epoch == epoch:
+                rule(entry, settings, now)
+
+        self._posted.append(unless_outdated)
         self._bell.ring()
 
     async def _catch_up(self) -> None:
@@ -98,9 +115,9 @@ class FlowRun:
             self.poke()  # another call may be waiting for its turn to hold the run
 
     async def _staff(self) -> None:
-        """Give each step under way a worker. All start again when there is news for them."""
+        """Give each step under way a worker."""
         run = self.entry.flow
-        known = self.entry.progress.epoch, run.ending, len(run.answers)
+        known = _News(self.entry.progress.epoch, run.ending, len(run.answers))
         if known != self._what_workers_know and self._workers:
             for worker in self._workers.values():
                 worker.cancel()
