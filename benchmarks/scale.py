@@ -60,7 +60,7 @@ def print_refusals():
             answer = send(stage)
             used, added = stage.settled_cpu_sec() - began, stage.memory_mib("VmHWM") - before
             verdicts.append(answer == expected)
-            print(f"| {name} | `{answer}` | {1000 * used:,.0f} | {added:.0f} |", flush=True)
+            print(f"| {name} | `{answer}` | {1000 * used:,.0f} | {max(added, 0):.0f} |", flush=True)
     return all(verdicts)
 
 
