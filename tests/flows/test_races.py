@@ -8,6 +8,7 @@ from agent_reach.protocol.tasks import Resolution
 from agent_reach_router.flows import decisions, pieces, rules
 from agent_reach_router.flows.run import FlowRun
 from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.journal.script import Sql
 from agent_reach_router.tasks.engine import Engine
 from tests.flows.stage import call, requests, states, step, ticket
 from tests.gateway.stage import hang_up, status
@@ -126,3 +127,29 @@ async def test_a_run_that_comes_back_takes_no_word_from_the_workers_that_it_left
     await api.calls.act(held["hold"]["pending"], "discard")
 
     assert states(await api.final(held["task_id"]))["open"] == "compensated"
+
+
+@pytest.mark.journals("sqlite", "postgres")
+async def test_a_router_that_lost_the_run_just_before_a_call_does_not_make_it(
+    site, outside, monkeypatch
+):
+    system, reach = await outside(), Gateway.reach
+
+    def give_away():
+        yield Sql("INSERT INTO routers VALUES ('other', unix_now() + 600)")
+        yield Sql("UPDATE tasks SET owner = 'other'")
+
+    async def frozen_meanwhile(gateway, *args):
+        await gateway.store.journal.write(give_away())
+        return await reach(gateway, *args)
+
+    monkeypatch.setattr(Gateway, "reach", frozen_meanwhile)
+    api = await site(ticket("open"), targets=[system.target()])
+    await api.start(flow="plan")
+
+    [refused] = await until(api.calls.log)
+    assert (refused["state"], refused["error"]["code"], system.seen) == (
+        "refused",
+        "taken_over",
+        [],
+    )

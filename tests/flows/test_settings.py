@@ -84,6 +84,7 @@ def test_a_bad_graph_is_refused_with_its_line(old, new, complaint):
         ({"task": {"tag": ["a"]}}, "unknown field `tag`"),
         ({"task": {"payload": 1}}, "needs tags"),
         ({"task": {"tags": ["a"], "flow": "a"}}, "needs tags"),
+        ({"task": {"tags": ["a"], "context": {"goal": 1}}}, "task.context.goal"),
         ({"run_as": "ghost"}, "no identity 'ghost'"),
     ],
 )

@@ -6,6 +6,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
+from agent_reach.protocol.context import check_context
 from agent_reach_router.tasks import context
 
 GROWING = ["key_facts", "source_links", "user_preferences", "already_done"]
@@ -39,7 +40,7 @@ def test_nothing_is_lost_by_omission(callers, changes):
         held, before = after, copy.deepcopy(after)
         after, _ = context.merge(held, update, callers)
         assert held == before
-        context.check(after)
+        check_context(after)
         assert after["task_id"] == "t"
         assert after["goal"] == callers.get("goal", update.get("goal", before["goal"]))
         asked = update.get("approval_required", False)

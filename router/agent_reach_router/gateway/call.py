@@ -47,6 +47,9 @@ class Call:
     revision: int = 0  # 0 until the first commit
     owner: str | None = None
     committed_state: CallState | None = None
+    # Until it is claimed, the flow's run that asks for it. If that has gone to another router, it
+    # may have been undone already, and the call must not follow.
+    run_id: str | None = None
 
     @property
     def target_id(self) -> str:

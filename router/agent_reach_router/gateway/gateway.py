@@ -89,6 +89,7 @@ class Gateway:
                 traceparent = task_trace
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
+            call.run_id = request.task_id if within else None
             plan = rules.plan(target, call.progress.body or {})
             _begin(call, plan, identity, left_sec, settings, now)
             keys = repeats.keys(call, plan)
@@ -213,6 +214,8 @@ class Gateway:
                 pool.calls -= 1
         if isinstance(verdict, OverQuota):
             raise access.over_limit(verdict)
+        if verdict == "taken_over":
+            raise Unavailable("taken_over", "the flow's run has gone to another router")
         if verdict == "no_room":
             detail = f"{target.id} has max_queued ({target.max_queued}) calls waiting already"
             raise Unavailable("target_busy", detail, status=429)
@@ -237,6 +240,7 @@ class Gateway:
                 return first, True
             target = access.enabled_target(first.record.target_id, settings)
             plan = rules.plan(target, first.progress.body or {})
+            first.run_id = repeat.run_id
             _begin(first, plan, identity, left_sec, settings, time.time())
             if await self._claim(first, plan, identity, [], settings) == "accepted":
                 return first, False
@@ -266,10 +270,7 @@ def _read(asked: Asked) -> CallRequest:
     body = asked.body
     if asked.idempotency_key and body.get("request_id") is None:
         body = body | {"request_id": asked.idempotency_key.encode(errors="replace").decode()}
-    try:
-        request = msgspec.convert(body, CallRequest)
-    except msgspec.ValidationError as error:
-        raise codec.refusal(error) from None
+    request = codec.convert(body, CallRequest)
     if request.hop_token is not None:
         task_id = hop_tokens.task_id_of(request.hop_token)
         if request.task_id not in (None, task_id):

@@ -79,6 +79,7 @@ class CallStore:
         is_news = record.state not in (was, "running")
         call.owner = self.router_id if record.state == "running" else None
         change = CallChange(self.router_id, _row(call), keys, quotas, (), only_as_repeat)
+        change.only_while_driving = call.run_id
         change.signals_task = bool(call.scope) and "awaiting_approval" in (was, record.state)
         # Nothing was sent and nobody said no, so a retry of the task may ask afresh.
         change.frees_keys = was == "awaiting_approval" and record.state == "discarded"
@@ -89,6 +90,7 @@ class CallStore:
         verdict = await self._save(change)
         if verdict == "accepted":
             call.revision, call.committed_state = call.revision + 1, record.state
+            call.run_id = None
             if is_news:
                 _measure(call, settings)
                 await self.tell(call, record)

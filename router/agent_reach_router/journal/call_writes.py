@@ -46,6 +46,7 @@ class CallChange(Struct):
     only_as_repeat: bool = False  # there is no room for a new call
     frees_keys: bool = False
     signals_task: bool = False
+    only_while_driving: str | None = None  # a task that must still be this router's
 
     @property
     def subjects(self) -> Iterator[str]:
@@ -54,13 +55,15 @@ class CallChange(Struct):
         yield from (f"quota {quota.key}" for quota in self.quotas)
         if self.signals_task and self.row.task_id:
             yield task_writes.subject(self.row.task_id)
+        if self.only_while_driving:
+            yield task_writes.subject(self.only_while_driving)
 
 
 class Repeat(NamedTuple):
     call_id: str
 
 
-Verdict = Literal["accepted", "stale", "no_room"] | Repeat | OverQuota
+Verdict = Literal["accepted", "stale", "no_room", "taken_over"] | Repeat | OverQuota
 
 _CHANGING = CallRow._fields[CallRow._fields.index("revision") :]
 _PUT_CALLS = f"""
@@ -81,6 +84,7 @@ def save(changes: list[CallChange]) -> Script[list[Verdict]]:
     )
     known = yield from known_keys([key.text for each in changes for key in each.keys])
     ledger = yield from quotas.load((quota for each in changes for quota in each.quotas), now)
+    owners = yield from _owners({each.only_while_driving for each in changes} - {None})
     verdicts: list[Verdict] = []
     accepted: dict[str, CallChange] = {}
     keys: list[Row] = []
@@ -91,6 +95,8 @@ def save(changes: list[CallChange]) -> Script[list[Verdict]]:
             verdict, call_id = Repeat(earlier), earlier
         elif revision != revisions.get(call_id, 0) + 1 or call_id in accepted:
             verdict = "stale"
+        elif (run_id := change.only_while_driving) and owners.get(run_id) != change.router_id:
+            verdict = "taken_over"
         elif change.only_as_repeat:
             verdict = "no_room"
         elif change.quotas and (over := ledger.spend(change.quotas)):
@@ -132,6 +138,13 @@ def _revisions(call_ids: list[str]) -> Script[dict[str, int]]:
     if not call_ids:
         return {}
     rows = yield Sql("SELECT call_id, revision FROM calls WHERE call_id IN ?", [call_ids])
+    return {row[0]: row[1] for row in rows}
+
+
+def _owners(task_ids: set[str | None]) -> Script[dict[str, str | None]]:
+    if not task_ids:
+        return {}
+    rows = yield Sql("SELECT task_id, owner FROM tasks WHERE task_id IN ?", [list(task_ids)])
     return {row[0]: row[1] for row in rows}
 
 

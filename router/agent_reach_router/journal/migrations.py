@@ -133,7 +133,6 @@ CREATE TABLE schedules (
     schedule_id   TEXT NOT NULL,
     timing        TEXT NOT NULL,  -- the cron expression and the time zone
     handled_until DOUBLE PRECISION NOT NULL,
-    last_task_id  TEXT,
     PRIMARY KEY (schedule_id, timing)
 );
 

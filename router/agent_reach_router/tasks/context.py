@@ -3,41 +3,12 @@
 from typing import Any
 
 import msgspec
-from msgspec import Struct, field
 
 from agent_reach.protocol import codec
-
-Context = dict[str, Any]
-
-
-class _Collected(Struct):
-    key_facts: list[Any] = []
-    source_links: list[Any] = []
-    user_preferences: list[Any] = []
-    already_done: list[Any] = []
-    blockers: list[Any] = []
-
-
-class _Shape(Struct):
-    """The fields with a meaning. Others may be added freely."""
-
-    goal: str | None = None
-    current_state: str | None = None
-    next_expected_steps: list[Any] = []
-    constraints: dict[str, Any] = {}
-    collected: _Collected = field(default_factory=_Collected)
-    approval_required: bool = False
-
+from agent_reach.protocol.context import Context, Shape
 
 # Contexts share its lists, which is safe because no context is ever changed in place.
-_BLANK: Context = msgspec.to_builtins(_Shape())
-
-
-def check(context: Context) -> None:
-    try:
-        msgspec.convert(context, _Shape)
-    except msgspec.ValidationError as error:
-        raise codec.refusal(error, under="/context") from None
+_BLANK: Context = msgspec.to_builtins(Shape())
 
 
 def start(task_id: str, given: Context) -> Context:

@@ -7,6 +7,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import Done, Failed, HandedOff, Rejected
 from agent_reach.protocol.manifest import Skill
@@ -129,7 +130,7 @@ def checked(outcome: Outcome, output_schema: Schema) -> Outcome:
     """An answer that breaks the skill's promises is a failed attempt."""
     if isinstance(outcome, HandedOff):
         try:
-            context.check(outcome.context)
+            check_context(outcome.context)
         except InvalidRequest as error:
             return Failed(Error("invalid_context", error.detail), retryable=True)
         if not outcome.next.names_someone:

@@ -7,6 +7,7 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
 from agent_reach.protocol.hops import Delegation, Next
 from agent_reach.protocol.names import moment, new_id
@@ -26,7 +27,7 @@ def check_task(task: Task, settings: Settings) -> None:
     if task.policy != "health":
         policies.check_name(task.policy, settings)
     if task.context:
-        context.check(task.context)
+        check_context(task.context)
         if len(codec.to_json(task.context)) > (limit := settings.limits.max_context_bytes):
             detail = f"is larger than limits.max_context_bytes ({limit})"
             raise invalid_field("/context", detail, "context_too_large")

@@ -84,6 +84,14 @@ def parse(data: bytes, kind: type[T], max_nesting: int, *, packed: bool = False)
         raise InvalidRequest("malformed_body", detail.rstrip(": "), status=400) from None
 
 
+def convert(value: Any, kind: type[T], under: str = "") -> T:
+    """Check a value that is decoded already, or raise InvalidRequest with the field."""
+    try:
+        return msgspec.convert(value, kind)
+    except msgspec.ValidationError as error:
+        raise refusal(error, under) from None
+
+
 def refusal(error: msgspec.ValidationError, under: str = "") -> InvalidRequest:
     """Turn msgspec's `message - at $.a[0]` into an error that points at the field."""
     detail, _, where = str(error).partition(" - at `$")

@@ -6,11 +6,12 @@ from datetime import UTC, datetime, tzinfo
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-import msgspec
 from cronsim import CronSim, CronSimError
 from msgspec import Meta
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.context import check_context
+from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.names import Name, Seconds
 from agent_reach.protocol.tasks import Task
 from agent_reach.server.flow_settings import check_known
@@ -56,10 +57,12 @@ class Schedule(Section, frozen=True, dict=True):
     @cached_property
     def request(self) -> Task:
         try:
-            return msgspec.convert(self.task, Task)
-        except msgspec.ValidationError as error:
-            fault = codec.refusal(error).errors[0]
+            task = codec.convert(self.task, Task)
+            check_context(task.context)
+        except InvalidRequest as error:
+            fault = error.errors[0]
             raise BadValue("task" + fault.pointer.replace("/", "."), fault.detail) from None
+        return task
 
     def due_after(self, unix_sec: float) -> Iterator[float]:
         """The due times, each later than the last, also where the clocks go back."""
