@@ -18,6 +18,7 @@ _FIXED_AT_START = (
     "data_dir",
     "service_token",
     "tls",
+    "limits.client_timeout_sec",
     "registry.listen",
     "registry.ttl_sec",
     "registry.region",

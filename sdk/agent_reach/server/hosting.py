@@ -1,9 +1,10 @@
 """What makes a list of routes a service: access, problem replies, probes and a socket."""
 
+import contextlib
 import math
 import os
 import socket
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, Protocol
 
 from aiohttp import web
@@ -15,12 +16,11 @@ from agent_reach.protocol.errors import AgentReachError, NotFound
 from agent_reach.server import log, openapi
 from agent_reach.server.access import ANY_IDENTITY, OPERATOR, admit
 from agent_reach.server.config import Config
+from agent_reach.server.connections import BACKLOG, BodyStalled, Connections
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.metrics import CONTENT_TYPE, Metrics
 from agent_reach.server.routes import Reply, Route, Signature
 from agent_reach.server.settings import Address
-
-_BACKLOG = 4096
 
 
 class Service(Protocol):
@@ -46,7 +46,7 @@ class Service(Protocol):
 def bind(name: str, address: Address) -> socket.socket:
     try:
         family, *_, where = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
-        return socket.create_server(where, family=family, backlog=_BACKLOG)
+        return socket.create_server(where, family=family, backlog=BACKLOG)
     except (OSError, UnicodeError) as error:
         number = getattr(error, "errno", None) or 0
         cause = os.strerror(number) if number > 0 else "no such host"
@@ -58,9 +58,10 @@ class Status(Struct):
     status: str
 
 
-async def serve(
+@contextlib.asynccontextmanager
+async def serving(
     name: str, service: Service, config: Config, listener: socket.socket
-) -> web.AppRunner:
+) -> AsyncIterator[None]:
     async def healthz(exchange: Exchange) -> Status:
         return Status("ok")
 
@@ -91,24 +92,22 @@ async def serve(
         Route("GET", "/openapi.json", ANY_IDENTITY, description, "This description"),
         Route("POST", "/v1/admin/reload", OPERATOR, reload, "Read server.yaml again"),
     ]
+    connections = Connections(config)
     service.app.add_routes(
-        web.route(route.method, route.path, _guarded(route, config, service.metrics))
+        web.route(route.method, route.path, _guarded(route, config, service.metrics, connections))
         for route in routes
     )
     service.app.router.add_route("*", "/{anything:(?s:.*)}", _no_route)
-    runner = web.AppRunner(service.app, access_log=None, shutdown_timeout=1)
-    await runner.setup()
-    await web.SockSite(
-        runner, listener, backlog=_BACKLOG, ssl_context=config.current.tls.serving
-    ).start()
-    return runner
+    async with connections.serving(service.app, listener):
+        yield
 
 
-def _guarded(route: Route, config: Config, metrics: Metrics) -> Handler:
+def _guarded(route: Route, config: Config, metrics: Metrics, connections: Connections) -> Handler:
     query, body, _ = Signature.of(route.handler)
 
     async def handle(request: web.Request) -> web.StreamResponse:
         settings = config.current
+        connections.requests[id(request)] = request
         try:
             exchange = Exchange(request, await admit(request, route.audience, config), settings)
             arguments = {}
@@ -128,9 +127,14 @@ def _guarded(route: Route, config: Config, metrics: Metrics) -> Handler:
             )
         except AgentReachError as error:
             refusal = error
+        except BodyStalled:
+            detail = "the body did not arrive within limits.client_timeout_sec"
+            refusal = AgentReachError("body_stalled", detail, status=408)
         except Exception as error:
             log.error("request_failed", error, method=request.method, path=request.rel_url.raw_path)
             refusal = AgentReachError("internal_error", "something broke; see the log")
+        finally:
+            del connections.requests[id(request)]
         metrics.problems[refusal.code, str(refusal.status)].inc()
         return _problem(refusal)
 

@@ -108,8 +108,7 @@ async def _serving(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)
         await service.start()
-        runner = await hosting.serve(name, service, config, listener)
-        stack.push_async_callback(runner.cleanup)
+        await stack.enter_async_context(hosting.serving(name, service, config, listener))
         stack.push_async_callback(service.drain)
         yield
 

@@ -172,6 +172,8 @@ class Limits(Section, frozen=True):
     max_queued_tasks: Positive = 10_000
     max_events: Positive = 10_000
     max_for_each_items: Positive = 10_000
+    # Past the 60 seconds for which common proxies keep an idle connection.
+    client_timeout_sec: Seconds = 75
 
 
 class Identity(Section, frozen=True):
