@@ -1,6 +1,7 @@
 """The wall clock jumps, for both services at once."""
 
 from agent_reach import Task
+from tests.hosting.wire import answering
 
 DAY = 86400
 
@@ -30,3 +31,18 @@ def test_a_jump_backwards_loses_nothing(deploy):
     site.check_well(running)
     assert site.client.get_task(running).attempts[0].duration_ms == 0
     assert len(site.client.list_tasks()) == 2
+
+
+def test_a_jump_backwards_prolongs_neither_a_rate_limit_nor_a_dead_routers_lease(deploy):
+    with answering({}) as (url, _):
+        target = {"id": "desk", "base_url": url, "rate_limit": "1/hour"}
+        site = deploy(targets=[target], router={"lease_sec": 1})
+        running = site.in_mid_handler()
+        assert site.ask("POST", "/reach/desk", {}).status == 200
+        site.router.kill()
+
+        site.set_clock(-DAY)
+        site.router.start()
+
+        assert [site.ask("POST", "/reach/desk", {}).status for _ in range(2)] == [200, 429]
+        site.check_well(running)

@@ -12,6 +12,8 @@ from typing import NamedTuple
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
 _LONGEST_WINDOW_SEC = 86400
+# A mark this far in the future was made by a clock that has since been put back.
+_CLOCK_WAS_WRONG_SEC = 60
 
 
 class Quota(NamedTuple):
@@ -60,7 +62,9 @@ class Ledger:
 
     def _wait_sec(self, quota: Quota) -> float:
         at = self.marks.get((quota.key, self.last[quota.key] + 1 - quota.calls))
-        return 0 if at is None else at + quota.window_sec - self.now
+        if at is None or at > self.now + _CLOCK_WAS_WRONG_SEC:
+            return 0
+        return at + quota.window_sec - self.now
 
 
 def load(quotas: Iterable[Quota], now: float) -> Script[Ledger]:

@@ -15,6 +15,14 @@ def renew_lease(router_id: str, lease_sec: float) -> Script[None]:
     )
 
 
+def shorten_leases(max_sec: float) -> Script[None]:
+    """When the clock is put back, a dead router's lease would last for longer by the jump."""
+    yield Sql(
+        "UPDATE routers SET lease_until = unix_now() + ? WHERE lease_until > unix_now() + ?",
+        (max_sec, max_sec),
+    )
+
+
 def forget_the_dead() -> Script[None]:
     """A router that was only frozen still needs its signals when it wakes, so they stay a while."""
     yield Sql("DELETE FROM routers WHERE lease_until < unix_now() - 3600")

@@ -72,6 +72,9 @@ class Upkeep:
 
     async def _forget_dead_routers(self) -> float:
         await self._journal.write(routers.forget_the_dead(), "retention")
+        # With room for a router whose lease is longer, and which renews after a quarter of it.
+        max_sec = 2 * self._config.current.router.lease_sec
+        await self._journal.write(routers.shorten_leases(max_sec), "retention")
         return 60
 
     def _on_news(self, subjects: list[str]) -> None:
