@@ -81,7 +81,7 @@ def hops(stage):
 
 
 def items(stage):
-    return ending(stage, flow="each", payload=[{"left": 1}] * 100_000)
+    return ending(stage, flow="each", payload=[0] * 1_000_000)
 
 
 def events(stage):
@@ -104,6 +104,6 @@ CASES = {
     "A manifest with 10,000 skills": (skills, "422 too_many_skills"),
     "An agent's answer of 40 MiB": (answer, "failed output_too_large"),
     "A chain of 320 hops": (hops, "failed too_many_hops"),
-    "A `for_each` over 100,000 items": (items, "failed bad_expression"),
+    "A `for_each` over a million items": (items, "failed bad_expression"),
     "100,000 notes": (events, "succeeded with 10,000 notes"),
 }

@@ -1,6 +1,7 @@
 """The pieces of work that a step comes to: one, one for each item, or those that undo them."""
 
 import re
+from itertools import islice
 from typing import Any, NamedTuple
 
 from agent_reach.protocol.tasks import Error, Reason
@@ -54,7 +55,7 @@ def is_wanted(entry: Entry, step: Step) -> bool:
     return expressions.is_true(expressions.evaluate(step.when, scope_of(entry, step.id)))
 
 
-def to_do(entry: Entry, step: Step) -> list[Piece]:
+def to_do(entry: Entry, step: Step, at_most: int | None = None) -> list[Piece]:
     """Raises ValueError if `for_each` fails."""
     name, scope = _name(entry, step), scope_of(entry, step.id)
     if step.for_each is None:
@@ -63,13 +64,12 @@ def to_do(entry: Entry, step: Step) -> list[Piece]:
     items = expressions.evaluate(step.for_each, scope)
     if not isinstance(items, list):
         raise ValueError(f"for_each needs a list, and {step.for_each} is none")
-    scopes = [scope | {"item": item} for item in items]
-    if step.when and step.filters_items:
-        wanted = [expressions.is_true(expressions.evaluate(step.when, each)) for each in scopes]
-        scopes = [each for each, keep in zip(scopes, wanted, strict=True) if keep]
+    scopes = (scope | {"item": item} for item in items)
+    if (when := step.when) and step.filters_items:
+        scopes = (each for each in scopes if expressions.is_true(expressions.evaluate(when, each)))
     return [
         Piece(f"{name}.{index}", step.id, step, each, each["item"])
-        for index, each in enumerate(scopes)
+        for index, each in enumerate(islice(scopes, at_most))
     ]
 
 

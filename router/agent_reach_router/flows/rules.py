@@ -204,7 +204,8 @@ def _start_if_ready(
     if before == {"skipped"} or not pieces.is_wanted(entry, step):
         _mark(entry, shown, "skipped", now)
         return None
-    to_do, limit = pieces.to_do(entry, step), settings.limits.max_for_each_items
+    limit = settings.limits.max_for_each_items
+    to_do = pieces.to_do(entry, step, at_most=limit + 1)
     if len(to_do) > limit:
         raise ValueError(f"for_each has more than limits.max_for_each_items ({limit}) items")
     asks = step.approval_required or entry.record.context["approval_required"]
