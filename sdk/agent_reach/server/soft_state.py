@@ -3,6 +3,7 @@
 import asyncio
 import os
 import tempfile
+import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -18,7 +19,10 @@ from agent_reach.server import log
 
 T = TypeVar("T")
 
-_SAVE_EVERY_SEC = 1.0
+# A save costs in step with the fleet, so a large one is saved less often.
+_SHARE_OF_TIME = 0.05
+_SHORTEST_PAUSE_SEC = 1
+_LONGEST_PAUSE_SEC = 10
 
 
 class SoftStateFile(Generic[T]):
@@ -58,8 +62,10 @@ class SoftStateFile(Generic[T]):
     async def keep_saved(self) -> None:
         while True:
             await self._bell.wait()
+            began = time.monotonic()
             await asyncio.shield(self.save())
-            await asyncio.sleep(_SAVE_EVERY_SEC)
+            pause_sec = (time.monotonic() - began) / _SHARE_OF_TIME
+            await asyncio.sleep(min(max(_SHORTEST_PAUSE_SEC, pause_sec), _LONGEST_PAUSE_SEC))
 
     async def save(self) -> None:
         async with self._saving:
