@@ -21,10 +21,11 @@ def read(text):
 
 def test_the_projects_own_file_gives_the_defaults_and_its_example_works():
     assert load(OWN_FILE, {}) == Settings(data_dir=str(OWN_FILE.resolve().parent / ".agent-reach"))
-    uncommented = re.sub(r"(?m)^# (agents:|  )", r"\1", OWN_FILE.read_text()).encode()
-    settings = parse(uncommented, "", {"SUPPORT_TOKEN": "a", "ALICE_TOKEN": "b"})
-    assert settings.identities["alice"].roles == ("operator",)
-    assert replace(settings, agents=()) == Settings()
+    uncommented = re.sub(r"(?m)^# (agents:|targets:|  )", r"\1", OWN_FILE.read_text()).encode()
+    environ = {"SUPPORT_TOKEN": "a", "ON_CALL_TOKEN": "b", "TICKETS_KEY": "c"}
+    settings = parse(uncommented, "", environ)
+    assert settings.identities["on-call"].roles == ("operator",)
+    assert replace(settings, agents=(), targets=()) == Settings()
 
 
 @pytest.mark.parametrize("text", ["", "# nothing\n", "---\n", "registry:\nrouter:\n"])
