@@ -94,6 +94,12 @@ def test_a_bad_a2a_request_gets_its_code_and_cause(small, method, params, code, 
     assert cause in error["message"]
 
 
+def test_a_boolean_is_no_request_id(small):
+    reply = send(small.router_url, "POST", "/a2a", {"jsonrpc": "2.0", "id": False, "method": "x"})
+
+    assert reply.json["error"]["code"] == -32600
+
+
 def test_an_error_comes_as_a_stream_where_one_was_asked_for(small):
     reply = rpc(small, "tasks/resubscribe", {"id": "none"})
 

@@ -59,7 +59,8 @@ class Rpc(NamedTuple):
     def of(cls, body: object) -> "Rpc":
         match body:
             case {"jsonrpc": "2.0", "id": str() | int() as its_id, "method": str(method), **rest}:
-                if isinstance(params := rest.get("params", {}), dict):
+                params = rest.get("params", {})
+                if isinstance(params, dict) and not isinstance(its_id, bool):
                     return cls(its_id, method, params)
         raise errors.InvalidRequestError("expected one JSON-RPC 2.0 request, with an id")
 
