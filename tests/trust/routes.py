@@ -11,15 +11,12 @@ from agent_reach.testing import Cluster
 @contextlib.contextmanager
 def cluster_with_routes(settings):
     """Its `routes` are (method, path) by service, and its `urls` are by service too."""
-    routes, serve = {}, hosting.serve
-
-    async def watched(name, *args):
-        runner = await serve(name, *args)
-        routes[name] = sorted(routes_of(runner.app))
-        return runner
-
-    with mock.patch.object(hosting, "serve", watched), Cluster(settings) as cluster:
-        cluster.routes = routes
+    with (
+        mock.patch.object(hosting, "serving", wraps=hosting.serving) as spy,
+        Cluster(settings) as cluster,
+    ):
+        services = (call.args[:2] for call in spy.call_args_list)
+        cluster.routes = {name: sorted(routes_of(service.app)) for name, service in services}
         cluster.urls = {"registry": cluster.registry_url, "router": cluster.router_url}
         yield cluster
 
