@@ -1,10 +1,16 @@
 """What an intent decides, and what it does not."""
 
+import asyncio
+import threading
+import time
+
 import pytest
 
 from agent_reach.testing import Cluster
+from agent_reach_router.follower import Follower
+from agent_reach_router.placement.intent.lexical import Lexical
 from tests.hosting.wire import register, route, send, skill
-from tests.tasks.stage import Gate, handoff, identities, rejected, story
+from tests.tasks.stage import Gate, handoff, identities, rejected, story, until
 
 MONEY, PARCEL = "Give the money back for an order", "Say where the parcel of an order is"
 REFUND = skill("refund", description=MONEY, tags=["shop"], input_schema={"type": "object"})
@@ -168,14 +174,97 @@ async def test_a_task_queues_for_its_match_and_not_for_a_lesser_one(api, agents)
     assert story(await api.final(second)) == [("refund", "done")]
 
 
-@pytest.mark.settings({"router": {"route_timeout_grace": 30}})
-@pytest.mark.parametrize("tags", [[], ["refund"]])
-async def test_a_match_that_is_restarting_is_waited_for(cluster, api, agents, tags):
-    first = await agents.add("refund", description=MONEY)
-    await agents.add("cashier", description="Pay money out")
-    send(cluster.router_url, "GET", "/v1/candidates")  # brings the router up to date
-    await agents.remove(first)
+async def leave(cluster, agents, agent):
+    """The router has known the agent, and knows that it has left."""
     send(cluster.router_url, "GET", "/v1/candidates")
-    task_id = await api.start(*tags, intent=ABOUT_MONEY)
-    await agents.add("refund", description=MONEY)
+    await agents.remove(agent)
+    send(cluster.router_url, "GET", "/v1/candidates")
+
+
+@pytest.mark.settings({"router": {"route_timeout_grace": 30}})
+@pytest.mark.parametrize(
+    ("other_id", "other", "task"),
+    [
+        ("cashier", {"description": "Pay money out"}, {"intent": ABOUT_MONEY}),
+        ("cashier", {"description": "Pay money out"}, {"intent": ABOUT_MONEY, "tags": ["refund"]}),
+        ("cashier", {"description": f"{MONEY} too"}, {"intent": MONEY}),
+        ("refund", {"description": PARCEL}, {"intent": ABOUT_MONEY}),
+        ("refund", {"description": MONEY}, {"intent": ABOUT_MONEY, "zone": "inside"}),
+        ("refund", {"description": MONEY}, {"tags": ["refund"], "zone": "inside"}),
+    ],
+    ids=["lesser", "tagged", "close", "same id", "other zone", "other zone, by tags"],
+)
+async def test_a_match_that_is_restarting_is_waited_for(
+    cluster, api, agents, other_id, other, task
+):
+    own = {"description": MONEY, "runtime": {"zone": "inside"}}
+    await agents.add(other_id, agent_id="other", **other)
+    await leave(cluster, agents, await agents.add("refund", **own))
+    task_id = await api.start(**task)
+    await agents.add("refund", **own)
     assert story(await api.final(task_id)) == [("refund", "done")]
+
+
+@pytest.mark.settings({"router": {"route_timeout_grace": 600}})
+async def test_a_new_version_of_the_match_need_not_wait_for_the_old(cluster, api, agents):
+    await leave(cluster, agents, await agents.add("refund", description=MONEY))
+    await agents.add("refund", description=f"{MONEY} too")
+    assert (await api.run(intent=MONEY))["state"] == "succeeded"
+
+
+@pytest.fixture
+def slow_fit(monkeypatch):
+    """The index is not ready until this event is set."""
+    ready, fit = threading.Event(), Lexical.fit
+    monkeypatch.setattr(Lexical, "fit", lambda *args: (ready.wait(10), fit(*args)))
+    yield ready
+    ready.set()
+
+
+@pytest.mark.settings({"limits": {"max_queued_tasks": 2}})
+async def test_a_slow_match_is_waited_for_in_the_queue(api, agents, slow_fit):
+    await agents.add("refund", description=MONEY)
+    assert (await api.run(intent=MONEY, timeout_sec=0.1))["state"] == "timed_out"
+    kept, cancelled = [await api.start(intent=MONEY) for _ in range(2)]
+    assert (await api.get(kept))["state"] == "queued"
+    status, problem = await api.call("POST", "", {"intent": MONEY})
+    assert (status, problem["code"]) == (429, "queue_full")
+    assert (await api.run("refund"))["state"] == "succeeded"
+    await api.ok("POST", f"/{cancelled}/cancel")
+    slow_fit.set()
+    assert story(await api.final(kept)) == [("refund", "done")]
+    assert story(await api.final(cancelled)) == []
+
+
+async def test_tasks_that_are_matched_together_do_not_overfill_an_instance(api, agents, slow_fit):
+    gate = Gate()
+    await agents.add("refund", gate, description=MONEY, runtime={"max_concurrency": 1})
+    ids = await asyncio.gather(*(api.start(intent=MONEY) for _ in range(6)))
+    slow_fit.set()
+
+    async def running():
+        return [(await api.get(each))["state"] for each in ids].count("running")
+
+    await until(running)
+    assert await running() == 1
+    gate.set()
+    assert {(await api.final(each))["state"] for each in ids} == {"succeeded"}
+
+
+def test_a_tie_never_waits_for_the_registry_and_other_intents_only_once(cluster, monkeypatch):
+    asked = []
+
+    async def unanswered(follower):
+        asked.append(follower)
+
+    register(cluster, "clerk", REFUND, TRACK)
+    send(cluster.router_url, "GET", "/v1/candidates")
+    monkeypatch.setattr(Follower, "catch_up", unanswered)
+    now = time.monotonic()
+    frozen = property(lambda _: now, lambda *_: None)
+    monkeypatch.setattr(Follower, "heard_at", frozen, raising=False)
+    for tags, count in ((["shop"], 0), ([], 1), ([], 1)):
+        assert outcome(route(cluster, intent=MONEY, tags=tags)) == ("refund", "lexical")
+        assert len(asked) == count
+    assert route(cluster, intent="xyz")["state"] == "unrouted"
+    assert len(asked) == 2

@@ -85,7 +85,8 @@ async def test_one_question_is_asked_once(site):
 
 
 async def test_the_number_may_come_with_words(site):
-    for number, text in enumerate([" **2**.\n", '{"skill": 2}', "<think>1 or 3?</think>Skill 2"]):
+    answers = " **2**.\n", '{"skill": 2}', "<think>1 or 3?</think>Skill 2", "选第2个"
+    for number, text in enumerate(answers):
         site.answer = says(text)
         assert await site.route(CLOSE + "!" * number) == ("by_sea", "llm")
 

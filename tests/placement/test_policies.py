@@ -139,7 +139,7 @@ def _nothing_seen():
 @with_policies
 async def test_a_policy_sees_each_hop_and_only_what_may_run_it(cluster, api, agents):
     inside = {"runtime": {"zone": "inside"}}
-    await agents.add("first", handoff("last", 7, {"current_state": "half"}), **inside)
+    await agents.add("first", handoff("last", 7, {"current_state": "half"}, intent="end"), **inside)
     for name in "ab":
         await agents.add("last", agent_id=name, **inside)
     await agents.add("last", agent_id="outside")
@@ -148,6 +148,7 @@ async def test_a_policy_sees_each_hop_and_only_what_may_run_it(cluster, api, age
     record = await api.run("first", policy="last_by_name", zone="inside")
     task, candidates = seen[-1]
     assert (task.tags, task.payload, task.context["current_state"]) == (["last"], 7, "half")
+    assert task.intent == "end"
     assert {(each.agent_id, each.zone) for each in candidates} == {("a", "inside"), ("b", "inside")}
     started = (await api.events(record["task_id"], "attempt_started"))[-1]["data"]
     assert (started["agent_id"], started["policy"]) == ("b", "last_by_name")

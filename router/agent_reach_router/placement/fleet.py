@@ -1,7 +1,7 @@
 """The router's copy of the catalog, indexed for placement and kept up by deltas."""
 
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -60,11 +60,17 @@ class Fleet:
     def is_near(self, offer: Offer) -> bool:
         return self.region in (None, offer.member.instance.region)
 
-    def lost_at(self, tags: Sequence[str], skill_id: str | None, since: float) -> float | None:
+    def lost_at(
+        self,
+        tags: Sequence[str],
+        skill_id: str | None,
+        since: float,
+        counts: Callable[[Offer], bool] = lambda _: True,
+    ) -> float | None:
         """When an offer that `lookup` would have found last left, if that was after `since`."""
         wanted = set(map(fold_tag, tags))
         for at, offer in self.losses(since) if wanted or skill_id else ():
-            if wanted <= offer.tags and skill_id in (None, offer.skill.skill_id):
+            if wanted <= offer.tags and skill_id in (None, offer.skill.skill_id) and counts(offer):
                 return at
         return None
 

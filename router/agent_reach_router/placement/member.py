@@ -91,6 +91,9 @@ class Offer:
         tags = tuple(sorted(self.tags - {fold_tag(skill.skill_id)}))
         self.profile = Profile(skill.skill_id, skill.description, tuple(skill.examples), tags)
 
+    def is_in(self, zone: str | None) -> bool:
+        return zone in (None, self.member.instance.manifest.runtime.zone)
+
     @property
     def candidate(self) -> Candidate:
         """As callers and policies see it."""

@@ -74,7 +74,7 @@ def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
     instance, skill_id = offer.member.instance, offer.skill.skill_id
     if not allows(demand.may_use, skill_id):
         return "not_permitted"
-    if demand.zone is not None and instance.manifest.runtime.zone != demand.zone:
+    if demand.zone is not None and not offer.is_in(demand.zone):
         return "wrong_zone"
     if instance.drained:
         return "drained"
@@ -87,6 +87,19 @@ def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
     if demand.profiles and offer.profile not in demand.profiles:
         return "not_meant"
     return None
+
+
+def last_seen_at(fleet: Fleet, demand: Demand, since: float) -> float | None:
+    """When the demand's last offer left, if that was after `since`: it may only be restarting."""
+
+    def counts(offer: Offer) -> bool:
+        is_meant = not demand.profiles or offer.profile in demand.profiles
+        return is_meant and offer.is_in(demand.zone)
+
+    groups = fleet.lookup(demand.tags, demand.skill_id)
+    if any(counts(offer) for group in groups for offer in group.offers):
+        return None
+    return fleet.lost_at(demand.tags, demand.skill_id, since, counts)
 
 
 def _scan(

@@ -18,14 +18,12 @@ from agent_reach_router.follower import Follower
 from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.task_writes import Reminder
-from agent_reach_router.placement import policies
 from agent_reach_router.placement.explain import explain
-from agent_reach_router.placement.intent.intents import Intents
 from agent_reach_router.placement.place import Demand
 from agent_reach_router.tasks import requests
+from agent_reach_router.tasks.chooser import Chooser
 from agent_reach_router.tasks.entry import Entry, Rule
-from agent_reach_router.tasks.run import Parts, Run, choose
-from agent_reach_router.tasks.slots import Slots
+from agent_reach_router.tasks.run import Parts, Run
 from agent_reach_router.tasks.store import Store, TaskExists
 from agent_reach_router.transports.channels import Channels
 
@@ -48,14 +46,13 @@ class Engine:
     def __init__(
         self, config: Config, journal: Journal, follower: Follower, channels: Channels
     ) -> None:
+        chooser = Chooser(config, follower)
         self.store = Store(journal, config, new_id(), self._committed)
-        self.slots = Slots(follower.fleet)
+        self.slots = chooser.slots
         self.runs: dict[str, Driver] = {}
         self.ended_early = Bell()  # rung when a task may have left sub-tasks behind
         self.stopping = False
-        policies.load_named(config.current)
-        intents = Intents(config, follower.fleet)
-        self._parts = Parts(config, self.store, follower, self.slots, channels, intents)
+        self._parts = Parts(config, self.store, follower, self.slots, channels, chooser)
         self._jobs = Jobs()
 
     def check_ready(self) -> None:
@@ -128,7 +125,7 @@ class Engine:
 
     async def decide(self, demands: list[Demand]) -> Decision:
         """Where a hop would go, without committing or reserving anything."""
-        chosen = await choose(self._parts, demands)
+        chosen = await self._parts.chooser.choose(demands)
         if not isinstance(chosen, list):
             demand, offer = chosen[0], chosen[1].offer
             who = offer.agent_id, offer.skill.skill_id, offer.instance_id
@@ -173,7 +170,7 @@ class Engine:
             await asyncio.sleep(0.02)
         self.store.watchers.close()
         await self._jobs.stop()
-        await self._parts.intents.close()
+        await self._parts.chooser.intents.close()
 
     def _driver_for(self, entry: Entry) -> Driver:
         return self.flow_driver(entry) if entry.record.request.flow else Run(self._parts, entry)

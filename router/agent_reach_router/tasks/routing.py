@@ -119,7 +119,13 @@ def _own_and_fallback(
 
 def _preferring(demand: Demand, task: Task, settings: Settings) -> Demand:
     """A policy sees the task as if it had been submitted for this hop."""
-    at_hop = replace(task, tags=list(demand.tags), skill_id=demand.skill_id, payload=demand.payload)
+    at_hop = replace(
+        task,
+        tags=list(demand.tags),
+        skill_id=demand.skill_id,
+        intent=demand.intent or task.intent,
+        payload=demand.payload,
+    )
     reference = policies.references(settings).get(task.policy)
     return replace(demand, preference=policies.Preference(at_hop, reference))
 

@@ -24,17 +24,20 @@ from agent_reach_router.follower import Follower
 from agent_reach_router.journal import task_reads
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.intent.index import MatcherFailed
-from agent_reach_router.placement.intent.intents import Intents
 from agent_reach_router.placement.member import Offer
-from agent_reach_router.placement.place import Demand, Placement
+from agent_reach_router.placement.place import Demand, Placement, last_seen_at
 from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.tasks import hops, routing
+from agent_reach_router.tasks.chooser import Choice, Chooser
 from agent_reach_router.tasks.entry import Entry, Flight, Rule
 from agent_reach_router.tasks.notes import NoteBuffer
 from agent_reach_router.tasks.slots import Slot, Slots, Ticket
 from agent_reach_router.tasks.store import RETRY_SEC, Store
 from agent_reach_router.transports.channel import Mishap, Outcome
 from agent_reach_router.transports.channels import Channels
+
+# A match that takes longer is waited for in the queue. A quicker one is spared that commit.
+_QUICK_MATCH_SEC = 0.5
 
 
 class Parts(NamedTuple):
@@ -45,27 +48,7 @@ class Parts(NamedTuple):
     follower: Follower
     slots: Slots
     channels: Channels
-    intents: Intents
-
-
-async def choose(parts: Parts, demands: list[Demand]) -> tuple[Demand, Placement] | list[Demand]:
-    """The first demand that can be placed, or else all of them, as their intents have left them.
-
-    No skill is passed over on the word of a stale snapshot.
-    """
-    slots, intents = parts.slots, parts.intents
-    is_plain = demands and not (demands[0].intent and intents.has_say(demands[0]))
-    if is_plain and (placement := slots.place(demands[0])):
-        return demands[0], placement
-    await parts.follower.catch_up()
-    unmet = []
-    for demand in demands:
-        if intents.has_say(demand):
-            demand = await intents.narrow(demand)
-        if placement := slots.place(demand):
-            return demand, placement
-        unmet.append(demand)
-    return unmet
+    chooser: Chooser
 
 
 class Run:
@@ -75,6 +58,7 @@ class Run:
         self._bell = Bell()
         # A run that starts from the journal has yet to learn about the task's sub-tasks.
         self._poked = entry.revision > 0
+        self._matching: asyncio.Task[Choice] | None = None
         self._ticket: Ticket | None = None
         self._give_up_waiting_at = math.inf
         self._slot: Slot | None = None
@@ -130,14 +114,18 @@ class Run:
         if entry.remaining_sec(time.time()) <= 0:
             return await self._change(hops.time_out)
         try:
-            chosen = await choose(parts, routing.demands(entry, settings))
+            if self._matching:
+                choice = await self._matched(self._matching)
+            else:
+                demands = routing.demands(entry, settings)
+                choice = parts.chooser.at_once(demands) or await self._choose(demands)
         except (PolicyFailed, MatcherFailed) as error:
             return await self._change(partial(hops.cannot_place, Error(error.code, error.detail)))
-        if isinstance(chosen, list):
-            return await self._find_nobody(chosen, settings)
-        demand, placement = chosen
-        if demand.intent and entry.remaining_sec(time.time()) <= 0:  # matching takes time
-            return await self._change(hops.time_out)
+        if choice is None:
+            return None
+        if isinstance(choice, list):
+            return await self._find_nobody(choice, settings)
+        demand, placement = choice
         offer = placement.offer
         if hops.reason_to_hold(entry, demand, offer):
             return await self._change(partial(hops.dispatch, demand, offer))
@@ -149,6 +137,29 @@ class Run:
             return await self._queue(demand, placement, math.inf)
         return await self._dispatch(demand, parts.slots.take(offer))
 
+    async def _choose(self, demands: list[Demand]) -> Choice | None:
+        """A match goes on beside the run, so that the task can be seen, cancelled and timed out."""
+        chooser = self._parts.chooser
+        if not any(each.intent for each in demands):
+            return await chooser.choose(demands)
+        self._matching = matching = asyncio.create_task(chooser.choose(demands))
+        await asyncio.wait([matching], timeout=_QUICK_MATCH_SEC)
+        if not matching.done():
+            self._check_room(chooser.intents.waiting - 1)
+            matching.add_done_callback(lambda _: self._bell.ring())
+            await self._change(partial(hops.wait, "its intent is being matched"))
+        return None
+
+    async def _matched(self, matching: asyncio.Task[Choice]) -> Choice | None:
+        if not matching.done():
+            await self._sleep_until(math.inf)
+            return None
+        self._matching = None
+        if isinstance(choice := matching.result(), list):
+            return choice
+        placement = self._parts.slots.place(choice[0])  # others may have taken the room since
+        return (choice[0], placement) if placement else None
+
     async def _find_nobody(self, demands: list[Demand], settings: Settings) -> None:
         fleet, now = self._parts.follower.fleet, time.monotonic()
         grace_sec = settings.router.route_timeout_grace
@@ -156,23 +167,25 @@ class Run:
             return await self._sleep_until(now + RETRY_SEC)
         self._parts.follower.check_ready()
         for demand in demands:
-            if not fleet.lookup(demand.tags, demand.skill_id):
-                lost_at = fleet.lost_at(demand.tags, demand.skill_id, since=now - grace_sec)
-                if lost_at is not None:  # it may only be restarting
-                    return await self._queue(demand, None, lost_at + grace_sec)
+            if (left_at := last_seen_at(fleet, demand, since=now - grace_sec)) is not None:
+                return await self._queue(demand, None, left_at + grace_sec)
         return await self._change(partial(hops.find_nobody, explain(fleet, demands, now)))
 
     async def _queue(self, demand: Demand, placement: Placement | None, until: float) -> None:
         record, slots = self.entry.record, self._parts.slots
-        limit = self._parts.config.current.limits.max_queued_tasks
-        if not self.entry.revision and slots.waiting >= limit:
-            detail = f"this router's queue holds limits.max_queued_tasks ({limit}) tasks already"
-            raise Unavailable("queue_full", detail, status=429)
+        self._check_room(self._parts.chooser.intents.waiting)
         rank = -record.request.priority, record.created_at.timestamp()
         self._ticket, self._give_up_waiting_at = Ticket(demand, rank, self._bell.ring), until
         slots.join(self._ticket, placement.busy if placement else ())
         why = "every fitting agent is busy" if placement else "the last fitting agent has just left"
         await self._change(partial(hops.wait, why))
+
+    def _check_room(self, others_matching: int) -> None:
+        """Only a new task is turned away."""
+        limit = self._parts.config.current.limits.max_queued_tasks
+        if not self.entry.revision and self._parts.slots.waiting + others_matching >= limit:
+            detail = f"this router's queue holds limits.max_queued_tasks ({limit}) tasks already"
+            raise Unavailable("queue_full", detail, status=429)
 
     async def _wait_in_queue(self, ticket: Ticket) -> None:
         if ticket.waiting:
@@ -225,8 +238,7 @@ class Run:
             await follower.catch_up()
         member = follower.fleet.members.get(attempt.instance_id)
         offer = member.offers.get(attempt.skill_id) if member else None
-        zone = self.entry.record.request.zone
-        if offer is None or zone not in (None, offer.member.instance.manifest.runtime.zone):
+        if offer is None or not offer.is_in(self.entry.record.request.zone):
             return None  # it has left, or has registered again in another zone
         return self._parts.slots.take(offer)
 
@@ -332,8 +344,10 @@ class Run:
         await self._bell.wait(None if timeout_sec == math.inf else timeout_sec)
 
     def _let_go(self) -> None:
+        if self._matching is not None:
+            self._matching.cancel()
         if self._ticket is not None:
             self._parts.slots.leave(self._ticket)
         if self._slot is not None:
             self._parts.slots.free(self._slot)
-        self._ticket = self._slot = None
+        self._matching = self._ticket = self._slot = None

@@ -5,6 +5,7 @@ intent cannot get round a schema, a zone or a permission.
 """
 
 import time
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from itertools import chain, islice, takewhile
 from random import Random
@@ -19,7 +20,7 @@ from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.intent.index import Index, Match
 from agent_reach_router.placement.intent.llm import Llm
 from agent_reach_router.placement.member import Offer, Profile
-from agent_reach_router.placement.place import Demand, place, ruled_out
+from agent_reach_router.placement.place import Demand, last_seen_at, place, ruled_out
 
 _FEW = 5
 # A skill is close to the best if it has this much of its score.
@@ -33,6 +34,7 @@ _OUT_OF_REACH = ("not_permitted", "wrong_zone", "rejected")
 
 class Intents:
     def __init__(self, config: Config, fleet: Fleet) -> None:
+        self.waiting = 0  # demands that are being narrowed
         self._config = config
         self._fleet = fleet
         self._index = Index(self._settings)
@@ -52,8 +54,17 @@ class Intents:
 
     async def narrow(self, demand: Demand) -> Demand:
         """The demand for the skill that its intent asks for, or with the reasons for none."""
+        self.waiting += 1
+        try:
+            return await self._narrow(demand)
+        finally:
+            self.waiting -= 1
+
+    async def _narrow(self, demand: Demand) -> Demand:
         # A skill that may only be restarting keeps its tasks from the next best.
-        lost = {offer.profile: offer for _, offer in self._fleet.losses(self._grace_began_at)}
+        lost: dict[Profile, list[Offer]] = defaultdict(list)
+        for _, offer in self._fleet.losses(self._grace_began_at):
+            lost[offer.profile].append(offer)
         profiles = frozenset(self._fleet.profiles).union(lost)
         ranking, threshold = await self._index.rank(demand.intent or "", profiles, self._settings)
         if self._fleet.lookup(demand.tags):
@@ -74,15 +85,17 @@ class Intents:
         return picked if picked and (picked.matched_by == "llm" or not is_drawn) else demand
 
     async def _stand_in(
-        self, demand: Demand, ranking: Iterator[Match], threshold: float, lost: dict[Profile, Offer]
+        self,
+        demand: Demand,
+        ranking: Iterator[Match],
+        threshold: float,
+        lost: dict[Profile, list[Offer]],
     ) -> Demand:
         untagged, now = replace(demand, tags=()), time.monotonic()
 
         def barrier(match: Match) -> str | None:
-            profile = match.profile
-            offers = self._fleet.profiles.get(profile, [lost[profile]] if profile in lost else [])
             code: str | None = "gone"
-            for offer in offers:
+            for offer in chain(self._fleet.profiles.get(match.profile, ()), lost[match.profile]):
                 if (code := ruled_out(offer, demand, now)) not in _OUT_OF_REACH:
                     return None
             return code
@@ -95,11 +108,16 @@ class Intents:
         if not nearest or nearest[0].score < threshold:
             barred = [(each, barrier(each)) for each in best if each.score >= threshold]
             return replace(demand, doubts=[*_out_of_reach(barred), *_too_low(nearest, threshold)])
-        # With a threshold of 0, any skill is better than none.
-        contenders = _close_to_best(nearest) if threshold else chain(nearest, within_reach)
+        top = _only(untagged, nearest[:1], self._matched_by)
+        contenders: Iterable[Match] = _close_to_best(nearest)
+        if last_seen_at(self._fleet, top, self._grace_began_at) is not None:
+            # It may be restarting, so only another version of it steps in.
+            contenders = (each for each in contenders if each.profile.skill_id == top.skill_id)
+        elif not threshold:  # any skill is better than none
+            contenders = chain(nearest, within_reach)
         rivals = self._placeable(untagged, contenders)
-        if not rivals or rivals[0].score < threshold:  # placing the best will show what is wrong
-            return _only(untagged, nearest[:1], self._matched_by)
+        if not rivals or rivals[0].score < threshold:
+            return top  # placing it will show what is wrong
         rivals = _close_to_best(rivals)
         return await self._pick(untagged, rivals) or replace(demand, doubts=_declined(rivals))
 

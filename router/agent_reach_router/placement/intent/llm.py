@@ -117,7 +117,7 @@ def _question(intent: str, skills: Sequence[Profile]) -> str:
 
 def _number(answer: str, count: int) -> int:
     """Models wrap the number in words or marks, and some think aloud first."""
-    numbers = set(map(int, re.findall(r"\b\d+\b", answer.rpartition("</think>")[2])))
+    numbers = set(map(int, re.findall(r"\b\d+\b", answer.rpartition("</think>")[2], re.ASCII)))
     if len(numbers) != 1 or max(numbers) > count:
         raise ValueError(f"the answer is not one number from 0 to {count}")
     return numbers.pop()
