@@ -32,6 +32,7 @@ from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.upkeep import CallUpkeep
 from agent_reach_router.journal import traffic
 from agent_reach_router.journal.journal import Journal, open_database
+from agent_reach_router.tasks.chooser import Chooser
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.recall import recall
 from agent_reach_router.tasks.upkeep import Upkeep, repeat
@@ -50,10 +51,13 @@ class RouterService:
         self._config = config
         self._journal = Journal(open_database(settings.journal, data_dir, settings.lease_sec))
         self._follower = Follower(registry, data_dir, self._fleet_changed)
+        chooser = Chooser(config, self._follower)  # it may raise, so before any session opens
         self._connectors = Connectors(config, lambda token: recall(self._engine.store, token))
         self._probers = Probers(config, self._connectors, registry)
         self._channels = Channels(config, self._connectors)
-        self._engine: Engine = Engine(config, self._journal, self._follower, self._channels)
+        self._engine: Engine = Engine(
+            config, self._journal, self._follower, chooser, self._channels
+        )
         self._upkeep = Upkeep(self._engine, self._follower, config)
         self._gateway = Gateway(self._engine, config)
         self._engine.flow_driver = partial(FlowRun, Parts(config, self._engine, self._gateway))

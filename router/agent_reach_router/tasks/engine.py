@@ -44,9 +44,13 @@ class Engine:
     flow_driver: Callable[[Entry], Driver]  # set by the service, because flows stand on tasks
 
     def __init__(
-        self, config: Config, journal: Journal, follower: Follower, channels: Channels
+        self,
+        config: Config,
+        journal: Journal,
+        follower: Follower,
+        chooser: Chooser,
+        channels: Channels,
     ) -> None:
-        chooser = Chooser(config, follower)
         self.store = Store(journal, config, new_id(), self._committed)
         self.slots = chooser.slots
         self.runs: dict[str, Driver] = {}

@@ -7,7 +7,14 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from agent_reach.protocol.names import Seconds
-from agent_reach.server.sections import BadValue, Secret, Section, check_tokens, check_urls
+from agent_reach.server.sections import (
+    MAYBE_PATH,
+    BadValue,
+    Secret,
+    Section,
+    check_tokens,
+    check_urls,
+)
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
@@ -27,7 +34,7 @@ class LlmSettings(Section, frozen=True):
 
 class IntentSettings(Section, frozen=True):
     matcher: Literal["lexical", "embedding", "none"] = "lexical"
-    model: str = "Xenova/all-MiniLM-L6-v2"
+    model: Annotated[str, MAYBE_PATH] = "Xenova/all-MiniLM-L6-v2"
     threshold: Fraction | None = None  # None means the matcher's own
     llm: LlmSettings | None = None
 

@@ -13,6 +13,8 @@ Secret = Annotated[str, SECRET]
 # Marks a path, which is read relative to server.yaml.
 PATH = Meta(extra={"path": True})
 FilePath = Annotated[str, PATH]
+# Marks a name, which is such a path if it looks like one or a folder has it.
+MAYBE_PATH = Meta(extra={"path": "maybe"})
 
 
 class Section(Struct, frozen=True, kw_only=True):

@@ -16,7 +16,7 @@ import msgspec
 import yaml
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server.sections import PATH, SECRET, BadValue, Section
+from agent_reach.server.sections import MAYBE_PATH, PATH, SECRET, BadValue, Section
 from agent_reach.server.settings import Settings
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -67,6 +67,10 @@ def parse(content: bytes, name: str, environ: Mapping[str, str], folder: Path = 
 
 def _under(folder: Path, path: str) -> str:
     return str(folder / os.path.expanduser(path))
+
+
+def _is_path(folder: Path, name: str) -> bool:
+    return name.startswith((".", "~")) or os.path.isdir(folder / name)
 
 
 def _hint(problem: str, content: bytes) -> str:
@@ -172,7 +176,7 @@ class _Reader:
         base, *marks = get_args(kind) if get_origin(kind) is Annotated else (kind,)
         if not text.strip() or (node.tag == _NULL and SECRET in marks):
             self._fail(node, path, "is empty")
-        if PATH in marks:
+        if PATH in marks or (MAYBE_PATH in marks and _is_path(self._folder, text)):
             return _under(self._folder, text)
         if get_origin(base) is Literal:
             return self._choice(node, {str(choice): choice for choice in get_args(base)}, path)
