@@ -14,7 +14,7 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.protocol.snapshot import Delta, Outcomes
+from agent_reach.protocol.snapshot import Delta, Outcomes, check_schemas
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach_registry import metrics
@@ -87,6 +87,7 @@ class Peers:
                 "GET", target, timeout_sec=2 * wait_sec + 1, accept=codec.MSGPACK
             )
             delta = codec.from_msgpack(body, Delta)
+            check_schemas(delta.instances, delta.schemas)
         except (AgentReachError, ValueError) as error:
             if view.in_touch:
                 log.warning("peer_lost", url=peer.url, detail=str(error))

@@ -12,7 +12,15 @@ from msgspec.structs import replace
 from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
 from agent_reach.protocol.manifest import Heartbeat, default_heartbeat_sec
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.snapshot import Delta, DrainFlag, Instance, Outcomes, Score, digests_of
+from agent_reach.protocol.snapshot import (
+    Delta,
+    DrainFlag,
+    Instance,
+    Outcomes,
+    Score,
+    check_schemas,
+    digests_of,
+)
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.soft_state import SoftStateFile
@@ -31,6 +39,9 @@ class Checkpoint(Struct):
     instances: list[Instance]
     schemas: dict[str, str]
     drain_flags: dict[str, DrainFlag]
+
+    def __post_init__(self) -> None:
+        check_schemas(self.instances, self.schemas)
 
 
 class Registry:

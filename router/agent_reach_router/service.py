@@ -139,4 +139,6 @@ class RouterService:
         return 1
 
     def _fleet_changed(self) -> None:
+        grace_sec = self._config.current.router.route_timeout_grace
+        self._follower.fleet.forget_losses(time.monotonic() - grace_sec)
         self._engine.slots.regroup_soon()

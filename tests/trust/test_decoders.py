@@ -13,20 +13,22 @@ import yaml
 
 from agent_reach.caller import event_stream
 from agent_reach.protocol import codec, frames
-from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.errors import AgentReachError, InvalidRequest
 from agent_reach.protocol.hops import Answer
 from agent_reach.protocol.manifest import JsonSchema, Manifest
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.snapshot import Delta
+from agent_reach.protocol.snapshot import Delta, check_schemas
 from agent_reach.protocol.tasks import Event, Task
 from agent_reach.server import settings_file
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Settings
 from agent_reach.server.settings_file import SettingsError
 from agent_reach.server.soft_state import _sealed
+from agent_reach_registry.peer_view import PeerView
 from agent_reach_registry.registry import Registry
 from agent_reach_router.api import paging, timeline
 from agent_reach_router.journal.pages import Position
+from agent_reach_router.placement.fleet import Fleet
 from tests.docs.test_pages import PAGES, blocks
 from tests.hosting.wire import manifest, skill
 from tests.trust.mutations import garbled, rounds, spoiled, warped
@@ -94,16 +96,23 @@ def test_lengths_that_msgpack_only_claims_get_no_memory(decode):
         tracemalloc.stop()
 
 
-def test_a_snapshot_is_refused_or_can_be_written_again():
+def test_a_snapshot_is_refused_whole_or_taken_in():
     for rng in rounds(1000):
-        with contextlib.suppress(ValueError):
-            delta = codec.from_msgpack(spoiled(rng, SNAPSHOT, msgpack.packb), Delta)
-            assert codec.to_json(
-                codec.from_msgpack(codec.to_msgpack(delta), Delta)
-            ) == codec.to_json(delta)
+        fleet, view = Fleet(), PeerView(0)
+        later = SNAPSHOT | {"version": 2, "scores": {"a": [0.5, 1]}, "removed": ["b"]}
+        for data in (spoiled(rng, each, msgpack.packb) for each in (SNAPSHOT, later)):
+            try:
+                delta = codec.from_msgpack(data, Delta)
+            except ValueError:
+                continue
+            fleet.apply(delta, 0)
+            with contextlib.suppress(ValueError):
+                check_schemas(delta.instances, delta.schemas)
+                view.apply(delta, 0)
+            codec.from_msgpack(codec.to_msgpack(fleet.to_snapshot()), Delta)
 
 
-async def test_a_registry_starts_empty_on_a_damaged_checkpoint(tmp_path):
+async def test_a_registry_starts_on_any_checkpoint_but_a_newer_one(tmp_path):
     def restored(content):
         (tmp_path / "registry.checkpoint").write_bytes(content)
         registry = Registry(Config(Settings(data_dir=str(tmp_path))))
@@ -115,6 +124,10 @@ async def test_a_registry_starts_empty_on_a_damaged_checkpoint(tmp_path):
     for rng in rounds(300):
         damaged = garbled(rng, good)
         assert damaged == good or restored(damaged) == set()
+        try:
+            restored(_sealed(spoiled(rng, [1, CHECKPOINT], msgpack.packb)))
+        except AgentReachError as error:
+            assert error.code == "newer_format"
 
 
 def test_settings_are_taken_or_refused_with_the_place():
@@ -151,6 +164,8 @@ async def test_events_are_read_however_the_stream_is_cut():
         events = [Event(seq, moment(0), "text", 1, 1, data) for seq in (1, 2)]
         stream = b":\n\n".join(map(timeline._frame, events))
         assert await read_events(rng, stream) == events
+        with contextlib.suppress(AgentReachError):
+            await read_events(rng, garbled(rng, stream))
 
 
 def test_a_cursor_is_refused_or_names_a_position():

@@ -144,6 +144,7 @@ def test_cursors_and_filters(cluster, client):
                 ("calls?cursor=", cursor),
                 ("calls?since=", since),
                 ("calls?target_id=", "bank"),
+                ("calls/", task_id),
                 ("schedules?cursor=", "nightly"),
             ]
         ),

@@ -53,7 +53,7 @@ def settings_with_secrets(outside, redis_port):
         },
     }
     proxied = {
-        "by-proxy": {"base_url": f"{url}/drops", "proxy": f"http://me:{S.proxy}@{outside}"},
+        "by-proxy": {"base_url": f"{url}/ok", "proxy": f"http://me:{S.proxy}@{outside}"},
         "by-tunnel": {"base_url": f"https://{outside}", "proxy": f"http://me:{S.proxy}@{outside}"},
         "no-proxy": {"base_url": url, "proxy": NOWHERE.replace("//", f"//me:{S.proxy}@")},
     }
@@ -66,7 +66,7 @@ def settings_with_secrets(outside, redis_port):
             "listen": f"127.0.0.1:{free_port()}",
             "max_attempts": 1,
             "rate_limit_store": f"redis://default:{S.redis}@127.0.0.1:{redis_port}",
-            "intent": {"llm": {"base_url": f"{url}/refuses", "model": "m", "api_key": S.llm}},
+            "intent": {"llm": {"base_url": f"{url}/babbles", "model": "m", "api_key": S.llm}},
         },
         "agents": [
             {"id": "on-call", "token": S.operator, "roles": ["operator"]},
@@ -77,7 +77,7 @@ def settings_with_secrets(outside, redis_port):
         "jwt": {"issuer": "us", "audience": "us", "key": S.jwt_key},
         "webhooks": [
             {"url": f"{each}?key={S.webhook_url}", "secret": S.webhook_secret}
-            for each in (places["ok"], places["refuses"], places["drops"], NOWHERE)
+            for each in places.values()
         ],
         "targets": [
             *(
@@ -143,7 +143,7 @@ def make_calls(services):
 
 
 def run_tasks(services, outside):
-    for number, manner in enumerate(["ok", "refuses", "breaks", "drops"]):
+    for number, manner in enumerate(MANNERS):
         for transport in ("http", "link"):
             name = f"{manner}-{transport}"
             offered = manifest(

@@ -246,7 +246,14 @@ def _dialect(text: str, columns: int = 0) -> str:
 
 def _storable(row: Row) -> list[Any]:
     """PostgreSQL's text cannot hold NUL. No id does, but a mistyped URL can."""
-    return [each.replace("\0", "\ufffd") if type(each) is str else each for each in row]
+    return [
+        each.replace("\0", "\ufffd")
+        if type(each) is str
+        else _storable(each)
+        if type(each) is list
+        else each
+        for each in row
+    ]
 
 
 def _detail(error: BaseException) -> str:

@@ -78,6 +78,11 @@ class Fleet:
         """The offers that have left, and when; the latest first."""
         return takewhile(lambda loss: loss[0] > since, reversed(self._losses))
 
+    def forget_losses(self, before: float) -> None:
+        """Each keeps a manifest and its compiled schemas alive."""
+        while self._losses and self._losses[0][0] < before:
+            self._losses.popleft()
+
     def apply(self, delta: Delta, now: float) -> bool:
         """Says whether anything but scores changed.
 
@@ -162,7 +167,8 @@ class Fleet:
                     self._schemas.get(digest) or Schema(msgspec.json.decode(delta.schemas[digest]))
                     for digest in (skill.input_schema, skill.output_schema)
                 ]
-            except ValueError as error:  # the registry runs another version of the validator
+            # The registry runs another validator, and our own snapshot then lacks the schema.
+            except (ValueError, KeyError) as error:
                 log.warning("skill_ignored", skill_id=skill.skill_id, detail=str(error))
                 continue
             tags = manifest.tags_of(skill)

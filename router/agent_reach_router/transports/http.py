@@ -79,6 +79,8 @@ class HttpChannel(Channel):
                 return Mishap("unreachable", "the endpoint refused the instance's auth_token")
             body = await read_bounded(response.content, max_bytes)
         if response.status != 200:
+            if token := self.runtime.auth_token:  # a debug page may quote the request
+                body = body.replace(token.encode(), b"[redacted]")
             excerpt = body[:200].decode(errors="replace")
             return Mishap("bad_reply", f"the agent answered HTTP {response.status}: {excerpt}")
         return self._read_answer(body, packed="msgpack" in response.content_type)

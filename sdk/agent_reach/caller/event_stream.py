@@ -7,7 +7,7 @@ import aiohttp
 
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import Unavailable
+from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.tasks import FINAL, Event, TaskRecord
 
 # The router sends a comment every few seconds.
@@ -52,5 +52,12 @@ async def _events(content: aiohttp.StreamReader) -> AsyncIterator[Event]:
         for end in ended:
             line, pieces = b"".join([*pieces, end]), []
             if line.startswith(b"data: "):
-                yield codec.from_json(line[6:], Event)
+                yield _event(line[6:])
         pieces.append(rest)
+
+
+def _event(data: bytes) -> Event:
+    try:
+        return codec.from_json(data, Event)
+    except ValueError as error:
+        raise AgentReachError("bad_reply", f"an event cannot be read: {error}") from None

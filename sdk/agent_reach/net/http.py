@@ -6,6 +6,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 
 # Below the 5 seconds after which many servers close an idle connection.
 KEEPALIVE_SEC = 4
@@ -58,6 +59,12 @@ def describe(error: BaseException) -> str:
     if isinstance(error, aiohttp.ClientConnectorCertificateError):
         fault = getattr(error.certificate_error, "verify_message", error.certificate_error)
         return f"its certificate is not trusted: {fault}"
+    # These two quote the URL or the reply, and either may hold a secret.
+    if isinstance(error, aiohttp.ServerDisconnectedError):
+        return "Server disconnected"
+    if isinstance(error, aiohttp.ClientResponseError):
+        is_malformed = isinstance(error.__cause__, HttpProcessingError)
+        return "the reply is not HTTP" if is_malformed else f"unexpected HTTP {error.status}"
     if isinstance(error, aiohttp.ClientConnectorError):
         error = error.os_error
     if isinstance(error, ConnectionRefusedError):

@@ -80,3 +80,9 @@ class Probe(Struct):
 def digests_of(instance: Instance) -> list[str]:
     skills = instance.manifest.skills
     return [digest for skill in skills for digest in (skill.input_schema, skill.output_schema)]
+
+
+def check_schemas(instances: list[Instance], schemas: dict[str, str]) -> None:
+    for instance in instances:
+        if not all(digest in schemas for digest in digests_of(instance)):
+            raise ValueError(f"a schema of the instance {instance.instance_id!r} is missing")

@@ -51,7 +51,7 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
         async with _working(config, orders, stop) if orders else _running(config, only, crew):
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
-            gc.set_threshold(20_000, 20, 20)
+            gc.set_threshold(20_000, 2, 5)
             watching = asyncio.create_task(config.keep_current())
             await stop.wait()
             watching.cancel()

@@ -1,5 +1,6 @@
 """The `targets` of server.yaml: outside systems, and the rules for calling them."""
 
+import base64
 import re
 import ssl
 from collections.abc import Iterator, Mapping
@@ -184,6 +185,9 @@ class Target(Section, frozen=True, dict=True):
                 found.update(each.partition("=")[2].strip(' "') for each in value.split(";"))
             elif CREDENTIAL_NAME.search(name):
                 found.add(value.rpartition(" ")[2])
+        if self.proxy and (proxy := URL(self.proxy)).password:
+            login = f"{proxy.user or ''}:{proxy.password}"
+            found |= {proxy.password, base64.b64encode(login.encode()).decode()}
         long = [each for each in found if len(each) >= SHORTEST_SECRET]
         # A link to the next page, or an error page, may quote the URL.
         return list({*long, *(quote(each, safe="") for each in long), *map(quote_plus, long)})
