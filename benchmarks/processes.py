@@ -181,7 +181,8 @@ class Deployment:
     def _registry(self, number, url):
         """The first keeps its data in `dir/registry`, the next in `dir/registry1`, and so on."""
         peers = {"peers": self.registry_urls} if len(self.registry_urls) > 1 else {}
-        return self._service("registry", url, f"registry{number or ''}", peers)
+        own = {"router_urls": self.router_urls, **peers, **self._settings.get("registry", {})}
+        return self._service("registry", url, f"registry{number or ''}", own)
 
     def _router(self, url):
         own = {"registry_urls": self.registry_urls}

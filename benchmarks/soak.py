@@ -59,13 +59,6 @@ def settings(outside_url):
     }
 
 
-class WithPages(Deployment):
-    """The status page knows where the router is."""
-
-    def _registry(self, number, url):
-        return self._service("registry", url, "registry", {"router_urls": self.router_urls})
-
-
 async def outside(request):
     """The targets, and the receiver of webhooks."""
     await request.read()
@@ -293,7 +286,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--minutes", type=float, default=20)
     seconds, port = parser.parse_args().minutes * 60, free_port()
-    with WithPages(settings(f"http://127.0.0.1:{port}")) as deployment:
+    with Deployment(settings(f"http://127.0.0.1:{port}")) as deployment:
         samples, total, wrong = asyncio.run(soak(deployment, port, seconds))
         services = deployment.registry, deployment.router
         cores = sum(cpu_sec(each.popen.pid) for each in services) / seconds

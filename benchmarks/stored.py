@@ -1,19 +1,16 @@
 """Durable tasks on a journal with a long past, against an empty one."""
 
 import argparse
-import asyncio
 import contextlib
 
 from benchmarks.filling import fill
-from benchmarks.load import rate
 from benchmarks.processes import Deployment
 from benchmarks.rounds import compare
-from benchmarks.throughput import TASK, with_echo_agent
+from benchmarks.throughput import TASK, row, with_echo_agent
 
 
-def row(site, baseline=None):
-    url = f"{with_echo_agent(site).router_url}/v1/tasks"
-    return lambda seconds: asyncio.run(rate(url, TASK, b'"succeeded"', seconds)), baseline
+def tasks_at(site, baseline=None):
+    return row(f"{with_echo_agent(site).router_url}/v1/tasks", TASK, b'"succeeded"', baseline)
 
 
 def main():
@@ -27,7 +24,10 @@ def main():
         full.router.terminate()
         fill(full.dir / "router", options.tasks)
         full.router.start()
-        rows = {"empty": row(empty), f"{options.tasks:,} tasks stored": row(full, "empty")}
+        rows = {
+            "empty": tasks_at(empty),
+            f"{options.tasks:,} tasks stored": tasks_at(full, "empty"),
+        }
         compare(rows, options.rounds, options.seconds)
 
 

@@ -1,6 +1,5 @@
 """The product with default settings, beside a bare aiohttp echo and a bare proxy hop to that echo.
 
-Every round measures every row once, so that a noisy moment hits a row and its baseline alike.
 Rates depend on who shares the cores. So a second table gives what one task or call costs each
 process, from which the limit of a larger cluster can be worked out. It needs Linux.
 """
@@ -8,7 +7,6 @@ process, from which the limit of a larger cluster can be worked out. It needs Li
 import argparse
 import asyncio
 import contextlib
-import statistics
 import time
 
 import aiohttp
@@ -17,6 +15,7 @@ from agent_reach import Client, Task
 from agent_reach.protocol.names import new_id
 from benchmarks.load import rate
 from benchmarks.processes import Deployment, cpu_sec, free_port, wait_until
+from benchmarks.rounds import compare
 from benchmarks.servers import Postgres, find_program
 
 TASK = {"tags": ["echo"], "payload": {"text": "hello"}}
@@ -50,22 +49,8 @@ def bare(deployment, program, *args, env=None, port=None):
     return deployment.python("-m", "benchmarks.echoes", program, port, *args, env=env, url=url).url
 
 
-def measure(rows, rounds, seconds):
-    rates = {name: [] for name in rows}
-    for number in range(rounds + 1):
-        for name, (url, body, expected, _) in rows.items():
-            measured = asyncio.run(rate(url, body, expected, seconds if number else 1))
-            if number:  # the first round warms up
-                rates[name].append(measured)
-    print("| Work | Per second | Ratio | Range | To |\n|---|--:|--:|--:|---|")
-    for name, (*_, baseline) in rows.items():
-        line = f"| {name} | {statistics.median(rates[name]):,.0f} |"
-        if baseline is None:
-            print(line, "| | |")
-            continue
-        ratios = [own / base for own, base in zip(rates[name], rates[baseline], strict=True)]
-        spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-        print(line, f"{statistics.median(ratios):.2f} | {spread} | {baseline} |")
+def row(url, body, expected, baseline):
+    return lambda seconds: asyncio.run(rate(url, body, expected, seconds)), baseline
 
 
 def measure_costs(name, site, load, seconds, database=None, connections=64):
@@ -140,7 +125,7 @@ def main():
         }
         for suffix, (site, _) in journals.items():
             rows |= durable_rows(site, suffix)
-        measure(rows, options.rounds, options.seconds)
+        compare({name: row(*each) for name, each in rows.items()}, options.rounds, options.seconds)
         print("\n| Work | Callers | Per second | Router µs | Agent µs | Database µs |", end=" ")
         print("WAL bytes | Stored bytes |\n|---|--:|--:|--:|--:|--:|--:|--:|")
         for suffix, (site, database) in journals.items():

@@ -14,6 +14,7 @@ from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.server.config import Config
 from agent_reach.server.routes import Route
+from agent_reach.server.settings import Settings
 from agent_reach_router import metrics
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
@@ -32,6 +33,8 @@ from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.upkeep import CallUpkeep
 from agent_reach_router.journal import traffic
 from agent_reach_router.journal.journal import Journal, open_database
+from agent_reach_router.placement import policies
+from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.tasks.chooser import Chooser
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.recall import recall
@@ -39,6 +42,12 @@ from agent_reach_router.tasks.upkeep import Upkeep, repeat
 from agent_reach_router.transports.channels import Channels
 from agent_reach_router.transports.connectors import Connectors
 from agent_reach_router.webhooks import Courier
+
+
+def load_plug_ins(settings: Settings) -> None:
+    """Raises as a start would, if a policy or the matcher's model cannot be loaded."""
+    policies.load_named(settings)
+    Index(settings.router.intent)
 
 
 class RouterService:

@@ -21,8 +21,9 @@ from agent_reach_router.api.tasks import AT_REST
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.engine import Engine
 
-# Submissions that wait for their task, and records that the client has yet to read.
-_MAX_OPEN = 20_000
+# For each link. Past either, the client asks by HTTP.
+_MAX_WAITING = 20_000
+_MAX_UNREAD_BYTES = 16 * 1024 * 1024
 _LOOK_AGAIN_SEC = 20
 
 
@@ -44,7 +45,7 @@ class ExpressApi:
                 await asyncio.gather(*(link.flushed() for link in self._links.values()))
                 await asyncio.gather(*(socket.close() for socket in self._links))
 
-    async def carry(self, exchange: Exchange) -> web.WebSocketResponse:
+    async def carry(self, exchange: Exchange) -> web.StreamResponse:
         request, link, waiting = exchange.request, LinkEnd(), 0
         socket = web.WebSocketResponse(
             protocols=[frames.SUBPROTOCOL],
@@ -54,7 +55,10 @@ class ExpressApi:
         )
         if not socket.can_prepare(request).protocol:
             raise AgentReachError("upgrade_required", "this route is the SDK's own", status=426)
-        await socket.prepare(request)
+        try:
+            await socket.prepare(request)
+        except ConnectionError:
+            return web.Response(status=400)  # for a client that has left
 
         async def answer(number: str, body: bytes) -> None:
             nonlocal waiting
@@ -65,11 +69,13 @@ class ExpressApi:
                 pass
             finally:
                 waiting -= 1
-                link.send(Kind.RECORD, number, record)
+                has_room = link.backlog_bytes <= _MAX_UNREAD_BYTES
+                link.send(Kind.RECORD, number, record if has_room else b"")
 
         def receive(kind: int, number: str, body: bytes) -> None:
             nonlocal waiting
-            if kind != Kind.SUBMIT or waiting + link.backlog >= _MAX_OPEN:
+            is_full = waiting >= _MAX_WAITING or link.backlog_bytes > _MAX_UNREAD_BYTES
+            if kind != Kind.SUBMIT or is_full:
                 raise ValueError("which closes the link")
             waiting += 1
             self._jobs.spawn(answer(number, body))

@@ -21,18 +21,15 @@ class LinkEnd:
     def __init__(self) -> None:
         self._outgoing: deque[bytes] = deque()
         self._bell = Bell()
-
-    @property
-    def backlog(self) -> int:
-        return len(self._outgoing)
+        self.backlog_bytes = 0
 
     def send(self, kind: frames.Kind, hop_token: str, body: bytes = b"") -> None:
-        self._outgoing.append(frames.pack(kind, hop_token, body))
+        self._queue(frames.pack(kind, hop_token, body))
         self._bell.ring()
 
     def send_unhurried(self, kind: frames.Kind, hop_token: str) -> None:
         """Let the frame ride with the next message, if one leaves soon."""
-        self._outgoing.append(frames.pack(kind, hop_token, b""))
+        self._queue(frames.pack(kind, hop_token, b""))
         if len(self._outgoing) == 1:
             asyncio.get_running_loop().call_later(_UNHURRIED_SEC, self._bell.ring)
 
@@ -55,6 +52,10 @@ class LinkEnd:
         finally:
             writer.cancel()
 
+    def _queue(self, frame: bytes) -> None:
+        self._outgoing.append(frame)
+        self.backlog_bytes += len(frame)
+
     async def _write(
         self, socket: "aiohttp.ClientWebSocketResponse | web.WebSocketResponse"
     ) -> None:
@@ -65,4 +66,5 @@ class LinkEnd:
                     batch = bytearray()
                     while self._outgoing and len(batch) < frames.BATCH_BYTES:
                         batch += self._outgoing.popleft()
+                    self.backlog_bytes -= len(batch)
                     await socket.send_bytes(bytes(batch))

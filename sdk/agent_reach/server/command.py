@@ -1,5 +1,6 @@
 """The command behind both `agent-reach serve` and `python -m agent_reach.server`."""
 
+import contextlib
 from pathlib import Path
 
 import click
@@ -25,8 +26,15 @@ _DEFAULT_FILE = Path("server.yaml")
 )
 def serve(config: Path | None, only: launcher.Only, workers: int) -> None:
     """Run the registry and the router until SIGTERM or Ctrl-C."""
-    import uvloop  # here, because Windows has none, and can still run the other commands
+    # Here, because Windows has neither, and can still run the other commands.
+    import resource
 
+    import uvloop
+
+    # Each agent and caller takes a connection, and the usual soft limit is a thousand.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError):  # macOS refuses "unlimited"
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     if workers > 1 and only == "registry":
         raise click.UsageError("--workers is for routers; registries have `peers`")
     if config is None and _DEFAULT_FILE.exists():

@@ -10,6 +10,7 @@ from msgspec import Meta
 from yarl import URL
 
 from agent_reach.protocol.names import Name, Seconds, Tag
+from agent_reach.server import credentials
 from agent_reach.server.sections import (
     BadValue,
     FilePath,
@@ -18,7 +19,6 @@ from agent_reach.server.sections import (
     check_tokens,
     check_urls,
 )
-from agent_reach.server.target_settings import CREDENTIAL_NAME, HEADER_NAME, SHORTEST_SECRET
 
 
 class Onward(Section, frozen=True):
@@ -71,13 +71,13 @@ class Dial(NamedTuple):
     @property
     def secrets(self) -> list[str]:
         """What must not be passed on, even if the agent sends it back. The longest come first."""
-        sent = [*self.headers.items(), *self.env.items(), *URL(self.url or "").query.items()]
+        sent = [*self.headers.items(), *self.env.items()]
         for before, argument in zip(self.command, self.command[1:], strict=False):
             name, is_joined, value = argument.partition("=")
             if is_joined or before.startswith("-"):
                 sent.append((name, value) if is_joined else (before, argument))
-        found = {value.rpartition(" ")[2] for name, value in sent if CREDENTIAL_NAME.search(name)}
-        return sorted((each for each in found if len(each) >= SHORTEST_SECRET), key=len)[::-1]
+        query = URL(self.url or "").raw_query_string
+        return credentials.to_hunt([*credentials.in_pairs(sent), *credentials.in_query(query)])
 
 
 class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):
@@ -108,19 +108,12 @@ class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):
                 raise BadValue(ways[0], "may not hold credentials; use secret or headers")
         check_tokens("secret", self.secret or "")
         for name, value in self.headers.items():
-            self._check_header(name, value)
+            credentials.check_header(name, value, bool(self.secret))
+            if not value.isascii() or value != value.strip():  # which the protocols' clients refuse
+                raise BadValue(f"headers.{name}", "must be ASCII, with no space at either end")
         for name, terms in self.skills.items():
             if terms.skill_id and (first := self.name_of(terms.skill_id)) != name:
                 raise BadValue(f"skills.{name}.skill_id", f"is given to {first} already")
-
-    def _check_header(self, name: str, value: str) -> None:
-        key = f"headers.{name}"
-        if not HEADER_NAME.fullmatch(name):
-            raise BadValue(key, "is not a header's name")
-        if self.secret and name.lower() == "authorization":
-            raise BadValue(key, "is set by `secret` already; give one or the other")
-        if not (value.isascii() and value.isprintable()) or value != value.strip():
-            raise BadValue(key, "must be printable ASCII, with no space at either end")
 
     @cached_property
     def dial(self) -> Dial:

@@ -18,7 +18,17 @@ from agent_reach.server.settings import Address, Settings, is_loopback
 from agent_reach.server.settings_file import SettingsError
 from agent_reach_registry.service import RegistryService
 from agent_reach_router.journal.copy import copy
-from agent_reach_router.service import RouterService
+from agent_reach_router.service import RouterService, load_plug_ins
+
+__all__ = [
+    "Only",
+    "addresses_of",
+    "checked_config",
+    "copy_journal",
+    "load_plug_ins",
+    "run_until_signalled",
+    "running",
+]
 
 Only = Literal["registry", "router"] | None
 
@@ -26,7 +36,7 @@ Only = Literal["registry", "router"] | None
 @contextlib.asynccontextmanager
 async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[str, str]]:
     """Run the services for the length of the block, which gets their URLs by name."""
-    async with _running(_config(settings, None, only), only, None) as urls:
+    async with _running(checked_config(settings, None, only), only, None) as urls:
         yield urls
 
 
@@ -35,7 +45,7 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
     if orders:
         config = Config(orders.settings, path, orders.service_token)
     else:
-        config = _config(settings_file.load(path) if path else Settings(), path, only)
+        config = checked_config(settings_file.load(path) if path else Settings(), path, only)
     crew = workers.Workers(worker_count, config, path) if worker_count > 1 else None
 
     def hang_up() -> None:
@@ -67,10 +77,10 @@ async def _running(
     async with contextlib.AsyncExitStack() as stack:
         listeners = {
             name: stack.enter_context(hosting.bind(name, address))
-            for name, address in _addresses(settings, only).items()
+            for name, address in addresses_of(settings, only).items()
         }
         bound = {name: Address(*each.getsockname()[:2]) for name, each in listeners.items()}
-        addresses = _addresses(settings, None) | bound
+        addresses = addresses_of(settings, None) | bound
         urls = {name: address.url(settings.tls) for name, address in addresses.items()}
         _make_data_dir(Path(settings.data_dir))
         for name, listener in listeners.items():
@@ -117,14 +127,14 @@ async def copy_journal(settings: Settings, url: str) -> dict[str, int]:
     return await copy(Path(settings.data_dir), url)
 
 
-def _addresses(settings: Settings, only: Only) -> dict[str, Address]:
+def addresses_of(settings: Settings, only: Only) -> dict[str, Address]:
     listens = {"registry": settings.registry.listen, "router": settings.router.listen}
     return {name: Address.parse(at) for name, at in listens.items() if only in (None, name)}
 
 
-def _config(settings: Settings, path: Path | None, only: Only) -> Config:
+def checked_config(settings: Settings, path: Path | None, only: Only) -> Config:
     """Check the settings against the services that will run."""
-    for name, address in _addresses(settings, only).items():
+    for name, address in addresses_of(settings, only).items():
         if not settings.agents and not is_loopback(address.host):
             raise SettingsError(
                 f"{name}.listen is {address.host}, but with no identities the {name} is open "

@@ -3,16 +3,16 @@
 import base64
 import re
 import ssl
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
-from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
 import jsonschema_rs
 from msgspec import UNSET, Meta, field
 from yarl import URL
 
 from agent_reach.protocol.names import Name
+from agent_reach.server import credentials
 from agent_reach.server.schemas import Schema, field_error, shorten
 from agent_reach.server.sections import (
     BadValue,
@@ -39,13 +39,9 @@ _UNITS_SEC = {
     "h": 3600,
     "day": 86400,
 }
-HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _HEADERS_OF_OURS = {"content-length", "transfer-encoding", "idempotency-key"}
-CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
-# Narrower, because an action's query also holds the likes of `sort_key=created_at`.
+# Narrow, because an action's query also holds the likes of `sort_key=created_at`.
 _CREDENTIAL_OF_AN_ACTION = re.compile("^key$|api.?key|token|secret|password|signature", re.I)
-# Text shorter than this turns up in honest data, so it is not hunted for in replies.
-SHORTEST_SECRET = 8
 
 
 class Rate(NamedTuple):
@@ -146,25 +142,15 @@ class Target(Section, frozen=True, dict=True):
         check_urls("proxy", *filter(None, [self.proxy]))
         check_tokens("secret", self.secret or "")
         for name, value in self.headers.items():
-            self._check_header(name, value)
+            credentials.check_header(name, value, bool(self.secret))
+            if name.lower() in _HEADERS_OF_OURS:
+                raise BadValue(f"headers.{name}", "is set by the gateway")
         if self.rate_limit:
             parse_rate(self.rate_limit)
         try:
             _ = self.tls
         except OSError as error:
             raise BadValue("ca_file", f"cannot be loaded: {error.strerror}") from None
-
-    def _check_header(self, name: str, value: str) -> None:
-        key = f"headers.{name}"
-        if not HEADER_NAME.fullmatch(name):
-            raise BadValue(key, "is not a header's name")
-        if name.lower() in _HEADERS_OF_OURS:
-            raise BadValue(key, "is set by the gateway")
-        if self.secret and name.lower() == "authorization":
-            raise BadValue(key, "is set by `secret` already; give one or the other")
-        for letter in value:
-            if not letter.isprintable():
-                raise BadValue(key, f"holds the unprintable character U+{ord(letter):04X}")
 
     @cached_property
     def url(self) -> URL:
@@ -177,27 +163,15 @@ class Target(Section, frozen=True, dict=True):
     @cached_property
     def secrets(self) -> list[str]:
         """What must not reach an agent, even if the target sends it back."""
-        found = {self.secret or "", *_in_query(self.url.raw_query_string, CREDENTIAL_NAME)}
+        found = {self.secret or "", *credentials.in_query(self.url.raw_query_string)}
+        found.update(credentials.in_pairs(self.headers.items()))
         for action in (self.actions or {}).values():
-            found.update(_in_query(action.path.partition("?")[2], _CREDENTIAL_OF_AN_ACTION))
-        for name, value in self.headers.items():
-            if name.lower() == "cookie":
-                found.update(each.partition("=")[2].strip(' "') for each in value.split(";"))
-            elif CREDENTIAL_NAME.search(name):
-                found.add(value.rpartition(" ")[2])
+            query = action.path.partition("?")[2]
+            found.update(credentials.in_query(query, _CREDENTIAL_OF_AN_ACTION))
         if self.proxy and (proxy := URL(self.proxy)).password:
             login = f"{proxy.user or ''}:{proxy.password}"
             found |= {proxy.password, base64.b64encode(login.encode()).decode()}
-        long = [each for each in found if len(each) >= SHORTEST_SECRET]
-        # A link to the next page, or an error page, may quote the URL.
-        return list({*long, *(quote(each, safe="") for each in long), *map(quote_plus, long)})
-
-
-def _in_query(query: str, names: re.Pattern[str]) -> Iterator[str]:
-    """The values under those names, as they are written and as a server may read them."""
-    for name, _, value in (each.partition("=") for each in query.split("&")):
-        if names.search(name):
-            yield from (value, unquote(value), unquote_plus(value))
+        return credentials.to_hunt(found)
 
 
 def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> None:

@@ -95,14 +95,16 @@ def _refuse_unused(names: set[str]) -> None:
 
 def _checked(path: Path, only: launcher.Only, elsewhere: bool) -> Settings:
     settings = settings_file.load(path)
-    launcher._config(settings, path, only)
-    addresses = launcher._addresses(settings, only)
+    launcher.checked_config(settings, path, only)
+    addresses = launcher.addresses_of(settings, only)
     if len(addresses) == 2 and _collide(*addresses.values()):
         raise SettingsError("registry.listen and router.listen need different ports")
     if not elsewhere:
         for name, address in addresses.items():
             _check_host(name, address.host)
         _check_data_dir(Path(settings.data_dir))
+        if "router" in addresses:
+            launcher.load_plug_ins(settings)
     return settings
 
 

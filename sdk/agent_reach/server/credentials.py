@@ -1,0 +1,46 @@
+"""The credentials that settings send to others: checking them, and knowing them again."""
+
+import re
+from collections.abc import Iterable, Iterator
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
+
+from agent_reach.server.sections import BadValue
+
+_HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
+_CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
+# Text shorter than this turns up in honest data, so it is not hunted for in replies.
+_SHORTEST_SECRET = 8
+
+
+def check_header(name: str, value: str, has_secret: bool) -> None:
+    key = f"headers.{name}"
+    if not _HEADER_NAME.fullmatch(name):
+        raise BadValue(key, "is not a header's name")
+    if has_secret and name.lower() == "authorization":
+        raise BadValue(key, "is set by `secret` already; give one or the other")
+    for letter in value:
+        if not letter.isprintable():
+            raise BadValue(key, f"holds the unprintable character U+{ord(letter):04X}")
+
+
+def in_pairs(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
+    """Among headers, variables or options."""
+    for name, value in pairs:
+        if name.lower() == "cookie":
+            yield from (each.partition("=")[2].strip(' "') for each in value.split(";"))
+        elif _CREDENTIAL_NAME.search(name):
+            yield value.rpartition(" ")[2]
+
+
+def in_query(query: str, names: re.Pattern[str] = _CREDENTIAL_NAME) -> Iterator[str]:
+    """As they are written, and as a server may read them."""
+    for name, _, value in (each.partition("=") for each in query.split("&")):
+        if names.search(name):
+            yield from (value, unquote(value), unquote_plus(value))
+
+
+def to_hunt(found: Iterable[str]) -> list[str]:
+    """The longest first. A link to the next page, or an error page, may quote a URL."""
+    long = [each for each in found if len(each) >= _SHORTEST_SECRET]
+    forms = {*long, *(quote(each, safe="") for each in long), *map(quote_plus, long)}
+    return sorted(forms, key=len, reverse=True)
