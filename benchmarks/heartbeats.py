@@ -1,12 +1,11 @@
 """What a large fleet costs the registry, with a router following it. Linux only.
 
-Each instance beats every 5 seconds ±30% over a connection of its own, and reports now and then, as
-the SDK does. So `ulimit -n` must be above the number of instances.
+Each instance does as the SDK does: it beats every 5 seconds ±30%, reports now and then, and
+connects anew if its connection has been idle for too long.
 """
 
 import argparse
 import asyncio
-import contextlib
 import json
 import random
 import resource
@@ -16,6 +15,7 @@ import aiohttp
 import uvloop
 from yarl import URL
 
+from agent_reach.net.http import KEEPALIVE_SEC
 from benchmarks.processes import Deployment, cpu_sec
 
 INTERVAL_SEC = 5
@@ -35,7 +35,7 @@ async def register(session, url, number):
 
 async def keep_beating(url, instance, beats):
     """On a bare socket, so that the load leaves a core to the registry."""
-    reader, writer = await asyncio.open_connection(url.host, url.port)
+    reader = writer = None
 
     async def post(kind, value):
         body = json.dumps(value)
@@ -43,15 +43,19 @@ async def keep_beating(url, instance, beats):
         writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 204")
 
-    with contextlib.closing(writer):
-        await asyncio.sleep(random.uniform(0, INTERVAL_SEC))
-        while True:
-            beat = {"timestamp": time.time(), "load_level": random.choice([0, 0, 0.125, 0.25])}
-            await post("heartbeat", {"agent_id": instance["agent_id"], **beat})
-            beats.append(1)
-            if random.randrange(BEATS_PER_REPORT) == 0:
-                await post("report", {"running_hops": 1})
-            await asyncio.sleep(INTERVAL_SEC * random.uniform(0.7, 1.3))
+    await asyncio.sleep(random.uniform(0, INTERVAL_SEC))
+    while True:
+        if writer is None:
+            reader, writer = await asyncio.open_connection(url.host, url.port)
+        beat = {"timestamp": time.time(), "load_level": random.choice([0, 0, 0.125, 0.25])}
+        await post("heartbeat", {"agent_id": instance["agent_id"], **beat})
+        beats.append(1)
+        if random.randrange(BEATS_PER_REPORT) == 0:
+            await post("report", {"running_hops": 1})
+        await asyncio.sleep(pause_sec := INTERVAL_SEC * random.uniform(0.7, 1.3))
+        if pause_sec > KEEPALIVE_SEC:
+            writer.close()
+            writer = None
 
 
 async def measure(site, instances, seconds):

@@ -9,6 +9,7 @@ from benchmarks.servers import Postgres, find_program
 
 ON_BOTH_DATABASES = "tasks", "gateway", "flows"
 
+pytest.register_assert_rewrite("tests.tasks.stage", "tests.gateway.stage")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -7,10 +7,7 @@ import yaml
 from agent_reach.server import launcher, settings_file
 from benchmarks.processes import free_port
 from tests.cluster.wire import Wire
-
-pytest.register_assert_rewrite("tests.tasks.stage")
-
-from tests.tasks.stage import Api, PlainAgents  # noqa: E402 (after its asserts are registered)
+from tests.tasks.stage import Api, PlainAgents
 
 
 class Service:

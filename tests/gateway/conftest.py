@@ -3,11 +3,8 @@ import contextlib
 import pytest
 
 from agent_reach.testing import Cluster
-
-pytest.register_assert_rewrite("tests.gateway.stage")
-
-from tests.gateway.stage import Calls, Outside  # noqa: E402 (after its asserts are registered)
-from tests.tasks.stage import PlainAgents  # noqa: E402
+from tests.gateway.stage import Calls, Outside
+from tests.tasks.stage import PlainAgents
 
 
 @pytest.fixture

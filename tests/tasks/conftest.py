@@ -3,10 +3,7 @@ import contextlib
 import pytest
 
 from agent_reach.testing import Cluster
-
-pytest.register_assert_rewrite("tests.tasks.stage")
-
-from tests.tasks.stage import Api, PlainAgents  # noqa: E402 (after its asserts are registered)
+from tests.tasks.stage import Api, PlainAgents
 
 
 @pytest.fixture
