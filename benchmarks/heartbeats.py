@@ -1,7 +1,7 @@
 """What a large fleet costs the registry, with a router following it. Linux only.
 
-Each instance does as the SDK does: it beats every 5 seconds ±30%, reports now and then, and
-connects anew if its connection has been idle for too long.
+Each instance does as the SDK does: it beats every 5 seconds ±30% over a connection of its own, and
+reports now and then. So the hard limit on open files must be well above the number of instances.
 """
 
 import argparse
@@ -15,7 +15,6 @@ import aiohttp
 import uvloop
 from yarl import URL
 
-from agent_reach.net.http import KEEPALIVE_SEC
 from benchmarks.processes import Deployment, cpu_sec
 
 INTERVAL_SEC = 5
@@ -35,7 +34,7 @@ async def register(session, url, number):
 
 async def keep_beating(url, instance, beats):
     """On a bare socket, so that the load leaves a core to the registry."""
-    reader = writer = None
+    reader, writer = await asyncio.open_connection(url.host, url.port)
 
     async def post(kind, value):
         body = json.dumps(value)
@@ -45,17 +44,12 @@ async def keep_beating(url, instance, beats):
 
     await asyncio.sleep(random.uniform(0, INTERVAL_SEC))
     while True:
-        if writer is None:
-            reader, writer = await asyncio.open_connection(url.host, url.port)
         beat = {"timestamp": time.time(), "load_level": random.choice([0, 0, 0.125, 0.25])}
         await post("heartbeat", {"agent_id": instance["agent_id"], **beat})
         beats.append(1)
         if random.randrange(BEATS_PER_REPORT) == 0:
             await post("report", {"running_hops": 1})
-        await asyncio.sleep(pause_sec := INTERVAL_SEC * random.uniform(0.7, 1.3))
-        if pause_sec > KEEPALIVE_SEC:
-            writer.close()
-            writer = None
+        await asyncio.sleep(INTERVAL_SEC * random.uniform(0.7, 1.3))
 
 
 async def measure(site, instances, seconds):

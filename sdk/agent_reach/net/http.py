@@ -16,11 +16,13 @@ class TooLarge(Exception):
     """A body went past its bound."""
 
 
-def open_session(**connector_options: Any) -> aiohttp.ClientSession:
+def open_session(
+    keepalive_sec: float = KEEPALIVE_SEC, **connector_options: Any
+) -> aiohttp.ClientSession:
     """A session with no shared connection limit, no cookies, no timeout and no hidden repeats."""
     session = aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(
-            limit=0, keepalive_timeout=KEEPALIVE_SEC, **connector_options
+            limit=0, keepalive_timeout=keepalive_sec, **connector_options
         ),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),

@@ -31,6 +31,8 @@ T = TypeVar("T")
 Urls = str | Sequence[str]
 
 _LOCAL_PORTS = {"registry": 8700, "router": 8701}
+# A connection for each heartbeat would double a registry's work, and one lost beat does no harm.
+_KEEPALIVE_SEC = {"registry": 8, "router": http.KEEPALIVE_SEC}
 _CONNECT_SEC = 5
 _PING_SEC = 10
 # A service that has never answered is more likely misnamed than restarting.
@@ -208,7 +210,8 @@ class Remote:
     def _pool(self) -> _Pool:
         loop = asyncio.get_running_loop()
         if (pool := self._pools.get(loop)) is None:
-            pool = self._pools[loop] = _Pool(http.open_session(ssl=self._trust or True))
+            session = http.open_session(_KEEPALIVE_SEC[self._service], ssl=self._trust or True)
+            pool = self._pools[loop] = _Pool(session)
             pool.keeper = loop.create_task(self._close_when_idle(loop, pool))
         return pool
 
