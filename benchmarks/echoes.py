@@ -1,4 +1,4 @@
-"""The benchmarks' programs: `echo PORT`, `mute PORT`, `proxy PORT URL` and `agent`."""
+"""The benchmarks' programs: `echo|sink|mute PORT`, `proxy PORT URL` and `agent`."""
 
 import asyncio
 import os
@@ -18,7 +18,9 @@ def serve(port, handler, *contexts):
         return web.Response()
 
     app = web.Application()
-    app.add_routes([web.post("/", handler), web.get("/readyz", ready)])
+    app.add_routes(
+        [web.post("/", handler), web.post("/v1/{rest:.*}", handler), web.get("/readyz", ready)]
+    )
     app.cleanup_ctx.extend(contexts)
     web.run_app(app, host="127.0.0.1", port=int(port), access_log=None, print=None, loop=loop)
 
@@ -26,6 +28,14 @@ def serve(port, handler, *contexts):
 def echo(port):
     async def handle(request):
         return web.json_response(await request.json())
+
+    serve(port, handle)
+
+
+def sink(port):
+    async def handle(request):
+        await request.read()
+        return web.Response(status=204)
 
     serve(port, handle)
 
@@ -63,4 +73,6 @@ def agent():
 
 
 if __name__ == "__main__":
-    {"echo": echo, "mute": mute, "proxy": proxy, "agent": agent}[sys.argv[1]](*sys.argv[2:])
+    {"echo": echo, "sink": sink, "mute": mute, "proxy": proxy, "agent": agent}[sys.argv[1]](
+        *sys.argv[2:]
+    )

@@ -6,6 +6,7 @@ reports now and then. So the hard limit on open files must be well above the num
 
 import argparse
 import asyncio
+import contextlib
 import json
 import random
 import resource
@@ -15,7 +16,7 @@ import aiohttp
 import uvloop
 from yarl import URL
 
-from benchmarks.processes import Deployment, cpu_sec
+from benchmarks.processes import Deployment, cpu_sec, free_port
 
 INTERVAL_SEC = 5
 BEATS_PER_REPORT = 6
@@ -34,6 +35,7 @@ async def register(session, url, number):
 
 async def keep_beating(url, instance, beats):
     """On a bare socket, so that the load leaves a core to the registry."""
+    await asyncio.sleep(random.uniform(0, INTERVAL_SEC))
     reader, writer = await asyncio.open_connection(url.host, url.port)
 
     async def post(kind, value):
@@ -42,37 +44,41 @@ async def keep_beating(url, instance, beats):
         writer.write(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
         assert (await reader.readuntil(b"\r\n\r\n")).startswith(b"HTTP/1.1 204")
 
-    await asyncio.sleep(random.uniform(0, INTERVAL_SEC))
-    while True:
-        beat = {"timestamp": time.time(), "load_level": random.choice([0, 0, 0.125, 0.25])}
-        await post("heartbeat", {"agent_id": instance["agent_id"], **beat})
-        beats.append(1)
-        if random.randrange(BEATS_PER_REPORT) == 0:
-            await post("report", {"running_hops": 1})
-        await asyncio.sleep(INTERVAL_SEC * random.uniform(0.7, 1.3))
+    with contextlib.closing(writer):
+        while True:
+            beat = {"timestamp": time.time(), "load_level": random.choice([0, 0, 0.125, 0.25])}
+            await post("heartbeat", {"agent_id": instance["agent_id"], **beat})
+            beats.append(1)
+            if random.randrange(BEATS_PER_REPORT) == 0:
+                await post("report", {"running_hops": 1})
+            await asyncio.sleep(INTERVAL_SEC * random.uniform(0.7, 1.3))
 
 
-async def measure(site, instances, seconds):
-    numbers, beats, jobs = iter(range(instances)), [], []
-
-    async def enrol(session):
-        for number in numbers:
-            instance = await register(session, site.registry_url, number)
-            jobs.append(asyncio.create_task(keep_beating(URL(site.registry_url), instance, beats)))
-
-    async with aiohttp.ClientSession() as session:
-        await asyncio.gather(*(enrol(session) for _ in range(64)))
+async def measure(url, instances, processes, seconds):
+    beats = []
+    jobs = [asyncio.create_task(keep_beating(URL(url), each, beats)) for each in instances]
     await asyncio.sleep(2 * INTERVAL_SEC)
-    services = {"registry": site.registry, "router": site.router}
-    before = {name: cpu_sec(each.popen.pid) for name, each in services.items()}
+    before = {name: cpu_sec(each.popen.pid) for name, each in processes.items()}
     beats.clear()
     ended, _ = await asyncio.wait(jobs, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
     for job in ended:
         job.result()
-    print(f"{instances:,} instances, {len(beats) / seconds:,.0f} heartbeats a second")
-    for name, process in services.items():
+    for name, process in processes.items():
         share = (cpu_sec(process.popen.pid) - before[name]) / seconds
-        print(f"{name}: {share:.0%} of a core, {process.memory_mib('VmHWM'):.0f} MiB at its peak")
+        peak = process.memory_mib("VmHWM")
+        print(f"| {name} | {len(beats) / seconds:,.0f} | {share:.0%} | {peak:.0f} |", flush=True)
+
+
+async def enrol(url, count):
+    numbers, instances = iter(range(count)), []
+
+    async def some(session):
+        for number in numbers:
+            instances.append(await register(session, url, number))
+
+    async with aiohttp.ClientSession() as session:
+        await asyncio.gather(*(some(session) for _ in range(64)))
+    return instances
 
 
 def main():
@@ -83,7 +89,15 @@ def main():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     with Deployment() as site:
-        uvloop.run(measure(site, options.instances, options.seconds))
+        instances = uvloop.run(enrol(site.registry_url, options.instances))
+        print("| Process | Beats a second | Of a core | Peak MiB |\n|---|--:|--:|--:|")
+        services = {"registry": site.registry, "router": site.router}
+        uvloop.run(measure(site.registry_url, instances, services, options.seconds))
+        site.registry.kill(), site.router.kill()
+        port, env = free_port(), {"UVLOOP": "1"}
+        url = f"http://127.0.0.1:{port}"
+        sink = site.python("-m", "benchmarks.echoes", "sink", port, env=env, url=url)
+        uvloop.run(measure(url, instances, {"bare aiohttp, on uvloop": sink}, options.seconds))
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ _CHECKPOINT_FORMAT = 1
 # Publishing copies the catalog. Waiting in step with its size gathers more changes into each copy,
 # which keeps copying a small share of the work in any fleet.
 _PUBLISH_DELAY_SEC_PER_INSTANCE = 1e-6
+_SCORED_PER_SEC = 2000
 
 
 class Checkpoint(Struct):
@@ -180,19 +181,27 @@ class Registry:
             self.catalog.publish()
 
     async def keep_sweeping(self) -> None:
+        """A large fleet is scored less often, so that scoring takes the same share of a core."""
+        scored_at = self.now()
         while True:
             await asyncio.sleep(self._sweep_sec)
-            now, settings = self.now(), self._config.current.registry
-            for instance_id in self.leases.lapsed(now, settings.ttl_sec):
+            now = self.now()
+            for instance_id in self.leases.lapsed(now, self._config.current.registry.ttl_sec):
                 self._remove(instance_id, "expired")
-            told, moved = self.catalog.snapshot.scores, {}
-            for instance_id, lease in self.leases.items():
-                score = self.health(lease, now).score(settings.health_weights)
-                if worth_telling(told.get(instance_id, Score()), score):
-                    moved[instance_id] = score
-            if moved:
-                self.catalog.rescore(moved)
-                self.publish_soon()
+            if now - scored_at >= len(self.leases) / _SCORED_PER_SEC:
+                scored_at = now
+                self._rescore(now)
+
+    def _rescore(self, now: float) -> None:
+        weights = self._config.current.registry.health_weights
+        told, moved = self.catalog.snapshot.scores, {}
+        for instance_id, lease in self.leases.items():
+            score = self.health(lease, now).score(weights)
+            if worth_telling(told.get(instance_id, Score()), score):
+                moved[instance_id] = score
+        if moved:
+            self.catalog.rescore(moved)
+            self.publish_soon()
 
     def publish(self) -> None:
         """Publish now, which also ends every long poll."""
