@@ -10,8 +10,8 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from agent_reach.server.config import Config
-from agent_reach.server.external_settings import ExternalAgent
 from agent_reach.server.settings import Settings
+from agent_reach.server.settings.external import ExternalAgent
 from agent_reach_router.transports.connector import Fault
 from agent_reach_router.transports.mcp import McpConnector
 from tests.external import tools

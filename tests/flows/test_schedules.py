@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import asdict, replace
 
-from agent_reach.server.schedule_settings import Schedule
+from agent_reach.server.settings.schedules import Schedule
 from agent_reach.testing import Cluster
 from agent_reach_router.flows.schedules import Scheduler, due_between
 from agent_reach_router.journal.firings import KEPT

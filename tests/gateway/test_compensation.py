@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_reach.net.http import retry_after_sec
-from agent_reach.server.target_settings import Breaker, Retry
+from agent_reach.server.settings.targets import Breaker, Retry
 from agent_reach_router.gateway.breaker import Circuit
 from agent_reach_router.gateway.compensation import backoff_sec
 from tests.gateway.stage import QUICK, hang_up, status

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.server import settings_file
+from agent_reach.server.settings.targets import Action, Target
 from agent_reach.server.settings_file import SettingsError
-from agent_reach.server.target_settings import Action, Target
 from agent_reach_router.gateway import rules
 
 

@@ -12,7 +12,7 @@ import yaml
 from huggingface_hub import hf_hub_download
 
 from agent_reach import AgentReachError
-from agent_reach.server.placement_settings import IntentSettings
+from agent_reach.server.settings.placement import IntentSettings
 from agent_reach.testing import Cluster
 from agent_reach_router.placement.intent.encoder import Encoder
 from agent_reach_router.placement.intent.index import Index

@@ -14,7 +14,7 @@ from agent_reach.protocol.overview import Edge, EdgeKind, TargetStatus, TrafficM
 from agent_reach.server.access import OPERATOR
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
-from agent_reach.server.target_settings import Target
+from agent_reach.server.settings.targets import Target
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import traffic
 from agent_reach_router.journal.script import Row

@@ -11,7 +11,7 @@ from agent_reach.protocol.tasks import TaskRecord
 from agent_reach.server.access import OPERATOR
 from agent_reach.server.exchange import Exchange, Limit, Query
 from agent_reach.server.routes import Reply, Route
-from agent_reach.server.schedule_settings import Schedule
+from agent_reach.server.settings.schedules import Schedule
 from agent_reach_router.api.paging import WaitQuery
 from agent_reach_router.api.tasks import AT_REST, reply_with
 from agent_reach_router.flows.schedules import Scheduler

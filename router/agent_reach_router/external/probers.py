@@ -18,7 +18,7 @@ from agent_reach.protocol.names import new_id
 from agent_reach.protocol.snapshot import MAX_REMARK, Findings, Probe
 from agent_reach.server import log
 from agent_reach.server.config import Config
-from agent_reach.server.external_settings import ExternalAgent
+from agent_reach.server.settings.external import ExternalAgent
 from agent_reach_router.external import manifests
 from agent_reach_router.transports.connector import Connector, Fault
 from agent_reach_router.transports.connectors import Connectors

@@ -7,7 +7,7 @@ from functools import partial
 from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallRecord, CallState
 from agent_reach.protocol.errors import Conflict
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.flow_settings import CallWork
+from agent_reach.server.settings.flows import CallWork
 from agent_reach_router.flows import rules
 from agent_reach_router.flows.errands import Errand, Result, stopping, whole
 from agent_reach_router.flows.pieces import Done, Failure

@@ -5,9 +5,8 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from agent_reach.protocol.tasks import Error, Reason
-from agent_reach.server import expressions
-from agent_reach.server.flow_settings import Step, Work
-from agent_reach.server.settings import Settings
+from agent_reach.server.settings import Settings, expressions
+from agent_reach.server.settings.flows import Step, Work
 from agent_reach_router.gateway import audit
 from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.lifecycle import Move

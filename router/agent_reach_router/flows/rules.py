@@ -4,10 +4,9 @@ from typing import Any
 
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import FINAL, Error, Hold, Reason, StepRecord, StepState
-from agent_reach.server import expressions
 from agent_reach.server.access import ANYONE
-from agent_reach.server.flow_settings import Flow, Step
-from agent_reach.server.settings import Identity, Settings, allows
+from agent_reach.server.settings import Identity, Settings, allows, expressions
+from agent_reach.server.settings.flows import Flow, Step
 from agent_reach_router.flows import pieces
 from agent_reach_router.flows.pieces import Done, Failure
 from agent_reach_router.gateway.access import may_call

@@ -11,8 +11,8 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.tasks import Error, StepRecord
-from agent_reach.server.flow_settings import Step
 from agent_reach.server.settings import Settings
+from agent_reach.server.settings.flows import Step
 from agent_reach_router.flows import pieces, rules
 from agent_reach_router.flows.call_errand import CallErrand
 from agent_reach_router.flows.errands import Parts, Result

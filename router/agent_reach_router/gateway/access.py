@@ -2,7 +2,7 @@
 
 from agent_reach.protocol.errors import AccessDenied, NotFound, Unavailable
 from agent_reach.server.settings import Identity, Settings, allows
-from agent_reach.server.target_settings import Target, parse_rate
+from agent_reach.server.settings.targets import Target, parse_rate
 from agent_reach_router.gateway.call import Call
 from agent_reach_router.journal.quotas import OverQuota, Quota
 

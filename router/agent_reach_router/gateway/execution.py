@@ -18,7 +18,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.calls import Result
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.target_settings import Target
+from agent_reach.server.settings.targets import Target
 from agent_reach_router.gateway.audit import REDACTED, without_texts
 from agent_reach_router.gateway.breaker import Circuit
 from agent_reach_router.gateway.rules import Plan

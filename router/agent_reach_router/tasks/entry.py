@@ -20,8 +20,8 @@ from agent_reach.protocol.tasks import (
     StepRecord,
     TaskRecord,
 )
-from agent_reach.server.flow_settings import Step
 from agent_reach.server.settings import Settings
+from agent_reach.server.settings.flows import Step
 from agent_reach_router.journal.task_writes import EventRow
 from agent_reach_router.tasks import lifecycle
 from agent_reach_router.tasks.flow_state import Ending, FlowState

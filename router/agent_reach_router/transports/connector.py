@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.server.config import Config
-from agent_reach.server.external_settings import Dial
+from agent_reach.server.settings.external import Dial
 from agent_reach_router.transports.channel import Mishap, Outcome
 from agent_reach_router.transports.redaction import Redactor
 

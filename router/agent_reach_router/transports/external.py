@@ -21,7 +21,7 @@ from agent_reach.protocol.manifest import Runtime
 from agent_reach.protocol.tasks import Error
 from agent_reach.server import log
 from agent_reach.server.config import Config
-from agent_reach.server.external_settings import ExternalAgent, Onward
+from agent_reach.server.settings.external import ExternalAgent, Onward
 from agent_reach_router.transports.channel import Channel, Listener, Mishap, Outcome, too_large
 from agent_reach_router.transports.connector import CUT_OFF, Call, Connector, Fault, Listing
 from agent_reach_router.transports.connectors import Connectors

@@ -14,7 +14,7 @@ from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
 from agent_reach.server import log
 from agent_reach.server.config import Config
-from agent_reach.server.external_settings import Dial
+from agent_reach.server.settings.external import Dial
 from agent_reach_router.transports import sdk_http
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Mishap, Outcome
 from agent_reach_router.transports.connector import (

@@ -15,7 +15,7 @@ from mcp.client import ClientMiddleware
 from mcp.client.streamable_http import streamable_http_client
 
 from agent_reach.server.config import Config
-from agent_reach.server.external_settings import Dial
+from agent_reach.server.settings.external import Dial
 from agent_reach_router.transports import sdk_http
 from agent_reach_router.transports.connector import Fault
 

@@ -7,8 +7,8 @@ from agent_reach.cli import shapes
 from agent_reach.cli.session import Session
 from agent_reach.cli.shapes import Shape, Vague
 from agent_reach.protocol.tasks import Candidate
-from agent_reach.server.flow_settings import Flow, Work
 from agent_reach.server.settings import Settings
+from agent_reach.server.settings.flows import Flow, Work
 
 Skill = dict[str, Any]
 Offers = Mapping[Work, list[Skill]]

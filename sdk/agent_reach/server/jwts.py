@@ -14,7 +14,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from agent_reach.net.http import TooLarge, describe, open_session, read_bounded
 from agent_reach.protocol.errors import AccessDenied, Unavailable
 from agent_reach.server import log
-from agent_reach.server.sections import BadValue
+from agent_reach.server.settings.sections import BadValue
 
 if TYPE_CHECKING:
     from agent_reach.server.settings import Jwt

@@ -16,8 +16,8 @@ import msgspec
 import yaml
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server.sections import MAYBE_PATH, PATH, SECRET, BadValue, Section
 from agent_reach.server.settings import Settings
+from agent_reach.server.settings.sections import MAYBE_PATH, PATH, SECRET, BadValue, Section
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _VARIABLE = re.compile(r"\$(\$?)\{([^}]*)(\}?)")

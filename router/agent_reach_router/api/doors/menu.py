@@ -15,7 +15,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.manifest import JsonSchema
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Identity, Settings, allows
-from agent_reach.server.target_settings import PLACEHOLDER, Action, Target
+from agent_reach.server.settings.targets import PLACEHOLDER, Action, Target
 from agent_reach_router.follower import Follower
 from agent_reach_router.gateway.access import may_call
 from agent_reach_router.placement.fleet import Fleet

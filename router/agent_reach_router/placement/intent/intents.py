@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from agent_reach.protocol.tasks import MatchedBy, Reason
 from agent_reach.server.config import Config
-from agent_reach.server.placement_settings import IntentSettings
+from agent_reach.server.settings.placement import IntentSettings
 from agent_reach_router.placement.explain import DETAILS
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.intent.index import Index, Match

@@ -19,7 +19,7 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
 from agent_reach.server import log
 from agent_reach.server.config import Config
-from agent_reach.server.placement_settings import LlmSettings
+from agent_reach.server.settings.placement import LlmSettings
 from agent_reach_router.placement.intent.index import MAX_TEXT_CHARS
 from agent_reach_router.placement.member import Profile
 

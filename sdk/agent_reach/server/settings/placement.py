@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 from msgspec import Meta
 
 from agent_reach.protocol.names import Seconds
-from agent_reach.server.sections import (
+from agent_reach.server.settings.sections import (
     MAYBE_PATH,
     BadValue,
     Secret,

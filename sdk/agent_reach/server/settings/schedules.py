@@ -14,8 +14,8 @@ from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.names import Name, Seconds
 from agent_reach.protocol.tasks import Task
-from agent_reach.server.flow_settings import check_known
-from agent_reach.server.sections import BadValue, Section
+from agent_reach.server.settings.flows import check_known
+from agent_reach.server.settings.sections import BadValue, Section
 
 # It becomes a part of task ids.
 _ScheduleId = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._-]+$(?!\n)", max_length=80)]

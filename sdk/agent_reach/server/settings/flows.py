@@ -13,10 +13,10 @@ from typing import Annotated, Any
 from msgspec import Meta
 
 from agent_reach.protocol.names import Name, Seconds, Tag
-from agent_reach.server import expressions
 from agent_reach.server.schemas import Schema
-from agent_reach.server.sections import BadValue, Section, check_unique
-from agent_reach.server.target_settings import Target, compile_schema
+from agent_reach.server.settings import expressions
+from agent_reach.server.settings.sections import BadValue, Section, check_unique
+from agent_reach.server.settings.targets import Target, compile_schema
 
 # Each commit of a run writes all of its steps.
 MAX_STEPS = 256

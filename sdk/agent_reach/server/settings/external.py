@@ -10,8 +10,8 @@ from msgspec import Meta
 from yarl import URL
 
 from agent_reach.protocol.names import Name, Seconds, Tag
-from agent_reach.server import credentials
-from agent_reach.server.sections import (
+from agent_reach.server.settings import credentials
+from agent_reach.server.settings.sections import (
     BadValue,
     FilePath,
     Secret,

@@ -12,9 +12,9 @@ from msgspec import UNSET, Meta, field
 from yarl import URL
 
 from agent_reach.protocol.names import Name
-from agent_reach.server import credentials
 from agent_reach.server.schemas import Schema, field_error, shorten
-from agent_reach.server.sections import (
+from agent_reach.server.settings import credentials
+from agent_reach.server.settings.sections import (
     BadValue,
     FilePath,
     Positive,

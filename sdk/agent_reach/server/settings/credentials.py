@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Iterator
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
-from agent_reach.server.sections import BadValue
+from agent_reach.server.settings.sections import BadValue
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)

@@ -15,12 +15,12 @@ from yarl import URL
 from agent_reach.net import tls
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
-from agent_reach.server.external_settings import ExternalAgent
-from agent_reach.server.flow_settings import Flow, check_flow, check_known
 from agent_reach.server.networks import parse_network
-from agent_reach.server.placement_settings import IntentSettings, check_policies
-from agent_reach.server.schedule_settings import Schedule
-from agent_reach.server.sections import (
+from agent_reach.server.settings.external import ExternalAgent
+from agent_reach.server.settings.flows import Flow, check_flow, check_known
+from agent_reach.server.settings.placement import IntentSettings, check_policies
+from agent_reach.server.settings.schedules import Schedule
+from agent_reach.server.settings.sections import (
     BadValue,
     FilePath,
     Positive,
@@ -30,7 +30,7 @@ from agent_reach.server.sections import (
     check_unique,
     check_urls,
 )
-from agent_reach.server.target_settings import Target, check_fallback, parse_rate
+from agent_reach.server.settings.targets import Target, check_fallback, parse_rate
 
 Role = Literal["agent", "caller", "operator"]
 WebhookEvent = Literal["held", "finished", "dead_letter"]
