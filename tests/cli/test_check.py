@@ -18,6 +18,7 @@ IDENTITY = "agents: [{id: a, token: secret}]\n"
         (IDENTITY, ["--only", "router"], "needs `service_token`"),
         ("router: {listen: '127.0.0.1:8700'}", [], "different ports"),
         ("data_dir: server.yaml/below", [], "not a folder"),
+        ("router: {policies: {mine: 'no_such_module:rank'}}", [], "no_such_module"),
     ],
 )
 def test_check_finds_what_would_stop_a_start(tmp_path, content, options, complaint):

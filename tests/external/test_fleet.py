@@ -25,7 +25,7 @@ async def test_those_that_are_down_say_why_and_harm_no_other(fleet, planner, new
         return (await new_site().start(response)).url
 
     grpc_only = card_of("http://127.0.0.1:1", binding="GRPC")
-    complains = "import os, sys; sys.exit('no good: ' + os.environ['KEY'])"
+    complains = "import os, sys; sys.exit('no good: ' + os.environ['COOKIE'])"
     broken = {
         "connection refused": {"a2a": new_site().url},
         "cannot connect": {"mcp": new_site().url},
@@ -39,7 +39,7 @@ async def test_those_that_are_down_say_why_and_harm_no_other(fleet, planner, new
         "its arguments as a list": {"mcp_command": "./no-such-program --verbose"},
         "it last wrote: no good: [redacted]": {
             "mcp_command": [sys.executable, "-c", complains],
-            "env": {"KEY": "a-long-secret"},
+            "env": {"COOKIE": "a-long-secret"},
         },
     }
     entries = [{"agent_id": str(n), **entry} for n, entry in enumerate(broken.values())]
@@ -238,7 +238,7 @@ with Cluster({"external_agents": [{"agent_id": "a", "a2a": "http://127.0.0.1:1"}
         ("mcp: 'http://h', env: {A: b}", "env: does not go with mcp"),
         ("mcp_command: x, secret: b", "secret: does not go with mcp_command"),
         ("mcp: 'http://h', headers: {'a b': c}", "is not a header's name"),
-        ("mcp: 'http://h', headers: {a: é}", "printable ASCII"),
+        ("mcp: 'http://h', headers: {a: é}", "must be ASCII"),
         ("mcp: 'http://h', secret: a, headers: {authorization: b}", "is set by `secret`"),
         ("a2a: 'http://h', next: {payload: output}", "next: needs tags or a skill_id"),
         ("a2a: 'http://h', next: {tags: a, payload: '{'}", "next.payload: is not JMESPath"),

@@ -184,7 +184,7 @@ def page(**where):
         (lambda: page(state="failed"), "tasks_by_state"),
         (lambda: page(identity_id="ann"), "tasks_by_identity"),
         (lambda: page(parent_task_id="p"), "tasks_by_parent"),
-        (lambda: page(labels=["tag:a"]), "task_labels USING PRIMARY"),
+        (lambda: page(labels=["tag:a"]), "walked USING PRIMARY KEY (label=?"),
         (lambda: task_reads.abandoned("r1"), "tasks_by_state"),
         (lambda: task_reads.orphans(), "open_subtasks"),
         (lambda: task_reads.waits("p"), "open_subtasks"),

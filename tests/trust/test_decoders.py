@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import time
 import tracemalloc
 from itertools import islice, pairwise
@@ -132,8 +133,11 @@ async def test_a_registry_starts_on_any_checkpoint_but_a_newer_one(tmp_path):
 
 def test_settings_are_taken_or_refused_with_the_place():
     """The seeds are the examples in the docs, so a new section is fuzzed once it is described."""
-    seeds = [each.replace("${", "{") for page in PAGES for each in blocks(page, "yaml")]
-    seeds = [(each.encode(), yaml.safe_load(each.replace(": {", ": { "))) for each in seeds]
+    examples = [each for page in PAGES for each in blocks(page, "yaml")]
+    texts = [re.sub(r"\$\{(\w+)\}", r"value-of-\1", each).encode() for each in examples]
+    seeds = [(text, yaml.safe_load(text)) for text in texts]
+    for _, tree in seeds:  # or its mutations would all be refused for the same reason
+        settings_file.parse(json.dumps(tree).encode(), "server.yaml", {})
     for rng in rounds(400):
         text, tree = rng.choice(seeds)
         content = (

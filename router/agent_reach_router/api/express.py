@@ -12,12 +12,11 @@ from agent_reach.net.link import LinkEnd
 from agent_reach.protocol import codec, frames
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.frames import Kind
-from agent_reach.protocol.tasks import Task
+from agent_reach.protocol.tasks import AT_REST, Task
 from agent_reach.server.access import CALLER, admit
 from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
-from agent_reach_router.api.tasks import AT_REST
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.engine import Engine
 

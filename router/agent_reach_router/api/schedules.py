@@ -7,13 +7,13 @@ import msgspec
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import Page, moment
 from agent_reach.protocol.schedules import Firing, ScheduleRecord
-from agent_reach.protocol.tasks import TaskRecord
+from agent_reach.protocol.tasks import AT_REST, TaskRecord
 from agent_reach.server.access import OPERATOR
 from agent_reach.server.exchange import Exchange, Limit, Query
 from agent_reach.server.routes import Reply, Route
 from agent_reach.server.settings.schedules import Schedule
 from agent_reach_router.api.paging import WaitQuery
-from agent_reach_router.api.tasks import AT_REST, reply_with
+from agent_reach_router.api.tasks import reply_with
 from agent_reach_router.flows.schedules import Scheduler
 from agent_reach_router.journal import firings
 from agent_reach_router.tasks.engine import Engine

@@ -11,8 +11,8 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Delegation
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import (
+    AT_REST,
     FINAL,
-    HELD,
     Resolution,
     Retry,
     State,
@@ -34,7 +34,6 @@ from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.store import agent_label, no_such_task, schedule_label, tag_label
 
-AT_REST = FINAL | HELD
 _WIND_UP_SEC = 5
 
 

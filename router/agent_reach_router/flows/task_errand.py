@@ -6,7 +6,7 @@ from functools import partial
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, NotFound
-from agent_reach.protocol.tasks import FINAL, HELD, State, Task, TaskRecord
+from agent_reach.protocol.tasks import AT_REST, FINAL, State, Task, TaskRecord
 from agent_reach_router.flows.errands import Errand, Result, stopping, whole
 from agent_reach_router.flows.pieces import Done, Failure
 from agent_reach_router.tasks import requests
@@ -79,7 +79,7 @@ class TaskErrand(Errand):
         engine, (step, _) = self._engine, self._run().step(self._piece.step_id)
         can_wait = self._ending and self._ending.move not in ("cancel", "time_out")
         if can_wait and step.compensate and record.state == "running":
-            await engine.wait(record, FINAL | HELD, None, fresh=False)
+            await engine.wait(record, AT_REST, None, fresh=False)
         if engine.stopping:
             raise stopping()
         with contextlib.suppress(Conflict):  # it has ended

@@ -22,8 +22,8 @@ from agent_reach.protocol.calls import OPEN, CallRecord, CallState, Remark
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.schedules import ScheduleRecord
 from agent_reach.protocol.tasks import (
+    AT_REST,
     FINAL,
-    HELD,
     Event,
     Resolution,
     Retry,
@@ -40,7 +40,6 @@ logger = logging.getLogger("agent_reach")
 RETRY_SEC = 60.0
 # A long wait is made of short ones, which outlast no proxy's patience and expose a frozen router.
 _POLL_SEC = 20.0
-_AT_REST = FINAL | HELD
 _EXPRESS_FROM = 4  # submissions at once
 
 OnFinal = Callable[[TaskRecord], object]
@@ -136,7 +135,7 @@ class AsyncClient:
         """
         if callback is not None:
             return self._jobs.spawn(self._call_back(frozen(task), callback, on_event))
-        return await self._submit(pinned(task), _AT_REST, wait, on_event)
+        return await self._submit(pinned(task), AT_REST, wait, on_event)
 
     async def get_task(self, task_id: str) -> TaskRecord:
         return await self.wait(task_id, timeout=0)
@@ -188,9 +187,7 @@ class AsyncClient:
 
     async def retry(self, task_id: str, *, wait: float | None = None) -> TaskRecord:
         """Start a new task from the hop where this one stopped. Returns like `submit_task`."""
-        return await self._poll(
-            "POST", ["tasks", task_id, "retry"], Retry(new_id()), _AT_REST, wait
-        )
+        return await self._poll("POST", ["tasks", task_id, "retry"], Retry(new_id()), AT_REST, wait)
 
     async def approve(self, task_id: str, hold_id: str, *, note: str = "") -> TaskRecord:
         """For operators. Raises Conflict if another decision came first."""
@@ -314,16 +311,16 @@ class AsyncClient:
             # A trace travels in a request's headers.
             if self._submitting >= _EXPRESS_FROM and wait_sec is None and not tracing.is_on():
                 record = await self._express.submit(task)
-                if record and record.state in _AT_REST:
+                if record and record.state in AT_REST:
                     return record
-            return await self._poll("POST", ["tasks"], task, _AT_REST, wait_sec)
+            return await self._poll("POST", ["tasks"], task, AT_REST, wait_sec)
         finally:
             self._submitting -= 1
 
     async def _submit_and_tell(
         self, task: Task, states: Collection[State], wait_sec: float | None, on_event: OnEvent
     ) -> TaskRecord:
-        task_id = (await self._poll("POST", ["tasks"], task, _AT_REST, 0)).task_id
+        task_id = (await self._poll("POST", ["tasks"], task, AT_REST, 0)).task_id
         try:
             async with asyncio.timeout(wait_sec) as timeout:
                 async with contextlib.aclosing(self.stream(task_id)) as events:

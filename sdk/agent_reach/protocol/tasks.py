@@ -24,6 +24,7 @@ HELD: frozenset[State] = frozenset({"awaiting_approval", "needs_human", "paused"
 FINAL: frozenset[State] = frozenset(
     {"succeeded", "cancelled", "denied", "unrouted", "failed", "timed_out"}
 )
+AT_REST = FINAL | HELD
 
 AttemptStatus = Literal[
     "running", "done", "handoff", "rejected", "failed", "timed_out", "cancelled", "handed_back"

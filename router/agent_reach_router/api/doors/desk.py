@@ -7,7 +7,7 @@ from functools import partial
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.protocol.tasks import FINAL, HELD, Event, Task, TaskRecord
+from agent_reach.protocol.tasks import HELD, Event, Task, TaskRecord
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.settings import Identity
 from agent_reach_router.api import timeline
@@ -15,8 +15,6 @@ from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.store import no_such_task
-
-AT_REST = FINAL | HELD
 
 _MAX_REASONS_IN_WORDS = 10
 

@@ -62,7 +62,7 @@ def check(
     path = file or config or Path("server.yaml")
     try:
         settings = _checked(path, only, elsewhere)
-    except SettingsError as error:
+    except AgentReachError as error:
         if as_json:
             print_json({"ok": False, "error": error.detail, "warnings": []})
         raise Failure(Exit.FAILED, error.detail) from None

@@ -28,7 +28,7 @@ def in_pairs(pairs: Iterable[tuple[str, str]]) -> Iterator[str]:
     for name, value in pairs:
         if name.lower() == "cookie":
             yield from (each.partition("=")[2].strip(' "') for each in value.split(";"))
-        elif _CREDENTIAL_NAME.search(name):
+        if _CREDENTIAL_NAME.search(name):
             yield value.rpartition(" ")[2]
 
 

@@ -11,13 +11,13 @@ from aiohttp import web
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, Conflict, InvalidRequest, Unavailable
-from agent_reach.protocol.tasks import FINAL, TaskRecord
+from agent_reach.protocol.tasks import AT_REST, FINAL, TaskRecord
 from agent_reach.server.exchange import Exchange
 from agent_reach_router.api.doors import json_rpc
 from agent_reach_router.api.doors.a2a import messages, views
 from agent_reach_router.api.doors.a2a.card import card
 from agent_reach_router.api.doors.a2a.versions import Result, Rpc
-from agent_reach_router.api.doors.desk import AT_REST, Desk
+from agent_reach_router.api.doors.desk import Desk
 from agent_reach_router.api.doors.menu import Menus
 from agent_reach_router.api.paging import cursor_of, position_of
 from agent_reach_router.api.timeline import KEEPALIVE_SEC, STREAM_HEADERS

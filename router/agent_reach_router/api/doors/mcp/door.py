@@ -26,10 +26,10 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN
 from agent_reach.protocol.errors import AccessDenied, AgentReachError, InvalidRequest, NotFound
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
+from agent_reach.protocol.tasks import AT_REST, FINAL, Task, TaskRecord
 from agent_reach.server.exchange import Exchange
 from agent_reach_router.api.doors import json_rpc
-from agent_reach_router.api.doors.desk import AT_REST, Desk
+from agent_reach_router.api.doors.desk import Desk
 from agent_reach_router.api.doors.mcp import asgi, schemas, tools
 from agent_reach_router.api.doors.menu import WAIT, Item, Menus
 from agent_reach_router.gateway.gateway import Asked, Gateway
