@@ -165,8 +165,9 @@ class Deployment:
         self._temporary.cleanup()
 
     def instances(self):
-        """What the first registry lists."""
-        with urllib.request.urlopen(f"{self.registry_url}/v1/agents", timeout=10) as reply:
+        """What the first registry lists, up to a thousand."""
+        url = f"{self.registry_url}/v1/agents?limit=1000"
+        with urllib.request.urlopen(url, timeout=10) as reply:
             return json.load(reply)["items"]
 
     def python(self, *args, env=None, url=None):

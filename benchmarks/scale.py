@@ -16,22 +16,24 @@ from benchmarks.sizes import DIRECTIONS, Stage
 FACTOR = 10
 # CPU time is counted in ticks, and a larger job fits the processor's caches less well.
 TOLERANCE = 1.25
+# A small job fits in memory that the allocator holds already, and so seems to add next to none.
+LEAST_MIB = 5
 
 
 def cost_of(job, size, min_cpu_sec):
-    """The CPU seconds of one job, and the peak of memory in MiB."""
+    """The CPU seconds of one job, and the most MiB that it adds."""
     with Stage() as stage:
         job(stage, 1)  # so that what is loaded once is not counted
-        began = stage.cpu_sec()
+        began, at_rest = stage.cpu_sec(), stage.reset_peak_mib()
         for count in itertools.count(1):
             job(stage, size)
             if (used := stage.cpu_sec() - began) >= min_cpu_sec:
-                return used / count, stage.memory_mib("VmHWM")
+                return used / count, max(stage.memory_mib("VmHWM") - at_rest, LEAST_MIB)
 
 
 def print_growth(names, min_cpu_sec):
     """Returns whether every cost grew no faster than its job."""
-    print("| Direction | From | To | CPU, ms | Ratio | Peak MiB | Ratio | No faster than the job |")
+    print("| Direction | From | To | CPU, ms | Ratio | MiB added | Ratio | In step |")
     print("|---|--:|--:|--:|--:|--:|--:|---|")
     verdicts = []
     for name in names:
@@ -42,7 +44,7 @@ def print_growth(names, min_cpu_sec):
         print(
             f"| {name} | {size:,} {unit} | {FACTOR * size:,} "
             f"| {1000 * cpu:,.0f} to {1000 * more_cpu:,.0f} | {more_cpu / cpu:.1f} "
-            f"| {peak:.0f} to {higher_peak:.0f} | {higher_peak / peak:.2f} "
+            f"| {peak:.0f} to {higher_peak:.0f} | {higher_peak / peak:.1f} "
             f"| {'yes' if verdicts[-1] else 'no'} |",
             flush=True,
         )

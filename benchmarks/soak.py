@@ -114,7 +114,7 @@ class Mix:
             (self.dead_letter, "discarded"),
             (self.flow, "succeeded"),
             (self.passing_agent, "succeeded"),
-            (self.vanishing_agent, "registered"),
+            *[(self.vanishing_agent, "registered")] * 10,
             (self.onlooker, "served"),
         ]
 

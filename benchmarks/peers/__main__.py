@@ -1,7 +1,7 @@
 """Agent-Reach beside taskiq, Celery and DBOS: 64 Python callers, each awaiting its result.
 
-Install benchmarks/peers/requirements.txt first. Each caller is a process, which measures once for
-each line that it reads.
+So that no peer can report home, this runs only where there is no network but loopback; see
+docs/performance.md. Each caller is a process, which measures once for each line that it reads.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import asyncio
 import contextlib
 import importlib
 import os
+import socket
 import subprocess
 import sys
 from functools import partial
@@ -47,7 +48,7 @@ def peer_row(exits, name, url, log):
 
     def measure(seconds):
         print(seconds, file=process.stdin, flush=True)
-        return float(process.stdout.readline())
+        return float(process.stdout.readline() or sys.exit(f"{name} ended; try --verbose"))
 
     return measure, "bare hop"
 
@@ -59,6 +60,8 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="show what the peers log")
     parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args()
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit("run this in a network namespace of its own; see docs/performance.md")
     if options.call:
         return asyncio.run(call_on_demand(options.call))
     with contextlib.ExitStack() as exits:
