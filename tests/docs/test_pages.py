@@ -110,8 +110,6 @@ def anchors(page):
 def test_links_resolve(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page)):
         target = ((ROOT / page).parent / name if name else ROOT / page).resolve()
-        if target.name == "performance.md" and not target.exists():
-            continue  # not written yet
         assert target.exists(), name
         if anchor:
             assert anchor in anchors(target.relative_to(ROOT.resolve()).as_posix())
