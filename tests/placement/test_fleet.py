@@ -1,6 +1,7 @@
 """A router's copy of the catalog, against the catalog itself."""
 
 import asyncio
+import sys
 
 from hypothesis import given
 from hypothesis import strategies as st
@@ -152,3 +153,14 @@ def test_a_restarted_router_goes_on_carrying_what_a_wiped_registry_forgot(tmp_pa
         register(wiped, instance_id="new")
         for _ in range(2):
             assert asyncio.run(known_after_a_start(wiped, tmp_path)) == {"forgotten", "new"}
+
+
+def test_an_instance_that_has_left_is_freed_without_the_cycle_collector():
+    fleet = fleet_of(instance("leaver"))
+    offer = fleet.members["leaver"].offers["work"]
+    bystander = object()
+
+    fleet.apply(delta(version=2), now=1)
+    fleet.forget_losses(before=2)
+
+    assert sys.getrefcount(offer) == sys.getrefcount(bystander)

@@ -181,6 +181,7 @@ class Fleet:
             if member := self.members.pop(instance_id, None):
                 self._unindex(member.offers.values())
                 self._losses += ((now, offer) for offer in member.offers.values())
+                member.offers = {}  # they refer back to it, and full collections are rare
 
     def _index(self, offer: Offer) -> None:
         skill = offer.skill
