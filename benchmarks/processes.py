@@ -24,6 +24,12 @@ ROOT = Path(__file__).parent.parent
 _PORTS = itertools.cycle(random.SystemRandom().sample(range(15_000, 30_000), 5000))
 
 
+def require_loopback_only(page):
+    """Exits unless loopback is the only network. `page` says how to arrange that."""
+    if [name for _, name in socket.if_nameindex()] != ["lo"]:
+        sys.exit(f"run this in a network namespace of its own; see {page}")
+
+
 def free_port():
     for port in _PORTS:
         try:

@@ -9,13 +9,12 @@ import asyncio
 import contextlib
 import importlib
 import os
-import socket
 import subprocess
 import sys
 from functools import partial
 
 from benchmarks.callers import per_second, plain_caller, sdk_caller
-from benchmarks.processes import Deployment
+from benchmarks.processes import Deployment, require_loopback_only
 from benchmarks.rounds import closed_loop, compare
 from benchmarks.servers import Postgres, Redis
 from benchmarks.throughput import bare, with_echo_agent
@@ -60,8 +59,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="show what the peers log")
     parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("run this in a network namespace of its own; see docs/performance.md")
+    require_loopback_only("docs/performance.md")
     if options.call:
         return asyncio.run(call_on_demand(options.call))
     with contextlib.ExitStack() as exits:

@@ -4,7 +4,6 @@ Generated manifests name any host at all, and a router dials what is registered.
 where there is no network but loopback.
 """
 
-import socket
 import subprocess
 import sys
 import tempfile
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from agent_reach import Task
 from agent_reach.testing import Cluster
-from benchmarks.processes import Process, free_port
+from benchmarks.processes import Process, free_port, require_loopback_only
 
 TOKEN = "for-this-run-only"
 ROLES = ["agent", "caller", "operator"]
@@ -76,8 +75,7 @@ def give_work(cluster):
 
 
 def main(program, *more):
-    if [name for _, name in socket.if_nameindex()] != ["lo"]:
-        sys.exit("run this in a network namespace of its own; see docs/telemetry.md")
+    require_loopback_only("docs/telemetry.md")
     port, failures = free_port(), 0
     url, away = f"http://127.0.0.1:{port}", f"http://127.0.0.1:{free_port()}"
     pay = {"path": "/", "approval_required": True}
