@@ -26,7 +26,8 @@ from functools import partial
 from agent_reach import AgentRuntime, AsyncClient, Conflict, Handoff, Hop, Task, Unavailable
 from agent_reach.protocol.calls import OPEN
 from agent_reach.protocol.tasks import FINAL
-from benchmarks.processes import Deployment, Ledger, free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import Deployment, Ledger, wait_until
 from benchmarks.servers import Postgres
 
 LEASE_SEC, TTL_SEC = 1, 2

@@ -16,7 +16,8 @@ import aiohttp
 import uvloop
 from yarl import URL
 
-from benchmarks.processes import Deployment, cpu_sec, free_port
+from benchmarks.ports import free_port
+from benchmarks.processes import Deployment, cpu_sec
 
 INTERVAL_SEC = 5
 BEATS_PER_REPORT = 6

@@ -11,7 +11,8 @@ import time
 import aiohttp
 
 from agent_reach import AsyncClient
-from benchmarks.processes import Deployment, free_port
+from benchmarks.ports import free_port
+from benchmarks.processes import Deployment
 from benchmarks.throughput import bare
 
 WARM_UP_CALLS = 100

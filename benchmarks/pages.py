@@ -19,7 +19,8 @@ import yaml
 
 from benchmarks.filling import fill
 from benchmarks.office import Office
-from benchmarks.processes import Process, free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import Process, wait_until
 
 GOAL_MS = 200
 _WAITING = 25  # of each kind: more than the inbox shows

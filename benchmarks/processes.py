@@ -1,10 +1,8 @@
 """Real processes on loopback, for the benchmarks and the tests. Each is ended by its own id."""
 
 import contextlib
-import itertools
 import json
 import os
-import random
 import signal
 import socket
 import subprocess
@@ -17,26 +15,15 @@ from pathlib import Path
 
 import yaml
 
+from benchmarks.ports import free_port
+
 ROOT = Path(__file__).parent.parent
-
-
-# From below the range that the kernel hands out, so that a port stays free during a restart.
-_PORTS = itertools.cycle(random.SystemRandom().sample(range(15_000, 30_000), 5000))
 
 
 def require_loopback_only(page):
     """Exits unless loopback is the only network. `page` says how to arrange that."""
     if [name for _, name in socket.if_nameindex()] != ["lo"]:
         sys.exit(f"run this in a network namespace of its own; see {page}")
-
-
-def free_port():
-    for port in _PORTS:
-        try:
-            socket.create_server(("127.0.0.1", port)).close()
-            return port
-        except OSError:
-            continue
 
 
 def wait_until(condition, timeout=20.0, every=0.02):

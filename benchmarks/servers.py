@@ -10,7 +10,8 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from benchmarks.processes import free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import wait_until
 
 
 def find_program(name):

@@ -19,7 +19,8 @@ import aiohttp
 from aiohttp import web
 
 from agent_reach import AgentRuntime, AsyncClient, Handoff, Hop, Task
-from benchmarks.processes import Deployment, cpu_sec, free_port
+from benchmarks.ports import free_port
+from benchmarks.processes import Deployment, cpu_sec
 
 KEEP_SEC = 60
 SAMPLE_SEC = 5

@@ -14,7 +14,8 @@ import aiohttp
 from agent_reach import Client, Task
 from agent_reach.protocol.names import new_id
 from benchmarks.load import rate
-from benchmarks.processes import Deployment, cpu_sec, free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import Deployment, cpu_sec, wait_until
 from benchmarks.rounds import compare
 from benchmarks.servers import Postgres, find_program
 

@@ -6,7 +6,7 @@ import pytest
 import yaml
 
 from agent_reach.cli import shapes
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.cli.conftest import run
 
 REFUND = {

@@ -5,7 +5,7 @@ import yaml
 
 from agent_reach import Task
 from agent_reach.testing import Cluster
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.cli.conftest import run
 
 

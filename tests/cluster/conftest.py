@@ -5,7 +5,7 @@ import pytest
 import yaml
 
 from agent_reach.server import launcher, settings_file
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.cluster.wire import Wire
 from tests.tasks.stage import Api, PlainAgents
 

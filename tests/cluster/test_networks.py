@@ -4,7 +4,7 @@ import pytest
 
 from agent_reach import AgentRuntime
 from agent_reach.server.networks import refusal
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.tasks.stage import ending
 
 

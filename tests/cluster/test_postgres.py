@@ -13,7 +13,7 @@ from agent_reach_router.journal import postgres as driver
 from agent_reach_router.journal import routers
 from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.journal.migrations import MIGRATIONS
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.tasks.stage import Gate, done, note, read_events, silence, until
 from tests.tasks.test_journal import save, sql
 

@@ -7,7 +7,7 @@ import pytest
 from agent_reach import AgentRuntime, AsyncClient, Task
 from agent_reach_registry import peers
 from agent_reach_router import follower
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.tasks.stage import Gate, done, until
 
 TTL_SEC = 1.5

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 
 
 @dataclass

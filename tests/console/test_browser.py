@@ -4,7 +4,8 @@ import threading
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from benchmarks.processes import free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import wait_until
 from tests.console.conftest import OPERATOR
 from tests.console.visitor import Visitor
 from tests.hosting.wire import register, send, skill

@@ -18,7 +18,8 @@ import yaml
 from agent_reach import AgentRuntime, Client, Task
 from agent_reach.protocol.errors import AccessDenied
 from agent_reach.server.settings import RouterSettings
-from benchmarks.processes import ROOT, Process, free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import ROOT, Process, wait_until
 from tests.docs.running import AGENT_REACH
 from tests.telemetry.scraping import scrape
 

@@ -40,5 +40,8 @@ if __name__ == "__main__":
     Journal._commit = commit_and_die
     while child := os.fork():
         signal.signal(signal.SIGTERM, stop)
-        print("a life ended:", os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+        code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        print("a life ended:", code, flush=True)
+        if code != -signal.SIGKILL:  # a fault, which the next life would hide
+            sys.exit(1)
     serve(["--config", sys.argv[1], "--only", "router"])

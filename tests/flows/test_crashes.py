@@ -5,7 +5,8 @@ import yaml
 
 from agent_reach import AsyncClient, Task
 from agent_reach.testing import Cluster
-from benchmarks.processes import Process, free_port
+from benchmarks.ports import free_port
+from benchmarks.processes import Process
 from tests.flows.stage import requests, step, ticket
 
 

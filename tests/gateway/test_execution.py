@@ -11,7 +11,7 @@ import pytest
 import trustme
 from aiohttp import web
 
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.gateway.stage import Calls, Gate, reply, status
 from tests.tasks.stage import silence
 

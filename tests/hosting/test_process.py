@@ -12,7 +12,8 @@ import pytest
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.server import launcher
 from agent_reach.server.settings_file import parse
-from benchmarks.processes import Process, free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import Process, wait_until
 from tests.hosting.wire import NOWHERE, answering, register, send, send_raw
 
 SERVE = [sys.executable, "-m", "agent_reach.server"]

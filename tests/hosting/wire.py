@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from yarl import URL
 
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 
 # Nothing listens here.
 NOWHERE = f"http://127.0.0.1:{free_port()}"

@@ -19,7 +19,7 @@ from agent_reach import (
     Unavailable,
 )
 from agent_reach.testing import Cluster
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.sdk.fleet import PATIENCE_SEC, echo, notes, statuses
 
 

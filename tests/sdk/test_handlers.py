@@ -8,7 +8,8 @@ import pytest
 
 from agent_reach import AgentRuntime, Hop, Task
 from agent_reach.testing import Cluster
-from benchmarks.processes import free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import wait_until
 from tests.sdk.fleet import PATIENCE_SEC, echo, notes, statuses
 
 

@@ -10,7 +10,8 @@ from yarl import URL
 from agent_reach import AgentReachError, AgentRuntime, Client, InvalidRequest, Task
 from agent_reach.agent import runtime
 from agent_reach_registry import admission
-from benchmarks.processes import free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import wait_until
 from tests.sdk.fleet import PATIENCE_SEC, echo, forget, instances, statuses
 
 SHORT_TTL = {"registry": {"ttl_sec": 0.6}}

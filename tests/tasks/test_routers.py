@@ -10,7 +10,7 @@ import pytest
 from agent_reach import Hop
 from agent_reach_router.journal import sqlite
 from agent_reach_router.journal.journal import open_database
-from benchmarks.processes import free_port
+from benchmarks.ports import free_port
 from tests.tasks.stage import (
     Gate,
     delegate,

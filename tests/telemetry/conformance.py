@@ -11,7 +11,8 @@ from pathlib import Path
 
 from agent_reach import Task
 from agent_reach.testing import Cluster
-from benchmarks.processes import Process, free_port, require_loopback_only
+from benchmarks.ports import free_port
+from benchmarks.processes import Process, require_loopback_only
 
 TOKEN = "for-this-run-only"
 ROLES = ["agent", "caller", "operator"]

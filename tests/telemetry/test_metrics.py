@@ -10,7 +10,8 @@ import yaml
 
 from agent_reach import AgentRuntime, CallError, Client, Task
 from agent_reach.server.metrics import Metrics, Series
-from benchmarks.processes import ROOT, Deployment, free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import ROOT, Deployment, wait_until
 from tests.telemetry.scraping import scrape, total
 
 ANYTHING = {"input_schema": {}, "output_schema": {}}

@@ -14,7 +14,8 @@ import yaml
 
 from agent_reach.server import settings_file
 from agent_reach.server.settings_file import SettingsError
-from benchmarks.processes import Process, free_port, wait_until
+from benchmarks.ports import free_port
+from benchmarks.processes import Process, wait_until
 from benchmarks.servers import Redis
 from tests.console.visitor import Visitor
 from tests.hosting.wire import NOWHERE, manifest, send, send_raw, skill
