@@ -1,4 +1,5 @@
 import os
+import signal
 
 import aiohttp
 import pytest
@@ -12,6 +13,11 @@ ON_BOTH_DATABASES = "tasks", "gateway", "flows"
 pytest.register_assert_rewrite("tests.tasks.stage", "tests.gateway.stage")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and so would every program that a test starts."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)
