@@ -11,7 +11,7 @@ from aiohttp import web
 from agent_reach import Task
 from agent_reach.protocol import codec, frames
 from agent_reach.protocol.frames import Kind
-from agent_reach.protocol.tasks import FINAL, HELD, TaskRecord
+from agent_reach.protocol.tasks import AT_REST, TaskRecord
 from tests.hosting.wire import register, send, skill
 from tests.tasks.stage import bearer
 from tests.trust.mutations import garbled, rounds, spoiled, warped
@@ -60,7 +60,7 @@ async def test_the_express_route(cluster, http):
             await socket.send_bytes(last)
             for kind, _, body in await frames_until(socket, "last"):
                 assert kind == Kind.RECORD
-                records += bool(body) and codec.from_json(body, TaskRecord).state in FINAL | HELD
+                records += bool(body) and codec.from_json(body, TaskRecord).state in AT_REST
     assert records
 
 

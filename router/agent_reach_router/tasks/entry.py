@@ -11,8 +11,8 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Next
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import (
+    AT_REST,
     FINAL,
-    HELD,
     Attempt,
     AttemptStatus,
     Error,
@@ -86,7 +86,7 @@ class Entry:
 
     @property
     def at_rest(self) -> bool:
-        return self.record.state in FINAL or self.record.state in HELD
+        return self.record.state in AT_REST
 
     @property
     def is_held_by_call(self) -> bool:
