@@ -8,6 +8,7 @@ from agent_reach import AsyncClient, Task
 from agent_reach.server import hosting, launcher, settings_file
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Address
+from benchmarks.ports import free_port
 from tests.external.servers import Planner, Site, a2a_app, card_of, until
 
 SERVICE_TOKEN = "between-the-services"
@@ -19,7 +20,8 @@ class Service:
     def __init__(self, name, path, settings):
         self.name, self._path, self._settings = name, path, settings
         self._stack = contextlib.AsyncExitStack()
-        self._port = 0
+        self._port = free_port()
+        self.url = f"http://127.0.0.1:{self._port}"
 
     def _write(self):
         self._path.write_text(yaml.safe_dump(self._settings))
@@ -28,8 +30,7 @@ class Service:
         self._write()
         self._config = Config(settings_file.load(self._path), self._path)
         listener = hosting.bind(self.name, Address("127.0.0.1", self._port))
-        self._port = self._stack.enter_context(listener).getsockname()[1]
-        self.url = f"http://127.0.0.1:{self._port}"
+        self._stack.enter_context(listener)
         urls = {"registry": other_url, "router": other_url}
         await self._stack.enter_async_context(
             launcher._serving(self.name, self._config, listener, urls)
@@ -104,7 +105,7 @@ async def new_site():
     sites = []
     yield lambda: sites.append(Site()) or sites[-1]
     for site in sites:
-        await site.close()
+        await site.stop()
 
 
 @pytest.fixture

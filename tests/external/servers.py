@@ -15,6 +15,8 @@ from starlette.applications import Starlette
 from starlette.responses import JSONResponse
 from starlette.routing import Route
 
+from benchmarks.ports import free_port
+
 
 class _Uvicorn(uvicorn.Server):
     def capture_signals(self):
@@ -25,19 +27,11 @@ class Site:
     """An ASGI app on a port of its own, which it keeps while it is down."""
 
     def __init__(self):
-        self._reserved = self._bound(0)
-        self.port = self._reserved.getsockname()[1]
+        self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.requests = []  # the method, path and headers of each
         self.intercept = None  # may give a response in place of the app's
         self._server = None
-
-    @staticmethod
-    def _bound(port):
-        sock = socket.socket()
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEPORT, 1)
-        sock.bind(("127.0.0.1", port))
-        return sock
 
     async def start(self, app):
         async def watched(scope, receive, send):
@@ -50,7 +44,8 @@ class Site:
 
         config = uvicorn.Config(watched, log_config=None, ws="none", timeout_graceful_shutdown=0)
         self._server = _Uvicorn(config)
-        self._serving = asyncio.create_task(self._server.serve([self._bound(self.port)]))
+        listener = socket.create_server(("127.0.0.1", self.port))
+        self._serving = asyncio.create_task(self._server.serve([listener]))
         await until(lambda: self._server.started)
         return self
 
@@ -66,10 +61,6 @@ class Site:
             self._server.should_exit = True
             await self._serving
             self._server = None
-
-    async def close(self):
-        await self.stop()
-        self._reserved.close()
 
 
 async def until(condition):
