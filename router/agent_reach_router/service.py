@@ -78,7 +78,7 @@ class RouterService:
     def routes(self) -> list[Route]:
         return [
             *TaskApi(self._engine, self._gateway).routes(),
-            *CallApi(self._gateway, self._config).routes(),
+            *CallApi(self._gateway, self._engine.store, self._config).routes(),
             *OverviewApi(self._gateway).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
             *self._express.routes(),

@@ -96,7 +96,7 @@ async def test_a_cancel_discards_a_held_call(site, outside):
 
 
 async def test_a_default_result_is_not_undone(site, outside):
-    system = await outside(status(503))
+    system = await outside(status(429))
     target = system.target(default_result={"number": 0}, retry={"max_attempts": 1})
     api = await site(ticket("open"), step("nobody", "open"), targets=[target])
 
@@ -108,7 +108,7 @@ async def test_a_default_result_is_not_undone(site, outside):
 @pytest.mark.parametrize(
     ("decision", "state", "sent", "call_state"),
     [
-        ({"output": {"number": 9}}, "succeeded", 1, "discarded"),
+        ({"output": {"number": 9}}, "succeeded", 1, "delivered"),
         ({"error": "it never arrived"}, "failed", 1, "discarded"),
         ("retry", "succeeded", 2, "delivered"),
         ("discard", "failed", 1, "discarded"),

@@ -37,6 +37,9 @@ def status(code, **headers):
     return lambda request: web.Response(status=code, headers=headers)
 
 
+BUSY = status(503, Retry_After="0")  # which says that nothing was done
+
+
 def reply(body, content_type="application/json", **headers):
     return lambda request: web.Response(
         body=body, headers={"Content-Type": content_type, **headers}

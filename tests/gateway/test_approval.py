@@ -40,7 +40,7 @@ async def test_a_denied_call_stays_denied(gateway, outside):
     system = await outside()
     api = await gateway(system.target())
 
-    await api.decide(await api.reach("pay", request_id="r"), "deny", note="too much")
+    await api.decide(await api.reach("pay", request_id="r"), "deny", reason="too much")
     again = await api.reach("pay", request_id="r")
 
     assert (again.ending, again["error"]["detail"]) == ((403, "denied", "denied"), "too much")

@@ -23,7 +23,7 @@ async def test_the_log_is_filtered_paged_and_private(gateway, outside):
         return [ids.index(each["call_id"]) for each in await who.log(**query)]
 
     assert await listed(boss) == [2, 1, 0]
-    assert await listed(boss, state="failed") == await listed(boss, target_id="stock") == [1]
+    assert await listed(boss, state="unknown") == await listed(boss, target_id="stock") == [1]
     assert await listed(boss, identity_id="b") == await listed(b) == [2]
     assert await listed(boss, task_id="t") == [0]
     assert await listed(boss, since=calls[1]["created_at"]) == [2, 1]

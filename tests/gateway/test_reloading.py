@@ -116,7 +116,7 @@ async def test_switching_a_target_off_stops_its_retries(api, set_targets, outsid
 
     async def busy(request):
         await gate.wait()
-        return status(503)(request)
+        return status(429)(request)
 
     system = await outside(busy)
     await set_targets(system.target())

@@ -58,7 +58,7 @@ async def test_within_a_task_the_key_leaves_out_the_agent(gateway, outside):
             [
                 await own.reach(params={"words": name}, request_id="deed", **token),
                 await own.reach(params={"words": "same"}, **token),
-                await own.reach(params={"words": name}, **token),
+                await own.reach("search", {"words": name}, **token),
                 await own.reach("update", {"id": 1}, request_id="deed", **token),
                 await own.reach("query", {"id": 1}, **token),
             ]
@@ -91,8 +91,8 @@ async def test_a_window_joins_equal_calls_whatever_their_ids_until_it_closes(gat
 
 async def test_only_a_failed_call_is_sent_again_and_only_once_at_a_time(gateway, outside):
     gate = Gate()
-    system = await outside(hang_up, status(500), gate)
-    api = await gateway(system.target())
+    system = await outside(hang_up, status(429), gate)
+    api = await gateway(system.target(retry={"max_attempts": 1}))
     await api.reach(request_id="lost")
     first = await api.reach(request_id="failed")
 
@@ -105,7 +105,7 @@ async def test_only_a_failed_call_is_sent_again_and_only_once_at_a_time(gateway,
     assert ((await api.final(first))["attempt_count"], len(system.seen)) == (2, 3)
 
 
-async def test_a_retried_task_and_its_sub_tasks_keep_their_keys(gateway, outside):
+async def test_a_retried_task_keeps_its_calls_and_its_finished_sub_tasks(gateway, outside):
     system = await outside({}, {}, {}, status(404), {})
     api = await gateway(system.target())
     runtime, client = api.cluster.agent("worker"), api.cluster.async_client()
@@ -125,5 +125,6 @@ async def test_a_retried_task_and_its_sub_tasks_keep_their_keys(gateway, outside
     second = await client.retry(first.task_id)
     unrelated = await client.submit_task(Task(skill_id="parent"))
 
-    assert (first.state, second.output, unrelated.output) == ("failed", [True] * 3, [False] * 3)
+    assert (first.state, second.output) == ("failed", [True, False, False])
+    assert unrelated.output == [False] * 3
     assert [each.path for each in system.seen].count("/tickets") == 6

@@ -11,7 +11,7 @@ from tests.tasks.stage import ending
 
 
 async def test_three_attempts_are_three_requests_through_every_layer(gateway, outside):
-    system = await outside(status(503))
+    system = await outside(status(429))
     api = await gateway(system.target(retry=QUICK))
 
     @api.cluster.agent().skill
@@ -27,12 +27,13 @@ async def test_three_attempts_are_three_requests_through_every_layer(gateway, ou
 
 async def test_a_call_error_carries_the_record_and_check_false_returns_it(gateway, outside):
     system = await outside()
-    api = await gateway(system.target(), system.target("closed", enabled=False))
+    api = await gateway(system.target(retry=QUICK), system.target("closed", enabled=False))
     client = api.cluster.async_client()
 
     for answer, code, state in [
         (status(404), "target_refused", "delivered"),
-        (status(500), "target_error", "failed"),
+        (status(429), "target_error", "failed"),
+        (status(500), "target_error", "unknown"),
         (hang_up, "connection_lost", "unknown"),
     ]:
         system.answers = [answer]
@@ -88,6 +89,6 @@ async def test_an_operator_decides_calls_with_the_blocking_client(gateway, outsi
         assert client.retry_call(wanted.call_id).data == {"paid": True}
         lost = client.reach("tickets", "create", check=False)
         client.discard_call(lost.call_id, note="done by hand")
-        assert client.get_call(lost.call_id).error.detail == "done by hand"
+        assert client.get_call(lost.call_id).interventions[-1].note == "done by hand"
 
     await asyncio.to_thread(operate)

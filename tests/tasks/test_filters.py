@@ -46,7 +46,9 @@ def test_filters_together_find_what_a_full_scan_finds(filled):
         found, last = page(filled, where, 30)
         found += page(filled, where._replace(before=last), 30)[0] if last else []
         fitting = (each for each, its_state in every if state in (None, its_state))
-        assert found == [e for e in fitting if all((e, x) in labelled for x in labels)][:60]
+        assert [row[0] for row in found] == [
+            e for e in fitting if all((e, x) in labelled for x in labels)
+        ][:60]
 
 
 @pytest.mark.parametrize(

@@ -96,7 +96,7 @@ async def test_an_approval_covers_no_other_hop_or_payload(api, agents, answer):
 
 async def test_a_denied_task_is_never_sent_and_its_retry_asks_again(api, agents):
     pay = await agents.add("pay", approval_required=True)
-    record = await api.decide(await api.run("pay"), "deny", note="too much")
+    record = await api.decide(await api.run("pay"), "deny", reason="too much")
     assert (record["state"], record["error"]["detail"]) == ("denied", "too much")
     assert (await api.act(record["task_id"], "retry"))["state"] == "awaiting_approval"
     assert pay.requests == []

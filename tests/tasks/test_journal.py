@@ -168,7 +168,7 @@ async def test_pages_of_large_records_end_early_and_equal_times_are_not_skipped(
         await save(journal, 1, task_id, record=task_id.encode() * 2**22)
     first, last = await journal.read(task_reads.page(TaskFilter(), 50))
     rest, end = await journal.read(task_reads.page(TaskFilter(before=last), 50))
-    assert ([each[:1] for each in first + rest], len(first), end) == ([b"c", b"b", b"a"], 2, None)
+    assert ([row[0][:1] for row in first + rest], len(first), end) == ([b"c", b"b", b"a"], 2, None)
 
 
 def page(**where):

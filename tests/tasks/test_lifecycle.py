@@ -15,6 +15,7 @@ from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import (
     FINAL,
     HELD,
+    Denial,
     Error,
     Hold,
     Resolution,
@@ -78,7 +79,7 @@ def outside_rule(entry, random):
         partial(requests.pause, "ann"): 3,
         partial(requests.resume, "ann"): 5,
         partial(requests.approve, Verdict(hold_id), "boss"): 6,
-        partial(requests.deny, Verdict(hold_id), "boss"): 1,
+        partial(requests.deny, Denial(hold_id), "boss"): 1,
         partial(requests.resolve, Resolution(hold_id, **answer), "boss"): 6,
         requests.expire_hold: 2,
     }

@@ -135,7 +135,8 @@ async def test_a_retry_is_a_linked_task_from_the_hop_that_failed(api, agents):
     for key in ("hop", "payload", "task_payload", "previous"):
         assert last.requests[1][key] == last.requests[0][key]
     assert new["context"] == old["context"] | {"task_id": "new"}
-    assert (await api.act("old", "retry", task_id="new"), await api.get("old")) == (new, old)
+    assert await api.act("old", "retry", task_id="new") == new
+    assert await api.get("old") == old | {"retried_as": "new"}
     assert (len(first.requests), len(last.requests)) == (1, 2)
 
 

@@ -100,18 +100,28 @@ def polyline(trend: Sequence[float], width: int, height: int) -> str:
 
 def payload_first(pending: dict[str, Any]) -> dict[str, Any]:
     """The same fields, with what a person most needs to check at the top."""
-    first = ("step_id", "agent_id", "skill_id", "payload", "method", "path", "params")
-    return {key: pending[key] for key in first if key in pending} | pending
+    first = ("step_id", "agent_id", "skill_id", "payload", "method", "path", "body", "params")
+    ordered = {key: pending[key] for key in first if key in pending} | pending
+    ordered.pop("may_repeat", None)  # which the card shows by itself
+    if "body" in pending and pending["body"] == pending.get("params"):
+        ordered.pop("params", None)
+    return ordered
+
+
+def outcome(call: CallRecord) -> str:
+    """Its state, unless that would make a refusal look like a success."""
+    return "refused" if call.state == "delivered" and call.failure else call.state
 
 
 def history(call: CallRecord) -> list[tuple[datetime, object]]:
     steps: list[tuple[datetime, object]] = [(each.at, each) for each in call.interventions]
+    steps += [(each.at, each) for each in call.findings]
     steps += [(each.started_at, each) for each in call.attempts]
     return sorted(steps, key=lambda step: step[0])
 
 
 _ALL: list[Callable[..., Any]] = [
     *(tone, words, sentence, counted, duration, roughly, utc, json_text, brief, coloured),
-    *(polyline, payload_first, history),
+    *(polyline, payload_first, outcome, history),
 ]
 FILTERS = {each.__name__: each for each in _ALL}

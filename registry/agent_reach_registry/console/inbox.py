@@ -5,7 +5,7 @@ from typing import Any
 
 from aiohttp import web
 
-from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import TaskRecord
@@ -45,24 +45,43 @@ async def show_inbox(visit: Visit) -> web.Response:
 
 
 async def decide_task(visit: Visit) -> web.Response:
-    action = visit.request.match_info["action"]
-    body = _verdict(visit) | (_resolution(visit) if action == "resolve" else {})
+    action, body = visit.request.match_info["action"], _verdict(visit)
+    if action == "resolve":
+        body |= _finding(visit) or _resolution(visit)
     await visit.post(TaskRecord, "tasks", visit.subject, action, body=body)
     return visit.go_back(action)
 
 
 async def decide_call(visit: Visit) -> web.Response:
-    action = visit.request.match_info["action"]
+    action, body = visit.request.match_info["action"], _verdict(visit) | _finding(visit)
+    if action == "retry" and visit.form.get("attempt_count", "").isdecimal():
+        body["attempt_count"] = int(visit.form["attempt_count"])
     call = await visit.post(
-        CallRecord, "calls", visit.subject, action, body=_verdict(visit), wait=_CALL_WAIT_SEC
+        CallRecord, "calls", visit.subject, action, body=body, wait=_CALL_WAIT_SEC
     )
-    if action in ("deny", "discard"):
+    if action not in ("approve", "retry"):
         return visit.go_back(action)
-    return visit.go_back(call.state if call.state in ("delivered", "running") else "undelivered")
+    if call.state in OPEN:
+        return visit.go_back("held" if call.hold else "running")
+    return visit.go_back(call.effect)
 
 
 def _verdict(visit: Visit) -> dict[str, Any]:
-    return {key: visit.form[key] for key in ("hold_id", "note") if key in visit.form}
+    is_denial = visit.request.match_info["action"] == "deny"
+    keys = ("hold_id", "note", "reason") if is_denial else ("hold_id", "note")
+    return {key: visit.form[key] for key in keys if key in visit.form}
+
+
+def _finding(visit: Visit) -> dict[str, Any]:
+    """What the button that was pressed says of a call."""
+    if "same_as" in visit.form:
+        return {"same_as": visit.form["same_as"]}
+    if "applied" not in visit.form:
+        return {}
+    if visit.form["applied"] != "true":
+        return {"applied": False}
+    has_result = visit.form.get("result", "").strip()
+    return {"applied": True} | ({"result": visit.json_field("result")} if has_result else {})
 
 
 def _resolution(visit: Visit) -> dict[str, Any]:

@@ -61,7 +61,11 @@ class Console:
             page("GET", "/calls", calls.list_calls),
             page("GET", "/calls.jsonl", calls.export),
             page("GET", f"/calls/{one}", calls.show_call),
-            page("POST", f"/calls/{one}/{{action:approve|deny|retry|discard}}", inbox.decide_call),
+            page(
+                "POST",
+                f"/calls/{one}/{{action:approve|deny|resolve|retry|discard}}",
+                inbox.decide_call,
+            ),
             page("GET", "/schedules", schedules.list_schedules),
             page("POST", f"/schedules/{one}/run", schedules.run_now),
             page("GET", "/map", traffic_map.show_map),

@@ -40,9 +40,12 @@ _NOTICES = {
     "fire": "Started, outside its schedule.",
     "drain": "Drained. Running hops finish, and no new ones are sent.",
     "undrain": "Taking hops again.",
-    "delivered": "Sent, and the target answered.",
+    "applied": "Sent, and the target took it.",
+    "refused": "Sent, and the target refused it.",
+    "perhaps_applied": "It is not known whether the target has acted.",
+    "held": "Nothing was sent: the call is held again, and its card says why.",
     "running": "Sent. The target has not answered yet.",
-    "undelivered": "The call was tried, and was not delivered.",
+    "not_applied": "The call did not get through.",
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 
 from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.tasks import Attempt, Event, StepRecord, TaskRecord
+from agent_reach_registry.console.formats import outcome
 
 # What ends each kind of wait, besides the end of the task.
 _WAIT_ENDS = {
@@ -211,14 +212,13 @@ class Waterfall:
             status = call.result and call.result.status
             detail = call.error.detail if call.error else f"HTTP {status}" if status else ""
             key, link, piece = f"call-{call.call_id}", ("calls", call.call_id), call.request_id
-            yield Span("call", key, label, call.state, start, end, detail, link, piece or "")
+            yield Span("call", key, label, outcome(call), start, end, detail, link, piece or "")
         for event in events:
             if event.type == "call" and (told := event.data).get("deduplicated"):
                 at, label = self._at(event.at), _call_label(told["target_id"], told["action"])
                 detail, link = "a repeat, so not sent again", ("calls", told["call_id"])
-                yield Span(
-                    "call", f"repeat-{event.seq}", label, told["state"], at, at, detail, link
-                )
+                state = "refused" if told.get("effect") == "refused" else told["state"]
+                yield Span("call", f"repeat-{event.seq}", label, state, at, at, detail, link)
 
 
 def _call_label(target_id: str, action: str | None) -> str:

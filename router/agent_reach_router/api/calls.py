@@ -14,21 +14,26 @@ from agent_reach.protocol.calls import (
     OPEN,
     CallRecord,
     CallRequest,
+    CallResolution,
+    CallRetry,
     CallState,
-    Remark,
+    Comment,
 )
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.tasks import Verdict
+from agent_reach.protocol.tasks import Denial, Verdict
 from agent_reach.server.access import ANY_IDENTITY, OPERATOR, identify
 from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange, Limit, Query, Wait
 from agent_reach.server.routes import Reply, Route, Signature
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
+from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import audit, decisions
+from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.gateway import Asked, Gateway
-from agent_reach_router.gateway.store import from_stored, no_such_call
+from agent_reach_router.gateway.store import no_such_call
 from agent_reach_router.journal import call_reads
+from agent_reach_router.tasks.store import Store
 
 _STATUSES: dict[CallState, int] = {
     "delivered": 200,
@@ -58,7 +63,8 @@ class CallQuery(Query):
 
 
 class CallApi:
-    def __init__(self, gateway: Gateway, config: Config) -> None:
+    def __init__(self, gateway: Gateway, tasks: Store, config: Config) -> None:
+        self._tasks = tasks
         self._gateway = gateway
         self._config = config
 
@@ -78,6 +84,7 @@ class CallApi:
             Route("GET", one, ANY_IDENTITY, self.read, "Read a call, or wait for its end"),
             Route("POST", f"{one}/approve", OPERATOR, self.approve, "Approve a held call"),
             Route("POST", f"{one}/deny", OPERATOR, self.deny, "Deny a held call"),
+            Route("POST", f"{one}/resolve", OPERATOR, self.resolve, "Say what became of a call"),
             Route("POST", f"{one}/retry", OPERATOR, self.retry, "Send a dead letter again"),
             Route("POST", f"{one}/discard", OPERATOR, self.discard, "Give a dead letter up"),
         ]
@@ -102,7 +109,7 @@ class CallApi:
             identity, target_id, body, request.headers.get("Idempotency-Key"), traceparent
         )
         call, is_repeat = await self._gateway.reach(asked, settings)
-        record = (await self._gateway.wait(call, ["running"], wait_sec)).record
+        record = audit.without_notes((await self._gateway.wait(call, ["running"], wait_sec)).record)
         headers = {CALL_ID_HEADER: record.call_id}
         return Reply(replace(record, deduplicated=is_repeat), _STATUSES[record.state], headers)
 
@@ -115,8 +122,17 @@ class CallApi:
         if not is_caller and "operator" not in identity.roles:
             raise no_such_call(exchange.path("id"))
         call = await self._gateway.wait(call, OPEN, query.wait)
-        is_whole = is_caller and query.as_caller
-        return call.record if is_whole else audit.shown(call, exchange.settings)
+        if hop_token and call.record.same_as and call.record.failure:
+            call = await self._gateway.original_of(call)
+            call.record.deduplicated = True
+        record = (
+            call.record if is_caller and query.as_caller else audit.shown(call, exchange.settings)
+        )
+        return (
+            record
+            if "operator" in identity.roles and not hop_token
+            else audit.without_notes(record)
+        )
 
     async def list_calls(self, exchange: Exchange, query: CallQuery) -> Page[CallRecord]:
         identity = exchange.identity
@@ -130,29 +146,43 @@ class CallApi:
         since = query.since.timestamp() if query.since else None
         script = call_reads.page(equal, since, position_of(query.cursor), query.limit)
         stored, last = await self._gateway.store.journal.read(script)
-        items = [audit.shown(from_stored(each), exchange.settings) for each in stored]
+        items = [audit.shown(Call.of(each), exchange.settings) for each in stored]
+        if "operator" not in identity.roles:
+            items = [audit.without_notes(each) for each in items]
         return Page(items, cursor_of(last))
 
     async def approve(self, exchange: Exchange, query: WaitQuery, body: Verdict) -> CallRecord:
         rule = partial(decisions.approve, body, exchange.identity.id)
         return await self._change(exchange, rule, query.wait)
 
-    async def deny(self, exchange: Exchange, query: WaitQuery, body: Verdict) -> CallRecord:
+    async def deny(self, exchange: Exchange, query: WaitQuery, body: Denial) -> CallRecord:
         rule = partial(decisions.deny, body, exchange.identity.id)
         return await self._change(exchange, rule, query.wait)
 
-    async def retry(self, exchange: Exchange, query: WaitQuery, body: Remark) -> CallRecord:
-        rule = partial(decisions.retry, body.note, exchange.identity.id)
-        return await self._change(exchange, rule, query.wait)
+    async def resolve(
+        self, exchange: Exchange, query: WaitQuery, body: CallResolution
+    ) -> CallRecord:
+        call = await self._gateway.resolve(exchange.path("id"), body, exchange.identity.id)
+        return await self._outcome(exchange, call, query.wait)
 
-    async def discard(self, exchange: Exchange, query: WaitQuery, body: Remark) -> CallRecord:
+    async def retry(self, exchange: Exchange, query: WaitQuery, body: CallRetry) -> CallRecord:
+        call = await self._gateway.store.load(exchange.path("id"))
+        decisions.check_dead_letter(call)
+        await runs.check_dead_letter(call, self._tasks)
+        call = await self._gateway.retry(exchange.path("id"), body, exchange.identity.id)
+        return await self._outcome(exchange, call, query.wait)
+
+    async def discard(self, exchange: Exchange, query: WaitQuery, body: Comment) -> CallRecord:
         rule = partial(decisions.discard, body.note, exchange.identity.id)
         return await self._change(exchange, rule, query.wait)
 
     async def _change(
         self, exchange: Exchange, rule: decisions.CallRule, wait_sec: float | None
     ) -> CallRecord:
-        """If the call is sent off, the answer waits for what comes of it."""
         call = await self._gateway.change(exchange.path("id"), rule)
+        return await self._outcome(exchange, call, wait_sec)
+
+    async def _outcome(self, exchange: Exchange, call: Call, wait_sec: float | None) -> CallRecord:
+        """If the call has been sent off, the answer waits for what comes of it."""
         call = await self._gateway.wait(call, ["running"], wait_sec)
         return audit.shown(call, exchange.settings)

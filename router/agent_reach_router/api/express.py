@@ -99,4 +99,4 @@ class ExpressApi:
         while record.state not in AT_REST and socket in self._links and not self._engine.stopping:
             await admit(request, CALLER, self._config)
             record = await self._engine.wait(record, AT_REST, _LOOK_AGAIN_SEC, fresh=False)
-        return codec.to_json(record)
+        return codec.to_json(await self._engine.store.shown(record, with_result=True))

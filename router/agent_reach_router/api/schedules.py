@@ -48,7 +48,8 @@ class ScheduleApi:
         if schedule is None:
             raise NotFound("unknown_schedule", f"there is no schedule {exchange.path('id')!r}")
         record = await self._scheduler.fire_now(schedule, time.time())
-        return reply_with(await self._engine.wait(record, AT_REST, query.wait, fresh=False))
+        record = await self._engine.wait(record, AT_REST, query.wait, fresh=False)
+        return reply_with(await self._engine.store.shown(record))
 
     async def _record(self, schedule: Schedule) -> ScheduleRecord:
         latest = [

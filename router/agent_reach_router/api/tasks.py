@@ -1,18 +1,22 @@
 """Submitting, reading and steering tasks."""
 
+import contextlib
 import time
 from datetime import datetime
 from functools import partial
 from typing import Annotated
 
-from msgspec import Meta
+from msgspec import UNSET, Meta
+from msgspec.structs import replace
 
-from agent_reach.protocol import codec
+from agent_reach.protocol.calls import CallResolution
+from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.hops import Delegation
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import (
     AT_REST,
     FINAL,
+    Denial,
     Resolution,
     Retry,
     State,
@@ -27,12 +31,20 @@ from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
 from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import decisions
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.journal import task_reads
+from agent_reach_router.journal import task_reads, task_writes
 from agent_reach_router.journal.task_reads import TaskFilter
-from agent_reach_router.tasks import hops, requests
+from agent_reach_router.journal.task_writes import Rider
+from agent_reach_router.tasks import hops, masking, requests, retries
+from agent_reach_router.tasks.delegations import Delegations
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry, Rule
-from agent_reach_router.tasks.store import agent_label, no_such_task, schedule_label, tag_label
+from agent_reach_router.tasks.store import (
+    TaskExists,
+    agent_label,
+    no_such_task,
+    schedule_label,
+    tag_label,
+)
 
 _WIND_UP_SEC = 5
 
@@ -67,6 +79,7 @@ class TaskApi:
     def __init__(self, engine: Engine, gateway: Gateway) -> None:
         self._engine = engine
         self._gateway = gateway
+        self._delegations = Delegations(engine, runs.carry_over, gateway.review_holds)
 
     def routes(self) -> list[Route]:
         one, waits = "/v1/tasks/{id}", (200, 202)
@@ -79,8 +92,8 @@ class TaskApi:
             Route("POST", f"{one}/cancel", CALLER, self.cancel, "Cancel a task"),
             Route("POST", f"{one}/pause", CALLER, self.pause, "Pause before the next hop"),
             Route("POST", f"{one}/resume", CALLER, self.resume, "Resume a paused task"),
-            Route("POST", f"{one}/approve", OPERATOR, partial(self.decide, True), "Approve a hold"),
-            Route("POST", f"{one}/deny", OPERATOR, partial(self.decide, False), "Deny a hold"),
+            Route("POST", f"{one}/approve", OPERATOR, self.approve, "Approve a hold"),
+            Route("POST", f"{one}/deny", OPERATOR, self.deny, "Deny a hold"),
             Route("POST", f"{one}/resolve", OPERATOR, self.resolve, "Answer, route again or fail"),
         ]
 
@@ -89,34 +102,45 @@ class TaskApi:
         entry = requests.new_task(
             body, exchange.identity.id, exchange.traceparent(), exchange.settings, time.time()
         )
-        return await self._run(entry, query.wait)
+        record, is_new = await self._engine.submit(entry)
+        return await self._result(exchange, record, query.wait, fresh=is_new)
 
     async def delegate(
         self, exchange: Exchange, query: WaitQuery, body: Delegation
     ) -> Reply[TaskRecord]:
-        parent, now = await own_attempt(self._engine, exchange, body.hop_token), time.time()
-        entry = requests.new_subtask(body, parent, exchange.settings, now)
-        record, is_new = await self._engine.submit(entry)
-        if is_new:
-            event = parent.event("delegated", {"task_id": record.task_id}, now)
-            await self._engine.store.add_notes(parent.record.task_id, [event])
-            record = (await self._engine.store.load(record.task_id)).record
-        elif record.state not in FINAL:
-            await self._engine.remind(parent.record.task_id)
-        return reply_with(await self._engine.wait(record, FINAL, query.wait, fresh=False))
+        parent = await own_attempt(self._engine, exchange, body.hop_token)
+        record = await self._delegations.delegate(parent, body, query.wait, exchange.settings)
+        return reply_with(await self._engine.store.shown(record, with_result=True))
 
     async def retry(self, exchange: Exchange, query: WaitQuery, body: Retry) -> Reply[TaskRecord]:
-        old = await visible_task(self._engine, exchange)
-        new_retry = runs.new_retry if old.progress.flow else requests.new_retry
-        entry = new_retry(old, body.task_id, exchange.settings, time.time())
-        record, is_new = await self._engine.submit(entry)
-        if old.progress.flow:
-            runs.check_repeat(record, body.task_id)
-        return reply_with(await self._engine.wait(record, AT_REST, query.wait, fresh=is_new))
+        requests.check_id(body.task_id)
+        store = self._engine.store
+        while True:
+            old = await visible_task(self._engine, exchange)
+            retries.check_may_retry(old, exchange.identity)
+            if known := await store.find(body.task_id):
+                requests.check_repeat(known.record, _retry_of(old, body, exchange).record)
+                return await self._result(exchange, known.record, query.wait, fresh=False)
+            chain = await store.with_retries(old)
+            runs.check_not_retried(old)
+            last = retries.goes_on_from(chain, again=body.again)
+            entry = _retry_of(old, body, exchange)
+            runs.carry_over(last, entry, time.time())
+            entry.record.retry_of = old.record.task_id
+            if "operator" in exchange.identity.roles:  # else a person's own routing does not hold
+                entry.progress.acting_id = last.progress.acting_id
+            subjects = [task_writes.subject(each.record.task_id) for each in (old, last)]
+            link = partial(retries.link, [old, last], entry.record.task_id)
+            entry.precondition = Rider(link, subjects)
+            with contextlib.suppress(TaskExists):  # another retry was quicker
+                record = await self._engine.start(entry)
+                return await self._result(exchange, record, query.wait, fresh=True)
 
     async def read(self, exchange: Exchange, query: WaitQuery) -> TaskRecord:
         record = (await visible_task(self._engine, exchange)).record
-        return await self._engine.wait(record, FINAL, query.wait or 0, fresh=False)
+        record = await self._engine.wait(record, FINAL, query.wait or 0, fresh=False)
+        awaits = query.wait is not None and record.identity_id == exchange.identity.id
+        return await self._engine.store.shown(record, with_result=awaits)
 
     async def list_tasks(self, exchange: Exchange, query: TaskQuery) -> Page[TaskRecord]:
         identity = exchange.identity
@@ -130,8 +154,8 @@ class TaskApi:
             since=query.since.timestamp() if query.since else None,
             before=position_of(query.cursor),
         )
-        records, last = await self._engine.store.journal.read(task_reads.page(where, query.limit))
-        return Page([codec.from_json(record, TaskRecord) for record in records], cursor_of(last))
+        rows, last = await self._engine.store.journal.read(task_reads.page(where, query.limit))
+        return Page([masking.listed(row, exchange.settings) for row in rows], cursor_of(last))
 
     async def cancel(self, exchange: Exchange) -> TaskRecord:
         why = f"cancelled by {exchange.identity.id}"
@@ -143,36 +167,73 @@ class TaskApi:
     async def resume(self, exchange: Exchange) -> TaskRecord:
         return await self._change(exchange, partial(requests.resume, exchange.identity.id))
 
-    async def decide(self, approved: bool, exchange: Exchange, body: Verdict) -> TaskRecord:
-        """Where a call holds the task, the decision is that call's, and the handler hears it."""
+    async def approve(self, exchange: Exchange, body: Verdict) -> TaskRecord:
         entry, by = await visible_task(self._engine, exchange), exchange.identity.id
-        if entry.is_held_by_call and entry.record.hold:
-            on_call = decisions.approve if approved else decisions.deny
-            call_id = entry.record.hold.pending["call_id"]
-            await self._gateway.change(call_id, partial(on_call, body, by))
-            record = await self._change(exchange, partial(hops.carry_on, body.hold_id))
-        else:
-            approve = runs.approve if entry.progress.flow else requests.approve
-            rule = partial(approve if approved else requests.deny, body, by)
-            record = await self._engine.change(entry, rule)
-        return record if approved else await self._wound_up(record)
+        if entry.is_held_by_call:
+            await self._gateway.change(_held_call(entry), partial(decisions.approve, body, by))
+            return await self._change(exchange, partial(hops.carry_on, body.hold_id))
+        approve = runs.approve if entry.progress.flow else requests.approve
+        return await self._change(exchange, partial(approve, body, by))
+
+    async def deny(self, exchange: Exchange, body: Denial) -> TaskRecord:
+        entry, by = await visible_task(self._engine, exchange), exchange.identity.id
+        rule: Rule = partial(requests.deny, body, by)
+        if entry.is_held_by_call:  # then the decision is that call's, and the handler hears it
+            await self._gateway.change(_held_call(entry), partial(decisions.deny, body, by))
+            rule = partial(hops.carry_on, body.hold_id)
+        return await self._wound_up(await self._change(exchange, rule))
 
     async def resolve(self, exchange: Exchange, body: Resolution) -> TaskRecord:
-        entry = await visible_task(self._engine, exchange)
+        entry, by = await visible_task(self._engine, exchange), exchange.identity.id
+        if finding := await self._finding_in(body, entry):
+            await self._gateway.resolve(_held_call(entry), finding, by)
+            return await self._change(exchange, partial(runs.call_settled, body, by))
         resolve = runs.resolve if entry.progress.flow else requests.resolve
-        return await self._engine.change(entry, partial(resolve, body, exchange.identity.id))
+        return await self._change(exchange, partial(resolve, body, by))
+
+    async def _finding_in(self, body: Resolution, entry: Entry) -> CallResolution | None:
+        """What the answer says of the call that the hold is about, if that settles the call."""
+        hold = entry.record.hold
+        if hold is None or hold.hold_id != body.hold_id or "call_id" not in hold.pending:
+            return None
+        if body.applied is not None or body.same_as:
+            if body.output is not UNSET or body.tags or body.error is not None:
+                raise invalid_field("", "give applied or same_as without output, tags or error")
+            hold_id = body.hold_id if body.same_as else None
+            return CallResolution(body.note, body.applied, body.result, body.same_as, hold_id)
+        requests.check_resolution(body)
+        call = await self._gateway.store.load(_held_call(entry))
+        is_arrival = body.output is not UNSET and call.is_in_doubt
+        return CallResolution(body.note, True, body.output) if is_arrival else None
 
     async def _wound_up(self, record: TaskRecord) -> TaskRecord:
         """A flow is undone before it ends, which is usually quick enough to wait for."""
         wait_sec = _WIND_UP_SEC if record.steps else 0
-        return await self._engine.wait(record, FINAL | {"needs_human"}, wait_sec, fresh=False)
+        record = await self._engine.wait(record, FINAL | {"needs_human"}, wait_sec, fresh=False)
+        return await self._engine.store.shown(record)
 
-    async def _run(self, entry: Entry, wait_sec: float | None) -> Reply[TaskRecord]:
-        record, is_new = await self._engine.submit(entry)
-        return reply_with(await self._engine.wait(record, AT_REST, wait_sec, fresh=is_new))
+    async def _result(
+        self, exchange: Exchange, record: TaskRecord, wait_sec: float | None, *, fresh: bool
+    ) -> Reply[TaskRecord]:
+        record = await self._engine.wait(record, AT_REST, wait_sec, fresh=fresh)
+        is_own = record.identity_id == exchange.identity.id
+        return reply_with(await self._engine.store.shown(record, with_result=is_own))
 
     async def _change(self, exchange: Exchange, rule: Rule) -> TaskRecord:
-        return await self._engine.change(await visible_task(self._engine, exchange), rule)
+        record = await self._engine.change(await visible_task(self._engine, exchange), rule)
+        return await self._engine.store.shown(record)
+
+
+def _held_call(entry: Entry) -> str:
+    assert entry.record.hold is not None
+    return str(entry.record.hold.pending["call_id"])
+
+
+def _retry_of(old: Entry, body: Retry, exchange: Exchange) -> Entry:
+    task, who = replace(old.record.request, task_id=body.task_id), old.record.identity_id
+    entry = requests.new_task(task, who, old.traceparent, exchange.settings, time.time())
+    entry.record.retry_of = old.record.task_id
+    return entry
 
 
 def reply_with(record: TaskRecord) -> Reply[TaskRecord]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncGenerator
-from typing import Annotated
+from typing import Annotated, Any
 
 from aiohttp import web
 from msgspec import Meta
@@ -17,6 +17,7 @@ from agent_reach.server.exchange import Exchange, Limit, Query
 from agent_reach.server.routes import Route
 from agent_reach_router.api.tasks import own_attempt, visible_task
 from agent_reach_router.journal import task_reads
+from agent_reach_router.tasks import masking
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import Store
 
@@ -28,6 +29,11 @@ STREAM_HEADERS = {
     "Cache-Control": "no-cache, no-transform",
     "X-Accel-Buffering": "no",
 }
+_DECISIONS = ("approved", "denied", "resolved")
+_WITH_VALUES = (
+    *("progress", "text", "log", "handoff", "attempt_finished", "finished"),
+    *("step_failed", "ending", "question"),
+)
 
 
 class TimelineQuery(Query):
@@ -57,8 +63,9 @@ class TimelineApi:
     ) -> Page[Event] | web.StreamResponse:
         headers, store = exchange.request.headers, self._engine.store
         task_id = (await visible_task(self._engine, exchange)).record.task_id
+        with_notes = "operator" in exchange.identity.roles
         if "text/event-stream" not in headers.get("Accept", ""):
-            events, timeline = await _page(store, task_id, query.cursor, query.limit)
+            events, timeline = await _page(store, task_id, query.cursor, query.limit, with_notes)
             return Page(events, str(events[-1].seq) if timeline.more else None)
         seen = headers.get("Last-Event-ID") or str(query.cursor)
         if not seen.isdecimal() or len(seen) > 16:
@@ -66,7 +73,8 @@ class TimelineApi:
         response = web.StreamResponse(headers=STREAM_HEADERS)
         with contextlib.suppress(ConnectionError, Unavailable):  # the client resumes where it was
             await response.prepare(exchange.request)
-            async with contextlib.aclosing(follow(store, task_id, int(seen), query.limit)) as pages:
+            pages = follow(store, task_id, int(seen), query.limit, with_notes=with_notes)
+            async with contextlib.aclosing(pages):
                 async for events in pages:
                     await response.write(b"".join(map(_frame, events)) or b":\n\n")
         return response
@@ -78,7 +86,7 @@ class TimelineApi:
 
 
 async def follow(
-    store: Store, task_id: str, seen: int, limit: int = 1000
+    store: Store, task_id: str, seen: int, limit: int = 1000, *, with_notes: bool = False
 ) -> AsyncGenerator[list[Event], None]:
     """The events after `seen` as they come, until the task ends or the router stops.
 
@@ -86,7 +94,7 @@ async def follow(
     """
     with store.watchers.watch(task_id, every_event=True) as watch:
         while not store.watchers.closing:
-            events, timeline = await _page(store, task_id, seen, limit)
+            events, timeline = await _page(store, task_id, seen, limit, with_notes)
             yield events
             seen = events[-1].seq if events else seen
             if not timeline.more:
@@ -96,15 +104,17 @@ async def follow(
 
 
 async def _page(
-    store: Store, task_id: str, seen: int, limit: int
+    store: Store, task_id: str, seen: int, limit: int, with_notes: bool
 ) -> tuple[list[Event], task_reads.Timeline]:
     timeline = await store.journal.read(task_reads.timeline(task_id, seen, limit))
-    events = [
-        Event(
-            seq, moment(row.at), row.type, row.hop, row.attempt, codec.from_json(row.data, object)
-        )
-        for seq, row in timeline.events
-    ]
+    mask, events = masking.decode(timeline.mask), []
+    for seq, row in timeline.events:
+        data: Any = codec.from_json(row.data, object)
+        if row.type in _DECISIONS and not with_notes:  # what operators write is for each other
+            data["note"] = ""
+        if mask and row.type in _WITH_VALUES:
+            data = mask.apply(data)
+        events.append(Event(seq, moment(row.at), row.type, row.hop, row.attempt, data))
     return events, timeline
 
 

@@ -4,20 +4,21 @@ import contextlib
 from collections.abc import Collection
 from functools import partial
 
-from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallRecord, CallState
+from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallState
 from agent_reach.protocol.errors import Conflict
 from agent_reach.protocol.tasks import Error
 from agent_reach.server.settings.flows import CallWork
-from agent_reach_router.flows import rules
+from agent_reach_router.flows import pieces, rules
 from agent_reach_router.flows.errands import Errand, Result, stopping, whole
 from agent_reach_router.flows.pieces import Done, Failure
 from agent_reach_router.gateway import decisions
-from agent_reach_router.gateway.call import Call, Origin
+from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.decisions import CallRule
-from agent_reach_router.gateway.gateway import TASK_ENDED, Asked, Within
+from agent_reach_router.gateway.gateway import TASK_ENDED, Asked, Within, origin_in
 from agent_reach_router.tasks.flow_state import Answer
 
 _DISCARD = partial(decisions.discard, "its flow's hold was resolved", "router")
+_LOOK_AGAIN_SEC = 1
 
 
 class CallErrand(Errand):
@@ -28,34 +29,40 @@ class CallErrand(Errand):
 
     async def _carry(self) -> Result:
         request_id, call = await self._find()
-        failed_earlier = call and call.record.state == "failed" and not self._is_own(call)
-        if self._is_wanted and (call is None or failed_earlier):
+        if self._is_wanted and (call is None or self._has_failed_earlier(call)):
             call = await self._begin(partial(self._reach, request_id))
         if call is None:
             return None
-        if call.record.hold and not self._is_wanted:
+        if call.record.hold and not self._is_wanted and self._is_own(call):
             call = await self._change(call, partial(decisions.drop_hold, TASK_ENDED))
-        record = (await self._follow(call)).record
+        was_in_doubt, call = call.is_in_doubt, await self._follow(call)
+        if was_in_doubt and self._is_wanted and self._has_failed_earlier(call):
+            return await self._carry()  # a person has found that it did not arrive
+        record = call.record
         if self._piece.is_undo and record.error and record.error.code == "discarded":
             self._answer = self._answer or Answer(error=record.error)  # a person has given it up
-        return None if record.error == TASK_ENDED else self._result_of(record)
+        return None if record.error == TASK_ENDED or record.hold else self._result_of(call)
 
     async def _follow(self, call: Call) -> Call:
         """To its end, which for some dead letters is what a person makes of them."""
         answer = self._answer
         has_expired = answer and answer.error and answer.error.code == "hold_expired"
         while True:
-            state = call.record.state
-            if state in OPEN:
+            state, is_own = call.record.state, self._is_own(call)
+            is_dead_letter = state in DEAD_LETTERS
+            if state in OPEN and (is_own or self._is_wanted or not call.record.hold):
                 self._withdraw()
-                call = await self._wait(call, OPEN)
-            elif state not in DEAD_LETTERS or has_expired:
+                call = await self._gateway.original_of(await self._wait(call, OPEN))
+            elif state in OPEN or has_expired:
                 return call
-            elif answer:  # so nobody may send it again
+            elif answer and is_dead_letter:  # so nobody may send it again
                 call = await self._change(call, _DISCARD)
-            elif state == "unknown" or self._piece.is_undo:
-                self._ask(call.record.error, call_id=call.record.call_id)
-                call = await self._wait(call, {state})
+            elif not answer and (
+                (call.is_in_doubt and (is_dead_letter or not is_own))
+                or (is_dead_letter and self._piece.is_undo)
+            ):
+                self._ask(call.record.error, call_id=call.record.call_id, effect=call.record.effect)
+                call = await self._next_revision(call)
             else:
                 return call
 
@@ -71,16 +78,18 @@ class CallErrand(Errand):
         return request_id, call
 
     def _is_own(self, call: Call) -> bool:
-        return call.record.task_id == self._run().record.task_id
+        origin = call.progress.origin
+        return origin is not None and origin.task_id == self._run().record.task_id
+
+    def _has_failed_earlier(self, call: Call) -> bool:
+        return call.record.state == "failed" and not call.is_in_doubt and not self._is_own(call)
 
     def _came_to_nothing_earlier(self, call: Call) -> bool:
-        if self._is_own(call) or call.record.state in OPEN | DEAD_LETTERS:
-            return False
-        result = self._result_of(call.record)
-        return isinstance(result, Failure) or not result.took_effect
+        is_undecided = call.record.state in OPEN | DEAD_LETTERS or call.is_in_doubt
+        return not self._is_own(call) and not is_undecided and call.record.effect != "applied"
 
     async def _reach(self, request_id: str) -> Call:
-        work, run, settings = self._work, self._run(), self._config.current
+        work, run, piece, settings = self._work, self._run(), self._piece, self._config.current
         body = {
             "action": work.action,
             "params": self._content(),
@@ -88,8 +97,22 @@ class CallErrand(Errand):
             "task_id": run.record.task_id,
         }
         asked = Asked(rules.submitter(run, settings), work.target, body, None, run.traceparent)
-        within = Within(Origin(scope=run.call_scope), self._left_sec)
+        within = Within(
+            origin_in(run, pieces.level_of(run, piece), step=piece.lasting_name),
+            self._left_sec,
+            mask=pieces.mask_for(run, piece),
+            shown_under=None if piece.is_undo else run.flow.shown_under.get(piece.step_id),
+        )
         return (await self._gateway.reach(asked, settings, within))[0]
+
+    async def _next_revision(self, call: Call) -> Call:
+        """Settling a discarded call may leave it in the same state."""
+        while True:
+            later = await self._gateway.wait(call, {call.record.state}, _LOOK_AGAIN_SEC)
+            if later.revision != call.revision:
+                return later
+            if self._engine.stopping:
+                raise stopping()
 
     async def _wait(self, call: Call, while_in: Collection[CallState]) -> Call:
         call = await self._gateway.wait(call, while_in, None)
@@ -102,14 +125,10 @@ class CallErrand(Errand):
             await whole(self._gateway.change(call.record.call_id, rule))
         return await self._gateway.store.load(call.record.call_id)
 
-    def _result_of(self, record: CallRecord) -> Done | Failure:
-        status = record.result.status if record.result else None
-        if record.state == "delivered" and status and status < 400:
-            return Done(record.data)
-        if record.state == "degraded" and not self._piece.is_undo:
-            return Done(record.data, took_effect=False)
+    def _result_of(self, call: Call) -> Done | Failure:
+        record = call.record
         if record.state == "denied" and record.error:
             return Failure("deny", record.error)
-        why = record.error.detail if record.error else f"it answered {status}"
-        detail = f"the call to {record.target_id} is {record.state}: {why}"
-        return Failure("fail", Error("call_failed", detail))
+        if failure := record.failure or (record.error if self._piece.is_undo else None):
+            return Failure("fail", Error("call_failed", failure.detail))
+        return Done(record.data, record.effect == "applied", tuple(call.progress.quoted))

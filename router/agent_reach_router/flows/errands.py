@@ -14,14 +14,14 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import AgentReachError, Unavailable
+from agent_reach.protocol.errors import AgentReachError, Conflict, Unavailable
 from agent_reach.protocol.tasks import Error
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach_router.flows import pieces, rules
 from agent_reach_router.flows.pieces import Done, Failure, Piece
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.journal import task_reads
+from agent_reach_router.journal import side_effects, task_reads
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.flow_state import Question
@@ -64,6 +64,8 @@ class Errand(ABC):
         elif self._piece.is_undo and isinstance(result, Failure):
             self._ask(result.error)
             await asyncio.Future()  # until the answer starts this errand again
+        if self._piece.is_undo and isinstance(result, Done):
+            await self._forget_what_is_undone()
         self._withdraw()
         return result
 
@@ -102,7 +104,20 @@ class Errand(ABC):
         if head != (run.revision, store.router_id) or (run.flow.ending and not self._piece.is_undo):
             self._engine.poke(task_id)
             raise Unavailable("behind", "the run has changed", retry_after_sec=0.01)
+        if self._piece.is_undo and (above := run.progress.levels):
+            undone = pieces.level_of(run, self._piece, undone=True)
+            if await store.journal.read(side_effects.is_relied_on(undone.scope, above)):
+                raise Conflict("relied_on", "other work in this tree counts on what it did")
         return await whole(start())
+
+    async def _forget_what_is_undone(self) -> None:
+        run, journal = self._run(), self._engine.store.journal
+        scopes = [pieces.level_of(run, self._piece, undone=each).scope for each in (True, False)]
+        while True:
+            with contextlib.suppress(Unavailable):
+                subjects = [side_effects.subject(run.tree)]
+                return await journal.transact(side_effects.forget(scopes), subjects)
+            await asyncio.sleep(RETRY_SEC)
 
     def _content(self) -> Any:
         content, limit = self._piece.content(), self._config.current.limits.max_body_bytes
@@ -110,11 +125,11 @@ class Errand(ABC):
             raise ValueError(f"what the step sends is past limits.max_body_bytes ({limit})")
         return content
 
-    def _ask(self, error: Error | None, **more: str) -> None:
+    def _ask(self, error: Error | None, **more: str | None) -> None:
         piece = self._piece
         pending = pieces.addressee(piece.step_id, piece.work) | more
         with contextlib.suppress(ValueError):  # which may be why it has failed
-            pending |= pieces.shown(piece, self._config.current)
+            pending |= pieces.shown(self._run(), piece, self._config.current)
         what = "could not be undone" if piece.is_undo else "may or may not have taken effect"
         reason = f"the step {piece.step_id} {what}: {error.detail if error else ''}"
         self._post(partial(rules.ask, self._name, Question(reason, pending)))

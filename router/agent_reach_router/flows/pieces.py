@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 from agent_reach.protocol.tasks import Error, Reason
 from agent_reach.server.settings import Settings, expressions
 from agent_reach.server.settings.flows import Step, Work
-from agent_reach_router.gateway import audit
-from agent_reach_router.tasks.entry import Entry
+from agent_reach_router import redaction
+from agent_reach_router.gateway import holds
+from agent_reach_router.journal.side_effects import Level
+from agent_reach_router.redaction import Mask
+from agent_reach_router.tasks.entry import Entry, attempt_id
 from agent_reach_router.tasks.lifecycle import Move
 
 
 class Done(NamedTuple):
     output: Any
     took_effect: bool = True  # not so where a default result stood in
+    secrets: tuple[str, ...] = ()  # redacted values that the output quotes
 
 
 class Failure(NamedTuple):
@@ -31,6 +35,11 @@ class Piece(NamedTuple):
     scope: dict[str, Any]
     default: Any  # the payload, if the step gives none
     is_undo: bool = False
+
+    @property
+    def lasting_name(self) -> str:
+        """The same in every retry of the run."""
+        return re.sub(r"\.r\d+", "", self.name)
 
     def content(self) -> Any:
         """The payload or the parameters. Raises ValueError if the expression fails."""
@@ -83,6 +92,23 @@ def to_undo(entry: Entry, step: Step, output: Any, items: list[int]) -> list[Pie
     return found
 
 
+def level_of(entry: Entry, piece: Piece, *, undone: bool = False) -> Level:
+    """Each run is an attempt at the piece. With `undone`, at the piece that this one undoes."""
+    name = piece.lasting_name.removesuffix(".undo") if undone else piece.lasting_name
+    scope = entry.scope_of(f"{name} {entry.flow.redone.get(piece.step_id, 0)}")
+    return Level(scope, attempt_id(entry.record.created_at))
+
+
+def is_undo(name: str) -> bool:
+    """Given the request_id of a run's call, or the id of its sub-task."""
+    return ".undo" in name
+
+
+def mask_for(entry: Entry, piece: Piece) -> Mask | None:
+    mask = entry.progress.mask
+    return mask and Mask(mask.names).having_seen(piece.default).widened(texts=mask.texts)
+
+
 def addressee(step_id: str, work: Work) -> dict[str, Any]:
     """For a hold's `pending`."""
     if work.call:
@@ -90,11 +116,13 @@ def addressee(step_id: str, work: Work) -> dict[str, Any]:
     return {"step_id": step_id, "tags": work.tags, "skill_id": work.skill_id, "intent": work.intent}
 
 
-def shown(piece: Piece, settings: Settings) -> dict[str, Any]:
+def shown(entry: Entry, piece: Piece, settings: Settings) -> dict[str, Any]:
     """What a person is shown of the content. Raises ValueError if the expression fails."""
     if call := piece.work.call:
-        names = audit.redacted_names(call.target, settings)
-        return {"params": audit.without_fields(piece.content(), names)}
+        mask = (mask_for(entry, piece) or Mask()).widened(redaction.names_at(call.target, settings))
+        params = mask.apply(piece.content())
+        body = {"action": call.action, "params": params}
+        return {"params": params} | holds.requests_shown(call.target, body, settings)
     return {"payload": piece.content()}
 
 

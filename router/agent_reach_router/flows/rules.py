@@ -9,7 +9,9 @@ from agent_reach.server.settings import Identity, Settings, allows, expressions
 from agent_reach.server.settings.flows import Flow, Step
 from agent_reach_router.flows import pieces
 from agent_reach_router.flows.pieces import Done, Failure
+from agent_reach_router.gateway import holds
 from agent_reach_router.gateway.access import may_call
+from agent_reach_router.redaction import Mask, names_at
 from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.flow_state import Answer, FlowState, Question, Undo
 
@@ -51,6 +53,8 @@ def begin(entry: Entry, settings: Settings, now: float) -> None:
             what = ":".join(filter(None, (call.target, call.action)))
             detail = f"{flow.id} calls {what}, which {identity.id} may not (see allowed_targets)"
             return entry.finish("fail", Error("target_not_allowed", detail), now)
+    if names := [name for call in flow.calls for name in names_at(call.target, settings)]:
+        progress.mask = (progress.mask or Mask()).widened(names).having_seen(task.payload)
     if flow.timeout_sec and not task.timeout_sec:
         inherited = progress.deadline if record.parent_task_id else float("inf")
         progress.deadline = min(now + flow.timeout_sec, inherited)
@@ -106,6 +110,9 @@ def settle(
         return None
     outputs = [each.output if each else None for each in results]
     shown.output = outputs if step.for_each else next(iter(outputs), None)
+    if mask := entry.progress.mask:
+        quoted = (text for each in results if each for text in each.secrets)
+        entry.progress.mask = mask.having_seen(outputs).widened(texts=quoted)
     took_effect = [index for index, each in enumerate(results) if each and each.took_effect]
     if step.compensate and took_effect:
         entry.flow.to_undo.append(Undo(step_id, took_effect))
@@ -211,7 +218,9 @@ def _start_if_ready(
     if not asks or not to_do or step_id in entry.flow.approved:
         _mark(entry, shown, "running", now)
         return None
-    sent = [pieces.shown(piece, settings) for piece in to_do[:_MAX_ITEMS_SHOWN]]
+    if call := step.call:
+        entry.flow.shown_under[step_id] = holds.rules_digest(call.target, call.action, settings)
+    sent = [pieces.shown(entry, piece, settings) for piece in to_do[:_MAX_ITEMS_SHOWN]]
     content = {"item_count": len(to_do), "items": sent} if step.for_each else sent[0]
     return pieces.addressee(step_id, step) | content
 

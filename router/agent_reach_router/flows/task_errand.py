@@ -5,11 +5,15 @@ import time
 from functools import partial
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import Conflict, NotFound
+from agent_reach.protocol.errors import Conflict
 from agent_reach.protocol.tasks import AT_REST, FINAL, State, Task, TaskRecord
+from agent_reach_router.flows import pieces
 from agent_reach_router.flows.errands import Errand, Result, stopping, whole
 from agent_reach_router.flows.pieces import Done, Failure
-from agent_reach_router.tasks import requests
+from agent_reach_router.journal import task_writes
+from agent_reach_router.journal.task_writes import Rider
+from agent_reach_router.tasks import requests, retries
+from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.lifecycle import Move
 
 _ENDS_THE_RUN_WITH: dict[State, Move] = {
@@ -21,9 +25,9 @@ _ENDS_THE_RUN_WITH: dict[State, Move] = {
 
 class TaskErrand(Errand):
     async def _carry(self) -> Result:
-        record = await self._find()
+        record, failed = await self._find()
         if record is None and self._is_wanted:
-            record = await self._begin(self._submit)
+            record = await self._begin(partial(self._submit, failed))
         if record is None:
             return None
         if record.state not in FINAL and not self._is_wanted:
@@ -38,20 +42,20 @@ class TaskErrand(Errand):
         move = _ENDS_THE_RUN_WITH.get(record.state, "fail")
         return Failure(move, record.error, tuple(record.reasons))
 
-    async def _find(self) -> TaskRecord | None:
-        """This run's own sub-task, or one that succeeded in a run that this one retries."""
-        run = self._run().flow
-        for nonce in (run.nonce, *run.earlier_nonces):
-            with contextlib.suppress(NotFound):
-                record = (await self._engine.store.load(self._task_id(nonce))).record
-                if nonce == run.nonce or record.state == "succeeded":
-                    return record
-        return None
+    async def _find(self) -> tuple[TaskRecord | None, Entry | None]:
+        """The sub-task that stands for the piece, or else an earlier run's to go on from."""
+        run, failed = self._run(), None
+        for nonce in (run.flow.nonce, *run.flow.earlier_nonces):
+            if found := await self._engine.store.find(self._task_id(nonce)):
+                if nonce == run.flow.nonce or not retries.is_worth_another_try(found, run):
+                    return found.record, None
+                failed = failed or found
+        return None, failed
 
     def _task_id(self, nonce: str) -> str:
         return f"{codec.digest([nonce, self._name])[:24]}:{self._name}"
 
-    async def _submit(self) -> TaskRecord:
+    async def _submit(self, failed: Entry | None) -> TaskRecord:
         piece, run, settings, now = self._piece, self._run(), self._config.current, time.time()
         work, asked, task_id = piece.work, run.record.request, self._task_id(run.flow.nonce)
         task = Task(
@@ -67,7 +71,14 @@ class TaskErrand(Errand):
             policy=asked.policy,
             affinity_key=asked.affinity_key,
         )
-        entry = requests.new_child(task, run, piece.name, None, self._left_sec, settings, now)
+        under, scope = pieces.level_of(run, piece), requests.child_scope(run, piece.name)
+        entry = requests.new_child(task, run, under, scope, None, self._left_sec, settings, now)
+        mask = pieces.mask_for(run, piece)
+        entry.progress.mask = mask and mask.narrowed_to([task.payload, task.context])
+        if failed:
+            retries.carry_over(failed, entry, now)
+            subjects = [task_writes.subject(failed.record.task_id)]
+            entry.precondition = Rider(partial(retries.link, [failed], task_id), subjects)
         _, is_new = await self._engine.submit(entry)
         if is_new:
             event = run.event("delegated", {"task_id": task_id, "step_id": piece.step_id}, now)

@@ -1,13 +1,10 @@
-"""Step 5, audit: the record of a call, and the form in which it is shown.
+"""Step 5, audit: the record of a call, and the forms in which it is shown.
 
 Parameters are redacted before they enter the record. A result is stored whole, because a repeat
 must get it, and is redacted on the way out to anyone but its caller.
 """
 
-from collections.abc import Collection, Iterator
-from itertools import islice
 from typing import Any
-from urllib.parse import quote
 
 from msgspec.structs import replace
 
@@ -15,16 +12,15 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord, CallRequest, Result
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import moment, new_id
-from agent_reach.protocol.tasks import Error, Hold
+from agent_reach.protocol.tasks import Error
 from agent_reach.server.settings import Settings
+from agent_reach_router import redaction
 from agent_reach_router.gateway.call import Call, Origin, Progress
-from agent_reach_router.gateway.rules import Plan
+from agent_reach_router.gateway.execution import Outcome
+from agent_reach_router.redaction import Mask
 
-REDACTED = "[redacted]"
-
-_SHORTEST_TEXT_TO_HUNT = 4
-_MAX_TEXTS_TO_HUNT = 32
-_MAX_REFUSED_BYTES = 4096
+MAX_EXCERPT_BYTES = 4096
+TOO_LARGE = "[too large to keep]"
 
 
 def new_call(
@@ -36,25 +32,32 @@ def new_call(
     traceparent: str,
     settings: Settings,
     now: float,
+    inherited: Mask | None = None,
 ) -> Call:
-    call_id, names = new_id(), redacted_names(target_id, settings)
+    """`inherited` is what the call's task hides."""
+    call_id, mask = new_id(), Mask(redaction.names_at(target_id, settings))
+    if inherited:
+        mask = mask.widened(inherited.names, redaction.found_in(body, inherited.texts))
     extra = {key: body[key] for key in body if key not in CallRequest.__struct_fields__}
     record = CallRecord(
         call_id=call_id,
         request_id=request.request_id,
         task_id=request.task_id,
+        root_task_id=origin.root_task_id if origin else None,
         identity_id=identity_id,
         target_id=target_id,
         action=request.action,
-        params=without_fields(request.params, names),
-        extra=without_fields(extra, names),
+        params=mask.apply(request.params),
+        extra=mask.apply(extra),
         state="running",
         created_at=moment(now),
     )
     sent = {key: body[key] for key in body if key != "hop_token"}
     sent["task_id"] = request.task_id or call_id
     content = codec.digest([request.action, request.params, extra])
-    return Call(record, Progress(sent, content, traceparent, origin, names))
+    progress = Progress(sent, content, traceparent, origin)
+    progress.redact, progress.quoted = mask.names, list(mask.texts)
+    return Call(record, progress)
 
 
 def refuse(call: Call, error: AgentReachError, now: float) -> None:
@@ -65,54 +68,60 @@ def refuse(call: Call, error: AgentReachError, now: float) -> None:
         detail = (
             f"the request is invalid at {', '.join(each.pointer or '/' for each in error.errors)}"
         )
-    if len(codec.to_json([record.params, record.extra])) > _MAX_REFUSED_BYTES:
-        record.params, record.extra = "[too large to keep]", {}
+    if len(codec.to_json([record.params, record.extra])) > MAX_EXCERPT_BYTES:
+        record.params, record.extra = TOO_LARGE, {}
     record.target_id = record.target_id[:128]
-    progress.origin = progress.origin and replace(progress.origin, scope=None)
+    progress.origin = progress.origin and replace(progress.origin, scope=None, tree=None, levels=())
     call.end("refused", Error(error.code, detail[:1000]), now)
 
 
-def hold(call: Call, plan: Plan, settings: Settings, now: float) -> None:
-    record, actions = call.record, plan.target.actions or {}
-    pending = {
-        "call_id": record.call_id,
-        "target_id": record.target_id,
-        "action": record.action,
-        "method": plan.method,
-        "path": actions[record.action or ""].path.partition("?")[0],
-        "params": record.params,
-    }
-    reason = f"the action {record.target_id}:{record.action} asks for approval"
-    record.state = "awaiting_approval"
-    record.hold = Hold(new_id(), reason, moment(now + settings.router.hold_timeout_sec), pending)
+def screen(call: Call, outcome: Outcome) -> Outcome:
+    """Note where a reply quotes a redacted parameter, while the parameters are at hand."""
+    progress, error = call.progress, outcome.error
+    if not progress.redact or outcome.result is None:
+        return outcome
+    texts = redaction.texts_under(progress.body, progress.redact)
+    progress.quoted = list({*progress.quoted, *redaction.found_in(outcome.result.data, texts)})
+    detail = error and redaction.without_texts(error.detail, [*texts, *progress.quoted])
+    return replace(outcome, error=error and Error(error.code, detail or ""))
 
 
-def remember_texts(call: Call) -> None:
-    """Note where the reply quotes a redacted parameter, while the parameters are at hand."""
-    progress, result = call.progress, call.record.result
-    if progress.redact and result is not None:
-        values = islice(_texts_under(progress.body, progress.redact), _MAX_TEXTS_TO_HUNT)
-        # An error page may quote the URL, where they are percent-encoded.
-        texts = {form for value in values for form in (value, quote(value, safe=""))}
-        written = codec.to_json(result.data)
-        progress.quoted = [text for text in texts if codec.to_json(text)[1:-1] in written]
+def mask_of(call: Call, settings: Settings) -> Mask:
+    names = redaction.names_at(call.record.target_id, settings)
+    return Mask((*call.progress.redact, *names), tuple(call.progress.quoted))
+
+
+def masked_body(call: Call, settings: Settings) -> dict[str, Any]:
+    """Only the caller's own values are masked, so that it is still a call to the same action."""
+    body, mask = call.progress.body or {}, mask_of(call, settings)
+    kept = body.keys() & {*CallRequest.__struct_fields__} - {"params"}
+    masked: dict[str, Any] = mask.apply({key: body[key] for key in body if key not in kept})
+    return {key: body[key] for key in body if key in kept} | masked
 
 
 def shown(call: Call, settings: Settings) -> CallRecord:
-    record, progress = call.record, call.progress
-    names = (*progress.redact, *redacted_names(record.target_id, settings))
-    if not names:
+    """As operators see it."""
+    record, mask = call.record, mask_of(call, settings)
+    if not mask.names:
         return record
     result, hold = record.result, record.hold
-    params = without_fields(record.params, names)
     if result is not None:
-        result = Result(
-            result.status, without_texts(without_fields(result.data, names), progress.quoted)
-        )
-    if hold is not None:
-        hold = replace(hold, pending=hold.pending | {"params": params})
+        result = Result(result.status, _masked_reply(result.data, mask))
+    if hold is not None:  # a reload may have added names since it was made
+        late = Mask(tuple({*mask.names} - {*call.progress.redact})).having_seen(call.progress.body)
+        hold = replace(hold, pending={key: late.apply(each) for key, each in hold.pending.items()})
+    params, extra = mask.apply(record.params), mask.apply(record.extra)
+    return replace(record, params=params, extra=extra, result=result, hold=hold)
+
+
+def without_notes(record: CallRecord) -> CallRecord:
+    """What operators write down is for each other."""
+    if not record.interventions and not record.findings:
+        return record
     return replace(
-        record, params=params, extra=without_fields(record.extra, names), result=result, hold=hold
+        record,
+        interventions=[replace(each, note="") for each in record.interventions],
+        findings=[replace(each, note="") for each in record.findings],
     )
 
 
@@ -124,6 +133,7 @@ def summary(record: CallRecord) -> dict[str, Any]:
         "target_id": record.target_id,
         "action": record.action,
         "state": record.state,
+        "effect": record.effect,
         "status": record.result and record.result.status,
         "error": record.error,
         "attempt_count": record.attempt_count,
@@ -132,49 +142,8 @@ def summary(record: CallRecord) -> dict[str, Any]:
     }
 
 
-def without_fields(value: Any, names: Collection[str]) -> Any:
-    """Blank the named fields, at any depth and in any letter case."""
-    if names and isinstance(value, dict):
-        return {
-            key: REDACTED if key.casefold() in names else without_fields(each, names)
-            for key, each in value.items()
-        }
-    if names and isinstance(value, list):
-        return [without_fields(each, names) for each in value]
-    return value
-
-
-def without_texts(value: Any, texts: Collection[str]) -> Any:
-    """Blank the texts wherever they stand."""
-    if not texts:
-        return value
-    if isinstance(value, dict):
-        return {
-            without_texts(key, texts): without_texts(each, texts) for key, each in value.items()
-        }
-    if isinstance(value, list):
-        return [without_texts(each, texts) for each in value]
-    if isinstance(value, str):
-        for text in sorted(texts, key=len, reverse=True):  # one may be a part of another
-            value = value.replace(text, REDACTED)
-    return REDACTED if type(value) is int and str(value) in texts else value
-
-
-def redacted_names(target_id: str, settings: Settings) -> tuple[str, ...]:
-    """A call to a misspelt target may hold the secrets of any."""
-    target = settings.targets_by_id.get(target_id)
-    if target is not None and not target.redact and not target.fallback:
-        return ()
-    related = settings.targets if target is None else settings.with_fallbacks(target)
-    return tuple({name.casefold(): None for each in related for name in each.redact})
-
-
-def _texts_under(value: Any, names: Collection[str], is_under: bool = False) -> Iterator[str]:
-    if isinstance(value, dict):
-        for key, each in value.items():
-            yield from _texts_under(each, names, is_under or key.casefold() in names)
-    elif isinstance(value, list):
-        for each in value:
-            yield from _texts_under(each, names, is_under)
-    elif is_under and type(value) in (str, int) and len(str(value)) >= _SHORTEST_TEXT_TO_HUNT:
-        yield str(value)
+def _masked_reply(data: Any, mask: Mask) -> Any:
+    match data:
+        case {"content_type": str(kind), "base64": str()} if "json" in kind or "text/" in kind:
+            return data | {"base64": redaction.REDACTED}  # no field can be found in it
+    return mask.apply(data)

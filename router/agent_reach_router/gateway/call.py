@@ -5,18 +5,27 @@ from typing import Any
 
 from msgspec import Struct
 
+from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord, CallState
 from agent_reach.protocol.tasks import Error
+from agent_reach_router.journal.call_reads import StoredCall
+from agent_reach_router.journal.side_effects import Level, SideEffect
 
 
-class Origin(Struct, frozen=True):
-    """The task that a call belongs to, where that has been proved."""
+class Origin(Struct, frozen=True, omit_defaults=True):
+    """The task that asks for a call, where that has been proved."""
 
+    task_id: str = ""
+    root_task_id: str = ""
     hop: int | None = None
     attempt: int | None = None
     skill_id: str | None = None
-    # Only for a call with a hop_token: the name under which its task, retried or not, keeps calls.
+    # The rest is only for a hop or a flow. `scope` and `tree` are the names under which its task
+    # and its root, retried or not, keep calls.
     scope: str | None = None
+    tree: str | None = None
+    levels: tuple[Level, ...] = ()
+    step: str | None = None  # of a flow: unlike the request_id, it is the same in every run
 
 
 class Progress(Struct, omit_defaults=True):
@@ -26,9 +35,14 @@ class Progress(Struct, omit_defaults=True):
     body: dict[str, Any] | None
     content: str  # a digest of the action and the parameters
     traceparent: str
-    origin: Origin | None = None
+    origin: Origin | None = None  # of whoever last sent it off
+    joined: list[Origin] = []  # later attempts that have asked for it while it was open
+    is_detached: bool = False  # an operator has sent it off, after its hop had ended
     redact: tuple[str, ...] = ()  # as it was; a later reload may add names, but reveals nothing
-    quoted: list[str] = []  # redacted values that the stored reply holds
+    quoted: list[str] = []  # redacted values that the record may hold under other names
+    # A digest of the rules under which a person was shown it. It is sent under no others.
+    shown_under: str | None = None
+    is_approved: bool = False
     # Whose permission it is sent under: the caller, or a repeater. None once an operator sends it.
     sender_id: str | None = None
     target_id: str | None = None  # the fallback that has its turn, if one has
@@ -38,6 +52,8 @@ class Progress(Struct, omit_defaults=True):
     # Set from the commit before a request leaves until the commit of what came of it.
     sending_since: float | None = None
     safe_to_repeat: bool = False  # that request
+    is_read: bool = False
+    is_unsafe: bool = False  # at its own target
 
 
 @dataclass(slots=True)
@@ -47,9 +63,19 @@ class Call:
     revision: int = 0  # 0 until the first commit
     owner: str | None = None
     committed_state: CallState | None = None
+    committed_hold_id: str | None = None
     # Until it is claimed, the flow's run that asks for it. If that has gone to another router, it
     # may have been undone already, and the call must not follow.
     run_id: str | None = None
+
+    @classmethod
+    def of(cls, stored: StoredCall) -> "Call":
+        row = stored.row
+        record = codec.from_json(row.record, CallRecord)
+        record.repeat_count = stored.repeats
+        progress = codec.from_json(row.progress, Progress)
+        hold_id = record.hold.hold_id if record.hold else None
+        return cls(record, progress, row.revision, row.owner, record.state, hold_id)
 
     @property
     def target_id(self) -> str:
@@ -59,10 +85,34 @@ class Call:
     def scope(self) -> str | None:
         return self.progress.origin.scope if self.progress.origin else None
 
+    @property
+    def tree(self) -> str | None:
+        return self.progress.origin.tree if self.progress.origin else None
+
+    @property
+    def waiters(self) -> list[Origin]:
+        """The attempts whose tasks are held while the call is. Its hold ends with the first's."""
+        origin = self.progress.origin
+        if origin is None or origin.scope is None or self.progress.is_detached:
+            return []
+        return [origin, *self.progress.joined]
+
+    @property
+    def is_in_doubt(self) -> bool:
+        return self.record.effect == "perhaps_applied"
+
+    @property
+    def side_effect(self) -> SideEffect:
+        record, progress = self.record, self.progress
+        action = record.name if progress.is_unsafe else None
+        name = (progress.origin and progress.origin.step) or record.request_id
+        return SideEffect(record.call_id, action, name, progress.content)
+
     def send_off(self, sender_id: str | None, retry_for_sec: float, now: float) -> None:
         """Start, or start again, at the call's own target and with all its attempts to spend."""
         record, progress = self.record, self.progress
         record.state = "running"
+        record.effect = "perhaps_applied" if self.is_in_doubt else None
         record.hold = record.error = record.result = record.served_by = record.duration_ms = None
         progress.target_id, progress.tries, progress.not_before = None, 0, 0.0
         progress.sender_id, progress.retry_until = sender_id, now + retry_for_sec

@@ -1,18 +1,28 @@
 """What people, time and the death of a router may do to a call."""
 
-import math
 from collections.abc import Callable
 from random import Random
 from typing import Literal
 
-from agent_reach.protocol.calls import DEAD_LETTERS, Intervention
-from agent_reach.protocol.errors import Conflict
+from msgspec import UNSET
+
+from agent_reach.protocol.calls import (
+    DEAD_LETTERS,
+    OPEN,
+    CallResolution,
+    CallRetry,
+    Finding,
+    Intervention,
+    Result,
+)
+from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.tasks import Error, Verdict
+from agent_reach.protocol.tasks import Denial, Error, Verdict
 from agent_reach.server.settings import Settings
-from agent_reach_router.gateway import access, compensation
+from agent_reach_router.gateway import access, holds, retry_policy
 from agent_reach_router.gateway.call import Call
-from agent_reach_router.gateway.execution import NoReply
+from agent_reach_router.gateway.execution import Outcome
+from agent_reach_router.gateway.retry_policy import MAX_HISTORY
 
 # Changes a call in place, or raises Conflict. It is applied again if another change came first.
 CallRule = Callable[[Call, Settings, float], None]
@@ -20,34 +30,86 @@ CallRule = Callable[[Call, Settings, float], None]
 
 def approve(verdict: Verdict, by: str, call: Call, settings: Settings, now: float) -> None:
     """What is sent is the stored body, which no repeat can change."""
-    _check_hold(verdict, call, now)
-    # Its task's clock has stood still, so the time for retries is what it was before the hold.
-    _send_off(call, settings, now, call.progress.retry_until - call.record.created_at.timestamp())
+    _check_hold(verdict.hold_id, call, now)
     _sign("approve", by, verdict.note, call, now)
+    call.progress.is_approved = True
+    release(None, call, settings, now)
 
 
-def deny(verdict: Verdict, by: str, call: Call, settings: Settings, now: float) -> None:
-    _check_hold(verdict, call, now)
-    _sign("deny", by, verdict.note, call, now)
-    call.end("denied", Error("denied", verdict.note or f"denied by {by}"), now)
+def release(sender_id: str | None, call: Call, settings: Settings, now: float) -> None:
+    """Its task's clock has stood still, so the time for retries is what it was before the hold."""
+    left_sec = call.progress.retry_until - call.record.created_at.timestamp()
+    send_off(sender_id, left_sec, call, settings, now)
 
 
-def retry(note: str, by: str, call: Call, settings: Settings, now: float) -> None:
-    _check_dead_letter(call)
-    _send_off(call, settings, now)
-    _sign("retry", by, note, call, now)
+def deny(denial: Denial, by: str, call: Call, settings: Settings, now: float) -> None:
+    _check_hold(denial.hold_id, call, now)
+    _sign("deny", by, denial.note, call, now)
+    _leave_unsent("denied", Error("denied", denial.reason or f"denied by {by}"), call, now)
+
+
+def ask_again(given: CallRetry, by: str, call: Call, now: float) -> None:
+    """An operator wants a dead letter sent. It has yet to be claimed."""
+    check_dead_letter(call)
+    if given.attempt_count not in (None, call.record.attempt_count):
+        raise Conflict("wrong_state", "it has been sent again since you looked; look again")
+    _sign("retry", by, given.note, call, now)
 
 
 def discard(note: str, by: str, call: Call, settings: Settings, now: float) -> None:
-    _check_dead_letter(call)
+    """A call that may have been applied is still so when it is given up."""
+    check_dead_letter(call)
     _sign("discard", by, note, call, now)
-    call.end("discarded", Error("discarded", note or f"discarded by {by}"), now)
+    call.end("discarded", Error("discarded", f"discarded by {by}"), now)
+
+
+def check_resolution(given: CallResolution) -> None:
+    if (given.applied is None) == (given.same_as is None):
+        raise invalid_field("", "give exactly one of applied and same_as")
+    if given.result is not UNSET and not given.applied:
+        raise invalid_field("/result", "only a call that was applied has a result")
+
+
+def settle(given: CallResolution, by: str, call: Call, settings: Settings, now: float) -> None:
+    """A person has looked at the target."""
+    record = call.record
+    if not call.is_in_doubt or record.state in OPEN:
+        detail = f"there is no doubt to settle: the call is {record.state}"
+        raise Conflict("wrong_state", detail)
+    _add_finding(given, by, call, now)
+    if given.applied:
+        record.effect = "applied"
+        record.result = Result(None, None if given.result is UNSET else given.result)
+        return call.end("delivered", None, now)
+    record.effect = "not_applied"
+    if record.state != "discarded":
+        call.end("failed", Error("not_applied", f"{by} has found that it did not arrive"), now)
+
+
+def merge(given: CallResolution, by: str, first: Call, call: Call, now: float) -> None:
+    """A person has said that the held call is `first` in other words."""
+    record, earlier = call.record, first.record
+    if record.hold is None or record.hold.kind != "possible_repeat" or call.is_in_doubt:
+        raise Conflict("hold_over", "this call is not held as a possible repeat that is unsent")
+    _check_hold(given.hold_id or record.hold.hold_id, call, now)
+    if (first.tree, earlier.name) != (call.tree, record.name) or earlier.call_id == record.call_id:
+        raise invalid_field("/same_as", f"name another call to {record.name} from the same tree")
+    if earlier.same_as or not (earlier.effect == "applied" or first.is_in_doubt or _is_open(first)):
+        detail = f"{earlier.call_id} is {earlier.state} and did nothing; approve or deny this one"
+        raise Conflict("wrong_state", detail)
+    _add_finding(given, by, call, now)
+    record.same_as, record.deduplicated = earlier.call_id, True
+    if earlier.effect != "applied":  # whoever waits for this call is led on to that one
+        return call.end("discarded", Error("same_as", f"it is the call {earlier.call_id}"), now)
+    record.effect, record.result, record.served_by = "applied", earlier.result, earlier.served_by
+    call.progress.quoted += first.progress.quoted
+    return call.end("delivered", None, now)
 
 
 def drop_hold(why: Error, call: Call, settings: Settings, now: float) -> None:
     if call.record.hold is None:
         raise Conflict("hold_over", "this hold has been decided")
-    call.end("discarded", why, now)
+    _leave_unsent("discarded", why, call, now)
 
 
 def take_over(lapsed_owner: str, call: Call, settings: Settings, now: float) -> None:
@@ -55,24 +117,41 @@ def take_over(lapsed_owner: str, call: Call, settings: Settings, now: float) -> 
         raise Conflict("taken_over", "another router was first")
     call.owner = None  # a running call without an owner goes to the router that commits it
     if call.progress.sending_since is not None:
-        lost = NoReply("lost", Error("router_lost", "the router stopped while it was sending"))
-        compensation.settle(call, lost, settings, now, Random())
+        lost = Error("router_lost", "the router stopped while it was sending")
+        retry_policy.settle(call, Outcome("perhaps_applied", lost), settings, now, Random())
 
 
-def _send_off(call: Call, settings: Settings, now: float, left_sec: float = math.inf) -> None:
+def send_off(
+    sender_id: str | None, left_sec: float, call: Call, settings: Settings, now: float
+) -> None:
+    """Or hold it, if it needs an approval that it lacks."""
     target = access.enabled_target(call.record.target_id, settings)
-    call.send_off(None, min(target.retry.max_elapsed_ms / 1000, left_sec), now)
+    call.send_off(sender_id, min(target.retry.max_elapsed_ms / 1000, left_sec), now)
+    holds.hold_unless_approved(call, settings, now)
 
 
-def _check_hold(verdict: Verdict, call: Call, now: float) -> None:
-    hold = call.record.hold
-    if hold is None or hold.hold_id != verdict.hold_id or hold.expires_at.timestamp() <= now:
-        raise Conflict("hold_over", "this hold has been decided, has expired or is not the call's")
-
-
-def _check_dead_letter(call: Call) -> None:
+def check_dead_letter(call: Call) -> None:
     if call.record.state not in DEAD_LETTERS:
         raise Conflict("wrong_state", f"a call that is {call.record.state} is no dead letter")
+
+
+def _is_open(call: Call) -> bool:
+    return call.record.state in OPEN
+
+
+def _leave_unsent(
+    state: Literal["denied", "discarded"], why: Error, call: Call, now: float
+) -> None:
+    """Not sending a call again says nothing of the request that it made before."""
+    if call.is_in_doubt:
+        why = Error(why.code, f"{why.detail}, and an earlier request may have been applied")
+    call.end("unknown" if call.is_in_doubt else state, why, now)
+
+
+def _check_hold(hold_id: str, call: Call, now: float) -> None:
+    hold = call.record.hold
+    if hold is None or hold.hold_id != hold_id or hold.expires_at.timestamp() <= now:
+        raise Conflict("hold_over", "this hold has been decided, has expired or is not the call's")
 
 
 def _sign(
@@ -82,5 +161,10 @@ def _sign(
     call: Call,
     now: float,
 ) -> None:
-    earlier = call.record.interventions[1 - compensation.MAX_HISTORY :]
+    earlier = call.record.interventions[1 - MAX_HISTORY :]
     call.record.interventions = [*earlier, Intervention(moment(now), by, action, note)]
+
+
+def _add_finding(given: CallResolution, by: str, call: Call, now: float) -> None:
+    finding = Finding(moment(now), by, given.applied, given.same_as, given.note)
+    call.record.findings = [*call.record.findings[1 - MAX_HISTORY :], finding]

@@ -1,4 +1,4 @@
-"""Carries claimed calls to their end: execution and compensation, attempt after attempt.
+"""Carries claimed calls to their end: execution and the retry policy, attempt after attempt.
 
 A request leaves only after the journal says that it may have. So whatever happens to this router,
 the one that takes over knows whether the target can have seen it.
@@ -16,9 +16,9 @@ from agent_reach.protocol.tasks import Error
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Settings
-from agent_reach_router.gateway import access, audit, compensation, rules
+from agent_reach_router.gateway import access, audit, holds, retry_policy, rules
 from agent_reach_router.gateway.call import Call
-from agent_reach_router.gateway.execution import NoReply, Outcome, Pool, Pools
+from agent_reach_router.gateway.execution import Outcome, Pool, Pools, withheld
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.gateway.store import CallStore
 from agent_reach_router.journal.call_writes import Verdict
@@ -31,7 +31,9 @@ class _LetGo(Exception):
 
 
 def mark_sending(call: Call, plan: Plan, now: float) -> None:
-    call.progress.sending_since, call.progress.safe_to_repeat = now, plan.safe_to_repeat
+    progress = call.progress
+    progress.sending_since, progress.safe_to_repeat = now, plan.safe_to_repeat
+    progress.is_read = plan.is_read
 
 
 class Deliveries:
@@ -61,9 +63,8 @@ class Deliveries:
                 outcome, first = await self._attempt(call, settings, first), None
                 if outcome is None:
                     continue
-                call.record.result = getattr(outcome, "result", None)
-                audit.remember_texts(call)
-                compensation.settle(call, outcome, settings, time.time(), self._random)
+                outcome = audit.screen(call, outcome)
+                retry_policy.settle(call, outcome, settings, time.time(), self._random)
                 await self._commit(call, settings)
             return call
         except _LetGo:
@@ -75,7 +76,7 @@ class Deliveries:
     async def _attempt(
         self, call: Call, settings: Settings, first: tuple[Plan, Pool] | None
     ) -> Outcome | None:
-        """None if a reload changed the target while the call waited: it must be planned again."""
+        """None if a reload has come between: the call must be planned, or approved, again."""
         if first is None:
             try:
                 target = access.enabled_target(call.target_id, settings)
@@ -86,7 +87,7 @@ class Deliveries:
                     if refusal.errors
                     else refusal.detail
                 )
-                return NoReply("withheld", Error(refusal.code, detail))
+                return withheld(refusal.code, detail)
         plan, pool = first
         try:
             if (pause_sec := call.progress.not_before - time.time()) > 0:
@@ -94,7 +95,11 @@ class Deliveries:
             if no_turn := await pool.connect():
                 return no_turn
             try:
-                if self._config.current.targets_by_id.get(plan.target.id) != plan.target:
+                current = self._config.current
+                if current.targets_by_id.get(plan.target.id) != plan.target:
+                    return None
+                if holds.hold_unless_approved(call, current, time.time()):
+                    await self._commit(call, current)
                     return None
                 return await self._send(call, plan, pool, settings)
             finally:
@@ -109,26 +114,28 @@ class Deliveries:
         try:
             access.check_sender(call, self._config.current)
         except AgentReachError as refusal:
-            return NoReply("withheld", Error(refusal.code, refusal.detail))
+            return withheld(refusal.code, refusal.detail)
         if not pool.circuit.lets_through(time.monotonic()):
             detail = f"{plan.target.id} keeps failing, so its breaker is open"
-            return NoReply("withheld", Error("breaker_open", detail))
-        if progress.sending_since is None or progress.safe_to_repeat != plan.safe_to_repeat:
+            return withheld("breaker_open", detail)
+        announced = progress.safe_to_repeat, progress.is_read
+        if progress.sending_since is None or announced != (plan.safe_to_repeat, plan.is_read):
             mark_sending(call, plan, time.time())
             is_new_here = progress.target_id is not None and not progress.tries
             verdict = await self._commit(
                 call, settings, access.quotas(plan.target) if is_new_here else ()
             )
             if isinstance(verdict, OverQuota):
-                return NoReply("withheld", Error("rate_limited", access.over_limit(verdict).detail))
+                return withheld("rate_limited", access.over_limit(verdict).detail)
         traceparent = tracing.child(progress.traceparent, call.record.call_id)
-        headers = {"Idempotency-Key": call.record.call_id, "traceparent": traceparent}
+        headers = {"Idempotency-Key": call.record.call_id, **tracing.outward(traceparent)}
         try:
             outcome = await pool.send(plan, headers, settings.limits.max_nesting)
         except Exception as error:
             log.error("call_crashed", error, call_id=call.record.call_id)
-            outcome = NoReply("lost", Error("internal_error", "the router broke; see its log"))
-        pool.circuit.record(compensation.is_failure(outcome), time.monotonic())
+            broke = Error("internal_error", "the router broke; see its log")
+            outcome = Outcome("perhaps_applied", broke)
+        pool.circuit.record(retry_policy.is_failure(outcome), time.monotonic())
         return outcome
 
     async def _commit(

@@ -7,8 +7,9 @@ matters most about a failure is whether the request can have arrived.
 import asyncio
 import base64
 import contextlib
+import re
 from collections.abc import Container
-from typing import Any, Literal
+from typing import Any
 
 import aiohttp
 from msgspec import Struct
@@ -16,29 +17,36 @@ from msgspec import Struct
 from agent_reach.net.http import TooLarge, describe, open_session, read_bounded, retry_after_sec
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import Result
+from agent_reach.protocol.effects import Effect, classify, is_redirect
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Error
 from agent_reach.server.settings.targets import Target
-from agent_reach_router.gateway.audit import REDACTED, without_texts
 from agent_reach_router.gateway.breaker import Circuit
 from agent_reach_router.gateway.rules import Plan
+from agent_reach_router.redaction import REDACTED, without_texts
+
+_TEXT_TYPE = re.compile(
+    r"text/.*|.*[/+](json|xml|yaml)|application/(x-)?(javascript|ndjson|jsonl|json-seq|yaml"
+    r"|www-form-urlencoded|graphql|sql|toml|jwt)"
+)
+_MAX_LOCATION_CHARS = 500
 
 
-class Reply(Struct, frozen=True):
-    result: Result
+class Outcome(Struct, frozen=True):
+    effect: Effect
+    error: Error | None = None
+    result: Result | None = None
     retry_after_sec: float | None = None
+    was_tried: bool = True
+
+    @property
+    def status(self) -> int | None:
+        return self.result.status if self.result else None
 
 
-class NoReply(Struct, frozen=True):
-    fate: Literal[
-        "withheld",  # the gateway did not try
-        "unsent",  # it tried, and nothing left
-        "lost",  # the target may have acted
-    ]
-    error: Error
-
-
-Outcome = Reply | NoReply
+def withheld(code: str, detail: str) -> Outcome:
+    """The gateway itself has kept the request back."""
+    return Outcome("not_applied", Error(code, detail), was_tried=False)
 
 
 class Pool:
@@ -68,7 +76,7 @@ class Pool:
     def must_wait(self) -> bool:
         return self.calls > self.target.max_connections
 
-    async def connect(self) -> NoReply | None:
+    async def connect(self) -> Outcome | None:
         """Wait for a turn, to be given back with `disconnect`. Says why, if there is none."""
         if not self._connections.locked():
             await self._connections.acquire()
@@ -84,7 +92,7 @@ class Pool:
             finally:
                 self._queued -= 1
         detail = f"no connection to {self.target.id} came free (see max_connections and max_queued)"
-        return NoReply("withheld", Error("target_busy", detail))
+        return withheld("target_busy", detail)
 
     def disconnect(self) -> None:
         self._connections.release()
@@ -108,45 +116,60 @@ class Pool:
                     body = await read_bounded(response.content, target.max_reply_bytes)
         except (aiohttp.ClientError, TimeoutError, TooLarge) as error:
             return self._no_reply(error)
-        data = _data(body, response, max_nesting, target.secrets)
-        return Reply(
-            Result(response.status, data), retry_after_sec(response.headers.get("Retry-After"))
+        pause_sec = retry_after_sec(response.headers.get("Retry-After"))
+        effect = classify(
+            response.status,
+            is_read=plan.is_read,
+            has_retry_after=pause_sec is not None,
+            retry_statuses=target.retry.statuses,
         )
+        result = Result(response.status, _data(body, response, max_nesting, target.secrets))
+        return Outcome(effect, self._error_of(response, effect), result, pause_sec)
 
     async def close(self) -> None:
         await self._session.close()
 
-    def _no_reply(self, error: Exception) -> NoReply:
+    def _error_of(self, response: aiohttp.ClientResponse, effect: Effect) -> Error | None:
+        """A 4xx is the target's answer, and its body says the rest."""
+        detail = f"{self.target.id} answered HTTP {response.status}"
+        if effect != "applied" and is_redirect(response.status):
+            location = response.headers.get("Location", "nowhere").encode(errors="replace").decode()
+            location = without_texts(location, self.target.secrets)[:_MAX_LOCATION_CHARS]
+            return Error("redirected", f"{detail}, a redirect to {location}, which is not followed")
+        return None if effect in ("applied", "refused") else Error("target_error", detail)
+
+    def _no_reply(self, error: Exception) -> Outcome:
         """aiohttp's own words may hold the URL, and with it parameters, so few are passed on."""
         name, target = self.target.id, self.target
         match error:
             case aiohttp.ConnectionTimeoutError():
                 limit_ms = target.connect_timeout_ms
                 detail = f"{name} is not connected after connect_timeout_ms ({limit_ms})"
-                return NoReply("unsent", Error("connect_timeout", detail))
+                return Outcome("not_applied", Error("connect_timeout", detail))
             case aiohttp.ClientSSLError():
-                return NoReply(
-                    "unsent", Error("tls_failed", f"{name}: {describe(error)} (see ca_file)")
+                return Outcome(
+                    "not_applied", Error("tls_failed", f"{name}: {describe(error)} (see ca_file)")
                 )
             case aiohttp.ClientConnectorError():
-                return NoReply(
-                    "unsent",
+                return Outcome(
+                    "not_applied",
                     Error("connect_failed", f"cannot connect to {name}: {describe(error)}"),
                 )
             case aiohttp.ClientHttpProxyError():
-                return NoReply(
-                    "unsent", Error("connect_failed", f"the proxy answered HTTP {error.status}")
+                return Outcome(
+                    "not_applied",
+                    Error("connect_failed", f"the proxy answered HTTP {error.status}"),
                 )
             case TimeoutError():
                 detail = f"no reply from {name} within timeout_ms ({target.timeout_ms})"
-                return NoReply("lost", Error("read_timeout", detail))
+                return Outcome("perhaps_applied", Error("read_timeout", detail))
             case TooLarge():
                 detail = (
                     f"the reply of {name} is larger than max_reply_bytes ({target.max_reply_bytes})"
                 )
-                return NoReply("lost", Error("reply_too_large", detail))
+                return Outcome("perhaps_applied", Error("reply_too_large", detail))
         detail = f"the connection to {name} broke, or its reply did ({type(error).__name__})"
-        return NoReply("lost", Error("connection_lost", detail))
+        return Outcome("perhaps_applied", Error("connection_lost", detail))
 
 
 class Pools:
@@ -185,25 +208,17 @@ class Pools:
 def _data(
     body: bytes, response: aiohttp.ClientResponse, max_nesting: int, secrets: list[str]
 ) -> Any:
-    """JSON where the reply says that it is and it parses; else text; else, for binary, base64."""
+    """JSON or text where the reply says that it is, and it decodes; else its bytes, in base64."""
     kind = response.content_type
     if not body:
         return None
-    text = body.decode(_encoding(response), errors="replace").encode(errors="replace")
-    says_text = response.charset or kind.startswith("text/") or kind.endswith("json")
-    if not says_text and (text != body or b"\0" in body):
-        for secret in secrets:
-            body = body.replace(secret.encode(), REDACTED.encode())
-        return {"content_type": kind, "base64": base64.b64encode(body).decode()}
-    if kind.endswith("json"):
-        with contextlib.suppress(InvalidRequest):
-            return without_texts(codec.parse(text, object, max_nesting), secrets)
-    return without_texts(text.decode(), secrets)
-
-
-def _encoding(response: aiohttp.ClientResponse) -> str:
-    try:
-        b"x".decode(response.charset or "utf-8", errors="replace")
-    except (LookupError, ValueError):
-        return "utf-8"
-    return response.charset or "utf-8"
+    if _TEXT_TYPE.fullmatch(kind):
+        with contextlib.suppress(LookupError, ValueError):
+            text = body.decode(response.charset or "utf-8").encode()
+            if kind.endswith("json"):
+                with contextlib.suppress(InvalidRequest):
+                    return without_texts(codec.parse(text, object, max_nesting), secrets)
+            return without_texts(text.decode(), secrets)
+    for secret in secrets:
+        body = body.replace(secret.encode(), REDACTED.encode())
+    return {"content_type": kind, "base64": base64.b64encode(body).decode()}

@@ -5,40 +5,46 @@ import contextlib
 import math
 import time
 from collections.abc import Collection
+from functools import partial
 from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from agent_reach.net import tracing
+from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import CallRequest, CallState
-from agent_reach.protocol.errors import (
-    AgentReachError,
-    Conflict,
-    NotFound,
-    Unavailable,
-)
+from agent_reach.protocol.calls import OPEN, CallRequest, CallResolution, CallRetry, CallState
+from agent_reach.protocol.errors import AgentReachError, Conflict, NotFound, Unavailable, reused
 from agent_reach.protocol.tasks import FINAL, Error
 from agent_reach.server.access import check_acts_as
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Identity, Settings
-from agent_reach_router.gateway import access, audit, decisions, repeats, rules
+from agent_reach_router.gateway import access, audit, claims, decisions, holds, repeats, rules
 from agent_reach_router.gateway.call import Call, Origin
+from agent_reach_router.gateway.claims import Claim, Found, Rivals
 from agent_reach_router.gateway.decisions import CallRule
 from agent_reach_router.gateway.delivery import Deliveries, mark_sending
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.gateway.store import CallStore
-from agent_reach_router.journal.call_writes import Key, Repeat, Verdict, known_keys
-from agent_reach_router.journal.quotas import OverQuota
+from agent_reach_router.journal import call_reads
+from agent_reach_router.journal.call_writes import known_keys
+from agent_reach_router.journal.quotas import OverQuota, Quota
+from agent_reach_router.journal.side_effects import Level
+from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks import hop_tokens
 from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.entry import Entry
 
 TASK_ENDED = Error("task_ended", "its task ended before anyone had decided")
+HOP_ENDED = Error("hop_ended", "its hop ended before anyone had decided")
 
 # A flood of refusals must not fill the journal. Those past this rate are only answered.
 _MAX_REFUSALS_PER_SEC = 100
 _FIRST_POLL_SEC, _LONGEST_POLL_SEC = 0.02, 0.5
+# A retry that asks for several things at once may ask for the outstanding ones a moment later.
+_BEFORE_HOLDING_SEC = 0.5
+_MAX_JOINED = 16
 
 
 class Asked(NamedTuple):
@@ -57,6 +63,14 @@ class Within(NamedTuple):
     origin: Origin | None = None
     left_sec: float = math.inf
     traceparent: str | None = None
+    mask: Mask | None = None
+    shown_under: str | None = None  # the rules, if a person has seen the call as a flow's step
+
+
+def origin_in(entry: Entry, own: Level, **more: Any) -> Origin:
+    record, levels = entry.record, (*entry.progress.levels, own)
+    ids = record.task_id, record.root_task_id
+    return Origin(*ids, scope=entry.call_scope, tree=entry.tree, levels=levels, **more)
 
 
 class Gateway:
@@ -67,6 +81,8 @@ class Gateway:
         self._config = config
         self._closed = False
         self._refusals = (0, 0)  # a second, and how many were recorded in it
+        self._jobs = Jobs()
+        self._to_review: dict[str, bool] = {}  # trees under review, and whether to look again
 
     async def reach(
         self, asked: Asked, settings: Settings, within: Within | None = None
@@ -75,30 +91,45 @@ class Gateway:
 
         A flow says itself what its call is `within`. Anyone else must prove that.
         """
-        identity, now = asked.identity, time.time()
-        request, origin, traceparent = CallRequest(params=None), None, asked.traceparent
+        identity, now, is_flows = asked.identity, time.time(), within is not None
+        request, place, traceparent = CallRequest(params=None), Within(), asked.traceparent
 
         def new_call() -> Call:
-            who, body = (identity.id, asked.target_id), asked.body
-            return audit.new_call(*who, body, request, origin, traceparent, settings, now)
+            what = identity.id, asked.target_id, asked.body, request
+            return audit.new_call(*what, place.origin, traceparent, settings, now, place.mask)
 
         try:
             request = _read(asked)
-            origin, left_sec, task_trace = within or await self._origin(request, identity, now)
-            if task_trace and tracing.is_made_up(traceparent):
-                traceparent = task_trace
+            place = within or await self._within(request, identity, now)
+            if place.traceparent and tracing.is_made_up(traceparent):
+                traceparent = place.traceparent
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
-            call.run_id = request.task_id if within else None
             plan = rules.plan(target, call.progress.body or {})
-            _begin(call, plan, identity, left_sec, settings, now)
+            call.progress.is_unsafe = not plan.safe_to_repeat
+            call.progress.shown_under = place.shown_under
             keys = repeats.keys(call, plan)
-            while isinstance(
-                same := await self._claim(call, plan, identity, keys, settings), Repeat
-            ):
-                if found := await self._repeat(same.call_id, call, identity, left_sec, settings):
-                    return found
-            return call, False
+            claim = Claim(place.origin, call.progress.content, keys, may_hold=plan.holds_repeats)
+            quotas, waiting = access.quotas(identity, target), call
+            while True:
+                waiting.run_id = request.task_id if is_flows else None
+                send_off = partial(decisions.send_off, identity.id, place.left_sec)
+                outcome = await self._claim(waiting, send_off, claim, quotas, plan)
+                if outcome == "accepted":
+                    return waiting, False
+                waiting = call
+                if not isinstance(outcome, Found):
+                    continue
+                first = outcome.first
+                if outcome.then == "refuse":
+                    other = "a call with another action or other parameters"
+                    raise reused("request_id", other, audit.without_notes(first.record))
+                if outcome.then == "send_again":  # with the parameters that it first had
+                    waiting, progress = first, first.progress
+                    progress.origin, progress.joined, progress.is_detached = place.origin, [], False
+                    progress.shown_under = place.shown_under or progress.shown_under
+                elif await self._join(first, call):
+                    return first, True
         except AgentReachError as refusal:
             await self.record_refusal(new_call(), refusal, settings)
             raise
@@ -109,7 +140,13 @@ class Gateway:
         """The call that a task has made under this name, if it has."""
         key = repeats.named_in_task(scope, target_id, action, request_id).text
         call_id = (await self.store.journal.read(known_keys([key]))).get(key)
-        return await self.store.load(call_id) if call_id else None
+        return await self.original_of(await self.store.load(call_id)) if call_id else None
+
+    async def original_of(self, call: Call) -> Call:
+        """The call itself, unless a person has said that it is another."""
+        while call.record.same_as:
+            call = await self.store.load(call.record.same_as)
+        return call
 
     async def record_refusal(
         self, call: Call, refusal: AgentReachError, settings: Settings
@@ -134,7 +171,8 @@ class Gateway:
             if delivery := self.deliveries.running.get(call_id):
                 await asyncio.wait([delivery], timeout=timeout_sec and left_sec)
                 if delivery.done() and not delivery.cancelled() and (ended := delivery.result()):
-                    return ended
+                    call = ended
+                    continue
             else:  # it is held, or with another router
                 await asyncio.sleep(min(pause_sec, left_sec))
                 pause_sec = min(pause_sec * 1.5, _LONGEST_POLL_SEC)
@@ -143,14 +181,43 @@ class Gateway:
 
     async def change(self, call_id: str, rule: CallRule) -> Call:
         while True:
-            call, settings = await self.store.load(call_id), self._config.current
-            if await self._discard_if_orphaned(call, settings):
-                raise Conflict("hold_over", TASK_ENDED.detail)
+            call, settings = await self._load_to_decide(call_id), self._config.current
             rule(call, settings, time.time())
             if await self.store.commit(call, settings) == "accepted":
                 if call.owner and not self._closed:
                     self.deliveries.start(call)
                 return call
+
+    async def retry(self, call_id: str, given: CallRetry, by: str) -> Call:
+        """Send a dead letter again, or hold it if later work may have done the same."""
+        while True:
+            call = await self.store.load(call_id)
+            call.progress.is_detached = await self._end_of_hop(call) is not None
+            decisions.ask_again(given, by, call, time.time())
+            claim = Claim(call.progress.origin, is_asked_for=False, may_hold=self._may_hold(call))
+            send_off = partial(decisions.send_off, None, math.inf)
+            if await self._claim(call, send_off, claim) == "accepted":
+                return call
+
+    async def resolve(self, call_id: str, given: CallResolution, by: str) -> Call:
+        decisions.check_resolution(given)
+        if given.same_as is None:
+            return await self.change(call_id, partial(decisions.settle, given, by))
+        while True:
+            call, first = await self._load_to_decide(call_id), await self.store.load(given.same_as)
+            decisions.merge(given, by, first, call, time.time())
+            merge = partial(claims.merge, call, first)
+            if await self.store.commit(call, self._config.current, script=merge) == "accepted":
+                await self._wait_with(first, call.waiters)
+                self.review_holds(call.tree)
+                return call
+
+    def review_holds(self, tree: str | None) -> None:
+        """An attempt has asked for earlier work again, which may leave a hold with no rival."""
+        if tree is not None and not self._closed:
+            if tree not in self._to_review:
+                self._jobs.spawn(self._review_holds(tree))
+            self._to_review[tree] = True
 
     async def drain(self, timeout_sec: float) -> None:
         """A request that is cut off becomes `unknown`, so those under way get time to finish."""
@@ -158,16 +225,17 @@ class Gateway:
         if self.deliveries.running:
             await asyncio.wait(self.deliveries.running.values(), timeout=timeout_sec)
         self._closed = True
+        await self._jobs.stop()
         await self.deliveries.close()
 
     async def is_for_attempt(self, call: Call, hop_token: str, identity: Identity) -> bool:
         """Whether that attempt could have got this call's record by repeating it."""
         request = CallRequest(task_id=hop_tokens.task_id_of(hop_token), hop_token=hop_token)
-        origin = (await self._origin(request, identity, time.time())).origin
+        origin = (await self._within(request, identity, time.time())).origin
         is_allowed = access.may_call(identity, call.record.target_id, call.record.action)
-        return is_allowed and origin is not None and origin.scope == call.scope
+        return is_allowed and origin is not None and origin.tree == call.tree
 
-    async def _origin(self, request: CallRequest, identity: Identity, now: float) -> Within:
+    async def _within(self, request: CallRequest, identity: Identity, now: float) -> Within:
         if request.task_id is None:
             return Within()
         try:
@@ -177,93 +245,154 @@ class Gateway:
         if request.hop_token is None:  # the id may be of the caller's own making
             record = entry and entry.record
             involved = record and {record.identity_id, *(each.agent_id for each in record.attempts)}
-            return Within(Origin() if involved and identity.id in involved else None)
+            if record and involved and identity.id in involved:
+                return Within(Origin(record.task_id, record.root_task_id))
+            return Within()
         if entry is None or not entry.is_flying(request.hop_token):
             raise Conflict("attempt_over", "this attempt is over, and may no longer act")
         attempt = entry.record.attempts[-1]
         check_acts_as(identity, attempt.agent_id)
-        origin = Origin(attempt.hop, attempt.attempt, attempt.skill_id, entry.call_scope)
-        return Within(origin, entry.remaining_sec(now), entry.attempt_traceparent)
+        where = {"hop": attempt.hop, "attempt": attempt.attempt, "skill_id": attempt.skill_id}
+        origin = origin_in(entry, entry.level_of(attempt), **where)
+        left_sec, mask = entry.remaining_sec(now), entry.progress.mask
+        return Within(origin, left_sec, entry.attempt_traceparent, mask)
 
     async def _claim(
-        self, call: Call, plan: Plan, identity: Identity, keys: list[Key], settings: Settings
-    ) -> Verdict:
-        """Commit the call, and start it unless it is held. Raises if it may not be made now."""
+        self,
+        call: Call,
+        send_off: CallRule,
+        claim: Claim,
+        quotas: Collection[Quota] = (),
+        plan: Plan | None = None,
+    ) -> claims.Outcome:
+        """Commit the call, held if it may repeat an outstanding one, and start it if it is not."""
+        rivals: list[Call] = []
+        shown_under, is_approved = call.progress.shown_under, call.progress.is_approved
+        may_wait = claim.is_asked_for
+        while True:
+            settings, now = self._config.current, time.time()
+            call.progress.shown_under, call.progress.is_approved = shown_under, is_approved
+            send_off(call, settings, now)
+            if rivals:
+                holds.hold_as_repeat(call, rivals, settings, now)
+            outcome = await self._start(call, claim, quotas, None if call.revision else plan)
+            if not isinstance(outcome, Rivals):
+                return outcome
+            if may_wait:
+                await asyncio.sleep(_BEFORE_HOLDING_SEC)
+            else:
+                rivals = [await self.store.load(each) for each in outcome.call_ids]
+            may_wait = False
+
+    async def _start(
+        self, call: Call, claim: Claim, quotas: Collection[Quota], plan: Plan | None
+    ) -> claims.Outcome:
+        """Raises if the call may not be made now. With a `plan`, it may leave at once."""
         if self.deliveries.stopping:
             raise Unavailable("stopping", "the router is stopping")
-        target, verdict = plan.target, None
-        pool, is_held = self.deliveries.pools.enter(target), call.record.hold is not None
-        has_no_way = (
-            not is_held
-            and pool.is_full
-            and not target.fallback
-            and target.default_result is msgspec.UNSET
-        )
-        call.progress.sending_since = None
-        if not is_held and not pool.must_wait:  # then one commit both claims and announces it
-            mark_sending(call, plan, time.time())
-        try:
-            quotas = access.quotas(identity, target)
-            verdict = await self.store.commit(
-                call, settings, keys=keys, quotas=quotas, only_as_repeat=has_no_way
-            )
-        finally:
-            if verdict == "accepted" and not is_held and not self._closed:
-                self.deliveries.start(call, (plan, pool))
-            else:
-                pool.calls -= 1
-        if isinstance(verdict, OverQuota):
-            raise access.over_limit(verdict)
-        if verdict == "taken_over":
+        commit = partial(self.store.claim, call, claim, self._config.current, [*quotas])
+        call.progress.sending_since, outcome = None, None
+        if plan is None or call.record.hold:
+            outcome = await commit()
+            if outcome == "accepted" and call.owner and not self._closed:
+                self.deliveries.start(call)
+        else:
+            target = plan.target
+            pool = self.deliveries.pools.enter(target)
+            has_other_way = target.fallback or target.default_result is not msgspec.UNSET
+            if not pool.must_wait:  # then one commit both claims and announces it
+                mark_sending(call, plan, time.time())
+            try:
+                outcome = await commit(only_as_repeat=pool.is_full and not has_other_way)
+            finally:
+                if outcome == "accepted" and not self._closed:
+                    self.deliveries.start(call, (plan, pool))
+                else:
+                    pool.calls -= 1
+            if outcome == "no_room":
+                detail = f"{target.id} has max_queued ({target.max_queued}) calls waiting already"
+                raise Unavailable("target_busy", detail, status=429)
+        if isinstance(outcome, OverQuota):
+            raise access.over_limit(outcome)
+        if outcome == "taken_over":
             raise Unavailable("taken_over", "the flow's run has gone to another router")
-        if verdict == "no_room":
-            detail = f"{target.id} has max_queued ({target.max_queued}) calls waiting already"
-            raise Unavailable("target_busy", detail, status=429)
-        return verdict
+        return outcome
 
-    async def _repeat(
-        self, call_id: str, repeat: Call, identity: Identity, left_sec: float, settings: Settings
-    ) -> tuple[Call, bool] | None:
-        """Only a call that failed is sent again, and with the parameters that it first had.
-
-        None if the first was held for a task that has ended, so that its keys are free again.
-        """
-        while True:
-            first = await self.store.load(call_id)
-            repeats.check_same(first, repeat)
-            if await self._discard_if_orphaned(first, settings) or first.record.error == TASK_ENDED:
-                return None
-            if first.record.state != "failed":
-                await self.store.tell(repeat, replace(first.record, deduplicated=True))
-                if first.record.hold and first.scope and first.record.task_id:
-                    await self._tasks.remind(first.record.task_id)
-                return first, True
-            target = access.enabled_target(first.record.target_id, settings)
-            plan = rules.plan(target, first.progress.body or {})
-            first.run_id = repeat.run_id
-            _begin(first, plan, identity, left_sec, settings, time.time())
-            if await self._claim(first, plan, identity, [], settings) == "accepted":
-                return first, False
-
-    async def _discard_if_orphaned(self, call: Call, settings: Settings) -> bool:
-        """The sweep discards the held calls of ended tasks too, but a moment later."""
-        if not call.record.hold or not call.scope or not call.record.task_id:
+    async def _join(self, first: Call, repeat: Call) -> bool:
+        """False if the first was held for a task that has ended, so that its keys are free."""
+        if await self._discard_if_orphaned(first):
             return False
-        with contextlib.suppress(NotFound):
-            if (await self._tasks.store.load(call.record.task_id)).record.state not in FINAL:
-                return False
-        decisions.drop_hold(TASK_ENDED, call, settings, time.time())
-        await self.store.commit(call, settings)
+        await self.store.tell(repeat, replace(first.record, deduplicated=True))
+        await self._wait_with(first, repeat.waiters)
+        self.review_holds(repeat.tree)
         return True
 
+    async def _wait_with(self, call: Call, origins: list[Origin]) -> None:
+        """These attempts now wait for a call that is held, so their tasks are held too."""
 
-def _begin(
-    call: Call, plan: Plan, sender: Identity, left_sec: float, settings: Settings, now: float
-) -> None:
-    """Send the call off, or hold it. One that a person has sent off before needs no approval."""
-    call.send_off(sender.id, min(plan.target.retry.max_elapsed_ms / 1000, left_sec), now)
-    if plan.approval_required and not call.record.interventions:
-        audit.hold(call, plan, settings, now)
+        def add(call: Call, settings: Settings, now: float) -> None:
+            if call.record.hold is None:
+                raise Conflict("hold_over", "this hold has been decided")
+            joined = dict.fromkeys([*call.progress.joined, *origins])
+            call.progress.joined = list(joined)[-_MAX_JOINED:]
+
+        if call.record.state in OPEN and not {*origins} <= {*call.waiters}:
+            with contextlib.suppress(Conflict):
+                await self.change(call.record.call_id, add)
+
+    async def _review_holds(self, tree: str) -> None:
+        try:
+            while self._to_review[tree]:
+                self._to_review[tree] = False
+                for call_id in await self.store.journal.read(call_reads.possible_repeats(tree)):
+                    await self._lift_if_unrivalled(await self.store.load(call_id))
+                await asyncio.sleep(_FIRST_POLL_SEC)
+        except AgentReachError:
+            pass  # the holds stand, and a person can decide them
+        finally:
+            del self._to_review[tree]
+
+    async def _lift_if_unrivalled(self, call: Call) -> None:
+        for origin in reversed(call.waiters):
+            if await self.store.journal.read(claims.outstanding_to(call, origin)):
+                continue
+            hold = call.record.hold
+            if hold and hold.kind == "possible_repeat" and not await self._end_of_hop(call):
+                call.progress.shown_under = None
+                decisions.release(call.progress.sender_id, call, self._config.current, time.time())
+                if await self._start(call, Claim(origin, is_asked_for=False), (), None) == "stale":
+                    self.review_holds(call.tree)
+            return
+
+    def _may_hold(self, call: Call) -> bool:
+        target = access.enabled_target(call.record.target_id, self._config.current)
+        action = (target.actions or {}).get(call.record.action or "")
+        return action is None or action.on_possible_repeat == "hold"
+
+    async def _load_to_decide(self, call_id: str) -> Call:
+        call = await self.store.load(call_id)
+        if why := await self._discard_if_orphaned(call):
+            raise Conflict("hold_over", why.detail)
+        return call
+
+    async def _discard_if_orphaned(self, call: Call) -> Error | None:
+        """The sweep discards such calls too, but a moment later."""
+        hold = call.record.hold
+        why = await self._end_of_hop(call) if hold and call.waiters else None
+        if hold is None or why is None or (why == HOP_ENDED and hold.kind != "possible_repeat"):
+            return None
+        decisions.drop_hold(why, call, self._config.current, time.time())
+        await self.store.commit(call, self._config.current)
+        return why
+
+    async def _end_of_hop(self, call: Call) -> Error | None:
+        """What has become of the hop that made the call, if it is over."""
+        with contextlib.suppress(NotFound):
+            if origin := call.progress.origin:
+                entry = await self._tasks.store.load(origin.task_id)
+                if entry.record.state not in FINAL:
+                    return None if origin.hop in (None, entry.progress.hop) else HOP_ENDED
+        return TASK_ENDED
 
 
 def _read(asked: Asked) -> CallRequest:

@@ -23,16 +23,16 @@ class Plan(Struct, frozen=True):
     body: Any  # JSON, or None for no body
     is_read: bool = False
     safe_to_repeat: bool = False
-    approval_required: bool = False
+    holds_repeats: bool = True
 
 
-def plan(target: Target, body: dict[str, Any]) -> Plan:
+def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) -> Plan:
     if target.actions is None:
         return Plan(target, "POST", target.url, body, safe_to_repeat=target.idempotent)
     action, params = _action(target.actions, target.id, body), body.get("params", {})
     if not isinstance(params, dict):
         raise invalid_field("/params", "must be an object")
-    if action.schema and not action.schema.accepts(params):
+    if checks_schema and action.schema and not action.schema.accepts(params):
         errors = [
             FieldError(f"/params{each.pointer}", each.detail)
             for each in action.schema.errors(params)
@@ -51,7 +51,7 @@ def plan(target: Target, body: dict[str, Any]) -> Plan:
         rest if has_body else None,
         action.is_read,
         is_safe,
-        action.approval_required,
+        action.on_possible_repeat == "hold",
     )
 
 

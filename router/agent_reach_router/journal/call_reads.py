@@ -54,6 +54,13 @@ def held_for_ended_tasks() -> Script[list[str]]:
     )
 
 
+def possible_repeats(tree: str) -> Script[list[str]]:
+    rows = yield Sql(
+        "SELECT call_id FROM calls WHERE tree = ? AND hold_kind = 'possible_repeat'", (tree,)
+    )
+    return [row[0] for row in rows]
+
+
 def held_too_long(now: float) -> Script[list[str]]:
     return first_column("SELECT call_id FROM calls WHERE hold_until <= ?", now)
 

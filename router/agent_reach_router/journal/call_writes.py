@@ -1,15 +1,18 @@
-"""Writing calls. Finding a repeat, spending quota and claiming the call are one transaction.
+"""Writing calls. Taking the keys, spending quota and recording the call are one transaction."""
 
-So of any number of equal calls, on any number of routers, one is claimed, and only that one spends.
-"""
-
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import outbox, quotas, routers, task_writes
+from agent_reach_router.journal import (
+    operations,
+    outbox,
+    quotas,
+    routers,
+    side_effects,
+    task_writes,
+)
 from agent_reach_router.journal.quotas import OverQuota, Quota
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
@@ -28,6 +31,9 @@ class CallRow(NamedTuple):
     holds_task_id: str | None
     progress: bytes
     record: bytes
+    tree: str | None
+    effect: str | None
+    hold_kind: str | None
 
 
 class Key(NamedTuple):
@@ -44,8 +50,10 @@ class CallChange(Struct):
     quotas: Sequence[Quota] = ()
     messages: Sequence[outbox.Message] = ()
     only_as_repeat: bool = False  # there is no room for a new call
+    takes_keys_over: bool = False  # from whichever calls have them
     frees_keys: bool = False
-    signals_task: bool = False
+    has_failed: bool = False  # and it is some hop's operation
+    signalled_tasks: Collection[str] = ()
     only_while_driving: str | None = None  # a task that must still be this router's
 
     @property
@@ -53,17 +61,15 @@ class CallChange(Struct):
         yield f"call {self.row.call_id}"
         yield from (f"key {key.text}" for key in self.keys)
         yield from (f"quota {quota.key}" for quota in self.quotas)
-        if self.signals_task and self.row.task_id:
-            yield task_writes.subject(self.row.task_id)
+        yield from map(task_writes.subject, self.signalled_tasks)
+        if self.row.tree:
+            yield side_effects.subject(self.row.tree)
         if self.only_while_driving:
             yield task_writes.subject(self.only_while_driving)
 
 
-class Repeat(NamedTuple):
-    call_id: str
-
-
-Verdict = Literal["accepted", "stale", "no_room", "taken_over"] | Repeat | OverQuota
+# `known`: another call has one of its keys.
+Verdict = Literal["accepted", "known", "stale", "no_room", "taken_over"] | OverQuota
 
 _CHANGING = CallRow._fields[CallRow._fields.index("revision") :]
 _PUT_CALLS = f"""
@@ -82,7 +88,9 @@ def save(changes: list[CallChange]) -> Script[list[Verdict]]:
     revisions = yield from _revisions(
         [each.row.call_id for each in changes if each.row.revision > 1]
     )
-    known = yield from known_keys([key.text for each in changes for key in each.keys])
+    known = yield from known_keys(
+        [key.text for each in changes if not each.takes_keys_over for key in each.keys]
+    )
     ledger = yield from quotas.load((quota for each in changes for quota in each.quotas), now)
     owners = yield from _owners({each.only_while_driving for each in changes} - {None})
     verdicts: list[Verdict] = []
@@ -91,8 +99,8 @@ def save(changes: list[CallChange]) -> Script[list[Verdict]]:
     for change in changes:
         call_id, revision = change.row.call_id, change.row.revision
         verdict: Verdict
-        if earlier := next((known[key.text] for key in change.keys if key.text in known), None):
-            verdict, call_id = Repeat(earlier), earlier
+        if any(key.text in known for key in change.keys):
+            verdict = "known"
         elif revision != revisions.get(call_id, 0) + 1 or call_id in accepted:
             verdict = "stale"
         elif (run_id := change.only_while_driving) and owners.get(run_id) != change.router_id:
@@ -103,34 +111,56 @@ def save(changes: list[CallChange]) -> Script[list[Verdict]]:
             verdict = over
         else:
             verdict, accepted[call_id] = "accepted", change
-        verdicts.append(verdict)
-        for text, for_sec in change.keys:
-            # A repeat's own id stays tied to the call that it was folded into.
-            if text not in known and (verdict == "accepted" or (earlier and for_sec is None)):
+            for text, for_sec in change.keys:
                 known[text] = call_id
                 keys.append((text, call_id, for_sec and now + for_sec))
+        verdicts.append(verdict)
     yield SqlValues(_PUT_CALLS, [change.row for change in accepted.values()])
-    yield SqlValues(_PUT_KEYS, keys)
+    yield from put_keys(keys)
     yield from ledger.save()
-    yield from _side_effects(list(accepted.values()))
-    repeats = Counter(each.call_id for each in verdicts if isinstance(each, Repeat))
-    router_id = changes[0].router_id
-    yield SqlValues(_COUNT_REPEATS, [(key, router_id, count) for key, count in repeats.items()])
+    yield from _consequences(list(accepted.values()))
     return verdicts
 
 
+def put_keys(rows: Sequence[Row]) -> Script[None]:
+    yield SqlValues(_PUT_KEYS, rows)
+
+
+def add_repeat(
+    call_id: str, router_id: str, keys: Sequence[Key], wording: Key | None
+) -> Script[None]:
+    """A repeat's own name and words stay tied to the call that it was folded into."""
+    yield SqlValues(_COUNT_REPEATS, [(call_id, router_id, 1)])
+    if wording:
+        yield from put_keys([(wording.text, call_id, None)])
+        yield SqlValues(
+            "INSERT INTO call_keys {values} ON CONFLICT DO NOTHING", [(keys[0].text, call_id, None)]
+        )
+
+
+def end_repeat_holds(task_id: str) -> Script[None]:
+    """Its hop is over. They hold the task no longer, and are due to be discarded."""
+    yield Sql(
+        """UPDATE calls SET holds_task_id = NULL, hold_until = 0
+           WHERE holds_task_id = ? AND hold_kind = 'possible_repeat'""",
+        (task_id,),
+    )
+
+
 def delete(call_ids: list[str]) -> Script[None]:
-    for table in ("calls", "call_keys", "call_repeats"):
+    for table in ("calls", "call_keys", "call_repeats", "side_effects"):
         yield Sql(f"DELETE FROM {table} WHERE call_id IN ?", [call_ids])
 
 
-def _side_effects(changes: list[CallChange]) -> Script[None]:
+def _consequences(changes: list[CallChange]) -> Script[None]:
     for change in changes:
         if change.frees_keys:
             yield Sql("DELETE FROM call_keys WHERE call_id = ?", (change.row.call_id,))
+        elif change.has_failed:
+            yield from operations.mark_failed("call", change.row.call_id)
     yield from outbox.add([message for change in changes for message in change.messages])
     yield from routers.signal_owners(
-        [(change.row.task_id, change.router_id) for change in changes if change.signals_task]
+        [(task_id, change.router_id) for change in changes for task_id in change.signalled_tasks]
     )
 
 

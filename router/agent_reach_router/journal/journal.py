@@ -9,7 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from msgspec import Struct
 
@@ -45,6 +45,11 @@ class _Pending(Struct):
     batcher: Batcher[Any, Any]
     item: Write
     result: asyncio.Future[Any]
+
+
+class _Transaction(NamedTuple):
+    script: Script[Any]
+    subjects: Iterable[str]
 
 
 def open_database(journal: str, data_dir: Path, lease_sec: float) -> Database:
@@ -111,6 +116,10 @@ class Journal:
         if self._committer is None:
             self._committer = loop.create_task(self._commit_all())
         return result
+
+    def transact(self, script: Script[T], subjects: Iterable[str]) -> asyncio.Future[T]:
+        """A script of its own in the next group. Like a batcher, it must not raise."""
+        return self.write_batched(_in_turn, _Transaction(script, subjects))
 
     async def _commit_all(self) -> None:
         while self._pending:
@@ -188,6 +197,13 @@ class Journal:
         if self.fault is not None:
             log.info("journal_found")
             self.fault, self._recovered_at = None, now
+
+
+def _in_turn(transactions: list[_Transaction]) -> Script[list[Any]]:
+    results = []
+    for each in transactions:
+        results.append((yield from each.script))
+    return results
 
 
 def _together(groups: dict[Batcher[Any, Any], list[_Pending]]) -> Script[list[Any]]:

@@ -4,6 +4,7 @@ Times are Unix seconds. JSON is stored as bytes, so that numbers stay exact.
 """
 
 from agent_reach.protocol.errors import AgentReachError
+from agent_reach_router.journal import format_2
 from agent_reach_router.journal.script import Script, Sql
 
 _TASKS = """
@@ -147,7 +148,58 @@ CREATE TABLE firings (
 CREATE INDEX firings_due ON firings (due_at) WHERE outcome = 'due'
 """
 
-MIGRATIONS = [f"{_TASKS};\n{_CALLS};\n{_SCHEDULES}"]
+_TREES = """
+ALTER TABLE tasks ADD COLUMN mask BLOB NULL;
+ALTER TABLE calls ADD COLUMN tree TEXT;
+ALTER TABLE calls ADD COLUMN effect TEXT;
+ALTER TABLE calls ADD COLUMN hold_kind TEXT;
+CREATE INDEX calls_in_doubt ON calls (tree) WHERE effect = 'perhaps_applied';
+CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_repeat';
+
+CREATE TABLE operations (
+    scope         TEXT NOT NULL,
+    key           TEXT NOT NULL,
+    kind          TEXT NOT NULL,
+    ref           TEXT NOT NULL,
+    content       TEXT NOT NULL,
+    begun_at      DOUBLE PRECISION NOT NULL,
+    root_task_id  TEXT NOT NULL,
+    task_id       TEXT NOT NULL,
+    attempt       BIGINT NOT NULL,
+    first_attempt BIGINT NOT NULL,
+    failed        BIGINT NOT NULL,
+    passed        BIGINT NOT NULL,
+    replayed      BIGINT NOT NULL,
+    is_shared     BIGINT NOT NULL,
+    PRIMARY KEY (scope, key)
+) WITHOUT ROWID;
+CREATE INDEX operations_by_ref ON operations (ref);
+CREATE INDEX operations_by_task ON operations (task_id, is_shared);
+CREATE INDEX failed_operations ON operations (scope, attempt) WHERE failed = 1;
+
+CREATE TABLE side_effects (
+    scope         TEXT NOT NULL,
+    call_id       TEXT NOT NULL,
+    branch        TEXT NOT NULL,
+    action        TEXT,
+    request_id    TEXT,
+    content       TEXT NOT NULL,
+    attempt       BIGINT NOT NULL,
+    first_attempt BIGINT NOT NULL,
+    is_latest     BIGINT NOT NULL DEFAULT 1,  -- of this call's rows in this scope
+    failed_at     DOUBLE PRECISION,           -- when its branch ended without making use of it
+    PRIMARY KEY (scope, call_id, branch)
+);
+CREATE INDEX side_effects_by_attempt ON side_effects (scope, action, attempt) WHERE is_latest = 1;
+CREATE INDEX side_effects_in_vain ON side_effects (scope, action, failed_at)
+    WHERE failed_at IS NOT NULL;
+CREATE INDEX side_effects_by_branch ON side_effects (scope, branch) WHERE branch <> '';
+CREATE INDEX side_effects_by_call ON side_effects (call_id)
+"""
+
+MIGRATIONS = [f"{_TASKS};\n{_CALLS};\n{_SCHEDULES}", _TREES]
+# By version: what brings the stored values up to it, once the tables are.
+_REWRITES = {2: format_2.rewrite}
 
 
 def migrate() -> Script[None]:
@@ -159,4 +211,6 @@ def migrate() -> Script[None]:
     for number, migration in enumerate(MIGRATIONS[version:], version + 1):
         for statement in migration.split(";\n"):
             yield Sql(statement)
+        if number in _REWRITES:
+            yield from _REWRITES[number]()
         yield Sql("INSERT INTO migrations VALUES (?)", (number,))

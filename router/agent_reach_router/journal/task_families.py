@@ -18,7 +18,7 @@ class Family(NamedTuple):
 
 
 class Listing(NamedTuple):
-    records: list[bytes]  # newest first
+    records: list[Row]  # each with its mask, newest first
     next: Position | None
     total: int
 
@@ -39,10 +39,10 @@ def page(family: Family, before: Position | None, limit: int) -> Script[Listing]
     if not (shown := [Position(*row[1:]) for row in within_page(found, limit)]):
         return Listing([], None, total)
     rows = yield Sql(
-        "SELECT record FROM tasks WHERE task_id IN ? ORDER BY created_at DESC, task_id DESC",
+        "SELECT record, mask FROM tasks WHERE task_id IN ? ORDER BY created_at DESC, task_id DESC",
         [[position.id for position in shown]],
     )
-    return Listing([row[0] for row in rows], shown[-1] if len(found) > len(shown) else None, total)
+    return Listing(rows, shown[-1] if len(found) > len(shown) else None, total)
 
 
 def _conditions(family: Family) -> tuple[str, Row]:

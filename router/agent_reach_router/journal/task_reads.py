@@ -26,6 +26,7 @@ class Timeline(NamedTuple):
     events: list[tuple[int, EventRow]]
     more: bool  # there are later events already
     finished: bool  # the task is final, or gone
+    mask: bytes | None
 
 
 class Waits(NamedTuple):
@@ -47,8 +48,13 @@ def head(task_id: str) -> Script[tuple[int, str | None] | None]:
     return (rows[0][0], rows[0][1]) if rows else None
 
 
-def page(where: TaskFilter, limit: int) -> Script[tuple[list[bytes], Position | None]]:
-    """Records, newest first, and where the next page starts."""
+def mask(task_id: str) -> Script[bytes | None]:
+    rows = yield Sql("SELECT mask FROM tasks WHERE task_id = ?", (task_id,))
+    return rows[0][0] if rows else None
+
+
+def page(where: TaskFilter, limit: int) -> Script[tuple[list[Row], Position | None]]:
+    """Records with their masks, newest first, and where the next page starts."""
     filters = [Filter("task_labels", "label = ?", [label]) for label in where.labels]
     for column in ("identity_id", "parent_task_id"):
         if (value := getattr(where, column)) is not None:
@@ -59,24 +65,22 @@ def page(where: TaskFilter, limit: int) -> Script[tuple[list[bytes], Position | 
     ids, last = yield from newest("tasks", "task_id", filters, where.since, where.before, limit)
     if not ids:
         return [], None
-    rows = yield Sql("SELECT task_id, record FROM tasks WHERE task_id IN ?", [ids])
-    records = {row[0]: row[1] for row in rows}
+    rows = yield Sql("SELECT task_id, record, mask FROM tasks WHERE task_id IN ?", [ids])
+    records = {row[0]: row[1:] for row in rows}
     return [records[each] for each in ids], last
 
 
 def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
-    open_now = yield Sql(
-        "SELECT 1 FROM tasks WHERE task_id = ? AND finished_at IS NULL", (task_id,)
-    )
+    found = yield Sql("SELECT finished_at, mask FROM tasks WHERE task_id = ?", (task_id,))
+    finished_at, mask = found[0] if found else (0, None)
     later = "FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
     sizes = yield Sql(f"SELECT length(data) {later}", (task_id, after_seq, limit + 1))
     count = len(within_page(sizes, limit))
     rows = yield Sql(
         f"SELECT seq, at, type, hop, attempt, data {later}", (task_id, after_seq, count)
     )
-    return Timeline(
-        [(row[0], EventRow(*row[1:])) for row in rows], len(sizes) > count, not open_now
-    )
+    events = [(row[0], EventRow(*row[1:])) for row in rows]
+    return Timeline(events, len(sizes) > count, finished_at is not None, mask)
 
 
 def last_seqs(task_ids: list[str]) -> Script[dict[str, int]]:
@@ -96,7 +100,12 @@ def waits(task_id: str) -> Script[Waits]:
         (task_id,),
     )
     calls = yield Sql(
-        "SELECT record FROM calls WHERE holds_task_id = ? ORDER BY created_at LIMIT 1", (task_id,)
+        """SELECT record FROM calls WHERE hold_until > 0 AND call_id IN (
+               SELECT call_id FROM (SELECT call_id FROM calls WHERE holds_task_id = ?
+                                    ORDER BY created_at LIMIT 1) AS oldest
+               UNION ALL SELECT ref FROM operations WHERE task_id = ? AND is_shared = 1)
+           ORDER BY created_at LIMIT 1""",
+        (task_id, task_id),
     )
     return Waits(count, count - ticking, calls[0][0] if calls else None)
 

@@ -5,8 +5,8 @@ rule fences off a router that lost its lease, lets one decision win on a hold, a
 result from replacing a cancel.
 """
 
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -31,6 +31,7 @@ class TaskRow(NamedTuple):
     finished_at: float | None
     progress: bytes
     record: bytes
+    mask: bytes | None = None
 
 
 class EventRow(NamedTuple):
@@ -39,6 +40,13 @@ class EventRow(NamedTuple):
     hop: int | None
     attempt: int | None
     data: bytes
+
+
+class Rider(NamedTuple):
+    """A further write in a change's transaction. It makes a new script for each try."""
+
+    script: Callable[[], Script[Any]]
+    subjects: Sequence[str] = ()
 
 
 class Change(Struct):
@@ -50,11 +58,15 @@ class Change(Struct):
     new_labels: Iterable[str]
     old_labels: Iterable[str]
     messages: Sequence[outbox.Message]
+    precondition: Rider | None = None  # unless it gives True, the change is refused
+    consequences: Sequence[Rider] = ()
 
     @property
     def subjects(self) -> list[str]:
         """The parent too, so that its signal cannot go to a router that has just lost it."""
-        return [subject(each) for each in (self.row.task_id, self.row.parent_task_id) if each]
+        own = [subject(each) for each in (self.row.task_id, self.row.parent_task_id) if each]
+        riders = [*self.consequences, self.precondition]
+        return own + [each for rider in riders if rider for each in rider.subjects]
 
 
 class Notes(NamedTuple):
@@ -113,8 +125,12 @@ def save(changes: list[Change]) -> Script[list[bool]]:
         row = change.row
         head = heads.get(row.task_id) or heads.setdefault(row.task_id, _Head())
         accepted.append(row.revision == head.revision + 1 and head.finished_at is None)
+        if accepted[-1] and change.precondition:
+            accepted[-1] = yield from change.precondition.script()
         if not accepted[-1]:
             continue
+        for rider in change.consequences:
+            yield from rider.script()
         tasks[row.task_id] = row
         events += _numbered(row.task_id, head, change.events)
         for label in change.new_labels:
@@ -159,9 +175,21 @@ def remind(batch: list[Reminder]) -> Script[list[None]]:
     return [None] * len(batch)
 
 
+def are_unchanged(revisions: dict[str, int]) -> Script[bool]:
+    heads = yield from _heads(set(revisions))
+    return {task_id: head.revision for task_id, head in heads.items()} == revisions
+
+
+def amend(task_id: str, record: bytes) -> Script[None]:
+    """The one write that a finished task takes. Its state stays as it is."""
+    yield Sql(
+        "UPDATE tasks SET record = ?, revision = revision + 1 WHERE task_id = ?", (record, task_id)
+    )
+
+
 def delete(task_ids: list[str], labels: Sequence[tuple[str, float, str]]) -> Script[None]:
-    yield Sql("DELETE FROM tasks WHERE task_id IN ?", [task_ids])
-    yield Sql("DELETE FROM events WHERE task_id IN ?", [task_ids])
+    for table in ("tasks", "events", "operations"):
+        yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
     yield SqlValues(_REMOVE_LABELS, labels)
 
 

@@ -64,13 +64,20 @@ class Engine:
             raise Unavailable("stopping", "the router is stopping")
         self._parts.follower.check_ready()
 
+    async def start(self, entry: Entry) -> TaskRecord:
+        """Commit a new task, or raise TaskExists."""
+        self.check_ready()
+        run = self._driver_for(entry)
+        await run.admit()
+        if run.entry.owner:
+            self._launch(run)
+        return run.entry.record
+
     async def submit(self, entry: Entry) -> tuple[TaskRecord, bool]:
         """Commit a new task, or join the one that has its id. Also says whether it is new."""
         asked = entry.record
         try:
-            self.check_ready()
-            run = self._driver_for(entry)
-            await run.admit()
+            return await self.start(entry), True
         except (TaskExists, Unavailable) as refusal:
             try:  # a repeat adds no work, so it is welcome even when new work is not
                 known = (await self.store.load(asked.task_id)).record
@@ -80,9 +87,6 @@ class Engine:
                 raise Unavailable("just_removed", "that task has just been removed") from None
             requests.check_repeat(known, asked)
             return known, False
-        if run.entry.owner:
-            self._launch(run)
-        return run.entry.record, True
 
     async def wait(
         self,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from msgspec import UNSET, Struct
@@ -17,14 +18,28 @@ from agent_reach.protocol.tasks import (
     AttemptStatus,
     Error,
     Hold,
+    HoldKind,
     StepRecord,
     TaskRecord,
 )
 from agent_reach.server.settings import Settings
 from agent_reach.server.settings.flows import Step
-from agent_reach_router.journal.task_writes import EventRow
+from agent_reach_router.journal.side_effects import Level
+from agent_reach_router.journal.task_writes import EventRow, Rider
+from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks import lifecycle
 from agent_reach_router.tasks.flow_state import Ending, FlowState
+
+_HOLD_KINDS: dict[lifecycle.Move, HoldKind] = {
+    "ask_approval": "approval",
+    "ask_person": "human",
+    "pause": "pause",
+}
+
+
+def attempt_id(started_at: datetime) -> int:
+    """Unlike its number, this stays an attempt's own when its task is retried."""
+    return round(started_at.timestamp() * 1e6)
 
 
 class Flight(Struct):
@@ -70,6 +85,12 @@ class Progress(Struct, omit_defaults=True):
     pause_requested: bool = False
     # Calls under one scope can repeat each other. A retry keeps the scope of the task it retries.
     call_scope: str | None = None
+    # Of a sub-task: its root's call_scope, and the hops that lead to it.
+    tree: str | None = None
+    levels: tuple[Level, ...] = ()
+    # An at_most_once hop has been started, or a person has ended it: only a person retries it.
+    is_final_word: bool = False
+    mask: Mask | None = None  # what a flow's calls hide, for the run and all below it
     flight: Flight | None = None
     flow: FlowState | None = None
 
@@ -83,6 +104,7 @@ class Entry:
     labels: set[str] = field(default_factory=set)  # under which the journal lists it
     # Not yet committed. Every change adds an event, so a rule that adds none has changed nothing.
     events: list[EventRow] = field(default_factory=list)
+    precondition: Rider | None = None  # of its first commit
 
     @property
     def at_rest(self) -> bool:
@@ -116,6 +138,17 @@ class Entry:
     @property
     def call_scope(self) -> str:
         return self.progress.call_scope or f"{self.record.task_id} {self.record.identity_id}"
+
+    @property
+    def tree(self) -> str:
+        return self.progress.tree or self.call_scope
+
+    def scope_of(self, part: int | str) -> str:
+        """Of a hop, or of a flow's piece of work."""
+        return f"{self.call_scope[:16]} {codec.digest([self.call_scope, part])}"
+
+    def level_of(self, attempt: Attempt) -> Level:
+        return Level(self.scope_of(attempt.hop), attempt_id(attempt.started_at))
 
     @property
     def traceparent(self) -> str:
@@ -183,6 +216,9 @@ class Entry:
         """End the attempt in flight."""
         attempt = self.record.attempts[-1]
         attempt.status, attempt.error = status, error
+        has_not_begun = status == "rejected" or (error and error.code == "unreachable")
+        if (flight := self.progress.flight) and flight.at_most_once and not has_not_begun:
+            self.progress.is_final_word = status != "handoff"
         attempt.duration_ms = round(max(now - attempt.started_at.timestamp(), 0) * 1000, 3)
         data = {"status": status, "error": error, "duration_ms": attempt.duration_ms, **more}
         self.tell("attempt_finished", data, now)
@@ -204,14 +240,14 @@ class Entry:
         now: float,
     ) -> None:
         expires_at = moment(now + settings.router.hold_timeout_sec)
-        self.take_hold(move, Hold(new_id(), reason, expires_at, pending), now)
+        self.take_hold(move, Hold(new_id(), reason, expires_at, pending, _HOLD_KINDS[move]), now)
 
     def take_hold(self, move: lifecycle.Move, hold: Hold, now: float) -> None:
         self.move(move)
         self.stop_clock(now)
         self.record.hold = hold
         data = {"state": self.record.state, "hold_id": hold.hold_id, "reason": hold.reason}
-        self.tell("held", data, now)
+        self.tell("held", data | {"kind": hold.kind}, now)
 
     def release(self, now: float) -> None:
         """Lift a hold that was about a part of the task, which goes on."""

@@ -40,6 +40,7 @@ class FlowState(Struct, omit_defaults=True):
     nonce: str
     earlier_nonces: list[str] = []  # of the runs that this one retries, the latest first
     approved: list[str] = []  # steps
+    shown_under: dict[str, str] = {}  # for those with a call: the digest of its rules, as shown
     to_undo: list[Undo] = []  # in the order in which the steps finished
     ending: Ending | None = None
     # Both by the name of a piece of work. A hold of the state `needs_human` is about `asking`.
@@ -48,3 +49,5 @@ class FlowState(Struct, omit_defaults=True):
     asking: str | None = None
     # How often a step has been undone before a retry. Its work must then count as new.
     rounds: dict[str, int] = {}
+    # How often a step has succeeded, and been done anew because an earlier step was undone.
+    redone: dict[str, int] = {}

@@ -23,7 +23,7 @@ async def recall(store: Store, hop_token: str) -> Begun | None:
     request = routing.hop_request(entry, entry.progress.flight, time.time())
     seq, more = 0, True
     while more:
-        events, more, _ = await store.journal.read(task_reads.timeline(task_id, seq, _PAGE))
+        events, more, *_ = await store.journal.read(task_reads.timeline(task_id, seq, _PAGE))
         for _, event in events:
             if (event.type, event.hop, event.attempt) == ("log", request.hop, request.attempt):
                 data = codec.from_json(event.data, object)

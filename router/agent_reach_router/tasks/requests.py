@@ -1,7 +1,6 @@
 """The rules for what people ask of tasks: new ones, and decisions on those that exist."""
 
 import math
-from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -9,11 +8,21 @@ from msgspec.structs import replace
 from agent_reach.protocol import codec
 from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
-from agent_reach.protocol.hops import Delegation, Next
+from agent_reach.protocol.hops import Next
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.schedules import TASK_ID_PREFIX
-from agent_reach.protocol.tasks import FINAL, Error, Hold, Resolution, Task, TaskRecord, Verdict
+from agent_reach.protocol.tasks import (
+    FINAL,
+    Denial,
+    Error,
+    Hold,
+    Resolution,
+    Task,
+    TaskRecord,
+    Verdict,
+)
 from agent_reach.server.settings import Settings
+from agent_reach_router.journal.side_effects import Level
 from agent_reach_router.placement import policies
 from agent_reach_router.tasks import context, hops
 from agent_reach_router.tasks.entry import Approval, Entry, Progress
@@ -56,22 +65,20 @@ def check_id(task_id: str | None, pointer: str = "/task_id") -> None:
         raise invalid_field(pointer, f"ids such as {TASK_ID_PREFIX}…Z are for schedules")
 
 
-def new_subtask(delegation: Delegation, parent: Entry, settings: Settings, now: float) -> Entry:
-    check_id(delegation.task.task_id, "/task/task_id")
-    agent_id, left_sec = parent.record.attempts[-1].agent_id, parent.remaining_sec(now)
-    return new_child(delegation.task, parent, delegation.key, agent_id, left_sec, settings, now)
-
-
 def new_child(
     task: Task,
     parent: Entry,
-    key: str | None,
+    under: Level,
+    scope: str | None,
     acting_id: str | None,
     left_sec: float,
     settings: Settings,
     now: float,
 ) -> Entry:
-    """It belongs to the parent's caller, so whichever agent takes the parent's hop can join it."""
+    """It belongs to the parent's caller, so whichever agent takes the parent's hop can join it.
+
+    With a `scope` from `child_scope`, it repeats no call when it is run again under a new id.
+    """
     above, zone = parent.progress, parent.record.request.zone
     if above.depth >= (limit := settings.router.max_delegation_depth):
         detail = f"sub-tasks are nested deeper than router.max_delegation_depth ({limit})"
@@ -83,50 +90,32 @@ def new_child(
     )
     traceparent = parent.traceparent if above.flow else parent.attempt_traceparent
     entry = new_task(task, parent.record.identity_id, traceparent, settings, now)
-    entry.record.parent_task_id = parent.record.task_id
-    entry.progress.acting_id = acting_id
-    entry.progress.depth = above.depth + 1
-    if key:  # so that it repeats no call when its parent is retried under a new id
-        name = codec.digest([parent.call_scope, above.hop, key])
-        entry.progress.call_scope = f"{parent.call_scope[:16]} {name}"
+    record, progress = entry.record, entry.progress
+    record.parent_task_id, record.root_task_id = parent.record.task_id, parent.record.root_task_id
+    progress.acting_id, progress.depth, progress.mask = acting_id, above.depth + 1, above.mask
+    progress.call_scope, progress.tree = scope, parent.tree
+    progress.levels = (*above.levels, replace(under, branch=entry.call_scope))
     if left_sec < math.inf:
-        entry.progress.deadline = now + min(task.timeout_sec or left_sec, left_sec)
+        progress.deadline = now + min(task.timeout_sec or left_sec, left_sec)
     return entry
 
 
-def new_retry(old: Entry, task_id: str | None, settings: Settings, now: float) -> Entry:
-    """A new task that starts at the hop where the old one stopped, with all it had gathered."""
-    check_id(task_id)
-    was, before = old.record, old.progress
-    if was.state not in FINAL or was.state == "succeeded":
-        raise Conflict("wrong_state", f"cannot retry a task that is {was.state}")
-    task = replace(was.request, task_id=task_id)
-    entry = new_task(task, was.identity_id, old.traceparent, settings, now)
-    record = entry.record
-    record.retry_of, record.output = was.task_id, was.output
-    record.context = was.context | {"task_id": record.task_id}
-    record.attempts = [attempt for attempt in was.attempts if attempt.status == "handoff"]
-    entry.progress = replace(
-        entry.progress,
-        acting_id=before.acting_id,
-        call_scope=old.call_scope,
-        hop=before.hop,
-        next=before.next,
-        round_start=len(record.attempts),
-    )
-    entry.tell("retried", {"retry_of": was.task_id}, now)
-    return entry
+def child_scope(parent: Entry, key: str) -> str:
+    name = codec.digest([parent.call_scope, parent.progress.hop, key])
+    return f"{parent.call_scope[:16]} {name}"
 
 
 def check_repeat(known: TaskRecord, repeat: TaskRecord) -> None:
     """A task_id that is sent again joins its task, if it is the same request."""
     if (known.identity_id, known.parent_task_id) != (repeat.identity_id, repeat.parent_task_id):
         raise Conflict("task_id_taken", "this task_id belongs to someone else's task")
-    if known.parent_task_id:  # a retried hop may word its sub-task differently
-        return
-    if _content(known) != _content(repeat):
+    if (content_of(known), known.retry_of) != (content_of(repeat), repeat.retry_of):
         detail = "was used before, for a task with other content"
         raise invalid_field("/task_id", detail, "task_id_reused")
+
+
+def content_of(record: TaskRecord) -> str:
+    return codec.digest(replace(record.request, task_id=None))
 
 
 def cancel(why: str, entry: Entry, settings: Settings, now: float) -> None:
@@ -161,14 +150,16 @@ def approve(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: fl
     _carry_on(entry, settings, now)
 
 
-def deny(verdict: Verdict, by: str, entry: Entry, settings: Settings, now: float) -> None:
+def deny(verdict: Denial, by: str, entry: Entry, settings: Settings, now: float) -> None:
     decide("denied", verdict, by, entry, now)
     if entry.record.state != "awaiting_approval":
         raise Conflict("wrong_state", f"cannot deny a task that is {entry.record.state}")
-    entry.stop("deny", Error("denied", verdict.note or f"denied by {by}"), now)
+    entry.stop("deny", Error("denied", verdict.reason or f"denied by {by}"), now)
 
 
 def check_resolution(answer: Resolution) -> None:
+    if answer.applied is not None or answer.same_as or answer.result is not UNSET:
+        raise invalid_field("", "this hold is not about a call; give one of output, tags and error")
     if (answer.output is not UNSET) + bool(answer.tags) + (answer.error is not None) != 1:
         raise invalid_field("", "give exactly one of output, tags and error")
 
@@ -186,16 +177,17 @@ def resolve(answer: Resolution, by: str, entry: Entry, settings: Settings, now: 
         progress.visits, record.reasons = [], []
         _carry_on(entry, settings, now)
     elif answer.error is not None:
-        error = answer.error
+        error, progress.is_final_word = answer.error, True
         entry.finish("fail", Error("resolved", error) if isinstance(error, str) else error, now)
     else:
-        entry.finish("succeed", None, now)
         record.output = answer.output
+        entry.finish("succeed", None, now)
 
 
 def expire_hold(entry: Entry, settings: Settings, now: float) -> None:
     if (hold := entry.record.hold) and hold.expires_at.timestamp() <= now:
         detail = f"nobody acted within router.hold_timeout_sec ({hold.reason})"
+        entry.progress.is_final_word = True
         entry.stop("time_out", Error("hold_expired", detail), now)
         if entry.record.hold:  # of a flow, which has yet to be wound up
             entry.release(now)
@@ -212,7 +204,3 @@ def decide(kind: str, verdict: Verdict, by: str, entry: Entry, now: float) -> Ho
 def _carry_on(entry: Entry, settings: Settings, now: float) -> None:
     entry.start_clock(now)
     hops.pause_if_requested(entry, settings, now)
-
-
-def _content(record: TaskRecord) -> tuple[Any, ...]:
-    return codec.to_sorted_json(replace(record.request, task_id=None)), record.retry_of

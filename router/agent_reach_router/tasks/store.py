@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import NotFound, Unavailable
@@ -10,10 +11,17 @@ from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach.server.config import Config
 from agent_reach_router import webhooks
-from agent_reach_router.journal import task_reads, task_writes
+from agent_reach_router.journal import (
+    call_writes,
+    operations,
+    side_effects,
+    task_reads,
+    task_writes,
+)
 from agent_reach_router.journal.journal import Journal
-from agent_reach_router.journal.task_writes import Change, EventRow, Notes, TaskRow
-from agent_reach_router.tasks import telemetry
+from agent_reach_router.journal.script import Script
+from agent_reach_router.journal.task_writes import Change, EventRow, Notes, Rider, TaskRow
+from agent_reach_router.tasks import masking, telemetry
 from agent_reach_router.tasks.entry import Entry, Progress, Rule
 from agent_reach_router.tasks.watchers import Watchers
 
@@ -21,7 +29,7 @@ RETRY_SEC = 0.25  # between tries while the journal is away
 
 
 class TaskExists(Exception):
-    """A new task's id is in the journal already."""
+    """A new task's id is in the journal already, or its precondition does not hold."""
 
 
 def tag_label(tag: str) -> str:
@@ -66,6 +74,26 @@ class Store:
         record = codec.from_json(row.record, TaskRecord)
         progress = codec.from_json(row.progress, Progress)
         return Entry(record, progress, row.revision, row.owner, labels_of(record))
+
+    async def find(self, task_id: str | None) -> Entry | None:
+        try:
+            return await self.load(task_id) if task_id else None
+        except NotFound:
+            return None
+
+    async def with_retries(self, entry: Entry) -> list[Entry]:
+        """The task, its retry, that one's retry, and so on."""
+        chain = [entry]
+        while retry := await self.find(chain[-1].record.retried_as):
+            chain.append(retry)
+        return chain
+
+    async def shown(self, record: TaskRecord, *, with_result: bool = False) -> TaskRecord:
+        """The record for people to read. `with_result` is for the caller that awaits the output."""
+        if not record.steps and not record.parent_task_id:
+            return record
+        mask = masking.decode(await self.journal.read(task_reads.mask(record.task_id)))
+        return masking.shown(record, mask, self._config.current, with_result=with_result)
 
     async def change(self, entry: Entry, rule: Rule, *, patient: bool = False) -> Entry:
         """Returns the entry as committed. The one passed in must not be used again.
@@ -118,14 +146,24 @@ class Store:
             record.finished_at.timestamp() if record.finished_at else None,
             codec.to_json(progress),
             codec.to_json(record),
+            codec.to_json(progress.mask) if progress.mask else None,
         )
         messages = []
-        if (event := entry.events[-1].type) in ("held", "finished") and record.state != "paused":
-            messages = webhooks.messages(self._config.current, event, record, now)
+        event, settings = entry.events[-1].type, self._config.current
+        if settings.webhooks and event in ("held", "finished") and record.state != "paused":
+            shown = masking.shown(record, progress.mask, settings)
+            messages = webhooks.messages(settings, event, shown, now)
         labels = labels_of(record)
         added, removed = labels - entry.labels, entry.labels - labels
         entry.labels = labels
-        return Change(self.router_id, row, entry.events, added, removed, messages)
+        riders = []
+        if progress.hop > 1 and any(event.type == "handoff" for event in entry.events):
+            riders.append(Rider(partial(call_writes.end_repeat_holds, record.task_id)))
+        if progress.levels and record.finished_at:
+            ending = partial(_end_subtask, entry, now)
+            riders.append(Rider(ending, [side_effects.subject(entry.tree)]))
+        first = None if entry.revision else entry.precondition
+        return Change(self.router_id, row, entry.events, added, removed, messages, first, riders)
 
     def _committed(self, entry: Entry) -> None:
         record = entry.record
@@ -139,3 +177,13 @@ class Store:
         else:
             self.watchers.moved(record.task_id)
         self._on_commit(entry)
+
+
+def _end_subtask(entry: Entry, now: float) -> Script[None]:
+    record, succeeded_by = entry.record, None
+    if record.state == "succeeded":
+        last_of_each_hop = {each.hop: each for each in record.attempts}.values()
+        succeeded_by = [entry.level_of(each) for each in last_of_each_hop]
+    else:
+        yield from operations.mark_failed("subtask", record.task_id)
+    yield from side_effects.end_branch(entry.progress.levels[-1], succeeded_by, now)

@@ -12,6 +12,7 @@ from a2a.client.card_resolver import parse_agent_card
 from a2a.utils.errors import A2AError, TaskNotFoundError
 from yarl import URL
 
+from agent_reach.net import tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Failed, HopRequest
 from agent_reach.protocol.manifest import JsonSchema, Skill
@@ -45,7 +46,7 @@ class A2aConnector(Connector):
     async def run(self, name: str, request: HopRequest, call: Call) -> Outcome:
         card, client = self._known or await self._read_card()
         task = RemoteTask(call, self._config.current.limits.max_body_bytes)
-        trace = {"traceparent": request.traceparent} if request.traceparent else None
+        trace = tracing.outward(request.traceparent) or None
         events = client.send_message(
             to_request(card, name, request), context=ClientCallContext(service_parameters=trace)
         )

@@ -9,6 +9,7 @@ from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFou
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
+from agent_reach.net import tracing
 from agent_reach.protocol.hops import Done, Failed, HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
@@ -58,7 +59,7 @@ class McpConnector(Connector):
             skill.skill_id == name and skill.output_schema is not CONTENT_SCHEMA
             for skill in self.listing.skills
         )
-        meta: Any = {"traceparent": request.traceparent} if request.traceparent else None
+        meta: Any = tracing.outward(request.traceparent) or None
         with session.in_use():
             client = (await session.client()).session
             try:

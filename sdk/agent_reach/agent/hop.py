@@ -17,6 +17,7 @@ from agent_reach.caller.client import RETRY_SEC, frozen, poll
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallError, CallRecord
+from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import Delegation, HandedOff, HopRequest, Next, Note, Rejected
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 
@@ -132,23 +133,35 @@ class Hop:
     def log(self, message: str, *, level: str = "info", **fields: Any) -> None:
         self._note(Note("log", {"level": level, "message": message, **fields}))
 
-    def delegate(self, task: Task, *, key: str | None = None) -> TaskRecord:
+    def delegate(self, task: Task, *, key: str | None = None, check: bool = True) -> TaskRecord:
         """Run a sub-task and return its final record, whatever its state.
 
         If this hop is tried again, it joins the sub-task that it began before: the one with the
-        same `key`, or with no key, the same content. Give a key when the content may vary.
+        same `key`, or with no key, the same content. Give a key when the content may vary. Within
+        one attempt, a key that comes again with other content raises InvalidRequest; without
+        `check`, it returns the first sub-task's record.
         """
-        return self._block_on("adelegate", lambda: self.adelegate(task, key=key))
+        return self._block_on("adelegate", lambda: self.adelegate(task, key=key, check=check))
 
-    async def adelegate(self, task: Task, *, key: str | None = None) -> TaskRecord:
+    async def adelegate(
+        self, task: Task, *, key: str | None = None, check: bool = True
+    ) -> TaskRecord:
         """`delegate` for `async def` handlers. Gather several to run them side by side."""
         name = self._subtask_name(task, key)
         digest = codec.digest([self.task_id, self.hop, name])
         task = replace(task, task_id=task.task_id or f"{self.task_id[:64]}.{digest[:20]}")
         body = Delegation(self.hop_token, frozen(task), name)
         where = ["tasks", self.task_id, "subtasks"]
-        with self._waiting():
-            return await poll(self._router, "POST", where, body, FINAL, None, RETRY_SEC)
+        try:
+            with self._waiting():
+                return await poll(self._router, "POST", where, body, FINAL, None, RETRY_SEC)
+        except InvalidRequest as error:
+            if error.code != "key_reused":
+                raise
+            first = error.record = codec.convert(error.record, TaskRecord)
+            if check:
+                raise
+            return first
 
     def reach(
         self,
@@ -161,9 +174,10 @@ class Hop:
     ) -> CallRecord:
         """Act on an outside system through the gateway, once per task however often this is run.
 
-        `request_id` names the deed: a later attempt that asks under the same name gets the first
-        reply, however it words the parameters. This waits for an approval, and for a rate limit
-        that soon passes. With `check`, a 4xx or a call that did not get through raises CallError.
+        `request_id` names the call after what it is about, such as `refund-A-1`. A later attempt
+        that asks under that name gets the first reply, however it words the parameters. This waits
+        for a person if the call is held, and for a rate limit that soon passes. With `check`, a
+        call that was refused or did not get through raises CallError.
         """
         options: dict[str, Any] = {"request_id": request_id, "check": check}
         return self._block_on("areach", lambda: self.areach(target_id, action, params, **options))
@@ -186,6 +200,8 @@ class Hop:
                 call = await reach.send(self._router, target_id, request, None, RETRY_SEC, headers)
                 break
             except CallError as error:
+                if error.call and not check:  # the request_id is that call's
+                    return error.call
                 pause_sec = error.retry_after_sec or 1
                 if error.status != 429 or time.monotonic() + pause_sec > give_up_at:
                     raise

@@ -103,6 +103,7 @@ class Client:
     list_calls = _blocking(AsyncClient.list_calls)
     approve_call = _blocking(AsyncClient.approve_call)
     deny_call = _blocking(AsyncClient.deny_call)
+    resolve_call = _blocking(AsyncClient.resolve_call)
     retry_call = _blocking(AsyncClient.retry_call)
     discard_call = _blocking(AsyncClient.discard_call)
     list_schedules = _blocking(AsyncClient.list_schedules)

@@ -18,12 +18,13 @@ from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, path
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import OPEN, CallRecord, CallState, Remark
+from agent_reach.protocol.calls import OPEN, CallRecord, CallResolution, CallState, Comment
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.schedules import ScheduleRecord
 from agent_reach.protocol.tasks import (
     AT_REST,
     FINAL,
+    Denial,
     Event,
     Resolution,
     Retry,
@@ -185,17 +186,25 @@ class AsyncClient:
     async def resume(self, task_id: str) -> TaskRecord:
         return await self._act(task_id, "resume", None)
 
-    async def retry(self, task_id: str, *, wait: float | None = None) -> TaskRecord:
-        """Start a new task from the hop where this one stopped. Returns like `submit_task`."""
-        return await self._poll("POST", ["tasks", task_id, "retry"], Retry(new_id()), AT_REST, wait)
+    async def retry(
+        self, task_id: str, *, wait: float | None = None, again: bool = False
+    ) -> TaskRecord:
+        """Start a new task that keeps what has succeeded. Returns like `submit_task`.
+
+        Without `again`, this raises Conflict if an earlier retry is open or has succeeded.
+        """
+        body = Retry(new_id(), again)
+        return await self._poll("POST", ["tasks", task_id, "retry"], body, AT_REST, wait)
 
     async def approve(self, task_id: str, hold_id: str, *, note: str = "") -> TaskRecord:
         """For operators. Raises Conflict if another decision came first."""
         return await self._act(task_id, "approve", Verdict(hold_id, note))
 
-    async def deny(self, task_id: str, hold_id: str, *, note: str = "") -> TaskRecord:
-        """For operators. Raises Conflict if another decision came first."""
-        return await self._act(task_id, "deny", Verdict(hold_id, note))
+    async def deny(
+        self, task_id: str, hold_id: str, *, reason: str = "", note: str = ""
+    ) -> TaskRecord:
+        """For operators. The caller is told the `reason`; only operators see the `note`."""
+        return await self._act(task_id, "deny", Denial(hold_id, note, reason))
 
     async def resolve(
         self,
@@ -205,10 +214,17 @@ class AsyncClient:
         output: Any = UNSET,
         tags: list[str] | None = None,
         error: str | None = None,
+        applied: bool | None = None,
+        result: Any = UNSET,
+        same_as: str | None = None,
         note: str = "",
     ) -> TaskRecord:
-        """For operators: answer a task that `needs_human`, route it again, or fail it."""
-        return await self._act(task_id, "resolve", Resolution(hold_id, note, output, tags, error))
+        """For operators: answer a task that `needs_human`, route it again, or fail it.
+
+        If the hold is about a call, this also takes the arguments of `resolve_call`.
+        """
+        body = Resolution(hold_id, note, output, tags, error, applied, result, same_as)
+        return await self._act(task_id, "resolve", body)
 
     async def reach(
         self,
@@ -224,7 +240,8 @@ class AsyncClient:
         """Make a call through the gateway. Returns once it has ended or is held, or after `wait`.
 
         The same `request_id` again gets the first call's record; with only a `task_id`, so do the
-        same parameters. With `check`, a 4xx or a call that did not get through raises CallError.
+        same parameters. With `check`, a call that was refused or did not get through raises
+        CallError.
         """
         request_id = request_id or (None if task_id else new_id())
         request = reach.request(action, params, request_id, task_id=task_id)
@@ -254,17 +271,35 @@ class AsyncClient:
         """For operators. Raises Conflict if another decision came first."""
         return await self._act_on_call(call_id, "approve", Verdict(hold_id, note))
 
-    async def deny_call(self, call_id: str, hold_id: str, *, note: str = "") -> CallRecord:
-        """For operators. Raises Conflict if another decision came first."""
-        return await self._act_on_call(call_id, "deny", Verdict(hold_id, note))
+    async def deny_call(
+        self, call_id: str, hold_id: str, *, reason: str = "", note: str = ""
+    ) -> CallRecord:
+        """For operators. The caller is told the `reason`; only operators see the `note`."""
+        return await self._act_on_call(call_id, "deny", Denial(hold_id, note, reason))
+
+    async def resolve_call(
+        self,
+        call_id: str,
+        *,
+        applied: bool | None = None,
+        result: Any = UNSET,
+        same_as: str | None = None,
+        note: str = "",
+    ) -> CallRecord:
+        """For operators: say whether an `unknown` call was `applied`, and with what `result`.
+
+        Or, for a possible repeat, name the call that it is the `same_as`. Nothing is sent.
+        """
+        body = CallResolution(note, applied, result, same_as)
+        return await self._act_on_call(call_id, "resolve", body)
 
     async def retry_call(self, call_id: str, *, note: str = "") -> CallRecord:
         """For operators: send a dead letter again. If it is `unknown`, look at the target first."""
-        return await self._act_on_call(call_id, "retry", Remark(note))
+        return await self._act_on_call(call_id, "retry", Comment(note))
 
     async def discard_call(self, call_id: str, *, note: str = "") -> CallRecord:
         """For operators: give a dead letter up."""
-        return await self._act_on_call(call_id, "discard", Remark(note))
+        return await self._act_on_call(call_id, "discard", Comment(note))
 
     async def list_schedules(self) -> list[ScheduleRecord]:
         """For operators."""

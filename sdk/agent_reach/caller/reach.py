@@ -10,7 +10,6 @@ from agent_reach.net.remote import Remote, encode, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import (
     HOP_TOKEN_HEADER,
-    OPEN,
     CallError,
     CallRecord,
     CallRequest,
@@ -49,13 +48,15 @@ async def send(
     except AgentReachError as error:
         if isinstance(error, Unavailable) and error.is_outage:
             raise
-        raise CallError(
+        refusal = CallError(
             error.code,
             error.detail,
             status=error.status,
             errors=error.errors,
             retry_after_sec=error.retry_after_sec,
-        ) from None
+        )
+        refusal.call = refusal.record = error.record and codec.convert(error.record, CallRecord)
+        raise refusal from None
     call = codec.from_json(reply, CallRecord)
     left_sec = None if wait_sec is None else wait_sec - first_sec
     return await follow(router, call, ["running"], left_sec, retry_sec, request.hop_token)
@@ -78,7 +79,7 @@ async def follow(
         if left_sec <= 0:
             break
         call = await read(router, call.call_id, round(left_sec, 3), retry_sec, hop_token)
-        call.deduplicated = was_repeat
+        call.deduplicated |= was_repeat
     return call
 
 
@@ -97,14 +98,9 @@ async def read(
 
 def checked(call: CallRecord) -> CallRecord:
     """Raises CallError unless the call did its job, or may yet do it."""
-    status = call.result.status if call.result else None
-    what = f"{call.target_id}:{call.action}" if call.action else call.target_id
-    if call.state == "delivered" and status and status >= 400:
-        error = CallError("target_refused", f"{what} answered HTTP {status}", status=status)
-    elif call.error and call.state not in (*OPEN, "degraded"):
-        detail = f"the call to {what} is {call.state}: {call.error.detail}"
-        error = CallError(call.error.code, detail, status=502)
-    else:
+    if (failure := call.failure) is None:
         return call
+    status = call.result.status if call.result and call.state == "delivered" else 502
+    error = CallError(failure.code, failure.detail, status=status, record=call)
     error.call = call
     raise error

@@ -78,8 +78,7 @@ async def call(session: Session, record: CallRecord) -> Exit:
     session.answer(record, _outcome)
     if record.state in OPEN:
         return Exit.PENDING
-    status = record.result.status if record.result else None
-    return Exit.OK if status and status < 400 else Exit.FAILED
+    return Exit.OK if record.effect == "applied" else Exit.FAILED
 
 
 def _outcome(screen: Screen, record: CallRecord) -> None:

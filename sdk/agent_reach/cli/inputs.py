@@ -113,7 +113,12 @@ def limit_option(default: int, meaning: str = "The most to show.") -> Callable[[
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON, for programs.")
-note_option = click.option("--note", default="", metavar="TEXT", help="Why, for the record.")
+note_option = click.option("--note", default="", metavar="TEXT", help="Why, for operators only.")
+finding_options = together(
+    click.option("--applied/--not-applied", default=None, help="Whether the call did arrive."),
+    click.option("--result", metavar="JSON", help="With --applied, what the target answered."),
+    click.option("--same-as", metavar="CALL_ID", help="The call that this one repeats."),
+)
 wait_option = click.option(
     "--wait",
     "wait_sec",

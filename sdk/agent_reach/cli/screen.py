@@ -109,15 +109,16 @@ class Screen:
             pads = (" " * (w - cell.cell_len) + _GAP for cell, w in zip(cells, widths, strict=True))
             self.line(*(part for pair in zip(cells, pads, strict=True) for part in pair), last)
 
-    def command(self, *words: str) -> None:
+    def command(self, *words: str, options: Sequence[str] = ()) -> None:
         """Something to copy and run."""
-        self.line("  ", styled(command_line(*words), "cyan"))
+        self.line("  ", styled(command_line(*words, options=options), "cyan"))
 
 
-def command_line(*words: str) -> str:
+def command_line(*words: str, options: Sequence[str] = ()) -> str:
     """The words are names and ids, which need no quotes; but an id may look like an option."""
     at = next((i for i, word in enumerate(words) if word.startswith("-")), None)
-    return " ".join(["agent-reach", *(words if at is None else (*words[:at], "--", *words[at:]))])
+    rest = [] if at is None else ["--", *words[at:]]
+    return " ".join(["agent-reach", *words[:at], *options, *rest])
 
 
 def print_json(value: Any) -> None:

@@ -137,7 +137,7 @@ def _to_be_sent(screen: Screen, record: TaskRecord | CallRecord) -> None:
     elif isinstance(record, CallRecord):
         body = {"action": record.action, "params": record.params} | record.extra
         value(screen, f"A retry would send to {record.target_id}", body)
-        if record.state == "unknown":
+        if record.effect == "perhaps_applied":
             screen.line(styled("The target may have acted already. Look there first.", "yellow"))
 
 
@@ -147,12 +147,17 @@ def choices(screen: Screen, record: TaskRecord | CallRecord) -> None:
     if record.state == "awaiting_approval":
         screen.command("approve", name, hold_id)
         screen.command("deny", name, hold_id)
+        for earlier in record.hold.pending.get("may_repeat", ()) if record.hold else ():
+            screen.command("resolve", name, hold_id, options=["--same-as", earlier["call_id"]])
     elif record.state == "needs_human":
         screen.command("resolve", name, hold_id)
         screen.line(styled("    with --output JSON, --tag TAG or --error TEXT", "dim"))
     elif record.state == "paused":
         screen.command("tasks", "resume", name)
     elif isinstance(record, CallRecord) and record.state in DEAD_LETTERS:
+        if record.effect == "perhaps_applied":
+            screen.command("calls", "resolve", name, options=["--applied"])
+            screen.command("calls", "resolve", name, options=["--not-applied"])
         screen.command("calls", "retry", name)
         screen.command("calls", "discard", name)
 
@@ -160,4 +165,5 @@ def choices(screen: Screen, record: TaskRecord | CallRecord) -> None:
 def reply(screen: Screen, call: CallRecord) -> None:
     if call.result:
         status = call.result.status
-        value(screen, f"Reply (HTTP {status})" if status else "Default result", call.data)
+        stand_in = "Default result" if call.state == "degraded" else "Result, as a person gave it"
+        value(screen, f"Reply (HTTP {status})" if status else stand_in, call.data)

@@ -49,6 +49,15 @@ def is_made_up(traceparent: str) -> bool:
     return traceparent[3:19] == traceparent[36:52]
 
 
+def outward(traceparent: str | None) -> dict[str, str]:
+    """The header for another's system. A trace that we made up and do not record is left out.
+
+    Its flags say "not sampled", which would turn that system's own tracing off.
+    """
+    is_real = traceparent and (is_on() or not is_made_up(traceparent))
+    return {"traceparent": traceparent} if traceparent and is_real else {}
+
+
 def child(traceparent: str, name: str) -> str:
     """The `traceparent` of a span that `record` will report later, on whichever router.
 

@@ -3,11 +3,12 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, field
 
+from agent_reach.protocol.effects import Effect, classify
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id, Name
-from agent_reach.protocol.tasks import Error, Hold
+from agent_reach.protocol.tasks import Error, Hold, Remark
 
 CallState = Literal[
     "running",
@@ -40,7 +41,7 @@ class CallRequest(Struct, omit_defaults=True):
 
 
 class Result(Struct, frozen=True):
-    status: int | None  # None when `default_result` stands in
+    status: int | None  # None when `default_result` stands in, or a person has given the data
     data: Any
 
 
@@ -50,6 +51,7 @@ class CallAttempt(Struct, frozen=True):
     duration_ms: float
     status: int | None
     error: Error | None
+    effect: Effect | None = None
 
 
 class Intervention(Struct, frozen=True):
@@ -61,27 +63,61 @@ class Intervention(Struct, frozen=True):
     note: str = ""
 
 
+class Finding(Struct, frozen=True):
+    """What a person found out about a call: whether it arrived, or which call it repeats."""
+
+    at: datetime
+    by: str
+    applied: bool | None
+    same_as: str | None
+    note: str = ""
+
+
 class CallRecord(Struct, kw_only=True):
     call_id: str
     request_id: str | None = None
     task_id: str | None = None
+    root_task_id: str | None = None
     identity_id: str | None  # None for a refusal of an unknown token
     target_id: str
     action: str | None = None
     params: Any = None
     extra: dict[str, Any] = {}  # the body's other fields, for a target without actions
     state: CallState
+    effect: Effect | None = None  # of all its requests together; None until one has been tried
     result: Result | None = None
     error: Error | None = None
     attempt_count: int = 0
     served_by: str | None = None
     deduplicated: bool = False
+    same_as: str | None = None  # the call that a person has said this one repeats
     repeat_count: int = 0
     hold: Hold | None = None
     created_at: datetime
     duration_ms: float | None = None
     attempts: list[CallAttempt] = []
     interventions: list[Intervention] = []
+    findings: list[Finding] = []
+
+    def __post_init__(self) -> None:
+        """A delivered call has an effect, though whoever wrote the record may not have named it."""
+        if self.effect is None and self.state == "delivered" and self.result:
+            self.effect = classify(self.result.status or 200, is_read=self.result.status == 304)
+
+    @property
+    def name(self) -> str:
+        return f"{self.target_id}:{self.action}" if self.action else self.target_id
+
+    @property
+    def failure(self) -> Error | None:
+        """Why the call has not done its job. None if it has, may yet, or has a default result."""
+        if self.state in OPEN or self.state == "degraded" or self.effect == "applied":
+            return None
+        if self.state == "delivered":
+            status = self.result and self.result.status
+            return self.error or Error("target_refused", f"{self.name} answered HTTP {status}")
+        error = self.error or Error(self.state)
+        return Error(error.code, f"the call to {self.name} is {self.state}: {error.detail}")
 
     @property
     def data(self) -> Any:
@@ -89,12 +125,27 @@ class CallRecord(Struct, kw_only=True):
         return self.result.data if self.result else None
 
 
-class Remark(Struct, forbid_unknown_fields=True):
-    note: Annotated[str, Meta(max_length=4096)] = ""
+class Comment(Struct, forbid_unknown_fields=True):
+    note: Remark = ""
+
+
+class CallRetry(Comment, omit_defaults=True):
+    attempt_count: int | None = None  # if given, the call is sent only if it has made no more
+
+
+class CallResolution(Comment, omit_defaults=True):
+    """Settles an `unknown` call by `applied` and `result`, or a possible repeat by `same_as`."""
+
+    applied: bool | None = None
+    result: Any = UNSET
+    same_as: Id | None = None
+    hold_id: str | None = None  # if given, the decision lands on no other hold
 
 
 class CallError(AgentReachError):
     """A call did not do its job. `call` is its record, or None if the gateway refused it.
+
+    For `request_id_reused`, `call` is the record of the call that has the name.
 
     Left uncaught in a handler, it fails the task without another attempt: the gateway has already
     retried as far as is safe.

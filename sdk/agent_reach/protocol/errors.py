@@ -5,6 +5,7 @@ A service turns one into an RFC 9457 problem, and the SDK turns that back into t
 
 from collections.abc import Sequence
 from http import HTTPStatus
+from typing import Any
 
 from msgspec import Struct
 
@@ -23,10 +24,14 @@ class Problem(Struct, omit_defaults=True):
     code: str
     detail: str
     errors: tuple[FieldError, ...] = ()
+    record: Any = None
 
 
 class AgentReachError(Exception):
-    """The root of Agent-Reach's errors. `code` is stable; `detail` is for people."""
+    """The root of Agent-Reach's errors. `code` is stable; `detail` is for people.
+
+    Where an earlier task or call is the cause, `record` is that one's.
+    """
 
     status = 500
 
@@ -38,6 +43,7 @@ class AgentReachError(Exception):
         status: int | None = None,
         errors: Sequence[FieldError] = (),
         retry_after_sec: float | None = None,
+        record: Any = None,
     ) -> None:
         super().__init__(code, detail)
         self.code = code
@@ -45,13 +51,14 @@ class AgentReachError(Exception):
         self.status = status or self.status
         self.errors = tuple(errors)
         self.retry_after_sec = retry_after_sec
+        self.record = record
 
     def __str__(self) -> str:
         return self.detail
 
     def to_problem(self) -> Problem:
         title = HTTPStatus(self.status).phrase
-        return Problem(title, self.status, self.code, self.detail, self.errors)
+        return Problem(title, self.status, self.code, self.detail, self.errors, self.record)
 
 
 class InvalidRequest(AgentReachError):
@@ -111,12 +118,19 @@ def from_problem(problem: Problem, retry_after_sec: float | None = None) -> Agen
         status=problem.status,
         errors=problem.errors,
         retry_after_sec=retry_after_sec,
+        record=problem.record,
     )
 
 
 def invalid_field(pointer: str, detail: str, code: str = "invalid_request") -> InvalidRequest:
     error = FieldError(pointer, detail)
     return InvalidRequest(code, str(error), errors=[error])
+
+
+def reused(field: str, first_use: str, record: Any) -> InvalidRequest:
+    """A name that comes again with other content is refused, not given the first one's result."""
+    error = FieldError(f"/{field}", f"was used before, for {first_use}; give this one its own")
+    return InvalidRequest(f"{field}_reused", str(error), errors=[error], record=record)
 
 
 def missing_extra(name: str) -> AgentReachError:

@@ -40,6 +40,8 @@ StepState = Literal[
     "compensated",
     "compensation_failed",
 ]
+HoldKind = Literal["approval", "possible_repeat", "human", "input", "pause"]
+Remark = Annotated[str, Meta(max_length=4096)]
 MatchedBy = Literal["tags", "skill_id", "fallback_tags", "lexical", "embedding", "llm"]
 
 
@@ -87,6 +89,7 @@ class Hold(Struct, frozen=True):
     reason: str
     expires_at: datetime
     pending: dict[str, Any]  # what would be sent
+    kind: HoldKind = "approval"
 
 
 class Attempt(Struct):
@@ -115,6 +118,11 @@ class StepRecord(Struct):
     started_at: datetime | None = None
     finished_at: datetime | None = None
 
+    @property
+    def target_id(self) -> str | None:
+        kind, _, name = self.work.partition(" ")
+        return name.partition(":")[0] if kind == "call" else None
+
 
 class TaskRecord(Struct, kw_only=True):
     """Where a task stands. If it ended early, `output` is that of its last finished hop."""
@@ -129,12 +137,18 @@ class TaskRecord(Struct, kw_only=True):
     request: Task
     identity_id: str
     parent_task_id: str | None = None
+    root_task_id: str = ""  # its own id, unless it is a sub-task
     retry_of: str | None = None
+    retried_as: str | None = None
     schedule_id: str | None = None
     created_at: datetime
     finished_at: datetime | None = None
     attempts: list[Attempt] = []
     steps: list[StepRecord] = []  # of a flow
+
+    def __post_init__(self) -> None:
+        if not self.root_task_id:
+            self.root_task_id = self.parent_task_id or self.task_id
 
 
 class Event(Struct, frozen=True):
@@ -176,16 +190,27 @@ class Verdict(Struct, forbid_unknown_fields=True):
     """An operator's yes or no. It names the hold, so it cannot land on a later one."""
 
     hold_id: str
-    note: Annotated[str, Meta(max_length=4096)] = ""
+    note: Remark = ""  # for operators
 
 
-class Resolution(Verdict):
-    """An operator's answer to `needs_human`: one of `output`, `tags` and `error`."""
+class Denial(Verdict, omit_defaults=True):
+    reason: Remark = ""  # for the caller
+
+
+class Resolution(Verdict, omit_defaults=True):
+    """An operator's answer to `needs_human`: one of `output`, `tags` and `error`.
+
+    A hold that is about a call also takes what that call's own `resolve` does.
+    """
 
     output: Any = UNSET
     tags: Tags | None = None
     error: Error | str | None = None
+    applied: bool | None = None
+    result: Any = UNSET
+    same_as: Id | None = None
 
 
-class Retry(Struct, forbid_unknown_fields=True):
+class Retry(Struct, forbid_unknown_fields=True, omit_defaults=True):
     task_id: Id | None = None  # of the new task; sent again, it joins that task
+    again: bool = False  # even if an earlier retry is open, or has succeeded

@@ -45,6 +45,10 @@ class Desk:
             raise no_such_task(task_id)
         return entry
 
+    async def shown(self, record: TaskRecord, identity: Identity) -> TaskRecord:
+        is_own = record.identity_id == identity.id
+        return await self.engine.store.shown(record, with_result=is_own)
+
     async def cancel(self, task_id: str, identity: Identity) -> TaskRecord:
         rule = partial(requests.cancel, f"cancelled by {identity.id}")
         return await self.engine.change(await self.load(task_id, identity), rule)

@@ -3,12 +3,13 @@
 from typing import Any, get_args
 
 import click
+from msgspec import UNSET
 
 from agent_reach.cli import following, inputs, render, views
 from agent_reach.cli.exits import Exit
 from agent_reach.cli.screen import Screen
 from agent_reach.cli.session import Session, talks_to
-from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallState, Remark
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution, CallState, Comment
 
 _call_id = click.argument("call_id")
 
@@ -55,7 +56,7 @@ async def retry(session: Session, call_id: str, note: str) -> Exit:
     If it is `unknown`, the target may have acted already. The exit code is 1 unless the target
     takes the call.
     """
-    call = await session.post(CallRecord, "calls", call_id, "retry", body=Remark(note), wait=0)
+    call = await session.post(CallRecord, "calls", call_id, "retry", body=Comment(note), wait=0)
     return await following.call(session, call)
 
 
@@ -65,8 +66,34 @@ async def retry(session: Session, call_id: str, note: str) -> Exit:
 @inputs.note_option
 async def discard(session: Session, call_id: str, note: str) -> None:
     """Give a dead letter up."""
-    call = await session.post(CallRecord, "calls", call_id, "discard", body=Remark(note))
+    call = await session.post(CallRecord, "calls", call_id, "discard", body=Comment(note))
     session.answer(call, views.title)
+
+
+@calls.command()
+@talks_to("router")
+@_call_id
+@inputs.finding_options
+@inputs.note_option
+async def resolve(
+    session: Session,
+    call_id: str,
+    applied: bool | None,
+    result: str | None,
+    same_as: str | None,
+    note: str,
+) -> None:
+    """Say whether an `unknown` call arrived, or which call a possible repeat is.
+
+    Nothing is sent.
+    """
+    if (applied is None) == (same_as is None):
+        raise click.UsageError("give exactly one of --applied, --not-applied and --same-as")
+    value: Any = UNSET if result is None else inputs.json_argument(result, "--result")
+    body = CallResolution(note, applied, value, same_as)
+    session.answer(
+        await session.post(CallRecord, "calls", call_id, "resolve", body=body), views.title
+    )
 
 
 def _table(screen: Screen, found: list[CallRecord]) -> None:
@@ -91,6 +118,8 @@ def _show(screen: Screen, call: CallRecord) -> None:
     views.title(screen, call)
     screen.fields(
         [
+            ("effect", (call.effect or "").replace("_", " ")),
+            ("same as", call.same_as),
             ("error", render.error(call.error)),
             ("to", render.destination(call)),
             ("served by", call.served_by if call.served_by != call.target_id else None),
@@ -103,6 +132,10 @@ def _show(screen: Screen, call: CallRecord) -> None:
             *(
                 (each.action, f"by {each.by}, {render.when(each.at)} {each.note}")
                 for each in call.interventions
+            ),
+            *(
+                ("resolve", f"by {each.by}, {render.when(each.at)} {each.note}")
+                for each in call.findings
             ),
         ]
     )

@@ -14,9 +14,9 @@ from msgspec import UNSET
 from agent_reach.cli import following, inputs, views
 from agent_reach.cli.exits import Exit, Failure
 from agent_reach.cli.session import Session, talks_to
-from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution
 from agent_reach.protocol.errors import NotFound
-from agent_reach.protocol.tasks import Resolution, TaskRecord, Verdict
+from agent_reach.protocol.tasks import Denial, Resolution, TaskRecord, Verdict
 
 Held = TaskRecord | CallRecord
 
@@ -27,7 +27,11 @@ _which_hold = inputs.together(
 )
 _HOW = """ID is a task's or a call's, and HOLD_ID is as `agent-reach inbox` shows it. At a terminal
 it may be left out: the hold is then shown, and you are asked."""
-_WAITS_FOR = {"approve": "awaiting_approval", "deny": "awaiting_approval", "resolve": "needs_human"}
+_KINDS_OF_HOLD = {
+    "approve": ("approval", "possible_repeat"),
+    "deny": ("approval", "possible_repeat"),
+    "resolve": ("human", "possible_repeat"),
+}
 
 
 @click.command(epilog=_HOW)
@@ -49,10 +53,11 @@ async def approve(session: Session, name: str, hold_id: str | None, note: str) -
 @click.command(epilog=_HOW)
 @talks_to("router")
 @_which_hold
-async def deny(session: Session, name: str, hold_id: str | None, note: str) -> None:
+@click.option("--reason", metavar="TEXT", default="", help="What the caller is told.")
+async def deny(session: Session, name: str, hold_id: str | None, note: str, reason: str) -> None:
     """Refuse a held task or call."""
     record, hold_id = await _seen(session, "deny", name, hold_id)
-    session.answer(await _send(session, "deny", record, Verdict(hold_id, note)), views.title)
+    session.answer(await _send(session, "deny", record, Denial(hold_id, note, reason)), views.title)
 
 
 @click.command(epilog=_HOW)
@@ -61,6 +66,7 @@ async def deny(session: Session, name: str, hold_id: str | None, note: str) -> N
 @click.option("--output", metavar="JSON", help="Succeed with this: JSON, @FILE, or - for stdin.")
 @click.option("--tag", "tags", metavar="TAG", multiple=True, help="Route it again, to this tag.")
 @click.option("--error", metavar="TEXT", help="Fail it, for this reason.")
+@inputs.finding_options
 async def resolve(
     session: Session,
     name: str,
@@ -69,20 +75,31 @@ async def resolve(
     output: str | None,
     tags: tuple[str, ...],
     error: str | None,
+    applied: bool | None,
+    result: str | None,
+    same_as: str | None,
 ) -> None:
-    """Answer, route again or fail a task that needs a human."""
-    if (output is not None) + bool(tags) + (error is not None) != 1:
-        raise click.UsageError("give exactly one of --output, --tag and --error")
+    """Answer, route again or fail a task that needs a human; or settle a call."""
+    is_finding = applied is not None or same_as is not None
+    if sum(each is not None for each in (output, tags or None, error, applied, same_as)) != 1:
+        options = "--output, --tag and --error, or for a call --applied, --not-applied or --same-as"
+        raise click.UsageError(f"give exactly one of {options}")
     value: Any = UNSET if output is None else inputs.json_argument(output, "--output")
-    record, hold_id = await _seen(session, "resolve", name, hold_id)
-    answer = Resolution(hold_id, note, value, list(tags) or None, error)
+    reply: Any = UNSET if result is None else inputs.json_argument(result, "--result")
+    record = await _find(session, name, hold_id)
+    answer: Resolution | CallResolution
+    if isinstance(record, CallRecord) and is_finding:
+        answer = CallResolution(note, applied, reply, same_as, hold_id)
+    else:
+        record, hold_id = await _seen(session, "resolve", name, hold_id)
+        answer = Resolution(hold_id, note, value, [*tags] or None, error, applied, reply, same_as)
     session.answer(await _send(session, "resolve", record, answer), views.title)
 
 
 async def _seen(session: Session, verb: str, name: str, hold_id: str | None) -> tuple[Held, str]:
     """What is held, and the hold that the operator has seen."""
     record = await _find(session, name, hold_id)
-    if record.hold is None or record.state != _WAITS_FOR[verb]:
+    if record.hold is None or record.hold.kind not in _KINDS_OF_HOLD[verb]:
         raise Failure(Exit.REFUSED, f"cannot {verb} {name}: it is {record.state}{_hint(record)}")
     if hold_id is not None:
         return record, hold_id
@@ -112,7 +129,7 @@ async def _find(session: Session, name: str, hold_id: str | None) -> Held:
 
 def _hint(record: Held) -> str:
     if isinstance(record, CallRecord) and record.state in DEAD_LETTERS:
-        return "; use `calls retry` or `calls discard`"
+        return "; use `calls retry`, `calls resolve` or `calls discard`"
     return {
         "awaiting_approval": "; use `approve` or `deny`",
         "needs_human": "; use `resolve`",
@@ -120,7 +137,9 @@ def _hint(record: Held) -> str:
     }.get(record.state, "")
 
 
-async def _send(session: Session, verb: str, record: Held, verdict: Verdict) -> Held:
+async def _send(
+    session: Session, verb: str, record: Held, verdict: Verdict | CallResolution
+) -> Held:
     if isinstance(record, CallRecord):
         return await session.post(CallRecord, "calls", record.call_id, verb, body=verdict, wait=0)
     return await session.post(TaskRecord, "tasks", record.task_id, verb, body=verdict)

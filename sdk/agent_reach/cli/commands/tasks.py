@@ -90,9 +90,13 @@ async def watch(session: Session, task_id: str, wait_sec: float | None, quiet: b
 @talks_to("router")
 @_task_id
 @following.options
-async def retry(session: Session, task_id: str, wait_sec: float | None, quiet: bool) -> Exit:
+@click.option("--again", is_flag=True, help="Even if an earlier retry is open or has succeeded.")
+async def retry(
+    session: Session, task_id: str, wait_sec: float | None, quiet: bool, again: bool
+) -> Exit:
     """Start a new task from the hop that failed, and follow it."""
-    task = await session.post(TaskRecord, "tasks", task_id, "retry", body=Retry(new_id()), wait=0)
+    body = Retry(new_id(), again)
+    task = await session.post(TaskRecord, "tasks", task_id, "retry", body=body, wait=0)
     return await following.task(session, task, wait_sec, quiet)
 
 
@@ -157,6 +161,7 @@ def _facts(screen: Screen, task: TaskRecord) -> None:
             ("parent", task.parent_task_id),
             ("schedule", task.schedule_id),
             ("retry of", task.retry_of),
+            ("retried as", task.retried_as),
         ]
     )
 

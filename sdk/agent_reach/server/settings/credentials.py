@@ -10,6 +10,11 @@ _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
 # Text shorter than this turns up in honest data, so it is not hunted for in replies.
 _SHORTEST_SECRET = 8
+# What the names in a path are made of: `tickets`, `sendMessage`, `v1beta1`, `4o`, an id or a year.
+_WORD = re.compile(
+    r"(?=.{,24}$)[A-Z]?[a-z]+([A-Z][a-z]{2,})*([A-Z]{2,4}|\d{,2})|v\d+[a-z]+\d*|[A-Z]{,8}|\d{,20}|.{,3}"
+)
+_LONG_FOR_A_NAME = 16
 
 
 def check_header(name: str, value: str, has_secret: bool) -> None:
@@ -37,6 +42,21 @@ def in_query(query: str, names: re.Pattern[str] = _CREDENTIAL_NAME) -> Iterator[
     for name, _, value in (each.partition("=") for each in query.split("&")):
         if names.search(name):
             yield from (value, unquote(value), unquote_plus(value))
+
+
+def in_path(path: str, *, is_only_credential: bool = False) -> Iterator[str]:
+    """The segments that are not made of words. Words stay, because replies use them too.
+
+    Where the URL is all the proof that a system asks for, as with a chat webhook, the whole path
+    and its long segments count however they read.
+    """
+    segments = path.strip("/").split("/")
+    if is_only_credential and segments[1:]:
+        yield path.strip("/")
+    for segment in segments:
+        is_words = all(map(_WORD.fullmatch, re.split("[-_.:]", unquote(segment))))
+        if not is_words or (is_only_credential and len(segment) >= _LONG_FOR_A_NAME):
+            yield from (segment, unquote(segment), unquote(segment).rpartition(":")[2])
 
 
 def to_hunt(found: Iterable[str]) -> list[str]:

@@ -76,8 +76,9 @@ class Dial(NamedTuple):
             name, is_joined, value = argument.partition("=")
             if is_joined or before.startswith("-"):
                 sent.append((name, value) if is_joined else (before, argument))
-        query = URL(self.url or "").raw_query_string
-        return credentials.to_hunt([*credentials.in_pairs(sent), *credentials.in_query(query)])
+        url = URL(self.url or "")
+        in_url = *credentials.in_query(url.raw_query_string), *credentials.in_path(url.raw_path)
+        return credentials.to_hunt([*credentials.in_pairs(sent), *in_url])
 
 
 class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):

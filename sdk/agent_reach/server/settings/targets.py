@@ -73,7 +73,8 @@ def compile_schema(key: str, document: Any) -> Schema | None:
 class Retry(Section, frozen=True):
     max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
     backoff_ms: MillisecondsOrZero = 300
-    statuses: tuple[Annotated[int, Meta(ge=400, le=599)], ...] = (429, 500, 503)
+    # The user's word that a reply with one of these means that nothing was done.
+    statuses: tuple[Annotated[int, Meta(ge=400, le=599)], ...] = ()
     max_elapsed_ms: Milliseconds = 60_000
 
 
@@ -89,6 +90,7 @@ class Action(Section, frozen=True, dict=True):
     idempotent: bool = False
     read_only: bool = False
     approval_required: bool = False
+    on_possible_repeat: Literal["hold", "send"] = "hold"
 
     def __post_init__(self) -> None:
         path, _, query = self.path.partition("?")
@@ -115,8 +117,7 @@ class Target(Section, frozen=True, dict=True):
     headers: dict[str, Secret] = {}
     connect_timeout_ms: Milliseconds = 5000
     timeout_ms: Milliseconds = 30_000
-    # A 500 may come after the work was done, so it is retried only where `retry` is written out.
-    retry: Retry = field(default_factory=lambda: Retry(statuses=(429, 503)))
+    retry: Retry = field(default_factory=Retry)
     max_connections: Positive = 100
     max_queued: Annotated[int, Meta(ge=0, le=2**53)] = 1000
     queue_timeout_ms: Milliseconds = 30_000
@@ -165,8 +166,11 @@ class Target(Section, frozen=True, dict=True):
         """What must not reach an agent, even if the target sends it back."""
         found = {self.secret or "", *credentials.in_query(self.url.raw_query_string)}
         found.update(credentials.in_pairs(self.headers.items()))
+        is_webhook = not any(found) and self.actions is None
+        found.update(credentials.in_path(self.url.raw_path, is_only_credential=is_webhook))
         for action in (self.actions or {}).values():
-            query = action.path.partition("?")[2]
+            path, _, query = action.path.partition("?")
+            found.update(credentials.in_path(PLACEHOLDER.sub("/", path)))
             found.update(credentials.in_query(query, _CREDENTIAL_OF_AN_ACTION))
         if self.proxy and (proxy := URL(self.proxy)).password:
             login = f"{proxy.user or ''}:{proxy.password}"

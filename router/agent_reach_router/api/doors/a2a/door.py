@@ -22,6 +22,7 @@ from agent_reach_router.api.doors.menu import Menus
 from agent_reach_router.api.paging import cursor_of, position_of
 from agent_reach_router.api.timeline import KEEPALIVE_SEC, STREAM_HEADERS
 from agent_reach_router.journal import task_families, task_reads
+from agent_reach_router.tasks import masking
 
 Results = AsyncGenerator[Result | None, None]
 
@@ -95,7 +96,7 @@ class _Visit:
                 break
             fresh = False
             yield None
-        yield types.StreamResponse(task=views.task(record))
+        yield types.StreamResponse(task=views.task(await self._shown(record)))
 
     async def stream_message(self, request: types.SendMessageRequest) -> Results:
         record, _ = await self._submit(request)
@@ -127,7 +128,7 @@ class _Visit:
             record = await self._desk.cancel(request.id, self._exchange.identity)
         except Conflict as conflict:
             raise errors.TaskNotCancelableError(conflict.detail) from None
-        yield views.task(record)
+        yield views.task(await self._shown(record))
 
     async def list_tasks(self, request: types.ListTasksRequest) -> Results:
         identity = self._exchange.identity
@@ -146,7 +147,7 @@ class _Visit:
         )
         script = task_families.page(family, position_of(request.page_token), size)
         listing = await self._desk.engine.store.journal.read(script)
-        records = (codec.from_json(each, TaskRecord) for each in listing.records)
+        records = (masking.listed(each, self._exchange.settings) for each in listing.records)
         yield types.ListTasksResponse(
             tasks=[views.task(each, with_output=request.include_artifacts) for each in records],
             next_page_token=cursor_of(listing.next),
@@ -164,7 +165,8 @@ class _Visit:
                 "a hold, and subscribing waits for that. For a new task, leave out the taskId"
             )
         task = messages.task_of(request, self._rpc.params, self._exchange)
-        return await self._desk.submit(task, self._exchange, self._exchange.traceparent())
+        record, is_new = await self._desk.submit(task, self._exchange, self._exchange.traceparent())
+        return await self._shown(record), is_new
 
     async def _updates(self, record: TaskRecord, seen: int) -> Results:
         updates = views.Updates(record)
@@ -173,7 +175,7 @@ class _Visit:
                 if isinstance(step, list):
                     news = [update for event in step for update in updates.of_event(event)]
                 elif step.state in AT_REST:
-                    news = list(updates.at_rest(step))
+                    news = list(updates.at_rest(await self._shown(step)))
                 else:
                     detail = "the router is stopping; subscribe to the task again"
                     raise Unavailable("stopping", detail)
@@ -183,7 +185,10 @@ class _Visit:
                     yield None
 
     async def _load(self, task_id: str) -> TaskRecord:
-        return (await self._desk.load(task_id, self._exchange.identity)).record
+        return await self._shown((await self._desk.load(task_id, self._exchange.identity)).record)
+
+    async def _shown(self, record: TaskRecord) -> TaskRecord:
+        return await self._desk.shown(record, self._exchange.identity)
 
 
 _HANDLERS: dict[str, Callable[[_Visit, Any], Results]] = {

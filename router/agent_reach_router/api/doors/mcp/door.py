@@ -130,7 +130,7 @@ class McpDoor:
             if context.protocol_version in MODERN_PROTOCOL_VERSIONS and not engine.stopping:
                 self._desk.cancel_soon(record.task_id, identity)
             raise
-        return tools.task_result(record)
+        return tools.task_result(await self._desk.shown(record, identity))
 
     async def _submit(self, context: Context, task: Task) -> TaskRecord:
         exchange, traceparent = _exchange(context), _traceparent(context)
@@ -182,7 +182,7 @@ class McpDoor:
         with contextlib.suppress(NotFound):
             record = (await self._desk.load(awaited.id, exchange.identity)).record
             record = await self._desk.engine.wait(record, FINAL, awaited.wait_sec, fresh=False)
-            return tools.task_result(record)
+            return tools.task_result(await self._desk.shown(record, exchange.identity))
         with contextlib.suppress(NotFound):
             call = await self._gateway.store.load(awaited.id)
             if call.record.identity_id == exchange.identity.id:

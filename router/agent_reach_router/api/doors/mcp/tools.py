@@ -63,7 +63,7 @@ def task_result(record: TaskRecord) -> types.CallToolResult:
 
 def call_result(record: CallRecord) -> types.CallToolResult:
     status = record.result and record.result.status
-    told = {"status": status, "error": record.error, "hold": record.hold}
+    told = {"effect": record.effect, "status": status, "error": record.error, "hold": record.hold}
     brief: dict[str, Any] = {"call_id": record.call_id, "state": record.state}
     brief |= {key: value for key, value in told.items() if value}
     words = f"The call {record.call_id} is {record.state}"
@@ -74,13 +74,13 @@ def call_result(record: CallRecord) -> types.CallToolResult:
         result = _success(record.data, brief)
         result.content.append(_text(f"{words}: {record.target_id} failed, and this stands in."))
         return result
-    if record.state == "delivered":
-        if isinstance(status, int) and status >= 400:
-            return _error(f"{record.target_id} answered {status}: {as_text(record.data)}", brief)
+    if (failure := record.failure) is None:
         return _success(record.data, brief)
+    if record.state == "delivered":
+        return _error(f"{failure.detail}: {as_text(record.data)}", brief)
     if record.error:
         words += f" ({record.error.code}): {record.error.detail}"
-    if record.state == "unknown":
+    if record.effect == "perhaps_applied":
         words += "\nIt may have taken effect. Do not repeat it: a person will decide."
     return _error(words, brief)
 

@@ -12,19 +12,19 @@ from hypothesis import strategies as st
 from agent_reach.net.http import retry_after_sec
 from agent_reach.server.settings.targets import Breaker, Retry
 from agent_reach_router.gateway.breaker import Circuit
-from agent_reach_router.gateway.compensation import backoff_sec
-from tests.gateway.stage import QUICK, hang_up, status
+from agent_reach_router.gateway.retry_policy import backoff_sec
+from tests.gateway.stage import BUSY, QUICK, hang_up, status
 from tests.tasks.stage import silence, until
 
 
-async def test_with_no_retry_block_429_and_503_are_retried_and_500_is_not(gateway, outside):
-    system = await outside(status(429), status(503), {}, status(500), status(404))
+async def test_only_a_status_that_says_nothing_was_done_is_retried(gateway, outside):
+    system = await outside(status(429), BUSY, {}, status(500), status(404))
     api = await gateway(system.target())
 
     call = await api.reach()
     assert [each["status"] for each in call["attempts"]] == [429, 503, 200]
     assert {each.headers["Idempotency-Key"] for each in system.seen} == {call["call_id"]}
-    assert (await api.reach()).ending == (502, "failed", "target_error")
+    assert (await api.reach()).ending == (502, "unknown", "target_error")
     assert (await api.reach()).ending == (200, "delivered", None)
     assert len(system.seen) == 5
 
@@ -33,19 +33,18 @@ async def test_with_no_retry_block_429_and_503_are_retried_and_500_is_not(gatewa
 async def test_after_a_lost_reply_only_what_is_safe_is_sent_again(gateway, outside, loss):
     """aiohttp, left alone, would send GET, PUT and DELETE twice on a connection that it reuses."""
     system, backup = await outside(), await outside()
-    retry = QUICK | {"statuses": [502, 504]}
     api = await gateway(
-        system.target(retry=retry, fallback="backup", default_result={}), backup.target("backup")
+        system.target(retry=QUICK, fallback="backup", default_result={}), backup.target("backup")
     )
 
     for action in ("create", "replace", "remove", "query", "search", "update"):
         system.answers, system.seen = [{}, loss], []
         await api.reach()  # leaves a connection to reuse
         call = await api.reach(action, {"id": 1})
-        is_safe = action in ("query", "search", "update")
-        expected = ("delivered", "backup", 3) if is_safe else ("unknown", None, 1)
+        is_read, tries = action in ("query", "search"), 3 if action == "update" else 1
+        expected = ("delivered", "backup", 3) if is_read else ("unknown", None, tries)
         assert (call["state"], call["served_by"], len(system.seen) - 1) == expected, action
-    assert len(backup.seen) == 3
+    assert len(backup.seen) == 2
 
 
 async def test_retry_after_is_obeyed_but_not_past_a_deadline(gateway, outside):
@@ -113,7 +112,7 @@ async def test_an_open_breaker_spares_its_target(gateway, outside):
 async def test_the_fallback_has_its_own_secret_and_limit_then_the_default_stands_in(
     gateway, outside
 ):
-    system, backup = await outside(status(500)), await outside()
+    system, backup = await outside(BUSY), await outside()
     api = await gateway(
         system.target(retry=QUICK, secret="one", fallback="backup", default_result={"ok": False}),
         backup.target("backup", secret="two", rate_limit="1/hour"),
@@ -132,9 +131,9 @@ async def test_the_fallback_has_its_own_secret_and_limit_then_the_default_stands
 
 
 async def test_an_operator_hears_of_dead_letters_and_retries_or_discards_them(gateway, outside):
-    system, receiver = await outside(hang_up, status(500), {}), await outside()
+    system, receiver = await outside(hang_up, BUSY, {}), await outside()
     hook = {"url": receiver.url, "secret": "s", "events": ["dead_letter"]}
-    api = await gateway(system.target(redact=["pin"]), webhooks=[hook])
+    api = await gateway(system.target(redact=["pin"], retry={"max_attempts": 1}), webhooks=[hook])
     lost, failed = await api.reach(params={"pin": "4711"}), await api.reach(request_id="r")
     await until(lambda: len(receiver.seen) == 2)
 

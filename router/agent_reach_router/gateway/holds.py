@@ -1,0 +1,104 @@
+"""Holding a call for a person, and what that person is shown.
+
+The parameters of a call never change, but the rules that make a request of them can be reloaded.
+So an approval is tied to a digest of those rules, which is compared before each request.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.names import moment, new_id
+from agent_reach.protocol.tasks import Hold, HoldKind
+from agent_reach.server.settings import Settings
+from agent_reach.server.settings.targets import Target
+from agent_reach_router import redaction
+from agent_reach_router.gateway import audit, rules
+from agent_reach_router.gateway.call import Call
+
+
+def rules_digest(target_id: str, action: str | None, settings: Settings) -> str:
+    """All in the settings that decides where such a call goes, and in what shape."""
+    facts = []
+    for target in _with_fallbacks(target_id, settings):
+        rule = (target.actions or {}).get(action or "")
+        facts.append([target.id, target.base_url, rule and [rule.method, rule.path]])
+    return codec.digest(facts)
+
+
+def requests_shown(target_id: str, body: dict[str, Any], settings: Settings) -> dict[str, Any]:
+    """The method, path and body as they would be sent, and the same for each fallback."""
+    shown: list[dict[str, Any]] = []
+    for target in _with_fallbacks(target_id, settings):
+        shown.append({"target_id": target.id})
+        with contextlib.suppress(AgentReachError):  # then nothing goes there
+            plan = rules.plan(target, body, checks_schema=False)
+            path = redaction.without_texts(plan.url.raw_path_qs, target.secrets)
+            shown[-1] |= {"method": plan.method, "path": path, "body": plan.body}
+    own, *fallbacks = shown or [{}]
+    return own | {"fallbacks": fallbacks} if fallbacks else own
+
+
+def hold_unless_approved(call: Call, settings: Settings, now: float) -> bool:
+    """Says whether the call is now held."""
+    record, progress = call.record, call.progress
+    target = settings.targets_by_id.get(record.target_id)
+    action = (target.actions or {}).get(record.action or "") if target else None
+    shown_under = progress.shown_under
+    if shown_under and shown_under != rules_digest(record.target_id, record.action, settings):
+        reason = f"the rules for {record.name} have changed since this call was shown for approval"
+    elif action and action.approval_required and not progress.is_approved:
+        reason = f"the action {record.name} asks for approval"
+    else:
+        return False
+    _hold(call, "approval", reason, settings, now)
+    return True
+
+
+def hold_as_repeat(call: Call, rivals: Sequence[Call], settings: Settings, now: float) -> None:
+    may_repeat = [
+        {
+            "call_id": each.call_id,
+            "state": each.state,
+            "request_id": each.request_id,
+            "params": _excerpt(each.extra | {"params": each.params} if each.extra else each.params),
+        }
+        for each in (audit.shown(rival, settings) for rival in rivals)
+    ]
+    reason = f"this call to {call.record.name} may repeat an earlier one, in other words"
+    _hold(call, "possible_repeat", reason, settings, now, may_repeat=may_repeat)
+
+
+def _hold(
+    call: Call, kind: HoldKind, reason: str, settings: Settings, now: float, **more: Any
+) -> None:
+    record, progress = call.record, call.progress
+    body = audit.masked_body(call, settings)
+    pending = {
+        "call_id": record.call_id,
+        "target_id": record.target_id,
+        "action": record.action,
+        "request_id": record.request_id,
+        "params": body.get("params", {}),
+        **requests_shown(record.target_id, body, settings),
+        **more,
+    }
+    expires_at = moment(now + settings.router.hold_timeout_sec)
+    record.state, record.hold = (
+        "awaiting_approval",
+        Hold(new_id(), reason, expires_at, pending, kind),
+    )
+    progress.shown_under = rules_digest(record.target_id, record.action, settings)
+    progress.is_approved, progress.sending_since = False, None
+
+
+def _with_fallbacks(target_id: str, settings: Settings) -> list[Target]:
+    target = settings.targets_by_id.get(target_id)
+    return settings.with_fallbacks(target) if target else []
+
+
+def _excerpt(params: Any) -> Any:
+    """The call's own record has the rest."""
+    return params if len(codec.to_json(params)) <= audit.MAX_EXCERPT_BYTES else audit.TOO_LARGE

@@ -1,0 +1,60 @@
+"""A flow copies its calls' replies into outputs and payloads. Those are shown as the calls are."""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.tasks import Error, TaskRecord
+from agent_reach.server.settings import Settings
+from agent_reach_router import redaction
+from agent_reach_router.journal.script import Row
+from agent_reach_router.redaction import Mask
+
+
+def decode(stored: bytes | None) -> Mask | None:
+    return codec.from_json(stored, Mask) if stored else None
+
+
+def listed(row: Row, settings: Settings) -> TaskRecord:
+    return shown(codec.from_json(row[0], TaskRecord), decode(row[1]), settings)
+
+
+def in_force(record: TaskRecord, mask: Mask | None, settings: Settings) -> Mask | None:
+    """A reload may add names, but reveals nothing."""
+    targets = (each.target_id for each in record.steps)
+    names = [name for each in filter(None, targets) for name in redaction.names_at(each, settings)]
+    return (mask or Mask()).widened(names) if names else mask
+
+
+def shown(
+    record: TaskRecord, mask: Mask | None, settings: Settings, *, with_result: bool = False
+) -> TaskRecord:
+    if (hidden := in_force(record, mask, settings)) is None:
+        return record
+
+    def value(given: Any) -> Any:
+        return hidden.apply(msgspec.to_builtins(given))
+
+    def error(given: Error | None) -> Error | None:
+        return given and Error(given.code, value(given.detail))
+
+    hold, request = record.hold, record.request
+    return replace(
+        record,
+        output=record.output if with_result else value(record.output),
+        context=value(record.context),
+        error=error(record.error),
+        hold=hold and replace(hold, reason=value(hold.reason), pending=value(hold.pending)),
+        reasons=[replace(each, detail=value(each.detail)) for each in record.reasons],
+        request=replace(request, payload=value(request.payload), context=value(request.context)),
+        attempts=[
+            replace(each, output=value(each.output), error=error(each.error))
+            for each in record.attempts
+        ],
+        steps=[
+            replace(each, output=value(each.output), error=error(each.error))
+            for each in record.steps
+        ],
+    )
