@@ -63,6 +63,7 @@ class _OutsideHandler(BaseHTTPRequestHandler):
             self.server.accepted.append((self.path, json.loads(body or b"null")))
         self.send_response_only(503 if is_down else 200)
         self.send_header("Content-Type", "application/json")
+        self.send_header("Retry-After", "0")  # or a 503 would leave the call in doubt
         self.end_headers()
         self.wfile.write(b'{"ok": false}' if is_down else b'{"ok": true}')
 
@@ -194,7 +195,7 @@ class Office:
             """Mail a text to the team that asked for it."""
             self.pace("send")
             address = ADDRESSES[(hop.task_payload or hop.payload)["team"]]
-            hop.reach("mail", "send", {"to": address, "text": text}, request_id="report")
+            hop.reach("mail", "send", {"to": address, "text": text}, request_id=f"report-{address}")
             return address
 
         @billing.skill(approval_required=True, at_most_once=True)

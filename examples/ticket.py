@@ -1,6 +1,9 @@
 """An agent is killed just after it opens a ticket. Its replacement asks again, in other words.
 
-The ticket system sees one request. Run it with `python examples/ticket.py`.
+If the call is named after what it is about, the replacement gets the first reply. If it has no
+name, it is held, and a person says that it is the same. Either way the ticket system sees one
+request.
+Run it with `python examples/ticket.py`.
 """
 
 import json
@@ -29,9 +32,10 @@ class TicketSystem(BaseHTTPRequestHandler):
         self.wfile.write(json.dumps({"number": len(tickets), **tickets[-1]}).encode())
 
 
-def support(hop: Hop) -> dict:
+def support(order: str, is_named: bool, hop: Hop) -> dict:
     title = "No sound" if hop.attempt == 1 else "The speaker is silent"  # as a model might
-    call = hop.reach("tickets", "create", {"title": title}, request_id="ticket")
+    name = f"ticket-{order}" if is_named else None
+    call = hop.reach("tickets", "create", {"title": title}, request_id=name)
     if hop.attempt == 1:
         os.kill(os.getpid(), signal.SIGKILL)  # kill -9, before the router has an answer
     return {"asked_for": title, "got": call.data}
@@ -51,6 +55,15 @@ def start_agent(cluster):
     return agent
 
 
+def carry_through(client, task):
+    result = client.submit_task(task)
+    if hold := result.hold:
+        [earlier] = hold.pending["may_repeat"]
+        print(f"  Held as a {hold.kind}:", hold.pending["params"], "after", earlier["params"])
+        client.resolve_call(hold.pending["call_id"], same_as=earlier["call_id"])
+    return client.wait(result.task_id)
+
+
 def main():
     logging.getLogger("agent_reach").setLevel(logging.ERROR)  # the death is no surprise here
     server = HTTPServer(("127.0.0.1", 0), TicketSystem)
@@ -61,12 +74,15 @@ def main():
         "actions": {"create": {"method": "POST", "path": "/tickets"}},
     }
 
-    with Cluster({"targets": [target]}) as it, start_agent(it) as one, start_agent(it) as other:
-        result = it.client().submit_task(Task(tags=["support"]))
-
-    print("The agents' exit codes:", sorted([one.returncode, other.returncode]))
-    print(f"The task {result.state} at attempt {len(result.attempts)}:", result.output)
-    print("The ticket system saw", tickets)
+    for is_named in (True, False):
+        tickets.clear()
+        print("With a request_id:" if is_named else "With none:")
+        with Cluster({"targets": [target]}) as it, start_agent(it) as one, start_agent(it) as other:
+            task = Task(tags=["support"], payload={"order": "A-1", "is_named": is_named})
+            result = carry_through(it.client(), task)
+        print("  The agents' exit codes:", sorted([one.returncode, other.returncode]))
+        print(f"  The task {result.state} at attempt {len(result.attempts)}:", result.output)
+        print("  The ticket system saw", tickets)
 
 
 if __name__ == "__main__":

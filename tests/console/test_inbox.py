@@ -18,7 +18,11 @@ def test_a_decision_is_made_in_the_operators_name_and_only_once(office, operator
     assert operator.press(inbox, "approve").status == 409
 
     assert (office.client.get_task(task_id).state, office.outside.accepted) == ("denied", [])
-    [denial] = (each.data for each in office.client.events(task_id) if each.type == "denied")
+    [denial] = (
+        each.data
+        for each in office.cluster.client(OPERATOR).events(task_id)
+        if each.type == "denied"
+    )
     assert (denial["by"], denial["note"]) == ("on-call", "not ours")
 
 

@@ -9,6 +9,12 @@ from agent_reach import Task
 from benchmarks.processes import ROOT, wait_until
 from tests.docs.running import in_background, output_of
 
+ONE_TICKET = [
+    "  The agents' exit codes: [-9, 0]",
+    "  The task succeeded at attempt 2: "
+    "{'asked_for': 'The speaker is silent', 'got': {'number': 1, 'title': 'No sound'}}",
+    "  The ticket system saw [{'title': 'No sound'}]",
+]
 EXPECTED = {
     "report.py": [
         "reader -> analyst -> writer (succeeded)",
@@ -28,10 +34,12 @@ EXPECTED = {
         "Reply: Sorry! We will move it.",
     ],
     "ticket.py": [
-        "The agents' exit codes: [-9, 0]",
-        "The task succeeded at attempt 2: "
-        "{'asked_for': 'The speaker is silent', 'got': {'number': 1, 'title': 'No sound'}}",
-        "The ticket system saw [{'title': 'No sound'}]",
+        "With a request_id:",
+        *ONE_TICKET,
+        "With none:",
+        "  Held as a possible_repeat: "
+        "{'title': 'The speaker is silent'} after {'title': 'No sound'}",
+        *ONE_TICKET,
     ],
     "refund.py": [
         "The operator approves {'id': '17', 'amount': 25}",

@@ -18,7 +18,7 @@ from tests.docs.running import output_of
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
-    for pattern in ("README.md", "docs/*.md", "examples/*.md", "deploy/*.md")
+    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "examples/*.md", "deploy/*.md")
     for path in sorted(ROOT.glob(pattern))
 }
 

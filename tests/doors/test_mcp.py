@@ -290,8 +290,10 @@ async def test_an_action_is_a_tool_that_goes_through_the_gateway(gateway, outsid
     [
         (status(404), {}, True, "tickets answered 404"),
         (hang_up, {}, True, "may have taken effect"),
-        (status(503), {}, True, "is failed"),
-        (status(503), {"default_result": "none today"}, False, "none today\nThe call"),
+        (status(503), {}, True, "may have taken effect"),
+        (status(308, Location="/new"), {}, True, "a redirect to /new"),
+        (status(429), {}, True, "is failed"),
+        (status(429), {"default_result": "none today"}, False, "none today\nThe call"),
     ],
 )
 async def test_a_call_that_goes_wrong_says_how(gateway, outside, answer, options, is_error, words):

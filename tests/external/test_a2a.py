@@ -41,7 +41,7 @@ async def test_status_messages_and_text_reach_the_timeline(fleet, planner):
 
     assert await fleet.notes(result.task_id, "progress") == [{"message": "thinking"}]
     assert "".join(await fleet.notes(result.task_id, "text")) == "heard to Oslo"
-    assert planner.site.requests[-1][2]["traceparent"].startswith("00-")
+    assert "traceparent" not in planner.site.requests[-1][2]  # the caller gave none
 
 
 async def test_each_kind_of_payload_and_answer_keeps_its_meaning(fleet, planner):

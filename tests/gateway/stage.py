@@ -79,7 +79,9 @@ class Outside:
         await until(lambda: len(self.seen) >= count)
 
     async def close(self):
-        for connection in self.server.runner.server.connections:
+        for connection in (
+            self.server.runner.server.connections if self.server.runner.server else ()
+        ):
             if connection.transport:  # or a request in flight would hold up the shutdown
                 connection.transport.abort()
         await self.server.close()

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from agent_reach import Hop, Task
-from tests.gateway.stage import status
+from tests.gateway.stage import hang_up, status
 from tests.tasks.stage import ending, identities, silence, until
 
 
@@ -188,3 +188,32 @@ async def test_an_approved_call_plans_no_retry_past_its_tasks_deadline(paying):
 
     assert ending(await it.api.tasks.final(it.id)) == ("failed", "call_failed")
     assert len(it.system.seen) == 1
+
+
+async def test_a_note_is_for_operators_and_a_reason_for_the_caller(gateway, outside):
+    system, receiver, note = await outside(hang_up), await outside(), "suspected fraud"
+    api = await gateway(
+        system.target(),
+        agents=identities(ann={"allowed_targets": ["*"]}, work={}, boss={"roles": ["operator"]}),
+        webhooks=[{"url": receiver.url, "secret": "s"}],
+    )
+    ann, boss = api.as_("ann"), api.as_("boss")
+    await api.agents.add("work", approval_required=True)
+    asks = [{"action": "pay", "request_id": "a"}, {"action": "create", "request_id": "b"}]
+
+    held, lost = [await ann.reach(**each) for each in asks]
+    await boss.decide(held, "deny", note=note, reason="not today")
+    await boss.act(lost, "retry", note=note)
+    await boss.act(lost, "discard", note=note)
+    task = await boss.tasks.decide(await ann.tasks.run("work"), "deny", note=note)
+    await receiver.has_seen(5)
+
+    told = [await ann.reach(**each) for each in asks]
+    assert told[0]["error"]["detail"] == "not today"
+    told += [await ann.log(), await ann.get(held, as_caller="true"), task, receiver.seen]
+    told += [await ann.tasks.events(task["task_id"])]
+    async with ann.tasks.stream(task["task_id"], {"Authorization": "Bearer ann"}) as stream:
+        told.append(await stream.text())
+    assert note not in str(told)
+    for seen in (await boss.get(held), await boss.tasks.events(task["task_id"])):
+        assert note in str(seen)

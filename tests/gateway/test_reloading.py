@@ -188,3 +188,70 @@ async def test_a_backlog_of_webhooks_follows_a_reload(site, http, api, outside):
     await receiver.has_seen(2)
 
     assert Webhook(new).verify(receiver.seen[1].body, dict(receiver.seen[1].headers))
+
+
+@pytest.mark.parametrize("change", ["path", "method", "base_url", "fallback"])
+async def test_an_approval_covers_the_request_as_it_was_shown(api, set_targets, outside, change):
+    system, other = await outside(), await outside()
+    remove = {"method": "DELETE", "path": "/tickets/{id}?soft=1", "approval_required": True}
+    target = system.target(actions={"remove": remove}, base_url=f"{system.url}/api")
+    await set_targets(target, other.target("other"))
+    held = await api.reach("remove", {"id": 7, "permanent": True})
+    shown = held["hold"]["pending"]
+    assert (shown["method"], shown["path"]) == ("DELETE", "/api/tickets/7?soft=1&permanent=true")
+
+    edits = {"path": "/all/{id}", "method": "POST", "base_url": other.url, "fallback": "other"}
+    (remove if change in remove else target)[change] = edits[change]
+    await set_targets(target, other.target("other"))
+    again = await api.decide(held, "approve")
+
+    assert (again["state"], system.seen + other.seen) == ("awaiting_approval", [])
+    assert (await api.decide(held, "approve")).problem == (409, "hold_over")
+    assert (await api.decide(again, "approve"))["state"] == "delivered"
+    [sent], shown = system.seen + other.seen, again["hold"]["pending"]
+    assert (sent.method, sent.path) == (shown["method"], shown["path"])
+    assert [each["path"] for each in shown.get("fallbacks", [])] == (
+        ["/tickets/7?permanent=true"] if change == "fallback" else []
+    )
+
+
+async def test_a_reload_between_attempts_holds_an_approved_call_again(api, set_targets, outside):
+    gate = Gate()
+
+    async def busy(request):
+        await gate.wait()
+        return status(429)(request)
+
+    system = await outside(busy, {})
+    await set_targets(system.target())
+    held = await api.reach("pay")
+    body = {"hold_id": held["hold"]["hold_id"]}
+    await api.send("POST", f"/v1/calls/{held['call_id']}/approve", body, wait=0)
+    await system.has_seen(1)
+
+    await set_targets(system.target(actions={"pay": {"path": "/gifts"}}))
+    gate.set()
+
+    async def hold():
+        return (await api.get(held))["hold"]
+
+    assert ((await until(hold))["pending"]["path"], len(system.seen)) == ("/gifts", 1)
+
+
+async def test_the_approval_of_a_flows_step_covers_its_request_too(site, http, api, outside):
+    system = await outside()
+    steps = [{"id": "s", "approval_required": True, "call": {"target": "t", "action": "a"}}]
+
+    async def set_path(path):
+        target = system.target("t", actions={"a": {"path": path}})
+        text = text_of(site.router, targets=[target], flows=[{"id": "f", "steps": steps}])
+        assert (await reload(http, site.router, text)).status == 200
+
+    await set_path("/refunds")
+    held = await api.tasks.run(flow="f")
+    assert held["hold"]["pending"]["path"] == "/refunds"
+    await set_path("/gifts")
+    await api.tasks.decide(held, "approve")
+
+    again = await api.tasks.reaches(held["task_id"], "awaiting_approval")
+    assert (again["hold"]["pending"]["path"], system.seen) == ("/gifts", [])

@@ -33,8 +33,8 @@ async def agents(cluster, http):
 
 
 async def test_all_but_the_first_few_go_without_a_request(cluster, agents, monkeypatch):
-    by_http, run = [], TaskApi._run
-    monkeypatch.setattr(TaskApi, "_run", lambda *args: by_http.append(1) or run(*args))
+    by_http, run = [], TaskApi._result
+    monkeypatch.setattr(TaskApi, "_result", lambda *a, **k: by_http.append(1) or run(*a, **k))
     await agents.add("work")
 
     async with cluster.async_client() as client:

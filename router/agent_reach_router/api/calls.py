@@ -17,7 +17,7 @@ from agent_reach.protocol.calls import (
     CallResolution,
     CallRetry,
     CallState,
-    Comment,
+    Remark,
 )
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Page
@@ -172,7 +172,7 @@ class CallApi:
         call = await self._gateway.retry(exchange.path("id"), body, exchange.identity.id)
         return await self._outcome(exchange, call, query.wait)
 
-    async def discard(self, exchange: Exchange, query: WaitQuery, body: Comment) -> CallRecord:
+    async def discard(self, exchange: Exchange, query: WaitQuery, body: Remark) -> CallRecord:
         rule = partial(decisions.discard, body.note, exchange.identity.id)
         return await self._change(exchange, rule, query.wait)
 

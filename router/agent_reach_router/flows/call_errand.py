@@ -36,8 +36,9 @@ class CallErrand(Errand):
         if call.record.hold and not self._is_wanted and self._is_own(call):
             call = await self._change(call, partial(decisions.drop_hold, TASK_ENDED))
         was_in_doubt, call = call.is_in_doubt, await self._follow(call)
-        if was_in_doubt and self._is_wanted and self._has_failed_earlier(call):
-            return await self._carry()  # a person has found that it did not arrive
+        did_not_arrive = was_in_doubt and call.record.effect == "not_applied"
+        if did_not_arrive and self._is_wanted and not self._is_own(call):
+            return await self._carry()
         record = call.record
         if self._piece.is_undo and record.error and record.error.code == "discarded":
             self._answer = self._answer or Answer(error=record.error)  # a person has given it up

@@ -94,7 +94,7 @@ def merge(given: CallResolution, by: str, first: Call, call: Call, now: float) -
     _check_hold(given.hold_id or record.hold.hold_id, call, now)
     if (first.tree, earlier.name) != (call.tree, record.name) or earlier.call_id == record.call_id:
         raise invalid_field("/same_as", f"name another call to {record.name} from the same tree")
-    if earlier.same_as or not (earlier.effect == "applied" or first.is_in_doubt or _is_open(first)):
+    if not (earlier.effect == "applied" or first.is_in_doubt or _is_open(first)):
         detail = f"{earlier.call_id} is {earlier.state} and did nothing; approve or deny this one"
         raise Conflict("wrong_state", detail)
     _add_finding(given, by, call, now)

@@ -208,11 +208,11 @@ class Pools:
 def _data(
     body: bytes, response: aiohttp.ClientResponse, max_nesting: int, secrets: list[str]
 ) -> Any:
-    """JSON or text where the reply says that it is, and it decodes; else its bytes, in base64."""
+    """JSON or text if the reply's type allows that, and it decodes; else its bytes, in base64."""
     kind = response.content_type
     if not body:
         return None
-    if _TEXT_TYPE.fullmatch(kind):
+    if _TEXT_TYPE.fullmatch(kind) or ("Content-Type" not in response.headers and 0 not in body):
         with contextlib.suppress(LookupError, ValueError):
             text = body.decode(response.charset or "utf-8").encode()
             if kind.endswith("json"):

@@ -204,7 +204,8 @@ class Gateway:
         if given.same_as is None:
             return await self.change(call_id, partial(decisions.settle, given, by))
         while True:
-            call, first = await self._load_to_decide(call_id), await self.store.load(given.same_as)
+            call = await self._load_to_decide(call_id)
+            first = await self.original_of(await self.store.load(given.same_as))
             decisions.merge(given, by, first, call, time.time())
             merge = partial(claims.merge, call, first)
             if await self.store.commit(call, self._config.current, script=merge) == "accepted":

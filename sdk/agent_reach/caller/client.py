@@ -18,7 +18,7 @@ from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, path
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import OPEN, CallRecord, CallResolution, CallState, Comment
+from agent_reach.protocol.calls import OPEN, CallRecord, CallResolution, CallState, Remark
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.schedules import ScheduleRecord
 from agent_reach.protocol.tasks import (
@@ -295,11 +295,11 @@ class AsyncClient:
 
     async def retry_call(self, call_id: str, *, note: str = "") -> CallRecord:
         """For operators: send a dead letter again. If it is `unknown`, look at the target first."""
-        return await self._act_on_call(call_id, "retry", Comment(note))
+        return await self._act_on_call(call_id, "retry", Remark(note))
 
     async def discard_call(self, call_id: str, *, note: str = "") -> CallRecord:
         """For operators: give a dead letter up."""
-        return await self._act_on_call(call_id, "discard", Comment(note))
+        return await self._act_on_call(call_id, "discard", Remark(note))
 
     async def list_schedules(self) -> list[ScheduleRecord]:
         """For operators."""

@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, field
 from agent_reach.protocol.effects import Effect, classify
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id, Name
-from agent_reach.protocol.tasks import Error, Hold, Remark
+from agent_reach.protocol.tasks import Error, Hold, Words
 
 CallState = Literal[
     "running",
@@ -125,15 +125,15 @@ class CallRecord(Struct, kw_only=True):
         return self.result.data if self.result else None
 
 
-class Comment(Struct, forbid_unknown_fields=True):
-    note: Remark = ""
+class Remark(Struct, forbid_unknown_fields=True):
+    note: Words = ""
 
 
-class CallRetry(Comment, omit_defaults=True):
+class CallRetry(Remark, omit_defaults=True):
     attempt_count: int | None = None  # if given, the call is sent only if it has made no more
 
 
-class CallResolution(Comment, omit_defaults=True):
+class CallResolution(Remark, omit_defaults=True):
     """Settles an `unknown` call by `applied` and `result`, or a possible repeat by `same_as`."""
 
     applied: bool | None = None

@@ -41,7 +41,7 @@ StepState = Literal[
     "compensation_failed",
 ]
 HoldKind = Literal["approval", "possible_repeat", "human", "input", "pause"]
-Remark = Annotated[str, Meta(max_length=4096)]
+Words = Annotated[str, Meta(max_length=4096)]
 MatchedBy = Literal["tags", "skill_id", "fallback_tags", "lexical", "embedding", "llm"]
 
 
@@ -190,11 +190,11 @@ class Verdict(Struct, forbid_unknown_fields=True):
     """An operator's yes or no. It names the hold, so it cannot land on a later one."""
 
     hold_id: str
-    note: Remark = ""  # for operators
+    note: Words = ""  # for operators
 
 
 class Denial(Verdict, omit_defaults=True):
-    reason: Remark = ""  # for the caller
+    reason: Words = ""  # for the caller
 
 
 class Resolution(Verdict, omit_defaults=True):

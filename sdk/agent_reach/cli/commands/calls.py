@@ -9,7 +9,7 @@ from agent_reach.cli import following, inputs, render, views
 from agent_reach.cli.exits import Exit
 from agent_reach.cli.screen import Screen
 from agent_reach.cli.session import Session, talks_to
-from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution, CallState, Comment
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution, CallState, Remark
 
 _call_id = click.argument("call_id")
 
@@ -56,7 +56,7 @@ async def retry(session: Session, call_id: str, note: str) -> Exit:
     If it is `unknown`, the target may have acted already. The exit code is 1 unless the target
     takes the call.
     """
-    call = await session.post(CallRecord, "calls", call_id, "retry", body=Comment(note), wait=0)
+    call = await session.post(CallRecord, "calls", call_id, "retry", body=Remark(note), wait=0)
     return await following.call(session, call)
 
 
@@ -66,7 +66,7 @@ async def retry(session: Session, call_id: str, note: str) -> Exit:
 @inputs.note_option
 async def discard(session: Session, call_id: str, note: str) -> None:
     """Give a dead letter up."""
-    call = await session.post(CallRecord, "calls", call_id, "discard", body=Comment(note))
+    call = await session.post(CallRecord, "calls", call_id, "discard", body=Remark(note))
     session.answer(call, views.title)
 
 

@@ -74,10 +74,11 @@ def call_result(record: CallRecord) -> types.CallToolResult:
         result = _success(record.data, brief)
         result.content.append(_text(f"{words}: {record.target_id} failed, and this stands in."))
         return result
-    if (failure := record.failure) is None:
+    if record.failure is None:
         return _success(record.data, brief)
     if record.state == "delivered":
-        return _error(f"{failure.detail}: {as_text(record.data)}", brief)
+        answered = record.error.detail if record.error else f"{record.target_id} answered {status}"
+        return _error(f"{answered}: {as_text(record.data)}", brief)
     if record.error:
         words += f" ({record.error.code}): {record.error.detail}"
     if record.effect == "perhaps_applied":
