@@ -12,7 +12,7 @@ from aiohttp import web
 
 from agent_reach.agent.executions import NOTE_ENVELOPE_BYTES, Executions
 from agent_reach.net.bell import Bell
-from agent_reach.net.http import TooLarge, read_bounded
+from agent_reach.net.http import REQUEST_HEADER_LIMITS, TooLarge, read_bounded
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.link import LinkEnd
 from agent_reach.net.remote import Remote, path
@@ -89,7 +89,11 @@ class Endpoint:
         # Any path, because a proxy in front may have changed it.
         app.add_routes([web.get("/{path:.*}", self._link), web.post("/{path:.*}", self._post)])
         self._runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=1, handler_cancellation=True
+            app,
+            access_log=None,
+            shutdown_timeout=1,
+            handler_cancellation=True,
+            **REQUEST_HEADER_LIMITS,
         )
 
     async def open(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:

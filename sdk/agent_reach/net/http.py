@@ -10,6 +10,19 @@ from aiohttp.http import HttpProcessingError
 
 # Below the 5 seconds after which many servers close an idle connection.
 KEEPALIVE_SEC = 4
+# aiohttp's own bound is 8 kB, which a JWT with many groups or a content security policy outgrows.
+# It bounds each header and their number, so a head may take the product of the two.
+REQUEST_HEADER_LIMITS: dict[str, Any] = {
+    "max_field_size": 32 * 1024,
+    "max_line_size": 32 * 1024,
+    "max_headers": 128,
+}
+# More, because a reply that cannot be read leaves it unknown what the request has done.
+_REPLY_HEADER_LIMITS: dict[str, Any] = {
+    "max_field_size": 64 * 1024,
+    "max_line_size": 64 * 1024,
+    "max_headers": 512,
+}
 
 
 class TooLarge(Exception):
@@ -26,6 +39,7 @@ def open_session(
         ),
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
+        **_REPLY_HEADER_LIMITS,
     )
     # aiohttp sends GET, PUT and DELETE again after a disconnect, and has no public switch for it.
     session._retry_connection = False
@@ -65,8 +79,9 @@ def describe(error: BaseException) -> str:
     if isinstance(error, aiohttp.ServerDisconnectedError):
         return "Server disconnected"
     if isinstance(error, aiohttp.ClientResponseError):
-        is_malformed = isinstance(error.__cause__, HttpProcessingError)
-        return "the reply is not HTTP" if is_malformed else f"unexpected HTTP {error.status}"
+        if isinstance(error.__cause__, HttpProcessingError):
+            return "the reply is not HTTP, or its headers are too large"
+        return f"unexpected HTTP {error.status}"
     if isinstance(error, aiohttp.ClientConnectorError):
         error = error.os_error
     if isinstance(error, ConnectionRefusedError):

@@ -15,6 +15,7 @@ from typing import cast
 
 from aiohttp import web
 
+from agent_reach.net.http import REQUEST_HEADER_LIMITS
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.server import log
@@ -45,7 +46,11 @@ class Connections:
     async def serving(self, app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
         app.on_response_prepare.append(_leave_body_unread)
         runner = web.AppRunner(
-            app, access_log=None, shutdown_timeout=1, keepalive_timeout=self._timeout_sec
+            app,
+            access_log=None,
+            shutdown_timeout=1,
+            keepalive_timeout=self._timeout_sec,
+            **REQUEST_HEADER_LIMITS,
         )
         await runner.setup()
         server = cast(web.Server, runner.server)
