@@ -12,6 +12,7 @@ from agent_reach.protocol.snapshot import Delta, Instance, Outcomes, Probe
 from agent_reach.server import log
 from agent_reach.server.access import AGENT, ANY_IDENTITY, OPERATOR, check_acts_as
 from agent_reach.server.exchange import Exchange, Query, Wait
+from agent_reach.server.grants import GRANT
 from agent_reach.server.routes import Route
 from agent_reach_registry import admission
 from agent_reach_registry.external import ExternalAgents
@@ -93,9 +94,8 @@ class RegistryApi:
         known = self._registry.catalog.snapshot.schemas
         manifest, schemas = await asyncio.to_thread(admission.split_schemas, body, known)
         instance_id = manifest.runtime.instance_id or new_id()
-        await self._registry.register(
-            Instance(instance_id, manifest, settings.registry.region), schemas
-        )
+        instance = Instance(instance_id, manifest, settings.registry.region)
+        await self._registry.register(instance, schemas, exchange.request[GRANT].token_hash)
         return Registration(manifest.agent_id, instance_id, settings.registry.ttl_sec)
 
     async def list_agents(self, exchange: Exchange, query: InstanceQuery) -> Page[InstanceView]:
@@ -104,7 +104,7 @@ class RegistryApi:
     async def heartbeat(self, exchange: Exchange, body: Heartbeat) -> None:
         if self._own_lease(exchange).agent_id != body.agent_id:
             raise invalid_field("/agent_id", "this instance belongs to another agent")
-        self._registry.beat(exchange.path("id"), body)
+        self._registry.beat(exchange.path("id"), body, exchange.request[GRANT].token_hash)
 
     async def report(self, exchange: Exchange, body: Report) -> None:
         self._own_lease(exchange).report = body

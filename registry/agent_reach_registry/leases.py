@@ -8,6 +8,7 @@ from collections.abc import ItemsView
 from dataclasses import dataclass, field
 
 from agent_reach.protocol.manifest import Report
+from agent_reach.server.settings import Settings
 from agent_reach_registry.health import TrackRecord
 
 # Heartbeats are jittered by 30%, and need a moment to arrive.
@@ -39,6 +40,7 @@ class Lease:
     renewed_at: float  # on the awake clock
     load_level: float = 0.0
     sent_at: float | None = None  # the last heartbeat's own timestamp
+    token_hash: str | None = None  # of the token that last renewed it, unless that was a JWT
     report: Report | None = None
     record: TrackRecord = field(default_factory=TrackRecord)
 
@@ -46,6 +48,19 @@ class Lease:
         """1 until a heartbeat is overdue, then falling to 0 over three more intervals."""
         overdue = (now - self.renewed_at) / self.interval_sec - _DUE_AFTER_INTERVALS
         return 1.0 if overdue <= 0 else max(0.0, 1 - overdue / 3)
+
+
+def may_keep(lease: Lease, settings: Settings) -> bool:
+    """Whether its next heartbeat could be let in, as far as the settings tell."""
+    if not settings.agents:
+        return True
+    if lease.token_hash:
+        identity = settings.identities_by_token_hash.get(lease.token_hash)
+    else:
+        identity = settings.identities.get(lease.agent_id)
+    if identity is None or identity.id != lease.agent_id:
+        return False
+    return identity.enabled and "agent" in identity.roles
 
 
 class Leases:

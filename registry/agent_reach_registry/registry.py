@@ -25,9 +25,10 @@ from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.soft_state import SoftStateFile
 from agent_reach_registry import drains, metrics
+from agent_reach_registry.admission import EXTERNAL_PREFIX
 from agent_reach_registry.catalog import Catalog
 from agent_reach_registry.health import Health, worth_telling
-from agent_reach_registry.leases import AwakeClock, Lease, Leases
+from agent_reach_registry.leases import AwakeClock, Lease, Leases, may_keep
 
 _CHECKPOINT_FORMAT = 1
 # Publishing copies the catalog. Waiting in step with its size gathers more changes into each copy,
@@ -63,11 +64,14 @@ class Registry:
         self._clock = AwakeClock(time.monotonic(), max_gap_sec=2 * self._sweep_sec)
         self._publishing: asyncio.TimerHandle | None = None
         self._published = asyncio.Event()  # set, and replaced, by each publication
+        config.on_change.append(self._remove_revoked)
 
     def now(self) -> float:
         return self._clock.read(time.monotonic())
 
-    async def register(self, instance: Instance, schemas: Mapping[str, str]) -> None:
+    async def register(
+        self, instance: Instance, schemas: Mapping[str, str], token_hash: str | None = None
+    ) -> None:
         """Returns once the instance is in the snapshot."""
         lease = self.leases.get(instance.instance_id)
         listed = self.catalog.snapshot.instances.get(instance.instance_id)  # perhaps a peer's
@@ -80,6 +84,7 @@ class Registry:
         if holder is not None and holder.agent_id != instance.manifest.agent_id:
             raise Conflict("instance_id_taken", "another agent has registered this instance_id")
         self._admit(instance, schemas)
+        self.lease(instance.instance_id).token_hash = token_hash
         self._tell("registered", instance.instance_id)
         await self.publish_soon().wait()
 
@@ -88,8 +93,9 @@ class Registry:
             raise NotFound("unknown_instance", "there is no such instance; register again")
         return lease
 
-    def beat(self, instance_id: str, heartbeat: Heartbeat) -> None:
+    def beat(self, instance_id: str, heartbeat: Heartbeat, token_hash: str | None) -> None:
         lease = self.lease(instance_id)
+        lease.token_hash = token_hash
         lease.load_level, lease.sent_at = heartbeat.load_level, heartbeat.timestamp
         self.leases.renew(instance_id, self.now())
         metrics.heartbeats.inc()
@@ -178,6 +184,7 @@ class Registry:
             for instance in checkpoint.instances:
                 self._admit(replace(instance, region=region), checkpoint.schemas)
             self.catalog.merge_flags(checkpoint.drain_flags, time.time())
+            self._remove_revoked()
             self.catalog.publish()
 
     async def keep_sweeping(self) -> None:
@@ -237,6 +244,13 @@ class Registry:
             self._config.current.registry.ttl_sec
         )
         self.leases.grant(instance.instance_id, manifest.agent_id, interval_sec, self.now())
+
+    def _remove_revoked(self) -> None:
+        """Or routers would send such an instance hops until its lease lapsed."""
+        for instance_id, lease in list(self.leases.items()):
+            is_external = instance_id.startswith(EXTERNAL_PREFIX)  # it has no identity
+            if not is_external and not may_keep(lease, self._config.current):
+                self._remove(instance_id, "revoked")
 
     def _remove(self, instance_id: str, event: str) -> asyncio.Event:
         self._tell(event, instance_id)

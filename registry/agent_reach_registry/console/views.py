@@ -9,7 +9,7 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import AccessDenied, AgentReachError
 from agent_reach.server import log
-from agent_reach.server.access import bearer_token, check_role, identify, identity_of
+from agent_reach.server.access import bearer_token, check_role, grant_for, identify
 from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
@@ -105,7 +105,7 @@ class Console:
         visit.token = self._sessions.token_of(visit.request)
 
     async def _operator(self, token: str) -> Identity:
-        return check_role(await identity_of(token, self._config), ("operator",))
+        return check_role((await grant_for(token, self._config)).identity, ("operator",))
 
     async def _show_sign_in(self, visit: Visit) -> web.Response:
         return visit.go_back() if visit.identity else visit.render("login.html", error=None)

@@ -13,7 +13,7 @@ from agent_reach.protocol import codec, frames
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.tasks import AT_REST, Task
-from agent_reach.server.access import CALLER, admit
+from agent_reach.server.access import CALLER
 from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
@@ -63,7 +63,7 @@ class ExpressApi:
             nonlocal waiting
             record = b""  # the client then asks by HTTP, and hears what is wrong
             try:
-                record = await self._run(request, socket, body)
+                record = await self._run(exchange.identity.id, socket, body)
             except AgentReachError:
                 pass
             finally:
@@ -86,17 +86,16 @@ class ExpressApi:
             del self._links[socket]
         return socket
 
-    async def _run(self, request: web.Request, socket: web.WebSocketResponse, body: bytes) -> bytes:
-        """It looks again as often as a long poll, at the token, the client and the journal."""
-        settings, identity = self._config.current, await admit(request, CALLER, self._config)
+    async def _run(self, identity_id: str, socket: web.WebSocketResponse, body: bytes) -> bytes:
+        """It looks again as often as a long poll, at the client and the journal."""
+        settings = self._config.current
         if len(body) > settings.limits.max_body_bytes:
             return b""
         task = codec.parse(body, Task, settings.limits.max_nesting)
         requests.check_id(task.task_id)
-        entry = requests.new_task(task, identity.id, tracing.continued(None), settings, time.time())
+        entry = requests.new_task(task, identity_id, tracing.continued(None), settings, time.time())
         record, is_new = await self._engine.submit(entry)
         record = await self._engine.wait(record, AT_REST, _LOOK_AGAIN_SEC, fresh=is_new)
         while record.state not in AT_REST and socket in self._links and not self._engine.stopping:
-            await admit(request, CALLER, self._config)
             record = await self._engine.wait(record, AT_REST, _LOOK_AGAIN_SEC, fresh=False)
         return codec.to_json(record)

@@ -1,15 +1,16 @@
 """Who is asking, and whether they may."""
 
 import hmac
-from functools import lru_cache
 from typing import Literal
 
 from aiohttp import web
-from yarl import URL
 
 from agent_reach.protocol.errors import AccessDenied
+from agent_reach.server import grants
 from agent_reach.server.config import Config
-from agent_reach.server.settings import Identity, Role, hash_token, is_loopback
+from agent_reach.server.grants import Grant
+from agent_reach.server.origins import refuse_foreign
+from agent_reach.server.settings import Identity, Role, hash_token
 
 # Who may use a route: those with one of some roles, the other service, or all the world.
 Audience = tuple[Role, ...] | Literal["service", "public"]
@@ -24,6 +25,7 @@ ANYONE = Identity(
     id="anonymous", roles=("agent", "caller", "operator"), zones=("*",), allowed_targets=("*",)
 )
 _NOBODY = Identity(id="anonymous", roles=(), may_offer=(), may_use=())
+_OPEN = Grant(ANYONE)
 
 
 async def admit(request: web.Request, audience: Audience, config: Config) -> Identity:
@@ -36,27 +38,31 @@ async def admit(request: web.Request, audience: Audience, config: Config) -> Ide
 
 
 async def identify(request: web.Request, config: Config) -> Identity:
-    """Who is asking, even if they are switched off."""
-    if config.current.agents:
-        return await identity_of(bearer_token(request), config)
-    _refuse_foreign(request)
-    return ANYONE
-
-
-async def identity_of(token: str, config: Config) -> Identity:
+    """Who is asking, even if they are switched off. The request ends if they lose their access."""
     settings = config.current
-    identity = settings.identities_by_token_hash.get(hash_token(token))
-    if identity is None and token.count(".") == 2 and (verifier := config.verifier):
-        identity = settings.identities.get(await verifier.subject_of(token))
-    if identity is None:
-        detail = "send a known token as `Authorization: Bearer <token>`"
-        raise AccessDenied("unauthenticated", detail, status=401)
-    return identity
+    refuse_foreign(request, settings)
+    grant = await grant_for(bearer_token(request), config) if settings.agents else _OPEN
+    grants.attach(request, grant)
+    return grant.identity
+
+
+async def grant_for(token: str, config: Config) -> Grant:
+    token_hash = hash_token(token)
+    if identity := config.current.identities_by_token_hash.get(token_hash):
+        return Grant(identity, token_hash)
+    if token.count(".") == 2 and (verifier := config.verifier):
+        jwt = await verifier.verify(token)
+        if verifier is not config.verifier:  # a reload came while the issuer's keys were fetched
+            return await grant_for(token, config)
+        if identity := config.current.identities.get(jwt.subject):
+            return Grant(identity, jwt=jwt)
+    detail = "send a known token as `Authorization: Bearer <token>`"
+    raise AccessDenied("unauthenticated", detail, status=401)
 
 
 def check_role(identity: Identity, audience: tuple[Role, ...]) -> Identity:
     if not identity.enabled:
-        raise AccessDenied("identity_disabled", f"the identity {identity.id} is switched off")
+        raise grants.switched_off(identity)
     if set(audience).isdisjoint(identity.roles):
         detail = f"this needs the role {' or '.join(audience)}, which {identity.id} lacks"
         raise AccessDenied("role_required", detail)
@@ -75,31 +81,11 @@ def bearer_token(request: web.Request) -> str:
 
 def _check_service(request: web.Request, config: Config) -> None:
     settings, given = config.current, hash_token(bearer_token(request))
-    if not settings.agents:
-        _refuse_foreign(request)
-        if not settings.service_token:
-            return
-    if not config.service_token or not hmac.compare_digest(given, hash_token(config.service_token)):
+    refuse_foreign(request, settings)
+    if config.service_token and hmac.compare_digest(given, hash_token(config.service_token)):
+        return
+    if settings.agents or settings.service_token:
         status = 403 if given in settings.identities_by_token_hash else 401
         detail = "this route is for routers, and needs the service_token"
         raise AccessDenied("service_only", detail, status=status)
-
-
-def _refuse_foreign(request: web.Request) -> None:
-    """An open service trusts this machine, but not the web pages open in its browser."""
-    host = request.headers.get("Host", "localhost")
-    if not _names_this_machine(host):
-        detail = "with no identities configured, the Host header must name loopback"
-        raise AccessDenied("foreign_host", detail)
-    origin = request.headers.get("Origin")
-    if origin is not None and origin.lower() != f"{request.scheme}://{host.lower()}":
-        detail = "with no identities configured, requests from other origins are refused"
-        raise AccessDenied("foreign_origin", detail)
-
-
-@lru_cache(maxsize=64)
-def _names_this_machine(host: str) -> bool:
-    try:
-        return is_loopback(URL(f"http://{host}").host or "")
-    except ValueError:
-        return False
+    grants.attach(request, _OPEN)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -41,6 +42,8 @@ class Config:
     ) -> None:
         self.current = settings
         self.service_token = settings.service_token or made_up_token
+        # Called when the settings or the JWT issuer's keys have changed, before anything else runs.
+        self.on_change: list[Callable[[], None]] = []
         self._path = path
         self._tried = self._content()  # what the file held when it was last loaded
         self._verifier: Verifier | None = None
@@ -54,7 +57,7 @@ class Config:
         if self._verifier is None or self._verifier.settings != jwt:
             from agent_reach.server.jwts import Verifier
 
-            self._verifier = Verifier(jwt)
+            self._verifier = Verifier(jwt, self._changed)
         return self._verifier
 
     def reload(self, by: str) -> None:
@@ -70,6 +73,7 @@ class Config:
             raise
         self.current = settings
         log.info("reloaded", by=by)
+        self._changed()
 
     def try_reload(self, by: str) -> None:
         if self._path is not None:
@@ -85,6 +89,10 @@ class Config:
                 self.try_reload("a change of the file")
             seen = content
             await asyncio.sleep(_LOOK_EVERY_SEC)
+
+    def _changed(self) -> None:
+        for callback in self.on_change:
+            callback()
 
     def _content(self) -> bytes | None:
         try:

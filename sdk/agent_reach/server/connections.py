@@ -16,9 +16,8 @@ from typing import cast
 from aiohttp import web
 
 from agent_reach.net.http import REQUEST_HEADER_LIMITS
-from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.server import log
+from agent_reach.server import log, problems
 from agent_reach.server.config import Config
 
 BACKLOG = 4096
@@ -111,7 +110,9 @@ class _Door(asyncio.Protocol):
             transport.set_protocol(handler := self._server())
             handler.connection_made(transport)
         else:
-            cast(asyncio.Transport, transport).write(_refusal())
+            detail = "the service has as many connections as its limit on open files allows"
+            refusal = problems.on_the_wire(Unavailable("too_many_connections", detail))
+            cast(asyncio.Transport, transport).write(refusal)
             transport.close()
 
 
@@ -121,15 +122,6 @@ async def _leave_body_unread(request: web.Request, response: web.StreamResponse)
     if not body.is_eof() and (body.exception() or "Content-Encoding" in request.headers):
         response.headers["Connection"] = "close"
         request.protocol.close()  # it still takes the bytes, so that the client gets to read
-
-
-def _refusal() -> bytes:
-    detail = "the service has as many connections as its limit on open files allows"
-    body = codec.to_json(Unavailable("too_many_connections", detail).to_problem())
-    return (
-        b"HTTP/1.1 503 Service Unavailable\r\nContent-Type: application/problem+json\r\n"
-        b"Retry-After: 1\r\nConnection: close\r\nContent-Length: %d\r\n\r\n%s" % (len(body), body)
-    )
 
 
 def _descriptor_limit() -> float:

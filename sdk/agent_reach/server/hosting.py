@@ -1,7 +1,6 @@
 """What makes a list of routes a service: access, problem replies, probes and a socket."""
 
 import contextlib
-import math
 import os
 import socket
 from collections.abc import AsyncIterator, Iterable
@@ -11,9 +10,8 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
-from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, NotFound
-from agent_reach.server import log, openapi
+from agent_reach.server import grants, log, openapi, problems
 from agent_reach.server.access import ANY_IDENTITY, OPERATOR, admit
 from agent_reach.server.config import Config
 from agent_reach.server.connections import BACKLOG, BodyStalled, Connections
@@ -70,6 +68,7 @@ async def serving(
         return Status("ready")
 
     async def reload(exchange: Exchange) -> Status:
+        del exchange.request[grants.GRANT]  # so that one who replaces their own token is answered
         config.reload(by=exchange.identity.id)
         return Status("reloaded")
 
@@ -93,6 +92,7 @@ async def serving(
         Route("POST", "/v1/admin/reload", OPERATOR, reload, "Read server.yaml again"),
     ]
     connections = Connections(config)
+    config.on_change.append(lambda: grants.end_revoked(connections.requests.values(), config))
     service.app.add_routes(
         web.route(route.method, route.path, _guarded(route, config, service.metrics, connections))
         for route in routes
@@ -136,7 +136,7 @@ def _guarded(route: Route, config: Config, metrics: Metrics, connections: Connec
         finally:
             del connections.requests[id(request)]
         metrics.problems[refusal.code, str(refusal.status)].inc()
-        return _problem(refusal)
+        return problems.response(refusal)
 
     return handle
 
@@ -148,21 +148,7 @@ async def _no_route(request: web.Request) -> web.Response:
             allowed |= (await resource.resolve(request))[1]
     detail = f"there is no route {request.method} {request.rel_url.raw_path}"
     if not allowed:
-        return _problem(NotFound("not_found", detail))
-    response = _problem(AgentReachError("method_not_allowed", detail, status=405))
+        return problems.response(NotFound("not_found", detail))
+    response = problems.response(AgentReachError("method_not_allowed", detail, status=405))
     response.headers["Allow"] = ", ".join(sorted(allowed))
     return response
-
-
-def _problem(error: AgentReachError) -> web.Response:
-    headers = {}
-    if error.status == 401:
-        headers["WWW-Authenticate"] = "Bearer"
-    if error.status in (429, 503):
-        headers["Retry-After"] = str(math.ceil(error.retry_after_sec or 1))
-    return web.Response(
-        body=codec.to_json(error.to_problem()),
-        status=error.status,
-        headers=headers,
-        content_type="application/problem+json",
-    )

@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import aiohttp
 import jwt
@@ -13,6 +14,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from agent_reach.net.http import TooLarge, describe, open_session, read_bounded
 from agent_reach.protocol.errors import AccessDenied, Unavailable
+from agent_reach.protocol.names import YEAR_SEC
 from agent_reach.server import log
 from agent_reach.server.settings.sections import BadValue
 
@@ -43,14 +45,22 @@ def algorithms_for(key: str) -> list[str]:
     )
 
 
+class VerifiedJwt(NamedTuple):
+    subject: str
+    refused_at: float  # Unix seconds: its `exp`, and the leeway for clocks that differ
+    settings: "Jwt"
+    key: object  # that its signature was checked with
+
+
 class Verifier:
-    def __init__(self, settings: "Jwt") -> None:
+    def __init__(self, settings: "Jwt", on_keys_changed: Callable[[], None]) -> None:
         self.settings = settings
+        self._on_keys_changed = on_keys_changed
         self._keys: dict[str | None, jwt.PyJWK] = {}
         self._fetched_at = -math.inf
         self._fetching = asyncio.Lock()
 
-    async def subject_of(self, token: str) -> str:
+    async def verify(self, token: str) -> VerifiedJwt:
         settings = self.settings
         try:
             key: Any = settings.key or await self._key(jwt.get_unverified_header(token).get("kid"))
@@ -68,7 +78,15 @@ class Verifier:
             raise AccessDenied(
                 "unauthenticated", f"the JWT is refused: {error!r}", status=401
             ) from None
-        return str(claims["sub"])
+        expires_at = min(int(claims["exp"]), time.time() + YEAR_SEC)  # as much as a timer takes
+        signer = settings.key or key.key
+        return VerifiedJwt(str(claims["sub"]), expires_at + _LEEWAY_SEC, settings, signer)
+
+    def still_trusts(self, token: VerifiedJwt) -> bool:
+        return token.settings == self.settings and token.key in self._trusted()
+
+    def _trusted(self) -> list[object]:
+        return [self.settings.key, *(each.key for each in self._keys.values())]
 
     async def _key(self, key_id: str | None) -> jwt.PyJWK:
         is_stale = time.monotonic() - self._fetched_at > _KEYS_FRESH_SEC
@@ -107,7 +125,9 @@ class Verifier:
         else:
             # A key set is public, so a shared key in it proves nothing.
             keys = [key for key in keys if key.key_type != "oct" and key.public_key_use != "enc"]
-            self._keys = {key.key_id: key for key in keys}
+            before, self._keys = self._trusted(), {key.key_id: key for key in keys}
             if len(keys) == 1:
                 self._keys[None] = keys[0]
+            if before != self._trusted():
+                self._on_keys_changed()
         self._fetched_at = time.monotonic()

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import ipaddress
+import re
 import ssl
 from collections.abc import Sequence
 from functools import cached_property
@@ -37,6 +38,8 @@ WebhookEvent = Literal["held", "finished", "dead_letter"]
 Weight = Annotated[float, Meta(ge=0, le=1)]
 SecondsOrZero = Annotated[float, Meta(ge=0, le=YEAR_SEC)]
 Days = Annotated[float, Meta(gt=0, le=36500)]
+
+_ORIGIN = re.compile(r"[A-Za-z][\w+.-]*://([\w.-]+|\[[0-9A-Fa-f:]+\])(:\d{1,5})?/?")
 
 
 class Address(NamedTuple):
@@ -255,6 +258,7 @@ class Settings(Section, frozen=True, dict=True):
     router: RouterSettings = field(default_factory=RouterSettings)
     tls: Tls = field(default_factory=Tls)
     agent_networks: tuple[str, ...] = ()
+    allowed_origins: tuple[str, ...] = ()
     limits: Limits = field(default_factory=Limits)
     agents: tuple[Identity, ...] = ()
     jwt: Jwt | None = None
@@ -278,6 +282,10 @@ class Settings(Section, frozen=True, dict=True):
                 parse_network(network)
             except ValueError as error:
                 raise BadValue(f"agent_networks[{index}]", str(error)) from None
+        for index, origin in enumerate(self.allowed_origins):
+            if not _ORIGIN.fullmatch(origin):
+                detail = "expected an origin such as https://app.example.com, with no path or *"
+                raise BadValue(f"allowed_origins[{index}]", detail)
         if self.jwt and not self.agents:
             raise BadValue("jwt", "a JWT's `sub` names an identity, so list some under `agents`")
         holders = {hash_token(self.service_token): "service_token"} if self.service_token else {}

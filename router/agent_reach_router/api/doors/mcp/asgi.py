@@ -7,6 +7,8 @@ from typing import Any
 from aiohttp import web
 from starlette.types import ASGIApp, Message
 
+from agent_reach.server.grants import REVOKED
+
 # aiohttp tells a handler that its client has left only by cancelling it, and only for all routes.
 _LOOK_FOR_CLIENT_SEC = 0.2
 
@@ -20,7 +22,8 @@ async def serve(
     async def receive() -> Message:
         if unread:
             return {"type": "http.request", "body": unread.pop()}
-        while request.transport is not None:  # noqa: ASYNC110 (see above)
+        # To MCP a disconnect is a cancel, which a client whose token is revoked has not asked for.
+        while request.transport is not None or REVOKED in request:  # noqa: ASYNC110 (see above)
             await asyncio.sleep(_LOOK_FOR_CLIENT_SEC)
         return {"type": "http.disconnect"}
 
