@@ -112,6 +112,7 @@ class Peers:
             if key in view.lent and key not in self._waiting and not registry.leases.get(key)
         }
         registry.catalog.rescore(scores)
+        registry.merge_sign_outs(delta.sign_outs)
         has_new_flags = registry.catalog.merge_flags(delta.drain_flags, time.time())
         if scores or has_new_flags:
             registry.publish_soon()

@@ -24,7 +24,7 @@ from agent_reach.protocol.snapshot import (
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.soft_state import SoftStateFile
-from agent_reach_registry import drains, metrics
+from agent_reach_registry import drains, metrics, sign_outs
 from agent_reach_registry.admission import EXTERNAL_PREFIX
 from agent_reach_registry.catalog import Catalog
 from agent_reach_registry.health import Health, worth_telling
@@ -41,6 +41,7 @@ class Checkpoint(Struct):
     instances: list[Instance]
     schemas: dict[str, str]
     drain_flags: dict[str, DrainFlag]
+    sign_outs: dict[str, int] = {}
 
     def __post_init__(self) -> None:
         check_schemas(self.instances, self.schemas)
@@ -51,6 +52,7 @@ class Registry:
         self.epoch = new_id()
         self.catalog = Catalog()
         self.leases = Leases()
+        self.sign_outs: dict[str, int] = {}  # replaced, and never changed in place
         self.checkpoint = SoftStateFile(
             Path(config.current.data_dir, "registry.checkpoint"),
             _CHECKPOINT_FORMAT,
@@ -115,6 +117,18 @@ class Registry:
             raise NotFound("unknown_agent", f"there is no agent {agent_id}")
         await self._drain(drains.agent_key(agent_id), drained)
 
+    async def sign_out(self, session_id: str, began_at: int) -> None:
+        """Saved before the operator is answered, as a drain flag is."""
+        self.merge_sign_outs({session_id: began_at})
+        await self.checkpoint.save()
+
+    def merge_sign_outs(self, news: Mapping[str, int]) -> None:
+        merged = sign_outs.merged(self.sign_outs, news, time.time())
+        if merged != self.sign_outs:
+            self.sign_outs = merged
+            self.checkpoint.touch()
+            self.publish_soon()
+
     def add_outcomes(self, batch: Mapping[str, Outcomes]) -> None:
         now = self.now()
         for instance_id, outcomes in batch.items():
@@ -175,6 +189,7 @@ class Registry:
             removed=[each for each in changed if not is_told(each)] if change else [],
             region=settings.region,
             drain_flags=dict(snapshot.drain_flags) if for_peer else {},
+            sign_outs=self.sign_outs if for_peer else {},
         )
 
     def restore(self) -> None:
@@ -184,6 +199,7 @@ class Registry:
             for instance in checkpoint.instances:
                 self._admit(replace(instance, region=region), checkpoint.schemas)
             self.catalog.merge_flags(checkpoint.drain_flags, time.time())
+            self.sign_outs = checkpoint.sign_outs
             self._remove_revoked()
             self.catalog.publish()
 
@@ -265,4 +281,4 @@ class Registry:
     def _to_checkpoint(self) -> Checkpoint:
         snapshot = self.catalog.snapshot
         own = [each for key, each in snapshot.instances.items() if self.leases.get(key)]
-        return Checkpoint(own, dict(snapshot.schemas), dict(snapshot.drain_flags))
+        return Checkpoint(own, dict(snapshot.schemas), dict(snapshot.drain_flags), self.sign_outs)

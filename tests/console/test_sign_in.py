@@ -13,6 +13,7 @@ from tests.console.visitor import Visitor
 from tests.hosting.wire import listed, register, send
 
 SESSION = "agent_reach_session"
+AGAIN = "/login?back=tasks"
 PAGES = ["/", "/agents/worker", "/tasks", "/tasks/t", "/inbox", "/calls", "/calls.jsonl", "/map"]
 PAGES += ["/schedules", "/try", "/tasks/t/record"]
 
@@ -72,7 +73,7 @@ def test_only_an_operator_signs_in(visitor, token, told):
     assert (page.status, told in page.text, SESSION in visitor.cookies) == (403, True, False)
 
 
-def test_a_jwt_signs_in_unless_it_has_expired_or_would_not_fit_a_cookie():
+def test_a_jwt_signs_in_unless_it_has_expired_or_would_not_fit_the_cookies():
     def token(left_sec, **claims):
         claims |= {"iss": "i", "aud": "a", "sub": "on-call", "exp": time.time() + left_sec}
         return jwt.encode(claims, "k" * 32)
@@ -81,8 +82,11 @@ def test_a_jwt_signs_in_unless_it_has_expired_or_would_not_fit_a_cookie():
     with Cluster({"agents": identities(), "jwt": issuer}) as cluster:
         visitor = Visitor(cluster.registry_url)
         assert "has expired" in visitor.sign_in(token(-3600)).text
-        assert "too long" in visitor.sign_in(token(3600, groups="g" * 3000)).text
-        assert "No tasks yet" in visitor.sign_in(token(3600), "/tasks").text
+        assert "too long" in visitor.sign_in(token(3600, groups="g" * 12_000)).text
+        for size in (11_800, 3000):  # the second leaves no piece of the first behind
+            assert "No tasks yet" in visitor.sign_in(token(3600, groups="g" * size), AGAIN).text
+            assert max(len(each.OutputString()) for each in visitor.cookies.values()) <= 4096
+        assert "No tasks yet" in visitor.sign_in(token(3600), AGAIN).text
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])

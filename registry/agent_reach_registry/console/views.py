@@ -32,7 +32,7 @@ class Console:
         self._config = config
         trust = config.current.tls.trust_for(config.current.registry.router_urls)
         self._router = Remote("router", router_urls, "", trust)  # each visitor brings a token
-        self._sessions = Sessions(config.current)
+        self._sessions = Sessions(config.current, registry)
         self._fleet = FleetPages(registry, config.current.registry.ttl_sec)
         self._try = TryPage(registry)
         self._jobs = Jobs()
@@ -124,7 +124,7 @@ class Console:
 
     async def _sign_out(self, visit: Visit) -> web.Response:
         response = visit.redirect("login")
-        self._sessions.end(visit.request, response)
+        await self._sessions.end(visit.request, response)
         return response
 
 

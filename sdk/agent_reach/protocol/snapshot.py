@@ -50,6 +50,7 @@ class Delta(Struct):
     removed: list[str] = []
     region: str | None = None  # the registry's
     drain_flags: dict[str, DrainFlag] = {}  # all of them, and for peers only
+    sign_outs: dict[str, int] = {}  # the same: when each ended page session began, by its id
 
 
 class Outcomes(Struct):
