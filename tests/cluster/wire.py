@@ -22,6 +22,8 @@ class Wire:
         self.url = f"http://127.0.0.1:{self.port}"
         self._is_cut, self._trap = False, None
         self._connections = set()
+        self._flowing, self.trickles = asyncio.Event(), False
+        self._flowing.set()
 
     async def __aenter__(self):
         self._server = await asyncio.start_server(self._connect, "127.0.0.1", self.port)
@@ -41,6 +43,13 @@ class Wire:
         for connection in self._connections:
             connection.cancel()
         await asyncio.gather(*self._connections, return_exceptions=True)
+
+    def stall(self):
+        """Nothing passes, and nothing is lost: TCP sends it again once the way is free."""
+        self._flowing.clear()
+
+    def flow(self):
+        self._flowing.set()
 
     def trap(self, mishap, *marks):
         self._trap = Trap(marks, mishap)
@@ -84,9 +93,12 @@ class Wire:
 
     async def _read(self, reader):
         try:
-            data = await reader.read(2**16)
+            data = await reader.read(100 if self.trickles else 2**16)
         except OSError:
             data = b""
+        await self._flowing.wait()
+        if self.trickles:
+            await asyncio.sleep(0.005)
         if self._is_cut:
             await asyncio.Event().wait()
         return data

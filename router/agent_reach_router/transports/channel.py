@@ -1,5 +1,6 @@
 """What every transport has in common: the attempts that are open on one instance."""
 
+import time
 from abc import ABC, abstractmethod
 from typing import Literal, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import MAX_BODY_HEADER, Answer, HopRequest, Note
 from agent_reach.protocol.manifest import Runtime
 from agent_reach.server.config import Config
+from agent_reach_router.transports.agent_clock import AgentClock
 
 CONNECT_TIMEOUT_SEC = 5
 
@@ -56,6 +58,7 @@ class Channel(ABC):
         self._session = session
         self._config = config
         self._jobs = jobs
+        self._agent_clock = AgentClock()
 
     @abstractmethod
     def run(self, request: HopRequest, listener: Listener) -> None:
@@ -95,6 +98,10 @@ class Channel(ABC):
         if self.runtime.auth_token:
             headers["Authorization"] = f"Bearer {self.runtime.auth_token}"
         return headers
+
+    def _stamped(self, request: HopRequest) -> bytes:
+        request.sent_at = self._agent_clock.at(time.monotonic())
+        return codec.to_json(request)
 
     def _end(self, hop_token: str, outcome: Outcome) -> None:
         if listener := self.listeners.pop(hop_token, None):

@@ -1,13 +1,14 @@
 """The `http` transport: one POST per attempt, for agents in any language."""
 
 import asyncio
+import time
 from functools import cached_property
 
 import aiohttp
 
 from agent_reach.net.http import TooLarge, describe, read_bounded, retry_after_sec
 from agent_reach.protocol import codec
-from agent_reach.protocol.hops import HANDED_BACK_HEADER, HopRequest
+from agent_reach.protocol.hops import CLOCK_HEADER, HANDED_BACK_HEADER, HopRequest
 from agent_reach_router.transports.channel import (
     CONNECT_TIMEOUT_SEC,
     HANDED_BACK,
@@ -65,11 +66,13 @@ class HttpChannel(Channel):
             headers["traceparent"] = request.traceparent
         async with self._session.post(
             self.runtime.endpoint,
-            data=codec.to_json(request),
+            data=self._stamped(request),
             headers=headers,
             timeout=_TIMEOUT,
             allow_redirects=False,
         ) as response:
+            if reading := response.headers.get(CLOCK_HEADER):
+                self._agent_clock.set(reading, time.monotonic())
             if HANDED_BACK_HEADER in response.headers:
                 return HANDED_BACK
             if response.status in (429, 503):

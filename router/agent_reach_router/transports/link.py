@@ -4,6 +4,7 @@ It saves an HTTP exchange per hop, carries notes and cancels, and closes the mom
 """
 
 import asyncio
+import time
 
 import aiohttp
 
@@ -35,7 +36,7 @@ class LinkChannel(Channel):
 
     def run(self, request: HopRequest, listener: Listener) -> None:
         self.listeners[request.hop_token] = listener
-        self._dialled().send(Kind.RUN, request.hop_token, codec.to_json(request))
+        self._dialled().send(Kind.RUN, request.hop_token, self._stamped(request))
 
     def fetch(self, hop_token: str, listener: Listener) -> None:
         self.listeners[hop_token] = listener
@@ -95,6 +96,10 @@ class LinkChannel(Channel):
             self._end(hop_token, self._read_answer(body))
         elif kind in _MISHAPS:
             self._end(hop_token, _MISHAPS[kind])
+        elif kind == Kind.DELAYED:
+            self._agent_clock.set(body, time.monotonic())
+            if hop_token in self.listeners:
+                self._dialled().send(Kind.CONFIRM, hop_token, body)
         elif kind == Kind.NOTE and (listener := self.listeners.get(hop_token)):
             try:
                 note = codec.parse(body, Note, self._config.current.limits.max_nesting)

@@ -6,6 +6,7 @@ import hmac
 import logging
 import socket
 import ssl
+import time
 from collections import deque
 
 from aiohttp import web
@@ -20,6 +21,7 @@ from agent_reach.protocol import codec, frames
 from agent_reach.protocol.errors import AgentReachError, Conflict
 from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.hops import (
+    CLOCK_HEADER,
     HANDED_BACK_HEADER,
     MAX_BODY_HEADER,
     HopRequest,
@@ -34,6 +36,7 @@ logger = logging.getLogger("agent_reach")
 _MAX_HOP_BYTES = 512 * 1024 * 1024
 _DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
 _CHECK_EVERY_SEC = 1
+_HANG_UP_SEC = 1
 
 
 def _max_body_bytes(request: web.Request) -> int:
@@ -52,12 +55,15 @@ class _Post:
     def __init__(self, max_body_bytes: int) -> None:
         self.max_body_bytes = max_body_bytes
         self.notes: deque[bytes] = deque()
+        self.needs_confirming = False
         self.reply: web.Response | None = None
         self.bell = Bell()
 
     def send(self, kind: Kind, hop_token: str, body: bytes = b"") -> None:
         if kind is Kind.NOTE:
             self.notes.append(body)
+        elif kind is Kind.DELAYED:
+            self.needs_confirming = True
         elif kind is Kind.ANSWER:
             self.reply = web.Response(body=body, content_type=codec.JSON)
         elif kind is Kind.UNKNOWN:
@@ -128,6 +134,8 @@ class Endpoint:
                 executions.release(hop_token)
             elif kind == Kind.FETCH:
                 executions.fetch(hop_token, link)
+            elif kind == Kind.CONFIRM:
+                executions.confirm(hop_token, codec.from_json(body, float))
 
         self._links[link] = websocket
         try:
@@ -149,11 +157,29 @@ class Endpoint:
             while post.notes or post.reply is None:
                 if post.notes:
                     await self._post_notes(hop, post)
+                elif post.needs_confirming:
+                    post.needs_confirming = False
+                    await self._confirm(hop)
                 else:
                     await post.bell.wait()
         finally:
             self._executions.detach(post, [hop.hop_token])
+        post.reply.headers[CLOCK_HEADER] = str(time.time())
         return post.reply
+
+    async def _confirm(self, hop: HopRequest) -> None:
+        """A POST has no way back to its router but its reply, so any router is asked.
+
+        An agent need not be able to reach one. Then the sign is that the POST stays open: a router
+        hangs up on an attempt that is over, and that cancels this wait.
+        """
+        asked_at, quiet_until = time.time(), time.monotonic() + _HANG_UP_SEC
+        ping = self._jobs.spawn(self._tell_router(hop.task_id, PostedNote(hop.hop_token, "ping")))
+        await asyncio.wait([ping], timeout=_HANG_UP_SEC)
+        if not (ping.done() and self._in_touch):
+            await asyncio.sleep(quiet_until - time.monotonic())
+            asked_at = time.time()
+        self._executions.confirm(hop.hop_token, asked_at)
 
     async def _post_notes(self, hop: HopRequest, post: _Post) -> None:
         for note in post.take_notes():

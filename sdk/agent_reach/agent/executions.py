@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from agent_reach.agent.delays import Confirmation, is_recent
 from agent_reach.agent.handler import Handler, failure
 from agent_reach.agent.hop import Hop
 from agent_reach.net.jobs import Jobs
@@ -52,6 +53,8 @@ class Execution:
     max_body_bytes: int
     sinks: list[Sink]
     job: asyncio.Task[None] | None = None
+    has_started: bool = False  # its handler has been called
+    confirmation: Confirmation | None = None  # while a delayed hop waits for one
     unsent_notes: deque[bytes] = field(default_factory=deque)
     note_bytes: int = 0
 
@@ -95,7 +98,7 @@ class Executions:
             return sink.send(Kind.BUSY, hop_token)
         hop = Hop(request, self._router, lambda body: self._note(hop_token, body))
         execution = self.running[hop_token] = Execution(hop, handler, sink.max_body_bytes, [sink])
-        execution.job = self._jobs.spawn(self._execute(execution))
+        execution.job = self._jobs.spawn(self._execute(execution, request.sent_at))
         return None
 
     def fetch(self, hop_token: str, sink: Sink) -> None:
@@ -104,12 +107,18 @@ class Executions:
             if sink not in execution.sinks:
                 execution.sinks.append(sink)
             _send_all(execution.unsent_notes, hop_token, sink)
+            if execution.confirmation:
+                execution.confirmation.wake()
         elif kept := self._kept.get(hop_token):
             self._kept_bytes -= _send_all(kept[2], hop_token, sink)
             sink.send(Kind.ANSWER, hop_token, kept[1])
         else:
             self._remember(hop_token)
             sink.send(Kind.UNKNOWN, hop_token)
+
+    def confirm(self, hop_token: str, asked_at: float) -> None:
+        if (execution := self.running.get(hop_token)) and execution.confirmation:
+            execution.confirmation.give(asked_at)
 
     def release(self, hop_token: str) -> None:
         """The attempt is over. A `def` handler cannot be stopped, so it keeps its slot."""
@@ -118,14 +127,17 @@ class Executions:
             self._kept_bytes -= len(kept[1]) + sum(map(len, kept[2]))
         elif (execution := self.running.get(hop_token)) and not execution.hop.cancelled:
             execution.hop.cancelled = True
-            if execution.handler.is_async and execution.job is not None:
-                # Not before the job has begun, or its clean-up would never run.
-                asyncio.get_running_loop().call_soon(execution.job.cancel)
+            if execution.confirmation:
+                execution.confirmation.wake()
+            elif execution.has_started and execution.handler.is_async and execution.job:
+                execution.job.cancel()
 
     def detach(self, sink: Sink, hop_tokens: Iterable[str]) -> None:
         for hop_token in hop_tokens:
             if (execution := self.running.get(hop_token)) and sink in execution.sinks:
                 execution.sinks.remove(sink)
+                if execution.confirmation:
+                    execution.confirmation.wake()
 
     def forget_old_answers(self) -> None:
         too_old = time.monotonic() - _KEEP_ANSWER_SEC
@@ -150,7 +162,7 @@ class Executions:
             if not execution.hop.cancelled:
                 self.release(hop_token)
                 for sink in execution.sinks:
-                    sink.send(Kind.HANDED_BACK, hop_token)
+                    sink.send(Kind.HANDED_BACK if execution.has_started else Kind.BUSY, hop_token)
         # These were cancelled once already; a second time would cut their `finally` short.
         if ending := [
             each.job for each in self.running.values() if each.job and each.handler.is_async
@@ -163,16 +175,25 @@ class Executions:
         """A handler that waits for a sub-task holds no slot. The heartbeat's thread asks too."""
         return sum(not each.hop._waits for each in list(self.running.values()))
 
-    async def _execute(self, execution: Execution) -> None:
+    async def _execute(self, execution: Execution, sent_at: float | None) -> None:
+        """The stamp is read at the last moment, as the handler before may have blocked the loop."""
+        try:
+            is_delayed = sent_at is not None and not is_recent(sent_at)
+            may_start = await _is_confirmed(execution) if is_delayed else True
+            if may_start and not execution.hop.cancelled:
+                await self._run_handler(execution)
+        finally:
+            del self.running[execution.hop.hop_token]
+
+    async def _run_handler(self, execution: Execution) -> None:
         hop, began = execution.hop, time.monotonic()
+        execution.has_started = True
         try:
             answer = await execution.handler.answer(hop)
         except BaseException as error:  # unanswered, the task would wait out its whole timeout
             if _is_ctrl_c(error, execution.handler):
                 raise
             answer = _last_resort(error)
-        finally:
-            del self.running[hop.hop_token]
         if hop.cancelled:
             return
         body = _encode(answer, execution.max_body_bytes)
@@ -202,6 +223,24 @@ class Executions:
         self._over[hop_token] = None
         if len(self._over) > _MAX_REMEMBERED:
             self._over.popitem(last=False)
+
+
+async def _is_confirmed(execution: Execution) -> bool:
+    hop = execution.hop
+
+    def tell_routers(kind: Kind, body: bytes = b"") -> None:
+        for sink in execution.sinks:
+            sink.send(kind, hop.hop_token, body)
+
+    execution.confirmation = Confirmation()
+    is_confirmed = await execution.confirmation.wait(
+        ask=lambda now: tell_routers(Kind.DELAYED, codec.to_json(now)),
+        is_over=lambda: hop.cancelled or not execution.sinks,
+    )
+    execution.confirmation = None
+    if not is_confirmed and not hop.cancelled:
+        tell_routers(Kind.BUSY)
+    return is_confirmed
 
 
 def _send_all(notes: deque[bytes], hop_token: str, sink: Sink) -> int:

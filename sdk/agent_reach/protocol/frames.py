@@ -28,6 +28,9 @@ class Kind(IntEnum):
     # Between a client and a router, with a number of the client's in place of the token.
     SUBMIT = 9  # Task
     RECORD = 10  # TaskRecord, or nothing: ask by HTTP.
+    # About a hop that was delayed on its way. Both hold the agent's time when it asked.
+    DELAYED = 11  # From the agent. Not started yet: is it still wanted?
+    CONFIRM = 12  # From the router. It is.
 
 
 def pack(kind: Kind, hop_token: str, body: bytes) -> bytes:

@@ -15,6 +15,8 @@ T = TypeVar("T")
 MAX_BODY_HEADER = "Agent-Reach-Max-Body-Bytes"
 # On an agent's 503, to say that it is stopping and had started the hop.
 HANDED_BACK_HEADER = "Agent-Reach-Handed-Back"
+# On an agent's reply: its time in seconds, from which the router reckons `sent_at`.
+CLOCK_HEADER = "Agent-Reach-Clock"
 
 
 class Rejection(Struct, frozen=True):
@@ -38,6 +40,8 @@ class HopRequest(Struct, kw_only=True):
     rejections: list[Rejection] = []
     timeout_sec: float | None = None
     traceparent: str | None = None
+    # On the agent's own clock, and no later than the truth. None from a router that does not say.
+    sent_at: float | None = None
 
 
 class Next(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
