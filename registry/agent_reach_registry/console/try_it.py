@@ -41,7 +41,7 @@ class TryPage:
             task = _task_of(visit)
             if visit.form.get("do") == "submit":
                 record = await visit.post(TaskRecord, "tasks", body=task, wait=0)
-                return visit.redirect(address("tasks", record.task_id))
+                return visit.redirect(address("tasks", record.task_id, done="submit"))
             return self._render(visit, visit.form, await visit.post(Decision, "route", body=task))
         except AgentReachError as error:
             return self._render(visit, visit.form, error=error)

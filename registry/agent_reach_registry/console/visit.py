@@ -37,6 +37,7 @@ _NOTICES = {
     "resume": "Resumed.",
     "retry": "This new task goes on from the hop that failed.",
     "discard": "Discarded.",
+    "submit": "Submitted.",
     "fire": "Started, outside its schedule.",
     "drain": "Drained. Running hops finish, and no new ones are sent.",
     "undrain": "Taking hops again.",

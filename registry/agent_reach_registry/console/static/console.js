@@ -1,5 +1,9 @@
 // Live updates: fetch the page again, and patch what differs. Elements that stay are never replaced,
 // so focus, open details, scroll positions and typed text stay too. No JSON is parsed here.
+//
+// A click must decide only what was read. A card is an article or a row with an action form in it.
+// One that has gone leaves its outline in place, and the page scrolls so that the one at the pointer
+// stays there. A button that is new or has moved all the same takes no click for a moment.
 
 const main = document.getElementById("main");
 const live = document.getElementById("live");
@@ -8,14 +12,35 @@ const notice = document.getElementById("notice");
 
 const TIMEOUT_MS = 20_000;
 const NOTICE_MS = 6_000;
+const AFTER_UPDATE_MS = 1_500; // to notice a change, and hold back a click that was on its way
+const AFTER_ACTION_MS = 2_000; // longer than the slowest double click
+const GONE_MS = 30_000;
+const MAX_GONE = 100;
+const STILL_PX = 6; // a smaller move cannot put one button in another's place
+const NEAR_PX = 24; // more than the gap between two cards
+
+const CARD = "article, tr";
+const FORM = "form[data-in-place]";
 
 let paused = false;
-let acting = false; // an action is on its way
 let generation = 0; // grows with each action, so that a page fetched before it is thrown away
 let noticeTimer;
+let pointerY = null; // in the viewport; null while the pointer is outside it
+const sending = new Set(); // the cards, and the forms outside any, whose action is on its way
+const settling = new Map(); // the forms that take no click yet, each with its timer
 
 const isElement = (node) => node?.nodeType === Node.ELEMENT_NODE;
-const keyOf = (element) => `${element.nodeName} ${element.getAttribute("id") ?? element.classList[0]}`;
+const isCard = (element) => element.matches(CARD) && element.querySelector(FORM);
+const cardOf = (form) => form.closest(CARD) ?? form;
+const formsOf = (element) => (element.matches(FORM) ? [element] : [...element.querySelectorAll(FORM)]);
+const isInView = ({ top, bottom }) => bottom > 0 && top < innerHeight;
+
+// Patching
+
+function keyOf(element) {
+  const hold = element.matches(CARD) && element.querySelector("[name=hold_id]")?.value;
+  return `${element.nodeName} ${element.getAttribute("id") ?? element.classList[0]} ${hold}`;
+}
 
 function isInUse(element) {
   const fields = element.querySelectorAll("textarea, input:not([type])");
@@ -27,7 +52,7 @@ function isInUse(element) {
 
 function patch(old, fresh) {
   if (old.isEqualNode(fresh)) return;
-  const isOurs = (name) => !(name === "open" && old.nodeName === "DETAILS");
+  const isOurs = (name) => name !== "data-changed" && !(name === "open" && old.nodeName === "DETAILS");
   for (const name of old.getAttributeNames().filter(isOurs)) {
     if (!fresh.hasAttribute(name)) old.removeAttribute(name);
   }
@@ -45,14 +70,10 @@ function patchChildren(old, fresh) {
     return twin || node;
   });
 
-  // What has gone from the page lingers, marked, while somebody is using it.
   const lingering = new Set();
   for (const element of [...spare.values()].flat()) {
-    if (element.matches(".problem")) lingering.add(element);
-    else if (element.matches("article, tr") && isInUse(element)) {
-      element.dataset.gone = "";
-      lingering.add(element);
-    } else element.remove();
+    if (element.matches(".problem") || markGone(element)) lingering.add(element);
+    else element.remove();
   }
 
   let cursor = old.firstChild;
@@ -75,6 +96,132 @@ function patchChildren(old, fresh) {
   passOver(true);
 }
 
+// For an element that is no longer on the page. Says whether it should linger.
+function markGone(element) {
+  const gone = [element, ...element.querySelectorAll(CARD)].filter(
+    (each) => isCard(each) || (each === element && each.matches(CARD) && isInUse(each)),
+  );
+  for (const each of gone) {
+    each.dataset.gone ??= "No longer listed: it was decided elsewhere, or newer ones took its place.";
+    each.dataset.goneAt ??= Date.now();
+  }
+  return gone.length > 0;
+}
+
+function removeGone() {
+  const gone = [...main.querySelectorAll("[data-gone]")];
+  const isAiming = formAtPointer();
+  const spent = gone.filter(
+    (card) =>
+      (Date.now() - card.dataset.goneAt > GONE_MS || gone.length > MAX_GONE) &&
+      !isInUse(card) &&
+      !(isAiming && isInView(card.getBoundingClientRect())),
+  );
+  for (const card of spent) card.remove();
+}
+
+// Keeping still
+
+function formAtPointer() {
+  if (pointerY === null) return undefined;
+  const distance = (element) => {
+    const { top, bottom } = element.getBoundingClientRect();
+    return Math.max(top - pointerY, pointerY - bottom, 0);
+  };
+  return formsOf(main)
+    .map((form) => ({ form, toCard: distance(cardOf(form)), toForm: distance(form) }))
+    .filter(({ toCard }) => toCard <= NEAR_PX)
+    .sort((a, b) => a.toCard - b.toCard || a.toForm - b.toForm)[0]?.form;
+}
+
+function formInFocus() {
+  const form = document.activeElement.closest(CARD)?.querySelector(FORM);
+  return form && isInView(form.getBoundingClientRect()) ? form : undefined;
+}
+
+// Where the page is too short to scroll that far, it gets room above or below.
+function scrollBack(element, top) {
+  const { style } = document.body;
+  const offBy = () => element.getBoundingClientRect().top - top;
+  if (element && Math.abs(offBy()) < 1) return;
+  style.removeProperty("--room-above");
+  style.removeProperty("min-height");
+  if (!element) return;
+  const wanted = offBy() + scrollY;
+  if (wanted < 0) style.setProperty("--room-above", `${-wanted}px`);
+  else style.minHeight = `${Math.ceil(wanted) + innerHeight}px`;
+  scrollTo(scrollX, Math.max(wanted, 0));
+}
+
+// What a card says, without what changes as time goes by.
+function wordsOf(node) {
+  if (!isElement(node)) return node.data.trim();
+  return node.matches("time, .problem, [data-volatile]") ? "" : [...node.childNodes].map(wordsOf).join("");
+}
+
+// What a form would do. Its `csrf`, and the `task_id` for a retry, are made afresh for each page.
+function meaningOf(form) {
+  const parts = form.querySelectorAll("button, [type=hidden]:not([name=csrf], [name=task_id])");
+  const meanings = [...parts].map((each) => [each.getAttribute("formaction"), each.name, each.value, wordsOf(each)]);
+  return JSON.stringify([form.getAttribute("action"), meanings, cardOf(form).hasAttribute("data-gone")]);
+}
+
+function survey() {
+  return new Map(
+    formsOf(main).map((form) => {
+      const card = form.closest("article"); // a row's figures change all the time
+      const places = [...form.querySelectorAll("button")].map((each) => each.getBoundingClientRect());
+      return [form, { places, meaning: meaningOf(form), words: card && wordsOf(card) }];
+    }),
+  );
+}
+
+// Whatever may move a button is done through here.
+function steadily(change) {
+  const before = survey();
+  const anchor = formAtPointer() ?? formInFocus();
+  const anchors = anchor ? [anchor, cardOf(anchor)] : [];
+  const tops = anchors.map((each) => each.getBoundingClientRect().top);
+  change();
+  const kept = anchors.findIndex((each) => each.isConnected);
+  scrollBack(anchors[kept], tops[kept]);
+
+  for (const [form, { places, meaning, words }] of survey()) {
+    const old = before.get(form);
+    const hasMoved = ({ x, y }, index) => Math.hypot(x - old.places[index].x, y - old.places[index].y) > STILL_PX;
+    if (old && old.words !== words) cardOf(form).dataset.changed = "";
+    const hasChanged = old && (old.words !== words || old.meaning !== meaning);
+    if (hasChanged || (places.some(isInView) && (!old || places.some(hasMoved)))) settle(form, AFTER_UPDATE_MS);
+  }
+  markButtons();
+}
+
+function settle(form, ms) {
+  const until = performance.now() + ms;
+  if (settling.get(form)?.until > until) return;
+  clearTimeout(settling.get(form)?.timer);
+  const timer = setTimeout(() => {
+    settling.delete(form);
+    markButtons();
+  }, ms);
+  settling.set(form, { until, timer });
+}
+
+function reasonToWait(form) {
+  if (sending.has(cardOf(form))) return "Your last click is still being carried out.";
+  if (cardOf(form).hasAttribute("data-gone")) return "Nothing was done: this is no longer listed.";
+  if (settling.has(form)) return "That click was ignored, as this had only just changed. Read it, and click again.";
+}
+
+// Not `disabled`, which would drop the focus, and swallow a click without a word.
+function markButtons() {
+  for (const form of formsOf(document.body)) {
+    for (const button of form.querySelectorAll("button")) button.ariaDisabled = reasonToWait(form) ? "true" : null;
+  }
+}
+
+// Loading
+
 async function load(url, options) {
   const signal = AbortSignal.timeout(TIMEOUT_MS);
   const response = await fetch(url, { signal, headers: { Accept: "text/html" }, ...options });
@@ -86,11 +233,15 @@ async function load(url, options) {
 
 function show(page) {
   document.title = page.title;
-  patch(main, page.getElementById("main"));
+  steadily(() => {
+    removeGone();
+    patch(main, page.getElementById("main"));
+  });
 }
 
 function showStatus(problem = "") {
-  stale.textContent = problem && `Not up to date. ${problem}`;
+  const text = problem && `Not up to date. ${problem}`;
+  if (stale.textContent !== text) steadily(() => (stale.textContent = text));
   live.hidden = !main.dataset.refreshSec;
   live.dataset.status = paused ? "paused" : problem ? "stale" : "live";
   live.textContent = paused ? "Paused" : problem ? "Retrying" : "Live";
@@ -123,46 +274,89 @@ async function refresh() {
 async function keepFresh() {
   while (main.dataset.refreshSec) {
     await new Promise((wake) => setTimeout(wake, main.dataset.refreshSec * 1000));
-    if (!paused && !acting && !document.hidden) await refresh();
+    if (!paused && !sending.size && !document.hidden) await refresh();
   }
 }
+
+// Acting
 
 // An action is sent from here, so that a refusal shows beside its form and nothing typed is lost.
 async function act(form, button) {
   const url = button?.getAttribute("formaction") ?? form.getAttribute("action");
   const body = new URLSearchParams(new FormData(form, button));
-  const complain = (text) => {
-    const problem = Object.assign(document.createElement("p"), { className: "problem", role: "alert" });
-    problem.textContent = text;
-    form.append(problem);
-  };
-  form.querySelector(".problem")?.remove();
-  try {
-    const { response, page, isThisPage, problem } = await load(url, { method: "POST", body });
-    if (!response.redirected) return complain(problem);
-    if (!isThisPage || !response.ok) return location.assign(response.url);
-    form.reset();
-    main.focus({ preventScroll: true });
-    show(page);
-    announce(page.getElementById("notice").textContent);
-  } catch {
-    complain("The registry did not answer. Check whether this was done before you try again.");
+  const card = cardOf(form);
+  generation += 1;
+  sending.add(card);
+  steadily(() => form.querySelector(".problem")?.remove());
+  const { response, page, isThisPage, problem } = await load(url, { method: "POST", body }).catch(() => ({
+    problem: "The registry did not answer. Check whether this was done before you try again.",
+  }));
+  // The form stays busy, since this page takes clicks until the next one has come.
+  if (response?.redirected && !(isThisPage && response.ok)) return location.assign(response.url);
+
+  sending.delete(card);
+  if (response?.redirected) showDone(form, page);
+  else complain(form, problem);
+  const wasRefused = response?.status >= 400 && response.status < 500;
+  if (wasRefused) return;
+  // A form that was in no card may have given its place to another, as Pause does to Resume.
+  const neighbours = card.isConnected ? formsOf(card) : formsOf(main).filter((each) => settling.has(each));
+  for (const each of neighbours) settle(each, AFTER_ACTION_MS);
+  markButtons();
+}
+
+function showDone(form, page) {
+  const card = cardOf(form);
+  const outcome = page.getElementById("notice").textContent;
+  const hadFocus = card.contains(document.activeElement);
+  form.reset();
+  show(page);
+  announce(outcome);
+  const isGone = card.hasAttribute("data-gone");
+  if (isGone) {
+    card.dataset.gone = outcome || "Done.";
+    card.tabIndex = -1; // so that Tab goes on from here
+  }
+  if (hadFocus && (isGone || !card.contains(document.activeElement))) {
+    (isGone ? card : main).focus({ preventScroll: true });
   }
 }
 
-document.addEventListener("submit", async (event) => {
+function complain(form, text) {
+  const problem = Object.assign(document.createElement("p"), { className: "problem", role: "alert" });
+  problem.textContent = text;
+  steadily(() => form.append(problem));
+}
+
+document.addEventListener("submit", (event) => {
   const { target: form, submitter: button } = event;
-  if (!form.hasAttribute("data-in-place")) return;
+  if (!form.matches(FORM)) return;
   event.preventDefault();
-  if (acting || (button?.dataset.confirm && !confirm(button.dataset.confirm))) return;
-  acting = true;
-  generation += 1;
-  document.body.ariaBusy = "true";
-  await act(form, button);
-  document.body.ariaBusy = null;
-  acting = false;
-  if (button?.isConnected) button.focus({ preventScroll: true });
+  const reason = reasonToWait(form);
+  if (reason) announce(reason);
+  else if (!button?.dataset.confirm || confirm(button.dataset.confirm)) act(form, button);
 });
+
+// The system says what is a double click, also if its first half was on the page before.
+document.addEventListener("click", (event) => {
+  if (event.detail < 2 || !event.target.closest(`${FORM} button`)) return;
+  event.preventDefault();
+  announce("The second click of a double click was ignored.");
+});
+
+document.addEventListener("keydown", (event) => {
+  if (event.repeat && event.key === "Enter" && event.target.matches(`${FORM} :not(textarea)`)) event.preventDefault();
+});
+
+for (const type of ["pointerover", "pointermove", "pointerdown"]) {
+  document.addEventListener(type, (event) => (pointerY = event.clientY));
+}
+document.documentElement.addEventListener("pointerleave", (event) => {
+  if (event.pointerType !== "touch") pointerY = null; // a finger comes back to where it was
+});
+
+// A page that an action has left would come back from the browser's cache with its form still busy.
+addEventListener("pageshow", (event) => event.persisted && sending.size && location.reload());
 
 live.addEventListener("click", () => {
   paused = !paused;
@@ -174,6 +368,8 @@ if (address.searchParams.has("done")) {
   address.searchParams.delete("done");
   history.replaceState(null, "", address);
   announce(notice.textContent);
+  for (const form of formsOf(main)) settle(form, AFTER_ACTION_MS);
+  markButtons();
 }
 showStatus();
 keepFresh();
