@@ -101,7 +101,7 @@ def test_no_later_click_in_the_same_place_decides_the_next_card(page, office, po
 
     click(page)
     click(page, 2)
-    updates_to(page, page.locator("h2 .count"), "1")
+    expect(page.locator("section", has_text="B-9999").locator(".count")).to_have_text("1")
     for pause_ms in (0, 300, 900, 5_000, 40_000):
         page.clock.run_for(pause_ms)
         click(page)
@@ -219,15 +219,16 @@ def test_a_tasks_next_hold_never_takes_the_place_of_the_one_that_was_read(page, 
     )
     task = office.client.submit_task(Task(skill_id="pay_out"))
     visit(page, office, f"/tasks/{task.task_id}")
-    aim(page, button(page, "Approve"))
+    box = aim(page, button(page, "Approve"))
 
     office.operator.approve(task.task_id, task.hold.hold_id)
-    updates_to(page, page.locator("article"), "9999")
+    updates_to(page, page.locator("article"), "payments")
     for pause_ms in (0, 5_000):
         page.clock.run_for(pause_ms)
         click(page)
 
     assert sent_by(page, posts) == []
+    assert card(page, "payments").bounding_box()["y"] > box["y"]
 
 
 @pytest.mark.parametrize(

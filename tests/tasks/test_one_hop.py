@@ -61,6 +61,7 @@ async def test_the_hop_request_has_the_documented_fields_and_headers(api, agents
         "task_payload": None,
         "previous": [],
         "rejections": [],
+        "sent_at": 0,
         "timeout_sec": 2 * 20 + 3,
         "traceparent": TRACE,
     }
