@@ -24,10 +24,11 @@ from agent_reach.protocol.snapshot import (
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.soft_state import SoftStateFile
-from agent_reach_registry import drains, metrics
+from agent_reach_registry import drains, metrics, sign_outs
+from agent_reach_registry.admission import EXTERNAL_PREFIX
 from agent_reach_registry.catalog import Catalog
 from agent_reach_registry.health import Health, worth_telling
-from agent_reach_registry.leases import AwakeClock, Lease, Leases
+from agent_reach_registry.leases import AwakeClock, Lease, Leases, may_keep
 
 _CHECKPOINT_FORMAT = 1
 # Publishing copies the catalog. Waiting in step with its size gathers more changes into each copy,
@@ -40,6 +41,7 @@ class Checkpoint(Struct):
     instances: list[Instance]
     schemas: dict[str, str]
     drain_flags: dict[str, DrainFlag]
+    sign_outs: dict[str, int] = {}
 
     def __post_init__(self) -> None:
         check_schemas(self.instances, self.schemas)
@@ -50,6 +52,7 @@ class Registry:
         self.epoch = new_id()
         self.catalog = Catalog()
         self.leases = Leases()
+        self.sign_outs: dict[str, int] = {}  # replaced, and never changed in place
         self.checkpoint = SoftStateFile(
             Path(config.current.data_dir, "registry.checkpoint"),
             _CHECKPOINT_FORMAT,
@@ -63,11 +66,14 @@ class Registry:
         self._clock = AwakeClock(time.monotonic(), max_gap_sec=2 * self._sweep_sec)
         self._publishing: asyncio.TimerHandle | None = None
         self._published = asyncio.Event()  # set, and replaced, by each publication
+        config.on_change.append(self._remove_revoked)
 
     def now(self) -> float:
         return self._clock.read(time.monotonic())
 
-    async def register(self, instance: Instance, schemas: Mapping[str, str]) -> None:
+    async def register(
+        self, instance: Instance, schemas: Mapping[str, str], token_hash: str | None = None
+    ) -> None:
         """Returns once the instance is in the snapshot."""
         lease = self.leases.get(instance.instance_id)
         listed = self.catalog.snapshot.instances.get(instance.instance_id)  # perhaps a peer's
@@ -80,6 +86,7 @@ class Registry:
         if holder is not None and holder.agent_id != instance.manifest.agent_id:
             raise Conflict("instance_id_taken", "another agent has registered this instance_id")
         self._admit(instance, schemas)
+        self.lease(instance.instance_id).token_hash = token_hash
         self._tell("registered", instance.instance_id)
         await self.publish_soon().wait()
 
@@ -88,8 +95,9 @@ class Registry:
             raise NotFound("unknown_instance", "there is no such instance; register again")
         return lease
 
-    def beat(self, instance_id: str, heartbeat: Heartbeat) -> None:
+    def beat(self, instance_id: str, heartbeat: Heartbeat, token_hash: str | None) -> None:
         lease = self.lease(instance_id)
+        lease.token_hash = token_hash
         lease.load_level, lease.sent_at = heartbeat.load_level, heartbeat.timestamp
         self.leases.renew(instance_id, self.now())
         metrics.heartbeats.inc()
@@ -108,6 +116,18 @@ class Registry:
         if not is_live and agent_id not in snapshot.drained_agents:
             raise NotFound("unknown_agent", f"there is no agent {agent_id}")
         await self._drain(drains.agent_key(agent_id), drained)
+
+    async def sign_out(self, session_id: str, began_at: int) -> None:
+        """Saved before the operator is answered, as a drain flag is."""
+        self.merge_sign_outs({session_id: began_at})
+        await self.checkpoint.save()
+
+    def merge_sign_outs(self, news: Mapping[str, int]) -> None:
+        merged = sign_outs.merged(self.sign_outs, news, time.time())
+        if merged != self.sign_outs:
+            self.sign_outs = merged
+            self.checkpoint.touch()
+            self.publish_soon()
 
     def add_outcomes(self, batch: Mapping[str, Outcomes]) -> None:
         now = self.now()
@@ -169,6 +189,7 @@ class Registry:
             removed=[each for each in changed if not is_told(each)] if change else [],
             region=settings.region,
             drain_flags=dict(snapshot.drain_flags) if for_peer else {},
+            sign_outs=self.sign_outs if for_peer else {},
         )
 
     def restore(self) -> None:
@@ -178,6 +199,8 @@ class Registry:
             for instance in checkpoint.instances:
                 self._admit(replace(instance, region=region), checkpoint.schemas)
             self.catalog.merge_flags(checkpoint.drain_flags, time.time())
+            self.sign_outs = checkpoint.sign_outs
+            self._remove_revoked()
             self.catalog.publish()
 
     async def keep_sweeping(self) -> None:
@@ -238,6 +261,13 @@ class Registry:
         )
         self.leases.grant(instance.instance_id, manifest.agent_id, interval_sec, self.now())
 
+    def _remove_revoked(self) -> None:
+        """Or routers would send such an instance hops until its lease lapsed."""
+        for instance_id, lease in list(self.leases.items()):
+            is_external = instance_id.startswith(EXTERNAL_PREFIX)  # it has no identity
+            if not is_external and not may_keep(lease, self._config.current):
+                self._remove(instance_id, "revoked")
+
     def _remove(self, instance_id: str, event: str) -> asyncio.Event:
         self._tell(event, instance_id)
         self.leases.revoke(instance_id)
@@ -251,4 +281,4 @@ class Registry:
     def _to_checkpoint(self) -> Checkpoint:
         snapshot = self.catalog.snapshot
         own = [each for key, each in snapshot.instances.items() if self.leases.get(key)]
-        return Checkpoint(own, dict(snapshot.schemas), dict(snapshot.drain_flags))
+        return Checkpoint(own, dict(snapshot.schemas), dict(snapshot.drain_flags), self.sign_outs)
