@@ -123,3 +123,24 @@ def test_dead_letters_are_listed_retried_and_discarded(cli, client, target):
     assert [each["call_id"] for each in cli.json("calls", "--state", "delivered")] == [first]
     assert cli.json("calls", "--target", "other") == []
     assert "mended" in cli("calls", "show", first).stdout
+
+
+def test_a_call_in_doubt_and_its_possible_repeat_are_settled_as_the_inbox_offers(
+    cli, client, worker, target
+):
+    target.status = 500
+
+    @worker.skill
+    def write(hop: Hop):
+        hop.reach("bank", "note", {"text": "one way"}, check=False)
+        return hop.reach("bank", "note", {"text": "another"}).data
+
+    cli("submit", "write", "--id", "t", code=3)
+    shown = cli("inbox").stdout
+    [lost] = client.list_calls(state="unknown")
+    assert f"calls resolve {lost.call_id} --applied" in shown
+
+    cli("calls", "resolve", lost.call_id, "--applied", "--result", '{"noted": 1}')
+    cli(*offered(shown, "resolve"))
+
+    assert (client.wait("t").output, len(target.received)) == ({"noted": 1}, 1)
