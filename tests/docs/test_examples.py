@@ -10,10 +10,10 @@ from benchmarks.processes import ROOT, wait_until
 from tests.docs.running import in_background, output_of
 
 ONE_TICKET = [
-    "  The agents' exit codes: [-9, 0]",
-    "  The task succeeded at attempt 2: "
+    "The agents' exit codes: [-9, 0]",
+    "The task succeeded at attempt 2: "
     "{'asked_for': 'The speaker is silent', 'got': {'number': 1, 'title': 'No sound'}}",
-    "  The ticket system saw [{'title': 'No sound'}]",
+    "The ticket system saw [{'title': 'No sound'}]",
 ]
 EXPECTED = {
     "report.py": [
@@ -37,8 +37,7 @@ EXPECTED = {
         "With a request_id:",
         *ONE_TICKET,
         "With none:",
-        "  Held as a possible_repeat: "
-        "{'title': 'The speaker is silent'} after {'title': 'No sound'}",
+        "Held as a possible_repeat: {'title': 'The speaker is silent'} after {'title': 'No sound'}",
         *ONE_TICKET,
     ],
     "refund.py": [

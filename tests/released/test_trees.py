@@ -20,6 +20,7 @@ from agent_reach_router.journal.journal import open_database
 from agent_reach_router.journal.migrations import MIGRATIONS
 from agent_reach_router.journal.script import Sql, SqlValues
 from tests.gateway.stage import Outside, hang_up, status
+from tests.tasks.stage import until
 
 FIXTURE = Path(__file__).with_name("formats") / "trees" / "1.zip"
 AHEAD_SEC = 4_102_444_800 - time.time()
@@ -91,10 +92,12 @@ async def test_stored_trees_know_their_calls(tmp_path, journal_url):
         assert (await client.get_task("stray")).hold.kind == "human"
 
         await client.retry("reworded", wait=0)
-        async with asyncio.timeout(30):
-            while not (held := await client.list_calls(state="awaiting_approval")):  # noqa: ASYNC110
-                await asyncio.sleep(0.05)
-        assert held[0].hold.kind == "possible_repeat"
+
+        async def possible_repeats():
+            held = await client.list_calls(state="awaiting_approval")
+            return [each for each in held if each.hold.kind == "possible_repeat"]
+
+        await until(possible_repeats)
         assert system.seen == []
 
 

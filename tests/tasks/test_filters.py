@@ -31,7 +31,7 @@ def page(connection, where, limit):
             rows = connection.execute(*sqlite._with_lists_spread(script.send(rows))).fetchall()
     except StopIteration as end:
         records, last = end.value
-        return [json.loads(each)["task_id"] for each in records], last
+        return [json.loads(row[0])["task_id"] for row in records], last
 
 
 def test_filters_together_find_what_a_full_scan_finds(filled):
@@ -46,9 +46,7 @@ def test_filters_together_find_what_a_full_scan_finds(filled):
         found, last = page(filled, where, 30)
         found += page(filled, where._replace(before=last), 30)[0] if last else []
         fitting = (each for each, its_state in every if state in (None, its_state))
-        assert [row[0] for row in found] == [
-            e for e in fitting if all((e, x) in labelled for x in labels)
-        ][:60]
+        assert found == [e for e in fitting if all((e, x) in labelled for x in labels)][:60]
 
 
 @pytest.mark.parametrize(
