@@ -8,6 +8,7 @@ from hypothesis import settings
 from agent_reach.testing import Cluster
 from benchmarks.servers import Postgres, find_program
 
+QUICK_RETRIES = {"retry_backoff_sec": 0.01}
 ON_BOTH_DATABASES = "tasks", "gateway", "flows"
 
 pytest.register_assert_rewrite("tests.tasks.stage", "tests.gateway.stage")
@@ -58,7 +59,7 @@ def cluster(request, journal_url):
     marker = request.node.get_closest_marker("settings")
     given = marker.args[0] if marker else {}
     with Cluster(
-        given | {"router": {"journal": journal_url, **given.get("router", {})}}
+        given | {"router": {"journal": journal_url, **QUICK_RETRIES, **given.get("router", {})}}
     ) as running:
         yield running
 

@@ -20,7 +20,9 @@ commit_seconds = ALL.histogram("journal_commit_seconds", "Group commits")
 journal_writes = ALL.counter("journal_writes", "Writes in those commits")
 
 tasks_in_flight = ALL.gauge("tasks_in_flight", "Tasks that this router drives")
-tasks_queued = ALL.gauge("tasks_queued", "Those of them that wait for room on an agent")
+tasks_queued = ALL.gauge("tasks_queued", "Those of them that wait for an agent")
+tasks_waiting = Series(ALL.gauge("tasks_waiting", "The same, by why they wait", ["reason"]))
+skills_failing = ALL.gauge("skills_failing", "Skills that are being probed", over_workers="livemax")
 calls_in_flight = Series(ALL.gauge("calls_in_flight", "Calls sending or waiting", ["target_id"]))
 breaker_open = Series(
     ALL.gauge("breaker_open", "1 while it is", ["target_id"], over_workers="livemax")

@@ -3,15 +3,18 @@
 import asyncio
 import contextlib
 import time
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import get_args
 
 from aiohttp import web
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import Unavailable
+from agent_reach.protocol.tasks import WaitReason
 from agent_reach.server.config import Config
 from agent_reach.server.routes import Route
 from agent_reach.server.settings import Settings
@@ -34,6 +37,7 @@ from agent_reach_router.gateway.upkeep import CallUpkeep
 from agent_reach_router.journal import traffic
 from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.placement import policies
+from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.tasks.chooser import Chooser
 from agent_reach_router.tasks.engine import Engine
@@ -79,7 +83,7 @@ class RouterService:
         return [
             *TaskApi(self._engine, self._gateway).routes(),
             *CallApi(self._gateway, self._engine.store, self._config).routes(),
-            *OverviewApi(self._gateway).routes(),
+            *OverviewApi(self._gateway, self._engine.slots, self._follower.fleet).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
             *self._express.routes(),
             *TimelineApi(self._engine).routes(),
@@ -134,6 +138,13 @@ class RouterService:
         now, pools = time.monotonic(), self._gateway.deliveries.pools
         metrics.tasks_in_flight.set(len(self._engine.runs))
         metrics.tasks_queued.set(self._engine.slots.waiting)
+        self._follower.fleet.forget_losses(now - REMEMBERED_SEC)
+        waits = Counter(each.reason for each in self._engine.slots.tickets)
+        for reason in get_args(WaitReason):
+            metrics.tasks_waiting[reason,].set(waits[reason])
+        metrics.skills_failing.set(
+            sum(each.is_failing for each in self._follower.fleet.health.values())
+        )
         metrics.known_instances.set(len(self._follower.fleet.members))
         metrics.snapshot_age.set(now - self._follower.heard_at)
         metrics.journal_up.set(self._journal.fault is None)
@@ -148,6 +159,4 @@ class RouterService:
         return 1
 
     def _fleet_changed(self) -> None:
-        grace_sec = self._config.current.router.route_timeout_grace
-        self._follower.fleet.forget_losses(time.monotonic() - grace_sec)
         self._engine.slots.regroup_soon()

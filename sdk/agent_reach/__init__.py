@@ -3,7 +3,7 @@
 These names, and `agent_reach.testing`, are the public interface. Everything else may change.
 """
 
-from agent_reach.agent.hop import Handoff, Hop, Reject
+from agent_reach.agent.hop import Fail, Handoff, Hop, Reject, RetryLater
 from agent_reach.agent.runtime import AgentRuntime
 from agent_reach.caller.blocking import Client
 from agent_reach.caller.client import AsyncClient
@@ -30,11 +30,13 @@ __all__ = [
     "Client",
     "Conflict",
     "Event",
+    "Fail",
     "Handoff",
     "Hop",
     "InvalidRequest",
     "NotFound",
     "Reject",
+    "RetryLater",
     "Router",
     "Task",
     "TaskRecord",

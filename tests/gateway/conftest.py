@@ -3,6 +3,7 @@ import contextlib
 import pytest
 
 from agent_reach.testing import Cluster
+from tests.conftest import QUICK_RETRIES
 from tests.gateway.stage import Calls, Outside
 from tests.tasks.stage import PlainAgents
 
@@ -31,7 +32,7 @@ def gateway(exits, http, journal_url):
     """Starts both services with these targets. Gives `Calls`, with its `cluster` and `agents`."""
 
     async def start(*targets, **settings):
-        settings["router"] = {"journal": journal_url, **settings.get("router", {})}
+        settings["router"] = {"journal": journal_url, **QUICK_RETRIES, **settings.get("router", {})}
         cluster = await exits.enter_async_context(Cluster({"targets": list(targets), **settings}))
         api = Calls(http, cluster.router_url)
         api.cluster, api.agents = cluster, PlainAgents(http, cluster.registry_url)

@@ -35,7 +35,7 @@ def naive_choices(fleet, demand, now):
                 and (manifest.agent_id, skill.skill_id) not in demand.rejected_by
                 and (demand.last_resort or not ejected)
             ):
-                tier = ejected, name in demand.tried, member.in_flight >= limit
+                tier = ejected, name in demand.tried, member.in_flight >= limit or ejected
                 health = member.score.health - member.in_flight / limit / 2
                 found.append((tier, (name, skill.skill_id), (health, member.score.success_rate)))
     best = min((tier for tier, _, _ in found), default=(False,))
@@ -115,7 +115,7 @@ def test_an_instance_is_ejected_by_the_fifth_failure_in_a_row(pair):
 def test_an_unreachable_instance_is_ejected_at_once_and_probed_after_growing_pauses(pair):
     fleet, best = pair
     now = 0
-    for pause in (0.5, 1, 2, 4, 8, 16, 30, 30):
+    for pause in (0.5, 1, 2, 4, 8, 8):
         best.failed(now, unreachable=True)
         now += pause
         assert (chosen(fleet, now - 0.01), chosen(fleet, now)) == ({"other"}, {"best"})

@@ -124,7 +124,7 @@ async def test_a_write_from_a_stale_revision_is_refused_with_its_events(journal)
 async def test_nothing_follows_a_final_state(journal):
     await save(journal, 1, finished_at=1)
     assert not await save(journal, 2)
-    await journal.write_batched(task_writes.add_notes, Notes("t", [EVENT], 100))
+    await journal.write_batched(task_writes.add_notes, Notes("t", [EVENT], 100, 1000))
     assert await seqs(journal) == [1]
 
 

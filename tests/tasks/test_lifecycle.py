@@ -9,7 +9,7 @@ import pytest
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, InvalidRequest
-from agent_reach.protocol.hops import Done, Failed, HandedOff, Next, Rejected
+from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Next, Rejected
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import (
@@ -22,6 +22,7 @@ from agent_reach.protocol.tasks import (
     Task,
     TaskRecord,
     Verdict,
+    Waiting,
 )
 from agent_reach.server.settings import RouterSettings, Settings
 from agent_reach_router.placement.member import Member, Offer
@@ -45,6 +46,7 @@ OUTCOMES = [
     *[Failed(Error("broke"), retryable=True)] * 3,
     *[HandedOff(Next(["x"]), 1)] * 3,
     HandedOff(Next(["x"], fallback_tags=["y"]), 2, {"approval_required": True}),
+    Deferred(1),
     Rejected("no"),
     Rejected("no", Next(["y"], payload=3)),
     *(Mishap(code, "") for code in MISHAPS),
@@ -60,12 +62,15 @@ def routers_rule(entry, random):
         if random.random() < 0.2:
             call_hold = random.choice([None, None, *CALL_HOLDS])
             return partial(hops.follow_waits, random.random() < 0.7, call_hold)
-        return partial(hops.settle, random.choice(OUTCOMES))
+        excuses = hops.Excuses(*(random.random() < 0.2 for _ in "123"))
+        return partial(hops.settle, random.choice(OUTCOMES), excuses=excuses)
+    if entry.progress.pause_requested:
+        return hops.pause_if_requested
     demands = routing.demands(entry, SETTINGS)
     if not demands or random.random() < 0.05:
         return partial(hops.find_nobody, [])
     if random.random() < 0.1:
-        return partial(hops.wait, "busy")
+        return partial(hops.wait, Waiting("agents_busy", "", "x", None, moment(0)), True)
     return partial(hops.dispatch, random.choice(demands), random.choice(OFFERS))
 
 
@@ -104,14 +109,15 @@ def check(entry):
             "guarded", entry.payload_of(progress.flight)
         )
     elif record.state not in FINAL:
-        assert record.hold not in CALL_HOLDS
         assert (progress.clock_stopped_at is not None) == (record.state in HELD)
         assert record.state in HELD or not progress.pause_requested
     assert all(each.hop <= SETTINGS.router.max_hops for each in record.attempts)
     spent = Counter(
         each.matched_by == "fallback_tags"
         for each in entry.round
-        if each.status in ("failed", "timed_out") and each.error.code != "unreachable"
+        if each.status in ("failed", "timed_out")
+        and each.counts
+        and each.error.code != "unreachable"
     )
     assert max(spent.values(), default=0) <= SETTINGS.router.max_attempts
     maybe_run = [
@@ -119,7 +125,7 @@ def check(entry):
         for each in entry.round
         if each.skill_id == "once"
         and each.status != "rejected"
-        and (each.error is None or each.error.code != "unreachable")
+        and (each.error is None or each.error.code not in ("unreachable", "retry_later"))
     ]
     assert len(maybe_run) <= 1
 
@@ -131,7 +137,7 @@ def live_a_life(random):
     entry, steps_since_final = requests.new_task(task, "ann", "", SETTINGS, now), 0
     while steps_since_final < 4:
         now += random.choices([1, 70], [40, 1])[0]
-        from_router = (entry.progress.flight or not entry.at_rest) and random.random() < 0.85
+        from_router = entry.needs_driver and random.random() < 0.85
         rule = (routers_rule if from_router else outside_rule)(entry, random)
         was, before = entry.record.state, stored(entry)
         left_sec = entry.remaining_sec(now)

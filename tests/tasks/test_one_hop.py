@@ -179,11 +179,11 @@ async def test_a_compressed_reply_is_read(api, agents):
     assert (await api.run("work"))["output"] == "small"
 
 
-@pytest.mark.settings({"router": {"route_timeout_grace": 0.1}})
-async def test_a_task_fails_when_its_only_instance_stays_down(api, agents):
+async def test_a_task_whose_only_instance_stays_down_waits_until_its_deadline(api, agents):
     await (await agents.add("work")).server.close()
-    record = await api.run("work")
-    assert (ending(record), len(record["attempts"])) == (("failed", "unreachable"), 3)
+    record = await api.run("work", timeout_sec=1)
+    assert ending(record) == ("timed_out", "task_timeout")
+    assert "the last error was unreachable: cannot connect" in record["error"]["detail"]
 
 
 async def test_a_payload_that_fits_nobody_is_unrouted_down_to_the_field(api, agents):

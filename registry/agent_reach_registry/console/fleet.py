@@ -10,8 +10,10 @@ from typing import NamedTuple
 from aiohttp import web
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import NotFound
+from agent_reach.protocol.errors import AgentReachError, NotFound
 from agent_reach.protocol.manifest import Skill
+from agent_reach.protocol.names import Page
+from agent_reach.protocol.overview import Queue
 from agent_reach.protocol.snapshot import Findings, Score
 from agent_reach.server import log
 from agent_reach.server.exchange import Query
@@ -23,6 +25,7 @@ from agent_reach_registry.listing import Census, InstanceState, Replica, standin
 from agent_reach_registry.registry import Registry
 
 _PAGE = 50
+_QUEUES_TIMEOUT_SEC = 1
 _POPULAR_TAGS = 12
 _MAX_SAMPLE_SEC = 10
 _SAMPLES_PER_TTL = 9
@@ -113,6 +116,7 @@ class FleetPages:
             "fleet.html",
             query=query,
             census=census,
+            queues=await _queues(visit),
             found=len(found),
             agents=[self._agent(each, census, visit) for each in shown],
             cursor=cursor,
@@ -178,6 +182,15 @@ class FleetPages:
         parts = Health(*map(fmean, zip(*known, strict=True))) if known else None
         trends = [self._trends.get(each.instance.instance_id, b"") for each in replicas]
         return Vitals(score, parts, [*mean_trend(trends), score])
+
+
+async def _queues(visit: Visit) -> list[Queue]:
+    """The fleet's page is the registry's own, and needs no router."""
+    try:
+        async with asyncio.timeout(_QUEUES_TIMEOUT_SEC):
+            return (await visit.get(Page[Queue], "queues")).items
+    except (AgentReachError, TimeoutError):
+        return []
 
 
 def _after(names: list[str], cursor: str) -> tuple[list[str], str | None]:

@@ -17,8 +17,9 @@ _TONES = {
     "good": "alive succeeded done handoff delivered closed",
     "busy": "running compensating",
     "warn": "late down awaiting_approval needs_human paused rejected degraded unknown held warning "
-    "compensated missed",
-    "bad": "failed timed_out unrouted refused open error critical compensation_failed",
+    "compensated missed agent_away no_agent backoff retry_later",
+    "bad": "failed timed_out unrouted refused open error critical compensation_failed "
+    "agent_unreachable skill_failing",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
 

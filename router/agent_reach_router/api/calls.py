@@ -123,7 +123,9 @@ class CallApi:
             raise no_such_call(exchange.path("id"))
         call = await self._gateway.wait(call, OPEN, query.wait)
         if hop_token and call.record.same_as and call.record.failure:
-            call = await self._gateway.original_of(call)
+            call = await self._gateway.wait(
+                await self._gateway.original_of(call), OPEN, min(query.wait, 5)
+            )
             call.record.deduplicated = True
         record = (
             call.record if is_caller and query.as_caller else audit.shown(call, exchange.settings)

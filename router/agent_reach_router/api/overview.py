@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.overview import Edge, EdgeKind, TargetStatus, TrafficMap
+from agent_reach.protocol.overview import Edge, EdgeKind, Queue, TargetStatus, TrafficMap
 from agent_reach.server.access import OPERATOR
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.routes import Route
@@ -18,9 +18,12 @@ from agent_reach.server.settings.targets import Target
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import traffic
 from agent_reach_router.journal.script import Row
+from agent_reach_router.placement.fleet import Fleet
+from agent_reach_router.tasks.slots import Slots
 
 _FAILED_CALLS = ("failed", "unknown", "degraded")
 _FAILED_ATTEMPTS = ("failed", "timed_out")
+_MAX_QUEUES = 100
 
 # The kind of an edge, its two ends, and whether this passage along it failed.
 _Passage = tuple[EdgeKind, str, str, bool]
@@ -49,13 +52,16 @@ class _Trail(Struct):
 
 
 class OverviewApi:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, slots: Slots, fleet: Fleet) -> None:
+        self._slots = slots
+        self._fleet = fleet
         self._pools = gateway.deliveries.pools
         self._journal = gateway.store.journal
 
     def routes(self) -> list[Route]:
         return [
             Route("GET", "/v1/targets", OPERATOR, self.targets, "How each target is doing"),
+            Route("GET", "/v1/queues", OPERATOR, self.queues, "What waits for an agent, and why"),
             Route("GET", "/v1/map", OPERATOR, self.map, "Who passes work to whom"),
         ]
 
@@ -63,6 +69,17 @@ class OverviewApi:
         targets = exchange.settings.targets_by_id
         states = await self._journal.read(traffic.latest_states(list(targets)))
         return Page([self._status(each, states[each.id]) for each in targets.values()])
+
+    async def queues(self, exchange: Exchange) -> Page[Queue]:
+        failing = {key: each for key, each in self._fleet.health.items() if each.is_failing}
+        waits = Counter({(skill_id, "skill_failing"): 0 for skill_id in failing})
+        waits.update((each.wanted, each.reason) for each in self._slots.tickets)
+        queues = [
+            Queue(wanted, reason, tasks, failing[wanted].last_error if wanted in failing else None)
+            for (wanted, reason), tasks in waits.most_common()
+        ]
+        queues.sort(key=lambda each: each.reason == "agents_busy")
+        return Page(queues[:_MAX_QUEUES])
 
     async def map(self, exchange: Exchange) -> TrafficMap:
         stored = await self._journal.read(traffic.latest_tasks())

@@ -56,8 +56,8 @@ def begin(entry: Entry, settings: Settings, now: float) -> None:
     if names := [name for call in flow.calls for name in names_at(call.target, settings)]:
         progress.mask = (progress.mask or Mask()).widened(names).having_seen(task.payload)
     if flow.timeout_sec and not task.timeout_sec:
-        inherited = progress.deadline if record.parent_task_id else float("inf")
-        progress.deadline = min(now + flow.timeout_sec, inherited)
+        inherited = progress.deadline if progress.inherits_deadline else float("inf")
+        progress.deadline, progress.inherits_deadline = min(now + flow.timeout_sec, inherited), True
     advance(entry, settings, now)
 
 
@@ -89,6 +89,8 @@ def advance(entry: Entry, settings: Settings, now: float) -> None:
         _go_on(entry, settings, now)
     if run.ending and not entry.has_steps_under_way:
         _wind_up(entry, now)
+    if not entry.is_firm and not entry.at_rest:
+        entry.set_clock(now, stopped=_waits_for_subtasks(entry))
 
 
 def fail(step_id: str, failure: Failure, entry: Entry, settings: Settings, now: float) -> None:
@@ -169,8 +171,12 @@ def follow_waits(
         return
     if call_hold and call_hold.expires_at.timestamp() > now:
         entry.take_hold("ask_approval", call_hold, now)
-    else:
+    elif entry.is_firm:
         entry.set_clock(now, stopped=subtask_held)
+
+
+def _waits_for_subtasks(entry: Entry) -> bool:
+    return any(each.state == "running" and not each.target_id for each in entry.record.steps)
 
 
 def _go_on(entry: Entry, settings: Settings, now: float) -> None:

@@ -93,12 +93,12 @@ class FlowRun:
             head = await journal.read(task_reads.head(task_id))
             if head != (self.entry.revision, self.entry.owner):
                 self.entry = await self._store.load(task_id)
-            _, held_subtasks, held_call = await journal.read(task_reads.waits(task_id))
+            waits = await journal.read(task_reads.waits(task_id))
         except Unavailable:
             await asyncio.sleep(RETRY_SEC)
             return self.poke()
-        hold = codec.from_json(held_call, CallRecord).hold if held_call else None
-        self._posted.append(partial(rules.follow_waits, held_subtasks > 0, hold))
+        hold = codec.from_json(waits.held_call, CallRecord).hold if waits.held_call else None
+        self._posted.append(partial(rules.follow_waits, waits.stopped_subtasks > 0, hold))
 
     async def _commit(self) -> None:
         posted, self._posted, decided = self._posted, [], self.entry

@@ -1,6 +1,7 @@
 """A piece of work as a sub-task."""
 
 import contextlib
+import math
 import time
 from functools import partial
 
@@ -71,8 +72,9 @@ class TaskErrand(Errand):
             policy=asked.policy,
             affinity_key=asked.affinity_key,
         )
+        left_sec = self._left_sec if run.is_firm else math.inf
         under, scope = pieces.level_of(run, piece), requests.child_scope(run, piece.name)
-        entry = requests.new_child(task, run, under, scope, None, self._left_sec, settings, now)
+        entry = requests.new_child(task, run, under, scope, None, left_sec, settings, now)
         mask = pieces.mask_for(run, piece)
         entry.progress.mask = mask and mask.narrowed_to([task.payload, task.context])
         if failed:

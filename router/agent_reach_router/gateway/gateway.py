@@ -255,7 +255,7 @@ class Gateway:
         check_acts_as(identity, attempt.agent_id)
         where = {"hop": attempt.hop, "attempt": attempt.attempt, "skill_id": attempt.skill_id}
         origin = origin_in(entry, entry.level_of(attempt), **where)
-        left_sec, mask = entry.remaining_sec(now), entry.progress.mask
+        left_sec, mask = entry.time_left_sec(now), entry.progress.mask
         return Within(origin, left_sec, entry.attempt_traceparent, mask)
 
     async def _claim(

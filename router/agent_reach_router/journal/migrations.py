@@ -156,6 +156,12 @@ ALTER TABLE calls ADD COLUMN hold_kind TEXT;
 CREATE INDEX calls_in_doubt ON calls (tree) WHERE effect = 'perhaps_applied';
 CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_repeat';
 
+CREATE TABLE note_totals (
+    task_id TEXT PRIMARY KEY,
+    texts   BIGINT NOT NULL,  -- events that limits.max_events does not count
+    bytes   BIGINT NOT NULL
+) WITHOUT ROWID;
+
 CREATE TABLE operations (
     scope         TEXT NOT NULL,
     key           TEXT NOT NULL,

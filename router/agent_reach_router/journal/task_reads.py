@@ -33,7 +33,8 @@ class Waits(NamedTuple):
     """What a task's running hop may be waiting for."""
 
     subtasks: int  # unfinished
-    held_subtasks: int  # those whose clock is stopped
+    stopped_subtasks: int  # those whose clock is stopped: under a firm deadline, by a hold
+    is_for_person: bool  # one of them is itself held
     held_call: bytes | None  # the record of the oldest
 
 
@@ -99,6 +100,13 @@ def waits(task_id: str) -> Script[Waits]:
            WHERE parent_task_id = ? AND finished_at IS NULL""",
         (task_id,),
     )
+    held = count > ticking and (
+        yield Sql(
+            """SELECT 1 FROM tasks WHERE parent_task_id = ? AND finished_at IS NULL
+               AND deadline IS NULL AND hold_until IS NOT NULL LIMIT 1""",
+            (task_id,),
+        )
+    )
     calls = yield Sql(
         """SELECT record FROM calls WHERE hold_until > 0 AND call_id IN (
                SELECT call_id FROM (SELECT call_id FROM calls WHERE holds_task_id = ?
@@ -107,7 +115,17 @@ def waits(task_id: str) -> Script[Waits]:
            ORDER BY created_at LIMIT 1""",
         (task_id, task_id),
     )
-    return Waits(count, count - ticking, calls[0][0] if calls else None)
+    return Waits(count, count - ticking, bool(held), calls[0][0] if calls else None)
+
+
+def last_progress_at(task_id: str) -> Script[float]:
+    rows = yield Sql(
+        """SELECT at FROM events WHERE task_id = ?
+           AND type IN ('progress', 'text', 'log', 'call', 'delegated')
+           ORDER BY seq DESC LIMIT 1""",
+        (task_id,),
+    )
+    return rows[0][0] if rows else 0.0
 
 
 def abandoned(router_id: str) -> Script[list[Row]]:

@@ -75,6 +75,7 @@ class Notes(NamedTuple):
     task_id: str
     events: Sequence[EventRow]
     max_events: int
+    max_bytes: int
 
     @property
     def subjects(self) -> list[str]:
@@ -104,6 +105,9 @@ _PUT_TASKS = f"""
     INSERT INTO tasks ({", ".join(TaskRow._fields)}) {{values}} ON CONFLICT (task_id)
     DO UPDATE SET {", ".join(f"{column} = excluded.{column}" for column in _CHANGING)}"""
 _ADD_EVENTS = "INSERT INTO events {values}"
+_PUT_TOTALS = """INSERT INTO note_totals {values} ON CONFLICT (task_id)
+                 DO UPDATE SET texts = excluded.texts, bytes = excluded.bytes"""
+_BYTES_PER_EVENT = 64  # beside its data
 _ADD_LABELS = "INSERT INTO task_labels {values} ON CONFLICT DO NOTHING"
 _REMOVE_LABELS = "DELETE FROM task_labels WHERE (label, created_at, task_id) = (?, ?, ?)"
 _SIGNAL = "INSERT INTO signals {values}"
@@ -154,19 +158,33 @@ def save(changes: list[Change]) -> Script[list[bool]]:
 
 
 def add_notes(batch: list[Notes]) -> Script[list[None]]:
-    """Nothing follows a task's last event, and notes past `max_events` give way to one marker."""
-    heads = yield from _heads({notes.task_id for notes in batch})
+    """Nothing follows a task's last event. Notes past a limit give way to one marker.
+
+    Streamed text is bounded by its size alone, as it comes in many small pieces.
+    """
+    task_ids = {notes.task_id for notes in batch}
+    heads = yield from _heads(task_ids)
+    rows = yield Sql("SELECT * FROM note_totals WHERE task_id IN ?", [list(task_ids)])
+    totals = {row[0]: (row[1], row[2]) for row in rows}
     events: list[Row] = []
-    for task_id, given, max_events in batch:
-        head = heads.get(task_id)
-        if head is None or head.finished_at is not None or head.last_seq > max_events:
+    for task_id, given, max_events, max_bytes in batch:
+        if (head := heads.get(task_id)) is None or head.finished_at is not None:
             continue
-        kept = list(given[: max_events - head.last_seq])
-        if len(kept) < len(given):
-            data = b'{"limit":"limits.max_events"}'
-            kept.append(given[len(kept)]._replace(type="truncated", data=data))
+        texts, size = totals.get(task_id, (0, 0))
+        kept, count = [], head.last_seq - texts
+        for event in given:
+            is_counted = event.type != "text"
+            if size > max_bytes or (is_counted and count > max_events):
+                continue
+            count, size = count + is_counted, size + len(event.data) + _BYTES_PER_EVENT
+            if size > max_bytes or (is_counted and count > max_events):
+                limit = b"max_note_bytes" if size > max_bytes else b"max_events"
+                event = event._replace(type="truncated", data=b'{"limit":"limits.%b"}' % limit)
+            kept.append(event)
         events += _numbered(task_id, head, kept)
+        totals[task_id] = head.last_seq - count, size
     yield SqlValues(_ADD_EVENTS, events)
+    yield SqlValues(_PUT_TOTALS, [(task_id, *each) for task_id, each in totals.items()])
     return [None] * len(batch)
 
 
@@ -188,7 +206,7 @@ def amend(task_id: str, record: bytes) -> Script[None]:
 
 
 def delete(task_ids: list[str], labels: Sequence[tuple[str, float, str]]) -> Script[None]:
-    for table in ("tasks", "events", "operations"):
+    for table in ("tasks", "events", "note_totals", "operations"):
         yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
     yield SqlValues(_REMOVE_LABELS, labels)
 

@@ -1,11 +1,13 @@
 """The router's copy of the catalog, indexed for placement and kept up by deltas."""
 
-from collections import Counter, deque
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
 from itertools import takewhile
 from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import msgspec
+from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import fold_tag
@@ -13,9 +15,12 @@ from agent_reach.protocol.snapshot import Delta, Instance, Score
 from agent_reach.server import log
 from agent_reach.server.schemas import Schema
 from agent_reach_router.placement.member import Member, Offer, Profile
+from agent_reach_router.placement.skill_health import SkillHealth
 
 _MAX_CACHED_LOOKUPS = 1024
 _MAX_REMEMBERED_LOSSES = 4096
+# Accepted work waits for a skill that was live this recently.
+REMEMBERED_SEC = 3600
 
 
 class Group(NamedTuple):
@@ -33,6 +38,8 @@ class Fleet:
         self.version = 0
         self.members: dict[str, Member] = {}
         self.profiles: dict[Profile, set[Offer]] = {}
+        self.arrivals = 0  # grows whenever an instance comes or changes
+        self.health: WeakValueDictionary[str, SkillHealth] = WeakValueDictionary()  # by skill_id
         self.ttl_sec = 0.0
         self.region: str | None = None  # a router is in that of its registry
         self._by_tag: dict[str, set[Offer]] = {}
@@ -41,7 +48,7 @@ class Fleet:
         self._lookups: dict[tuple[str | None, ...], list[Group]] = {}
         # Known under an earlier epoch, and not yet to the present one; with the time they must go.
         self._carried: dict[str, float] = {}
-        self._losses: deque[tuple[float, Offer]] = deque(maxlen=_MAX_REMEMBERED_LOSSES)
+        self._losses: OrderedDict[object, tuple[float, Offer]] = OrderedDict()
 
     @property
     def tags(self) -> KeysView[str]:
@@ -68,20 +75,33 @@ class Fleet:
         counts: Callable[[Offer], bool] = lambda _: True,
     ) -> float | None:
         """When an offer that `lookup` would have found last left, if that was after `since`."""
+        return next((at for at, offer in self.lost(tags, skill_id, since) if counts(offer)), None)
+
+    def lost(
+        self, tags: Sequence[str], skill_id: str | None, since: float
+    ) -> Iterator[tuple[float, Offer]]:
         wanted = set(map(fold_tag, tags))
         for at, offer in self.losses(since) if wanted or skill_id else ():
-            if wanted <= offer.tags and skill_id in (None, offer.skill.skill_id) and counts(offer):
-                return at
-        return None
+            if wanted <= offer.tags and skill_id in (None, offer.skill.skill_id):
+                yield at, offer
 
     def losses(self, since: float) -> Iterator[tuple[float, Offer]]:
-        """The offers that have left, and when; the latest first."""
-        return takewhile(lambda loss: loss[0] > since, reversed(self._losses))
+        """The offers that have left, and when; the latest first, and one for all its replicas."""
+        return takewhile(lambda loss: loss[0] > since, reversed(self._losses.values()))
 
     def forget_losses(self, before: float) -> None:
         """Each keeps a manifest and its compiled schemas alive."""
-        while self._losses and self._losses[0][0] < before:
-            self._losses.popleft()
+        while self._losses and (
+            next(iter(self._losses.values()))[0] < before
+            or len(self._losses) > _MAX_REMEMBERED_LOSSES
+        ):
+            self._losses.popitem(last=False)
+
+    def usable_instances(self, skill_id: str) -> Iterator[str]:
+        for offer in (each for group in self.lookup((), skill_id) for each in group.offers):
+            member = offer.member
+            if not (member.is_down or member.is_silent or member.instance.drained):
+                yield offer.instance_id
 
     def apply(self, delta: Delta, now: float) -> bool:
         """Says whether anything but scores changed.
@@ -101,18 +121,25 @@ class Fleet:
         """To restart from. It has no scores, so its version asks the registry for everything.
 
         Under its own epoch, the registry's word removes at once whoever has left meanwhile. With
-        carried instances it belongs to no epoch, so that they are carried again.
+        carried instances it belongs to no epoch, so that they are carried again. Skills that
+        have left come as instances that are removed at once, so that they are still waited for.
         """
+        lost = [offer for _, offer in self._losses.values() if offer.profile not in self.profiles]
+        gone = [
+            Instance(f"gone {n}", replace(each.member.instance.manifest, skills=[each.skill]), "")
+            for n, each in enumerate(lost)
+        ]
+        schemas = self._schemas | {each.skill.input_schema: each.input_schema for each in lost}
+        schemas |= {each.skill.output_schema: each.output_schema for each in lost}
         return Delta(
             epoch=self.epoch if self.epoch and not self._carried else "mixed",
             version=-1,
             full=True,
             ttl_sec=self.ttl_sec,
             region=self.region,
-            instances=[member.instance for member in self.members.values()],
-            schemas={
-                key: codec.to_json(each.document).decode() for key, each in self._schemas.items()
-            },
+            instances=[member.instance for member in self.members.values()] + gone,
+            schemas={key: codec.to_json(each.document).decode() for key, each in schemas.items()},
+            removed=[each.instance_id for each in gone],
         )
 
     def _take_in(self, delta: Delta, now: float) -> set[str]:
@@ -129,7 +156,7 @@ class Fleet:
             self.region = delta.region
             self._lookups.clear()
         for instance in delta.instances:
-            self._put(instance, delta)
+            self._put(instance, delta, now)
         for instance_id, score in delta.scores.items():
             if member := self.members.get(instance_id):
                 member.score = score
@@ -155,12 +182,13 @@ class Fleet:
             if now >= until or self.members[instance_id].instance.place in places
         }
 
-    def _put(self, instance: Instance, delta: Delta) -> None:
+    def _put(self, instance: Instance, delta: Delta, now: float) -> None:
         manifest, instance_id = instance.manifest, instance.instance_id
         member = self.members.setdefault(instance_id, Member(instance))
         outdated = member.offers
         member.instance, member.offers, member.score = instance, {}, Score()
         self._carried.pop(instance_id, None)
+        self.arrivals += 1
         for skill in manifest.skills:
             try:
                 schemas = [
@@ -171,17 +199,31 @@ class Fleet:
             except (ValueError, KeyError) as error:
                 log.warning("skill_ignored", skill_id=skill.skill_id, detail=str(error))
                 continue
-            tags = manifest.tags_of(skill)
-            self._index(Offer(member, manifest.agent_id, instance_id, skill, tags, *schemas))
+            health = self.health.setdefault(skill.skill_id, SkillHealth(skill.skill_id))
+            health.next_probe_at = 0  # this one may be the cure
+            who, tags = (member, manifest.agent_id, instance_id), manifest.tags_of(skill)
+            self._index(Offer(*who, skill, tags, schemas[0], schemas[1], health))
         self._unindex(outdated.values())
+        self._lose((outdated[key] for key in outdated.keys() - member.offers.keys()), now)
 
     def _remove(self, instance_ids: Iterable[str], now: float) -> None:
         for instance_id in instance_ids:
             self._carried.pop(instance_id, None)
             if member := self.members.pop(instance_id, None):
                 self._unindex(member.offers.values())
-                self._losses += ((now, offer) for offer in member.offers.values())
+                self._lose(member.offers.values(), now)
                 member.offers = {}  # they refer back to it, and full collections are rare
+
+    def _lose(self, offers: Iterable[Offer], now: float) -> None:
+        for offer in offers:
+            key = (
+                offer.profile,
+                offer.skill.input_schema,
+                offer.member.instance.manifest.runtime.zone,
+            )
+            self._losses[key] = now, offer
+            self._losses.move_to_end(key)
+        self.forget_losses(now - REMEMBERED_SEC)
 
     def _index(self, offer: Offer) -> None:
         skill = offer.skill

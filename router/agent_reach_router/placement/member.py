@@ -1,5 +1,6 @@
 """An instance as this router knows it: the registry's word, and its own experience."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 
 from msgspec import Struct
@@ -10,13 +11,18 @@ from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.snapshot import Instance, Score
 from agent_reach.protocol.tasks import Candidate
 from agent_reach.server.schemas import Schema
+from agent_reach_router.placement.skill_health import SkillHealth
 
 _FAILURES_TO_EJECT = 5
 _FIRST_EJECTION_SEC = 0.5
 _LONGEST_EJECTION_SEC = 30.0
+_LONGEST_DOWN_SEC = 8.0  # a connection that is refused costs little, and work may be waiting
 _FIRST_BUSY_SEC = 0.05
 _LONGEST_BUSY_SEC = 2.0
 _LONGEST_RETRY_AFTER_SEC = 60.0
+# A handler that waits has no slot, but keeps its memory and perhaps a thread.
+_MAX_PARKED, _MAX_PARKED_FOR_PEOPLE = 128, 1000
+FOR_A_PERSON = -1
 
 
 @dataclass(slots=True, eq=False)
@@ -25,6 +31,12 @@ class Member:
     offers: dict[str, "Offer"] = field(default_factory=dict)  # by skill_id
     score: Score = field(default_factory=Score)
     in_flight: int = 0  # this router's hops there
+    # Those whose handlers wait: for sub-tasks, by the depth of their own tasks, or FOR_A_PERSON.
+    parked: Counter[int] = field(default_factory=Counter)
+    suspects: int = 0  # those that may be what crashes their instances
+    dispatches: int = 0
+    is_down: bool = False  # the last hop could not reach it
+    is_silent: bool = False  # it answers no ping
     ejected_until: float = 0.0
     busy_until: float = 0.0
     _failures: int = 0  # in a row
@@ -32,28 +44,46 @@ class Member:
     _pause_ends_at: float = 0.0  # as `ejected_until`, but a probe does not move it
     _busy_sec: float = 0.0
 
-    def has_room(self, now: float) -> bool:
+    def has_room(self, now: float, depth: int = 0, max_suspects: int | None = None) -> bool:
+        """Each depth has its own bound on waiting handlers, so the deepest can always finish."""
         limit = self.instance.manifest.runtime.max_concurrency
-        return self.in_flight < limit and now >= self.busy_until
+        if self.in_flight >= limit or now < self.busy_until or self.is_out(now):
+            return False
+        if max_suspects is not None and self.suspects >= max_suspects:
+            return False
+        return not self.parked or (
+            self.parked[depth] < max(2 * limit, _MAX_PARKED)
+            and (depth > 0 or self.parked[FOR_A_PERSON] < max(2 * limit, _MAX_PARKED_FOR_PEOPLE))
+        )
+
+    def is_out(self, now: float) -> bool:
+        return self.is_silent or (self.is_down and now < self.ejected_until)
+
+    def set_silent(self, is_silent: bool) -> None:
+        if self.is_silent and not is_silent and self.is_down:
+            self.answered()
+        self.is_silent = is_silent
 
     def dispatched(self, now: float) -> None:
         """The first hop after an ejection is a probe; the next waits a little for its outcome."""
         self.in_flight += 1
+        self.dispatches += 1
         if self._ejection_sec and now >= self.ejected_until:
             self.ejected_until = now + _FIRST_EJECTION_SEC
 
     def answered(self) -> None:
-        self._failures = 0
+        self._failures, self.is_down = 0, False
         self._ejection_sec = self.ejected_until = self._busy_sec = 0.0
 
     def failed(self, now: float, *, unreachable: bool) -> None:
-        self._failures += 1
+        self._failures, self.is_down = self._failures + 1, unreachable
         if not unreachable and self._failures < _FAILURES_TO_EJECT:
             return
         # Hops that fail together lengthen the pause once, not once each.
         if not self._ejection_sec or now >= self._pause_ends_at:
             doubled = max(2 * self._ejection_sec, _FIRST_EJECTION_SEC)
-            self._ejection_sec = min(doubled, _LONGEST_EJECTION_SEC)
+            longest_sec = _LONGEST_DOWN_SEC if unreachable else _LONGEST_EJECTION_SEC
+            self._ejection_sec = min(doubled, longest_sec)
             self.ejected_until = self._pause_ends_at = now + self._ejection_sec
 
     def was_busy(self, now: float, retry_after_sec: float | None) -> None:
@@ -83,6 +113,7 @@ class Offer:
     tags: frozenset[str]
     input_schema: Schema
     output_schema: Schema
+    health: SkillHealth = field(default_factory=lambda: SkillHealth(""))  # shared by its replicas
     profile: Profile = field(init=False)
     _candidate: Candidate | None = field(default=None, init=False)
 
@@ -90,6 +121,9 @@ class Offer:
         skill = self.skill
         tags = tuple(sorted(self.tags - {fold_tag(skill.skill_id)}))
         self.profile = Profile(skill.skill_id, skill.description, tuple(skill.examples), tags)
+
+    def is_doubtful(self, now: float) -> bool:
+        return now < self.member.ejected_until or self.member.is_silent or self.health.is_failing
 
     def is_in(self, zone: str | None) -> bool:
         return zone in (None, self.member.instance.manifest.runtime.zone)

@@ -7,8 +7,9 @@ with a policy or an affinity key has all of its candidates ranked.
 """
 
 from collections.abc import Collection, Sequence
+from itertools import chain
 from random import Random
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 
@@ -39,6 +40,10 @@ class Demand(Struct, frozen=True):
     stalled: Collection[str] = ()  # those of them that timed out
     # Whether ejected and stalled instances will do when there is no other.
     last_resort: bool = True
+    depth: int = 0  # of its task in its tree
+    max_suspects: int | None = None  # on one instance, if this hop is one
+    is_probe: bool = False  # it may go to a skill that is failing
+    away_sec: float = 0.0  # for how long a skill that has left is still waited for
     suggested: bool = False  # by an agent that rejected the hop
     # Once the intent has been matched: the skill and its score, or the reasons why there is none.
     profiles: Collection[Profile] = ()
@@ -49,7 +54,7 @@ class Demand(Struct, frozen=True):
         return offer.member.score.health if self.score is None else self.score
 
 
-class Placement(Struct, frozen=True):
+class Placement(NamedTuple):
     offer: Offer
     # Empty if `offer` has room. Otherwise all the candidates, which are all busy.
     busy: Sequence[Offer] = ()
@@ -62,9 +67,8 @@ def place(fleet: Fleet, demand: Demand, now: float, random: Random) -> Placement
         return _scan(fleet, fitting, demand, now, random)
     nearest = [group.near for group in fitting if group.near] or [each.offers for each in fitting]
     for offer in sorted(_sample(nearest, random), key=_rank, reverse=True):
-        member = offer.member
-        is_doubtful = now < member.ejected_until or offer.instance_id in demand.tried
-        if member.has_room(now) and not is_doubtful and not ruled_out(offer, demand, now):
+        is_doubtful = offer.is_doubtful(now) or offer.instance_id in demand.tried
+        if _has_room(offer, demand, now) and not is_doubtful and not ruled_out(offer, demand, now):
             return Placement(offer)
     return _scan(fleet, fitting, demand, now, random)
 
@@ -80,9 +84,7 @@ def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
         return "drained"
     if demand.rejected_by and (offer.agent_id, skill_id) in demand.rejected_by:
         return "rejected"
-    if not demand.last_resort and (
-        now < offer.member.ejected_until or offer.instance_id in demand.stalled
-    ):
+    if not demand.last_resort and (offer.is_doubtful(now) or offer.instance_id in demand.stalled):
         return "ejected"
     if demand.profiles and offer.profile not in demand.profiles:
         return "not_meant"
@@ -102,14 +104,44 @@ def last_seen_at(fleet: Fleet, demand: Demand, since: float) -> float | None:
     return fleet.lost_at(demand.tags, demand.skill_id, since, counts)
 
 
+def awaited_offer(fleet: Fleet, demand: Demand, since: float, now: float) -> Offer | None:
+    """One that would take the hop, had it not left after `since`, or been drained."""
+
+    def would_fit(offer: Offer) -> bool:
+        is_allowed = ruled_out(offer, demand, now) in (None, "drained", "ejected")
+        is_refused = (offer.agent_id, offer.skill.skill_id) in demand.rejected_by
+        is_meant = not demand.profiles or offer.profile in demand.profiles
+        fits = is_allowed and is_meant and not is_refused
+        return fits and offer.input_schema.accepts(demand.payload)
+
+    groups = fleet.lookup(demand.tags, demand.skill_id)
+    drained = (each for group in groups for each in group.offers if each.member.instance.drained)
+    lost = (offer for _, offer in fleet.lost(demand.tags, demand.skill_id, since))
+    return next(filter(would_fit, chain(drained, lost)), None)
+
+
+def _has_room(offer: Offer, demand: Demand, now: float) -> bool:
+    is_open = demand.is_probe or not offer.health.is_failing
+    return is_open and offer.member.has_room(now, demand.depth, demand.max_suspects)
+
+
 def _scan(
     fleet: Fleet, fitting: list[Group], demand: Demand, now: float, random: Random
 ) -> Placement | None:
     """Look at every offer. It is better to wait for a good one than to take a doubtful one."""
 
-    def reluctance(offer: Offer) -> tuple[bool, bool, bool]:
-        is_ejected = now < offer.member.ejected_until
-        return is_ejected, not fleet.is_near(offer), offer.instance_id in demand.tried
+    def reluctance(offer: Offer) -> tuple[bool, ...]:
+        member, is_failing = offer.member, offer.health.is_failing
+        if is_failing:  # then its instances are all alike, and one line waits for them
+            return member.is_out(now), True
+        is_tried = offer.instance_id in demand.tried
+        return (
+            member.is_out(now),
+            False,
+            now < member.ejected_until,
+            not fleet.is_near(offer),
+            is_tried,
+        )
 
     offers = (offer for group in fitting for offer in group.offers)
     allowed = _rotated([each for each in offers if not ruled_out(each, demand, now)], random)
@@ -121,7 +153,7 @@ def _scan(
     tiers = list(map(reluctance, allowed))
     least = min(tiers)
     best = [offer for tier, offer in zip(tiers, allowed, strict=True) if tier == least]
-    free = next((offer for offer in best if offer.member.has_room(now)), None)
+    free = next((offer for offer in best if _has_room(offer, demand, now)), None)
     return Placement(free) if free else Placement(best[0], best)
 
 

@@ -1,5 +1,6 @@
 """A hop's sub-tasks: beginning one, and finding it again in a later attempt."""
 
+import math
 import time
 from collections.abc import Callable
 from functools import partial
@@ -55,7 +56,8 @@ class Delegations:
         level, now = parent.level_of(parent.record.attempts[-1]), time.time()
 
         def new_child(task: Task, scope: str | None) -> Entry:
-            agent_id, left_sec = parent.record.attempts[-1].agent_id, parent.remaining_sec(now)
+            agent_id = parent.record.attempts[-1].agent_id
+            left_sec = parent.remaining_sec(now) if parent.is_firm else math.inf
             return requests.new_child(task, parent, level, scope, agent_id, left_sec, settings, now)
 
         child = new_child(asked.task, asked.key and requests.child_scope(parent, asked.key))

@@ -1,5 +1,6 @@
 """A task as the journal holds it, and the small steps that every rule is made of."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -49,6 +50,7 @@ class Flight(Struct):
     at_most_once: bool
     timeout_sec: float | None
     payload: Any = UNSET  # if it is not the hop's own, but came with a rejection's suggestion
+    is_estimate: bool = False  # the timeout is from `avg_duration_sec`, and progress restarts it
 
 
 class Approval(Struct, frozen=True):
@@ -73,6 +75,7 @@ class Progress(Struct, omit_defaults=True):
     # Grows whenever the task gets a new driver. A driver acts only under the epoch it began with.
     epoch: int = 0
     clock_stopped_at: float | None = None
+    inherits_deadline: bool = False  # from a `timeout_sec` above it, or its flow's
     depth: int = 0  # of delegation
     hop: int = 1
     next: Next | None = None  # who is wanted for this hop; None means as the request says
@@ -80,6 +83,8 @@ class Progress(Struct, omit_defaults=True):
     # Attempts before this index count against no limit: they are of earlier hops, or a person has
     # since sent the task on.
     round_start: int = 0
+    has_fitted: bool = False  # a live skill has been found for this hop
+    not_before: float = 0.0  # the next attempt
     approval: Approval | None = None  # for this hop
     visits: list[str] = []  # the skill and payload of each finished hop, to notice loops
     pause_requested: bool = False
@@ -120,7 +125,26 @@ class Entry:
         """During a hold, a router stays with the task only while something of it is under way."""
         if not self.at_rest:
             return True
-        return bool(self.record.hold and (self.progress.flight or self.has_steps_under_way))
+        if self.progress.flow:
+            return bool(self.record.hold and self.has_steps_under_way)
+        return self.is_held_by_call
+
+    @property
+    def is_accepted(self) -> bool:
+        """Whether it is past the point at which its caller can be told that nobody fits."""
+        record = self.record
+        return bool(self.progress.has_fitted or record.parent_task_id or record.schedule_id) or any(
+            each.started_at >= record.created_at for each in record.attempts[-1:]
+        )
+
+    @property
+    def is_firm(self) -> bool:
+        """Someone has set its deadline. The default one gives way to sub-tasks and long hops."""
+        return self.record.request.timeout_sec is not None or self.progress.inherits_deadline
+
+    @property
+    def has_yet_to_start_clock(self) -> bool:
+        return self.progress.clock_stopped_at == self.record.created_at.timestamp()
 
     @property
     def has_steps_under_way(self) -> bool:
@@ -184,6 +208,12 @@ class Entry:
     def remaining_sec(self, now: float) -> float:
         return self.progress.deadline - (self.progress.clock_stopped_at or now)
 
+    def time_left_sec(self, now: float) -> float:
+        """Under the default deadline, a hop that has a timeout of its own gets all of that."""
+        flight = self.progress.flight
+        outlives = flight and flight.timeout_sec and not self.is_firm
+        return math.inf if outlives else self.remaining_sec(now)
+
     def is_flying(self, hop_token: str) -> bool:
         flight = self.progress.flight
         return flight is not None and flight.hop_token == hop_token
@@ -196,8 +226,14 @@ class Entry:
         self.events.append(self.event(kind, data, now))
 
     def move(self, move: lifecycle.Move) -> None:
-        self.record.state = lifecycle.after(self.record.state, move)
-        self.record.hold = None
+        """A held call goes on holding its task while the hop finds another agent."""
+        record = self.record
+        record.waiting_for = None
+        if self.is_held_by_call and not self.progress.flow:
+            if move in ("dispatch", "wait"):
+                return
+            record.state = "running" if move != "carry_on" else record.state
+        record.state, record.hold = lifecycle.after(record.state, move), None
 
     def stop_clock(self, now: float) -> None:
         self.progress.clock_stopped_at = self.progress.clock_stopped_at or now
@@ -216,8 +252,8 @@ class Entry:
         """End the attempt in flight."""
         attempt = self.record.attempts[-1]
         attempt.status, attempt.error = status, error
-        has_not_begun = status == "rejected" or (error and error.code == "unreachable")
-        if (flight := self.progress.flight) and flight.at_most_once and not has_not_begun:
+        may_run_again = error and error.code in ("rejected", "unreachable", "retry_later")
+        if (flight := self.progress.flight) and flight.at_most_once and not may_run_again:
             self.progress.is_final_word = status != "handoff"
         attempt.duration_ms = round(max(now - attempt.started_at.timestamp(), 0) * 1000, 3)
         data = {"status": status, "error": error, "duration_ms": attempt.duration_ms, **more}
@@ -225,11 +261,9 @@ class Entry:
         self.end_flight(now)
 
     def end_flight(self, now: float) -> None:
-        """Whatever the attempt was waiting for no longer holds the task or its clock."""
-        if self.is_held_by_call:
-            self.move("carry_on")
         self.progress.flight = None
-        self.start_clock(now)
+        if not self.is_held_by_call:
+            self.start_clock(now)
 
     def hold(
         self,

@@ -1,7 +1,8 @@
 """The rules of the hop loop: what comes before an attempt, and what follows from its outcome."""
 
 from itertools import takewhile
-from typing import Any
+from random import Random
+from typing import Any, NamedTuple
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -9,21 +10,34 @@ from msgspec.structs import replace
 from agent_reach.protocol import codec
 from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import InvalidRequest
-from agent_reach.protocol.hops import Done, Failed, HandedOff, Rejected
+from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.tasks import Attempt, Error, Hold, Reason
+from agent_reach.protocol.tasks import Attempt, Error, Hold, Reason, Waiting
 from agent_reach.server.schemas import Schema
 from agent_reach.server.settings import Settings
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import Demand
-from agent_reach_router.tasks import context, routing
+from agent_reach_router.tasks import backoff, context, routing
 from agent_reach_router.tasks.entry import Approval, Entry, Flight
 from agent_reach_router.tasks.hop_tokens import new_hop_token
 from agent_reach_router.tasks.lifecycle import Move
 from agent_reach_router.transports.channel import Mishap, Outcome
 
 _VISITS_THAT_MAKE_A_LOOP = 3
+# The record keeps this many of a hop's attempts that cost nothing. The timeline has them all.
+_MAX_FREE_ATTEMPTS = 20
+
+
+class Excuses(NamedTuple):
+    """Why an attempt's failure may be no fault of its task."""
+
+    is_outage: bool = False  # its skill is failing for everyone
+    had_company: bool = False  # other hops were on its instance
+    was_waiting: bool = False  # its handler was not at work
+
+
+_NO_EXCUSES = Excuses()
 
 
 def reason_to_hold(entry: Entry, demand: Demand, offer: Offer) -> tuple[Move, str] | None:
@@ -43,6 +57,7 @@ def reason_to_hold(entry: Entry, demand: Demand, offer: Offer) -> tuple[Move, st
 def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now: float) -> None:
     """Start an attempt at the offer, unless a person must look first."""
     record, progress, skill = entry.record, entry.progress, offer.skill
+    progress.has_fitted |= demand.matched_by != "fallback_tags" and not demand.suggested
     if why := reason_to_hold(entry, demand, offer):
         pending = routing.to_be_sent(entry, demand.payload)
         if why[0] == "ask_approval":  # as the agent will get it, once the flag is cleared
@@ -51,6 +66,8 @@ def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now
         entry.hold(*why, pending, settings, now)
         return
     entry.move("dispatch")
+    if progress.clock_stopped_at and entry.has_yet_to_start_clock:
+        entry.start_clock(now)
     last = record.attempts[-1] if record.attempts else None
     number = last.attempt + 1 if last and last.hop == progress.hop else 1
     who = offer.agent_id, offer.instance_id, skill.skill_id
@@ -58,8 +75,9 @@ def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now
     progress.flight = Flight(
         new_hop_token(record.task_id),
         skill.at_most_once,
-        _hop_timeout_sec(skill, settings),
+        _hop_timeout_sec(skill, entry, settings),
         demand.payload if demand.suggested else UNSET,
+        is_estimate=skill.timeout_sec is None,
     )
     placement = {
         "agent_id": offer.agent_id,
@@ -73,10 +91,27 @@ def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now
     entry.tell("attempt_started", placement, now)
 
 
-def wait(why: str, entry: Entry, settings: Settings, now: float) -> None:
-    if entry.record.state != "queued" or not entry.revision:
+def wait(why: Waiting, has_fitted: bool, entry: Entry, settings: Settings, now: float) -> None:
+    said = entry.record.waiting_for
+    if not said or (said.reason, said.wanted) != (why.reason, why.wanted):
         entry.move("wait")
-        entry.tell("queued", {"reason": why}, now)
+        entry.record.waiting_for = why
+        entry.progress.has_fitted |= has_fitted
+        data = {"reason": why.detail, "code": why.reason, "agent_id": why.agent_id}
+        entry.tell("queued", data, now)
+
+
+def start_clock(entry: Entry, settings: Settings, now: float) -> None:
+    entry.set_clock(now, stopped=False)
+
+
+def give_back(waited_sec: float, stops: bool, entry: Entry, settings: Settings, now: float) -> None:
+    """The time for which a parent has waited for sub-tasks, and may go on waiting."""
+    if entry.progress.flight:
+        entry.progress.deadline += waited_sec
+        entry.tell("clock_set_back", {"sec": round(waited_sec, 3)}, now)
+        if stops:
+            entry.set_clock(now, stopped=True)
 
 
 def find_nobody(reasons: list[Reason], entry: Entry, settings: Settings, now: float) -> None:
@@ -84,7 +119,7 @@ def find_nobody(reasons: list[Reason], entry: Entry, settings: Settings, now: fl
     last = entry.round[-1] if entry.round else None
     if last and last.status == "rejected":
         _ask_person("rejected, and no other candidate is left", entry, settings, now)
-    elif last and last.status != "handed_back":
+    elif last and last.status != "handed_back" and last.counts:
         entry.finish("fail", last.error, now)
     elif entry.record.request.on_unrouted == "needs_human":
         _ask_person("no agent fits", entry, settings, now)
@@ -99,31 +134,39 @@ def cannot_place(error: Error, entry: Entry, settings: Settings, now: float) -> 
     entry.finish("fail", error, now)
 
 
-def time_out(entry: Entry, settings: Settings, now: float) -> None:
-    if entry.remaining_sec(now) <= 0:
-        detail = f"the task's time ran out while hop {entry.progress.hop} was {entry.record.state}"
-        entry.finish("time_out", Error("task_timeout", detail), now)
+def time_out(entry: Entry, settings: Settings, now: float, seen: Error | None = None) -> None:
+    """`seen` is the last error that others have met at the skill that it waits for."""
+    if entry.time_left_sec(now) > 0:
+        return
+    record, why = entry.record, entry.record.waiting_for
+    detail = f"the task's time ran out while hop {entry.progress.hop} was {record.state}"
+    detail += f": {why.detail}" if why else ""
+    own = next((each.error for each in reversed(entry.round) if each.error), None)
+    if last := own or (seen if why and why.reason == "skill_failing" else None):
+        detail += f"; the last error was {last.code}" + (f": {last.detail}" if own else "")
+    entry.finish("time_out", Error("task_timeout", detail), now)
 
 
 def follow_waits(
-    subtask_held: bool, call_hold: Hold | None, entry: Entry, settings: Settings, now: float
+    stops_clock: bool, call_hold: Hold | None, entry: Entry, settings: Settings, now: float
 ) -> None:
-    """A held call holds its task. While it or a sub-task waits for a person, the clock stops."""
-    if entry.progress.flight is None:
+    """A held call holds its task. The clock stops for that, and for some waits on sub-tasks."""
+    if entry.at_rest and not entry.is_held_by_call:
         return
     if entry.record.hold and entry.record.hold != call_hold:
         carry_on(entry.record.hold.hold_id, entry, settings, now)
     if call_hold is not None:
-        if entry.record.hold is None:
+        if not entry.at_rest:
             entry.take_hold("ask_approval", call_hold, now)
-    else:
-        entry.set_clock(now, stopped=subtask_held)
+    elif not entry.at_rest:
+        entry.set_clock(now, stopped=stops_clock)
 
 
 def carry_on(hold_id: str, entry: Entry, settings: Settings, now: float) -> None:
     """The call that held the task has been decided."""
     if entry.is_held_by_call and entry.record.hold and entry.record.hold.hold_id == hold_id:
         entry.release(now)
+        pause_if_requested(entry, settings, now)
 
 
 def checked(outcome: Outcome, output_schema: Schema) -> Outcome:
@@ -148,7 +191,9 @@ def checked(outcome: Outcome, output_schema: Schema) -> Outcome:
     return outcome
 
 
-def settle(outcome: Outcome, entry: Entry, settings: Settings, now: float) -> None:
+def settle(
+    outcome: Outcome, entry: Entry, settings: Settings, now: float, excuses: Excuses = _NO_EXCUSES
+) -> None:
     """End the attempt in flight with its outcome, and decide what follows."""
     flight = entry.progress.flight
     if flight is None:
@@ -164,17 +209,22 @@ def settle(outcome: Outcome, entry: Entry, settings: Settings, now: float) -> No
             _reject(outcome, entry, settings, now)
         case Failed():
             entry.land("failed", outcome.error, now, traceback=outcome.traceback)
-            if not outcome.retryable or flight.at_most_once or not routing.demands(entry, settings):
+            if not outcome.retryable or flight.at_most_once:
                 entry.finish("fail", outcome.error, now)
+            else:
+                _try_again(flight, entry, settings, now, counts=not excuses.is_outage)
+        case Deferred():
+            _defer(outcome, flight, entry, settings, now)
         case Mishap():
-            _recover(outcome, flight, entry, settings, now)
+            _recover(outcome, excuses, flight, entry, settings, now)
     pause_if_requested(entry, settings, now)
 
 
 def pause_if_requested(entry: Entry, settings: Settings, now: float) -> None:
     """A flow's driver does this itself, between steps."""
     progress = entry.progress
-    if progress.pause_requested and not (entry.at_rest or progress.flight or progress.flow):
+    is_at_rest = entry.at_rest and not entry.is_held_by_call
+    if progress.pause_requested and not (is_at_rest or progress.flight or progress.flow):
         entry.hold("pause", "paused by request", _pending(entry), settings, now)
 
 
@@ -194,6 +244,9 @@ def _hand_off(
     if answer.output is not UNSET:
         record.output = attempt.output = answer.output
     entry.land("handoff", None, now)
+    if entry.is_held_by_call:
+        entry.release(now)
+    _make_up_for(flight, entry, now)
     data = {"next": answer.next, "context_change": change, "context_bytes": size}
     entry.tell("handoff", data, now)
     progress.visits.append(_visit(attempt.skill_id, entry.payload_of(flight)))
@@ -203,6 +256,7 @@ def _hand_off(
     progress.round_start = len(record.attempts)
     progress.acting_id = attempt.agent_id
     progress.suggestion = progress.approval = None
+    progress.has_fitted, progress.not_before = False, 0.0
     record.context = merged
     if progress.hop > settings.router.max_hops:
         detail = f"the task has used up router.max_hops ({settings.router.max_hops})"
@@ -217,13 +271,26 @@ def _reject(answer: Rejected, entry: Entry, settings: Settings, now: float) -> N
         _ask_person(f"rejected {in_a_row} times in a row: {answer.reason}", entry, settings, now)
 
 
-def _recover(mishap: Mishap, flight: Flight, entry: Entry, settings: Settings, now: float) -> None:
+def _defer(answer: Deferred, flight: Flight, entry: Entry, settings: Settings, now: float) -> None:
+    entry.land("failed", Error("retry_later", answer.detail), now)
+    entry.record.attempts[-1].counts, random = False, Random(flight.hop_token)
+    if answer.after_sec is None:
+        pause_sec = backoff.pause_sec(entry.round, settings.router.retry_backoff_sec, random)
+    else:
+        pause_sec = max(answer.after_sec * random.uniform(1, 1.1), backoff.SHORTEST_SEC)
+    entry.progress.not_before = now + pause_sec
+    _trim_attempts(entry)
+
+
+def _recover(
+    mishap: Mishap, excuses: Excuses, flight: Flight, entry: Entry, settings: Settings, now: float
+) -> None:
     error = Error(mishap.code, mishap.detail)
     if mishap.code == "busy":  # no attempt was made after all
         entry.tell("busy", {"instance_id": entry.record.attempts[-1].instance_id}, now)
         entry.record.attempts.pop()
-        entry.end_flight(now)
-        return
+        return entry.end_flight(now)
+    is_isolated = backoff.max_suspects(entry.round) == 1
     if mishap.code == "handed_back":
         entry.land("handed_back", error, now)
     else:
@@ -231,8 +298,41 @@ def _recover(mishap: Mishap, flight: Flight, entry: Entry, settings: Settings, n
     if flight.at_most_once and mishap.code != "unreachable":
         reason = f"an at_most_once hop may have started, and did not finish: {mishap.detail}"
         _ask_person(reason, entry, settings, now)
-    elif not routing.demands(entry, settings):
-        entry.finish("fail", error, now)
+    elif mishap.code in ("unreachable", "handed_back"):
+        entry.record.attempts[-1].counts = False
+        _trim_attempts(entry)
+    elif mishap.code == "connection_lost":
+        is_excused = excuses.was_waiting or (excuses.had_company and not is_isolated)
+        _try_again(flight, entry, settings, now, counts=not is_excused)
+    else:
+        _try_again(flight, entry, settings, now, counts=not excuses.is_outage)
+
+
+def _try_again(
+    flight: Flight, entry: Entry, settings: Settings, now: float, *, counts: bool
+) -> None:
+    attempt = entry.record.attempts[-1]
+    attempt.counts = counts
+    if not routing.demands(entry, settings):
+        return entry.finish("fail", attempt.error, now)
+    if counts:
+        _make_up_for(flight, entry, now)
+    failed = backoff.failures(entry.round, on_fallback=attempt.matched_by == "fallback_tags")
+    first_sec, random = settings.router.retry_backoff_sec, Random(flight.hop_token)
+    entry.progress.not_before = now + backoff.pause_sec(failed, first_sec, random)
+    return _trim_attempts(entry)
+
+
+def _make_up_for(flight: Flight, entry: Entry, now: float) -> None:
+    """A hop that was allowed to outlast the default deadline leaves the next its time."""
+    if flight.timeout_sec and not entry.is_firm and entry.remaining_sec(now) <= 0:
+        entry.progress.deadline += (entry.record.attempts[-1].duration_ms or 0) / 1000
+
+
+def _trim_attempts(entry: Entry) -> None:
+    free = [each for each in entry.round if not each.counts]
+    if len(free) > _MAX_FREE_ATTEMPTS:
+        entry.record.attempts.remove(free[0])
 
 
 def _ask_person(reason: str, entry: Entry, settings: Settings, now: float) -> None:
@@ -247,9 +347,13 @@ def _pending(entry: Entry) -> dict[str, Any]:
     }
 
 
-def _hop_timeout_sec(skill: Skill[str], settings: Settings) -> float | None:
-    declared = skill.timeout_sec or 2 * (skill.avg_duration_sec or 0)
-    return declared + settings.router.route_timeout_grace if declared else None
+def _hop_timeout_sec(skill: Skill[str], entry: Entry, settings: Settings) -> float | None:
+    """One that is only estimated doubles with each attempt that it has cut off."""
+    grace_sec = settings.router.route_timeout_grace
+    if skill.timeout_sec or not skill.avg_duration_sec:
+        return skill.timeout_sec and skill.timeout_sec + grace_sec
+    cut_off = sum(each.status == "timed_out" for each in entry.round)
+    return (2 * skill.avg_duration_sec + grace_sec) * 2.0**cut_off
 
 
 def _visit(skill_id: str, payload: Any) -> str:

@@ -12,15 +12,17 @@ _MAX_NOTES = 100_000
 
 
 class NoteBuffer:
-    __slots__ = ("_notes", "due_at")
+    __slots__ = ("_notes", "due_at", "last_at")
 
     def __init__(self) -> None:
         self.due_at: float | None = None  # monotonic
+        self.last_at = 0.0
         self._notes: list[tuple[float, Note]] = []
 
     def add(self, note: Note) -> None:
+        self.last_at = time.time()
         if len(self._notes) < _MAX_NOTES:
-            self._notes.append((time.time(), note))
+            self._notes.append((self.last_at, note))
         self.due_at = self.due_at or time.monotonic() + BATCH_SEC
 
     def take(self, entry: Entry) -> list[EventRow]:

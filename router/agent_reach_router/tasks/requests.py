@@ -78,6 +78,7 @@ def new_child(
     """It belongs to the parent's caller, so whichever agent takes the parent's hop can join it.
 
     With a `scope` from `child_scope`, it repeats no call when it is run again under a new id.
+    `left_sec` is infinite unless the parent's deadline is firm.
     """
     above, zone = parent.progress, parent.record.request.zone
     if above.depth >= (limit := settings.router.max_delegation_depth):
@@ -97,6 +98,9 @@ def new_child(
     progress.levels = (*above.levels, replace(under, branch=entry.call_scope))
     if left_sec < math.inf:
         progress.deadline = now + min(task.timeout_sec or left_sec, left_sec)
+        progress.inherits_deadline = True
+    elif not task.timeout_sec and not task.flow:  # until its first attempt
+        entry.stop_clock(record.created_at.timestamp())
     return entry
 
 
@@ -175,6 +179,7 @@ def resolve(answer: Resolution, by: str, entry: Entry, settings: Settings, now: 
         progress.round_start, progress.acting_id = len(record.attempts), by
         progress.suggestion = progress.approval = None
         progress.visits, record.reasons = [], []
+        progress.has_fitted, progress.not_before = False, 0.0
         _carry_on(entry, settings, now)
     elif answer.error is not None:
         error, progress.is_final_word = answer.error, True

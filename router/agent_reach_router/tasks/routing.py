@@ -1,6 +1,5 @@
 """Whom a hop may still go to, and what is sent there. All of it is read off the attempts so far."""
 
-from collections import Counter
 from typing import Any
 
 from msgspec import UNSET
@@ -10,18 +9,15 @@ from agent_reach.protocol.hops import HopRequest, Next, Rejection
 from agent_reach.protocol.tasks import Attempt, MatchedBy, Task
 from agent_reach.server.settings import Settings
 from agent_reach_router.placement import policies
-from agent_reach_router.placement.member import Offer
+from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.place import Demand
-from agent_reach_router.tasks import context
+from agent_reach_router.tasks import backoff, context
 from agent_reach_router.tasks.entry import Entry, Flight
-
-# Instances that are down cost no attempt while others remain, but the search has an end.
-_UNREACHABLE_PER_ATTEMPT = 10
-_RETRY_PAUSE_SEC = 0.05
 
 
 def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[Demand]:
     found = _own_and_fallback(task, task.payload, task.zone, may_use)
+    found = [replace(each, away_sec=settings.router.route_timeout_grace) for each in found]
     if task.policy != "health" or task.affinity_key:
         task = replace(task, context=context.start(task.task_id or "", task.context))
         found = [_preferring(each, task, settings) for each in found]
@@ -45,32 +41,25 @@ def demands(entry: Entry, settings: Settings) -> list[Demand]:
     if task.policy != "health" or task.affinity_key:
         task = replace(task, task_id=entry.record.task_id, context=entry.record.context)
         found = [_preferring(each, task, settings) for each in found]
+    if progress.depth or any(each.intent for each in found):
+        away_sec = REMEMBERED_SEC if entry.is_accepted else settings.router.route_timeout_grace
+        found = [replace(each, depth=progress.depth, away_sec=away_sec) for each in found]
     if not tried:
         return found
     history = {
+        "max_suspects": backoff.max_suspects(tried),
         "rejected_by": {
             (each.agent_id, each.skill_id) for each in tried if each.status == "rejected"
         },
-        "tried": {each.instance_id for each in tried if each.status != "rejected"},
+        "tried": {each.instance_id for each in tried if _reflects_on_instance(each)},
         "stalled": {each.instance_id for each in tried if each.status == "timed_out"},
     }
-    limit = settings.router.max_attempts
-    return [replace(each, **history) for each in found if _spent(tried, each) < limit]
-
-
-def retry_pause_sec(entry: Entry, offer: Offer, settings: Settings) -> float:
-    """How long after a failure to wait before trying the same instance again.
-
-    For one that is down, the pauses add up to the grace, which covers a quick restart.
-    """
-    errors = [
-        each.error.code
-        for each in entry.round
-        if each.instance_id == offer.instance_id and each.error and each.status == "failed"
+    return [
+        replace(each, **history)
+        for each in found
+        if backoff.spent(tried, on_fallback=each.matched_by == "fallback_tags")
+        < settings.router.max_attempts
     ]
-    if errors and errors[-1] in ("unreachable", "connection_lost"):
-        return settings.router.route_timeout_grace / max(settings.router.max_attempts - 1, 1)
-    return _RETRY_PAUSE_SEC * len(errors)
 
 
 def to_be_sent(entry: Entry, payload: Any) -> dict[str, Any]:
@@ -93,7 +82,7 @@ def to_be_sent(entry: Entry, payload: Any) -> dict[str, Any]:
 
 
 def hop_request(entry: Entry, flight: Flight, now: float) -> HopRequest:
-    attempt, remaining_sec = entry.record.attempts[-1], max(entry.remaining_sec(now), 0)
+    attempt, remaining_sec = entry.record.attempts[-1], max(entry.time_left_sec(now), 0)
     return HopRequest(
         attempt=attempt.attempt,
         instance_id=attempt.instance_id,
@@ -139,21 +128,10 @@ def _may_use(identity_id: str | None, settings: Settings) -> tuple[str, ...]:
     return identity.may_use if identity else ()
 
 
+def _reflects_on_instance(attempt: Attempt) -> bool:
+    """Whether an instance can be reached is its own state, and says nothing of this hop."""
+    return not attempt.error or attempt.error.code not in ("rejected", "unreachable", "retry_later")
+
+
 def _last_to_reject(entry: Entry) -> str:
     return next(each.agent_id for each in reversed(entry.round) if each.status == "rejected")
-
-
-def _spent(tried: list[Attempt], demand: Demand) -> int:
-    """The hop's own candidates and the fallback each get `max_attempts`."""
-    on_fallback = demand.matched_by == "fallback_tags"
-    failures = [
-        each
-        for each in tried
-        if each.status in ("failed", "timed_out")
-        and (each.matched_by == "fallback_tags") == on_fallback
-    ]
-    down = Counter(
-        each.instance_id for each in failures if each.error and each.error.code == "unreachable"
-    )
-    for_down = max(*down.values(), down.total() // _UNREACHABLE_PER_ATTEMPT, 0)
-    return len(failures) - down.total() + for_down

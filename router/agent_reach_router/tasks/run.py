@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import math
 import time
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,29 +16,36 @@ from agent_reach.net.bell import Bell
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.protocol.hops import Done, Failed, HandedOff, Note, Rejected
-from agent_reach.protocol.tasks import Error
-from agent_reach.server import log
+from agent_reach.protocol.hops import Note
+from agent_reach.protocol.names import moment
+from agent_reach.protocol.tasks import Error, Waiting
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Settings
 from agent_reach_router.follower import Follower
 from agent_reach_router.journal import task_reads
 from agent_reach_router.placement.explain import explain
+from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import MatcherFailed
-from agent_reach_router.placement.member import Offer
-from agent_reach_router.placement.place import Demand, Placement, last_seen_at
+from agent_reach_router.placement.member import FOR_A_PERSON, Offer
+from agent_reach_router.placement.place import Demand
 from agent_reach_router.placement.policies import PolicyFailed
-from agent_reach_router.tasks import hops, routing
+from agent_reach_router.placement.skill_health import SkillHealth
+from agent_reach_router.tasks import feedback, hops, routing, waiting
 from agent_reach_router.tasks.chooser import Choice, Chooser
 from agent_reach_router.tasks.entry import Entry, Flight, Rule
+from agent_reach_router.tasks.hops import Excuses
 from agent_reach_router.tasks.notes import NoteBuffer
-from agent_reach_router.tasks.slots import Slot, Slots, Ticket
+from agent_reach_router.tasks.slots import Slot, Slots, Ticket, reason_to_wait
 from agent_reach_router.tasks.store import RETRY_SEC, Store
+from agent_reach_router.tasks.waiting import Wait
 from agent_reach_router.transports.channel import Mishap, Outcome
 from agent_reach_router.transports.channels import Channels
 
-# A match that takes longer is waited for in the queue. A quicker one is spared that commit.
-_QUICK_MATCH_SEC = 0.5
+# What takes longer is waited for in the queue. What is quicker is spared that commit.
+_QUICK_MATCH_SEC, _QUICK_PAUSE_SEC = 0.5, 0.1
+# Stopping the clock for each quick sub-task would cost two commits. Until they add up to this much,
+# such waits are only remembered, and are given back together.
+_QUICK_WAITS_SEC = 1.0
 
 
 class Parts(NamedTuple):
@@ -60,11 +68,13 @@ class Run:
         self._poked = entry.revision > 0
         self._matching: asyncio.Task[Choice] | None = None
         self._ticket: Ticket | None = None
-        self._give_up_waiting_at = math.inf
+        self._arrivals = 0
+        self._wait = Wait("matching")
         self._slot: Slot | None = None
-        self._landed_at = -math.inf
         self._outcome: Outcome | None = None
         self._notes = NoteBuffer()
+        self._waited_sec = 0.0  # for sub-tasks, while the clock ran
+        self._failed_at: tuple[SkillHealth, ...] = ()
 
     def poke(self) -> None:
         """Someone else has changed the task, or one of its sub-tasks or held calls."""
@@ -97,13 +107,15 @@ class Run:
                     await self._fly(flight)
                 elif self._poked:
                     self._let_go()
-                    await self._reload()
+                    await self._catch_up(None)
                 elif self._ticket:
                     await self._wait_in_queue(self._ticket)
                 else:
                     await self._find_slot()
         finally:
             self._let_go()
+            for health in self._failed_at:
+                health.forget(self.entry.record.task_id)
 
     @property
     def _is_ours(self) -> bool:
@@ -113,11 +125,14 @@ class Run:
         parts, entry, settings = self._parts, self.entry, self._parts.config.current
         if entry.remaining_sec(time.time()) <= 0:
             return await self._change(hops.time_out)
+        if entry.progress.pause_requested:
+            return await self._change(hops.pause_if_requested)
         try:
             if self._matching:
                 choice = await self._matched(self._matching)
             else:
                 demands = routing.demands(entry, settings)
+                self._arrivals = parts.follower.fleet.arrivals
                 choice = parts.chooser.at_once(demands) or await self._choose(demands)
         except (PolicyFailed, MatcherFailed) as error:
             return await self._change(partial(hops.cannot_place, Error(error.code, error.detail)))
@@ -125,17 +140,21 @@ class Run:
             return None
         if isinstance(choice, list):
             return await self._find_nobody(choice, settings)
-        demand, placement = choice
-        offer = placement.offer
+        demand, (offer, busy) = choice
         if hops.reason_to_hold(entry, demand, offer):
             return await self._change(partial(hops.dispatch, demand, offer))
-        if demand.tried:
-            retry_at = self._landed_at + routing.retry_pause_sec(entry, offer, settings)
-            if time.monotonic() < retry_at:
-                return await self._sleep_until(retry_at)
-        if placement.busy:
-            return await self._queue(demand, placement, math.inf)
-        return await self._dispatch(demand, parts.slots.take(offer))
+        pause_sec = entry.progress.not_before and entry.progress.not_before - time.time()
+        if pause_sec > 0 and (why := waiting.for_backoff(entry, demand, offer, time.monotonic())):
+            due_at = time.monotonic() + pause_sec
+            if pause_sec < _QUICK_PAUSE_SEC:
+                return await self._sleep_until(due_at)
+            return await self._queue([demand], None, Wait(why, offer, due_at))
+        if busy:
+            why = reason_to_wait([each.member for each in busy], [each.health for each in busy])
+            return await self._queue([demand], busy, Wait(why, offer))
+        is_suspect = demand.max_suspects is not None
+        slot = parts.slots.take(offer, entry.record.identity_id, is_suspect=is_suspect)
+        return await self._dispatch(demand, slot)
 
     async def _choose(self, demands: list[Demand]) -> Choice | None:
         """A match goes on beside the run, so that the task can be seen, cancelled and timed out."""
@@ -147,7 +166,7 @@ class Run:
         if not matching.done():
             self._check_room(chooser.intents.waiting - 1)
             matching.add_done_callback(lambda _: self._bell.ring())
-            await self._change(partial(hops.wait, "its intent is being matched"))
+            await self._say_why(Wait("matching"))
         return None
 
     async def _matched(self, matching: asyncio.Task[Choice]) -> Choice | None:
@@ -161,40 +180,71 @@ class Run:
         return (choice[0], placement) if placement else None
 
     async def _find_nobody(self, demands: list[Demand], settings: Settings) -> None:
-        fleet, now = self._parts.follower.fleet, time.monotonic()
-        grace_sec = settings.router.route_timeout_grace
-        if fleet.epoch is None and self.entry.revision:  # it was approved or resumed here
+        entry, fleet, now = self.entry, self._parts.follower.fleet, time.monotonic()
+        if fleet.epoch is None and entry.revision:  # it was approved or resumed here
             return await self._sleep_until(now + RETRY_SEC)
         self._parts.follower.check_ready()
-        for demand in demands:
-            if (left_at := last_seen_at(fleet, demand, since=now - grace_sec)) is not None:
-                return await self._queue(demand, None, left_at + grace_sec)
-        return await self._change(partial(hops.find_nobody, explain(fleet, demands, now)))
+        if (wait := waiting.for_agent(entry, demands, fleet, settings, now)) is None:
+            return await self._change(partial(hops.find_nobody, explain(fleet, demands, now)))
+        if entry.has_yet_to_start_clock:  # and would otherwise wait for ever
+            if (
+                left_sec := entry.record.created_at.timestamp() + REMEMBERED_SEC - time.time()
+            ) <= 0:
+                return await self._change(hops.start_clock)
+            wait = wait._replace(until=now + left_sec)
+        return await self._queue(demands, (), wait)
 
-    async def _queue(self, demand: Demand, placement: Placement | None, until: float) -> None:
-        record, slots = self.entry.record, self._parts.slots
+    async def _queue(
+        self, demands: list[Demand], candidates: Sequence[Offer] | None, wait: Wait
+    ) -> None:
+        entry = self.entry
         self._check_room(self._parts.chooser.intents.waiting)
-        rank = -record.request.priority, record.created_at.timestamp()
-        self._ticket, self._give_up_waiting_at = Ticket(demand, rank, self._bell.ring), until
-        slots.join(self._ticket, placement.busy if placement else ())
-        why = "every fitting agent is busy" if placement else "the last fitting agent has just left"
-        await self._change(partial(hops.wait, why))
+        wanted = waiting.wanted_in_words(entry, wait.offer)
+        who, rank = entry.record.identity_id, waiting.rank(entry)
+        ticket = Ticket(demands, who, rank, self._bell.ring, wait.reason, wanted, len(entry.round))
+        if not entry.progress.clock_stopped_at:
+            ticket.expires_at = time.monotonic() + entry.remaining_sec(time.time())
+        self._ticket, ticket.arrivals = ticket, self._arrivals
+        self._parts.slots.join(ticket, candidates)
+        await self._say_why(wait, has_fitted=bool(candidates))
+
+    async def _say_why(self, wait: Wait, *, has_fitted: bool = False) -> None:
+        self._wait, now = wait, time.time()
+        wanted = waiting.wanted_in_words(self.entry, wait.offer)
+        is_timed = wait.reason in ("backoff", "retry_later")
+        told = Waiting(
+            wait.reason,
+            waiting.detail(wait.reason, wanted),
+            wanted,
+            wait.offer.agent_id if wait.offer else None,
+            moment(now),
+            moment(self.entry.progress.not_before) if is_timed else None,
+        )
+        await self._change(partial(hops.wait, told, has_fitted))
 
     def _check_room(self, others_matching: int) -> None:
-        """Only a new task is turned away."""
-        limit = self._parts.config.current.limits.max_queued_tasks
-        if not self.entry.revision and self._parts.slots.waiting + others_matching >= limit:
+        """Only a new tree is turned away."""
+        record, limit = self.entry.record, self._parts.config.current.limits.max_queued_tasks
+        if self.entry.revision or record.parent_task_id:
+            return
+        if not self._parts.slots.has_room_for(record.identity_id, limit - others_matching):
             detail = f"this router's queue holds limits.max_queued_tasks ({limit}) tasks already"
             raise Unavailable("queue_full", detail, status=429)
 
     async def _wait_in_queue(self, ticket: Ticket) -> None:
+        if ticket.waiting and ticket.reason != self._wait.reason:
+            return await self._say_why(self._wait._replace(reason=ticket.reason))
         if ticket.waiting:
-            await self._sleep_until(self._give_up_waiting_at)
+            await self._sleep_until(self._wait.until)
         in_time = self.entry.remaining_sec(time.time()) > 0
         if ticket.slot and in_time and not self._poked:
             self._ticket = None
-            await self._dispatch(ticket.demand, ticket.slot)
-        elif not ticket.waiting or not in_time or time.monotonic() >= self._give_up_waiting_at:
+            await self._dispatch(ticket.demands[0], ticket.slot)
+        elif not in_time and not self._poked:
+            seen = self._wait.offer.health.last_error if self._wait.offer else None
+            self._let_go()
+            await self._change(partial(hops.time_out, seen=seen))
+        elif not ticket.waiting or time.monotonic() >= self._wait.until:
             self._let_go()
 
     async def _dispatch(self, demand: Demand, slot: Slot) -> None:
@@ -209,27 +259,36 @@ class Run:
         slot = self._slot = self._slot or await self._find_again()
         if slot is None:
             lost = Mishap("connection_lost", "the instance left while the task changed routers")
-            return await self._change(partial(hops.settle, lost))
-        channel = parts.channels.to(slot.offer.member.instance)
+            return await self._change(partial(hops.settle, lost, excuses=Excuses(was_waiting=True)))
+        offer, task_id = slot.offer, self.entry.record.task_id
+        channel = parts.channels.to(offer.member.instance, offer.member.set_silent)
         self._outcome, began = None, time.monotonic()
         if taken_over and flight.at_most_once:
             channel.fetch(flight.hop_token, self)
         else:
-            channel.run(routing.hop_request(self.entry, flight, time.time()), self)
+            request = routing.hop_request(self.entry, flight, time.time())
+            channel.run(request, self, may_repeat=not flight.at_most_once)
         try:
             if outcome := await self._await_outcome(flight, slot):
                 if taken_over and isinstance(outcome, Mishap) and outcome.code == "unreachable":
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
-                outcome = hops.checked(outcome, slot.offer.output_schema)
-                self._learn(slot.offer, outcome, time.monotonic() - began)
+                outcome, now = hops.checked(outcome, offer.output_schema), time.monotonic()
+                feedback.learn(parts.follower, offer, task_id, outcome, now - began, now)
+                had_company = taken_over or slot.has_had_company
+                excuses = Excuses(offer.health.is_in_outage, had_company, not slot.held)
+                if offer.health.last_error and offer.health not in self._failed_at:
+                    self._failed_at += (offer.health,)
                 parts.slots.free(slot)
                 await self._save_notes()
-                await self._change(partial(hops.settle, outcome))
+                await self._give_back_waits()
+                await self._change(partial(hops.settle, outcome, excuses=excuses))
+                self._poked |= excuses.was_waiting  # for what may still hold its clock
+            elif self.entry.record.state == "timed_out":  # so it needed at least this long
+                offer.health.observe(max(time.monotonic() - began, offer.health.time_needed_sec))
         except BaseException:
             channel.detach(flight.hop_token, over=False)
             raise
         channel.detach(flight.hop_token, over=not self.entry.is_flying(flight.hop_token))
-        self._landed_at = time.monotonic()
         return self._let_go()
 
     async def _find_again(self) -> Slot | None:
@@ -240,70 +299,80 @@ class Run:
         offer = member.offers.get(attempt.skill_id) if member else None
         if offer is None or not offer.is_in(self.entry.record.request.zone):
             return None  # it has left, or has registered again in another zone
-        return self._parts.slots.take(offer)
+        return self._parts.slots.take(offer, self.entry.record.identity_id)
 
     async def _await_outcome(self, flight: Flight, slot: Slot) -> Outcome | None:
         """None if the attempt was ended, or the task taken away, by something else."""
         hop_left_sec = flight.timeout_sec or math.inf
         while self._is_ours and self.entry.is_flying(flight.hop_token):
-            now = time.monotonic()
+            now, progress = time.monotonic(), self.entry.progress
+            is_working = slot.held
+            is_owed_time = (
+                not is_working and not progress.clock_stopped_at and not self.entry.is_firm
+            )
+            is_overdue = self.entry.time_left_sec(time.time()) <= 0
             if self._outcome is not None:
                 return self._outcome
             if self._poked:
-                await self._reload()
-                await self._follow_waits(slot)
+                await self._catch_up(slot)
             elif self._notes.due_at is not None and now >= self._notes.due_at:
                 await self._save_notes()
-            elif self.entry.remaining_sec(time.time()) <= 0:
+            elif self._waited_sec >= _QUICK_WAITS_SEC or (is_overdue and self._waited_sec):
+                await self._give_back_waits(stops_clock=is_owed_time)
+            elif is_overdue:
                 await self._save_notes()
                 await self._change(hops.time_out)
-            elif hop_left_sec <= 0:
+            elif hop_left_sec <= 0 and (hop_left_sec := await self._since_progress(flight)) <= 0:
                 return Mishap("hop_timeout", f"no answer within {flight.timeout_sec:g} seconds")
             else:
-                hop_due_at = now + hop_left_sec if slot.held else math.inf
-                await self._sleep_until(min(hop_due_at, self._notes.due_at or math.inf))
-            if slot.held:
+                due_at = now + (_QUICK_WAITS_SEC if is_owed_time else math.inf)
+                due_at = now + hop_left_sec if is_working else due_at
+                await self._sleep_until(min(due_at, self._notes.due_at or math.inf))
+            if is_working:
                 hop_left_sec -= time.monotonic() - now
+            elif is_owed_time and not self.entry.progress.clock_stopped_at:
+                self._waited_sec += time.monotonic() - now
         return None
 
-    async def _follow_waits(self, slot: Slot) -> None:
-        """A hop gives up its slot while it waits, so its sub-tasks cannot deadlock a full agent."""
-        if not self._is_ours:
-            return None
-        try:
-            script = task_reads.waits(self.entry.record.task_id)
-            subtasks, held_subtasks, held_call = await self._parts.store.journal.read(script)
-        except Unavailable:
-            return await self._try_later()
-        hold = codec.from_json(held_call, CallRecord).hold if held_call else None
-        (self._parts.slots.free if subtasks or hold else self._parts.slots.hold)(slot)
-        await self._change(partial(hops.follow_waits, held_subtasks > 0, hold))
+    async def _since_progress(self, flight: Flight) -> float:
+        """What is left of an estimated timeout, if it starts again at the last sign of progress."""
+        if not flight.is_estimate or flight.timeout_sec is None:
+            return 0
+        noted_at = self._notes.last_at
+        with contextlib.suppress(Unavailable):  # notes and calls may have gone to another router
+            script = task_reads.last_progress_at(self.entry.record.task_id)
+            noted_at = max(noted_at, await self._parts.store.journal.read(script))
+        return min(noted_at - time.time(), 0) + flight.timeout_sec
 
-    def _learn(self, offer: Offer, outcome: Outcome, took_sec: float) -> None:
-        """A rejection, a busy answer, a hand-back or a target's fault is no failure."""
-        member, now = offer.member, time.monotonic()
-        match outcome:
-            case Done() | HandedOff():
-                member.answered()
-                tally = self._parts.follower.outcomes[offer.instance_id]
-                tally.succeeded += 1
-                if (declared_sec := offer.skill.avg_duration_sec) and took_sec > declared_sec:
-                    tally.slowness += 1 - declared_sec / took_sec
-            case Rejected() | Failed(error=Error(code="call_failed")):
-                member.answered()
-            case Mishap(code="busy" | "handed_back"):
-                member.was_busy(now, outcome.retry_after_sec)
-            case Failed() | Mishap():
-                is_down = isinstance(outcome, Mishap) and outcome.code == "unreachable"
-                member.failed(now, unreachable=is_down)
-                self._parts.follower.outcomes[offer.instance_id].failed += 1
-                log.warning(
-                    "attempt_failed",
-                    task_id=self.entry.record.task_id,
-                    agent_id=offer.agent_id,
-                    instance_id=offer.instance_id,
-                    error=outcome.error.code if isinstance(outcome, Failed) else outcome.code,
-                )
+    async def _give_back_waits(self, *, stops_clock: bool = False) -> None:
+        if self._waited_sec >= _QUICK_WAITS_SEC or self.entry.remaining_sec(time.time()) <= 0:
+            waited_sec, self._waited_sec = self._waited_sec, 0.0
+            if waited_sec:
+                await self._change(partial(hops.give_back, waited_sec, stops_clock))
+
+    async def _catch_up(self, slot: Slot | None) -> None:
+        """A hop gives up its slot while it waits, so its sub-tasks cannot deadlock a full agent."""
+        self._poked, store, task_id = False, self._parts.store, self.entry.record.task_id
+        try:
+            entry = self.entry = await store.load(task_id)
+            if not self._is_ours or not entry.record.attempts:
+                return None
+            waits = await store.journal.read(task_reads.waits(task_id))
+        except Unavailable:
+            self._poked = True
+            return await asyncio.sleep(RETRY_SEC)
+        hold = codec.from_json(waits.held_call, CallRecord).hold if waits.held_call else None
+        if slot and (hold or waits.subtasks):
+            for_person = hold or waits.is_for_person
+            self._parts.slots.park(slot, FOR_A_PERSON if for_person else entry.progress.depth)
+        elif slot:
+            self._parts.slots.hold(slot)
+        if entry.is_firm:
+            stops_clock = waits.stopped_subtasks > 0
+        else:
+            is_long = waits.is_for_person or not slot or entry.progress.clock_stopped_at
+            stops_clock = bool(waits.subtasks and is_long)
+        await self._change(partial(hops.follow_waits, stops_clock, hold))
 
     async def _change(self, rule: Rule) -> None:
         """Commit a decision, unless the task has changed hands since it was made."""
@@ -325,22 +394,11 @@ class Run:
                     return await self._parts.store.add_notes(self.entry.record.task_id, events)
                 await asyncio.sleep(RETRY_SEC)
 
-    async def _reload(self) -> None:
-        self._poked = False
-        try:
-            self.entry = await self._parts.store.load(self.entry.record.task_id)
-        except Unavailable:
-            await self._try_later()
-
-    async def _try_later(self) -> None:
-        self._poked = True
-        await asyncio.sleep(RETRY_SEC)
-
     async def _sleep_until(self, monotonic: float) -> None:
         """Or until the bell rings, or the task's time is up."""
         timeout_sec = monotonic - time.monotonic()
         if not self.entry.progress.clock_stopped_at:
-            timeout_sec = min(timeout_sec, self.entry.remaining_sec(time.time()))
+            timeout_sec = min(timeout_sec, self.entry.time_left_sec(time.time()))
         await self._bell.wait(None if timeout_sec == math.inf else timeout_sec)
 
     def _let_go(self) -> None:

@@ -1,154 +1,341 @@
 """Room on instances, and the queue for it.
 
-A freed slot goes straight to the best waiter, so a newcomer cannot jump the queue. Waiters with the
-same candidates stand in one line, of which only the head is tried, so freeing a slot costs the same
-however long the lines are.
+A freed slot goes straight to the best waiter, so a newcomer cannot jump the queue. Waiters of one
+identity with the same candidates stand in one line, of which only the head is tried, so freeing a
+slot costs the same however long the lines are. Among lines, the identity with the least work
+running goes first, so one caller's backlog does not hold up another's tasks.
 """
 
 import asyncio
 import heapq
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from random import Random
+from typing import NamedTuple, TypeVar
 
+from msgspec.structs import replace
+
+from agent_reach.protocol.tasks import WaitReason
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.member import Member, Offer
 from agent_reach_router.placement.place import Demand, Placement, place
 from agent_reach_router.placement.policies import PolicyFailed
+from agent_reach_router.placement.skill_health import SkillHealth
+
+T = TypeVar("T")
 
 # Busy answers and ejections run out unannounced, so the heads of the lines are tried this often.
 _TICK_SEC = 0.05
 # Forming the lines again tries every waiter, so the more there are, the more changes it waits for.
 _REGROUP_DELAY_SEC_PER_WAITER = 5e-5
+# Each waiter commits a new reason for its wait, so trouble must have been over for this long.
+_CALM_SEC = 5
 
 
 @dataclass(slots=True, eq=False)
 class Slot:
     offer: Offer
+    identity_id: str
+    is_suspect: bool = False
     held: bool = False
+    parked_as: int | None = None  # while its handler waits: see `Member.parked`
+    # The instance's count of dispatches, if this hop was alone there when it began.
+    alone_at: int | None = None
+
+    @property
+    def has_had_company(self) -> bool:
+        return self.alone_at != self.offer.member.dispatches
 
 
 @dataclass(slots=True, eq=False)
 class Ticket:
-    """A place in the queue. It is called with a slot, or without one if the candidates are gone."""
+    """A place in the queue. It is called with a slot; without one if its candidates have changed;
+    and while it still waits, if the reason for that has.
+    """
 
-    demand: Demand
-    rank: tuple[int, float]  # the lowest goes first
+    demands: Sequence[Demand]  # one, unless it has no candidates
+    identity_id: str
+    rank: tuple[float, ...]  # the lowest goes first
     call: Callable[[], None]
+    reason: WaitReason
+    wanted: str  # in words
+    failures: int = 0
+    expires_at: float = math.inf  # monotonic
+    arrivals: int = 0  # the fleet's count, when its candidates were looked for
+    is_late: bool = False  # it would probably run out of time, so it goes only where no other can
     waiting: bool = True
     slot: Slot | None = None
 
     def __lt__(self, other: "Ticket") -> bool:
-        return self.rank < other.rank
+        return (self.is_late, self.rank) < (other.is_late, other.rank)
+
+
+class _Key(NamedTuple):
+    members: frozenset[Member]
+    skills: frozenset[SkillHealth]
+    identity_id: str
+    depth: int
+    max_suspects: int | None
 
 
 @dataclass(slots=True)
-class _Lines:
-    """Heaps of tickets by their candidates. A ticket that has left is skipped when it comes up."""
+class _Line:
+    """A ticket that has left is skipped when it comes up."""
 
-    heaps: dict[frozenset[Member], list[Ticket]] = field(default_factory=dict)
-    left: int = 0
+    agent_id: str
+    tickets: list[Ticket] = field(default_factory=list)  # a heap
+    reason: WaitReason | None = None
+    troubled_at: float = -math.inf
 
 
 class Slots:
     def __init__(self, fleet: Fleet) -> None:
-        self.waiting = 0
+        self.tickets: set[Ticket] = set()
         self._fleet = fleet
         self._random = Random()
-        self._lines = _Lines()
+        self._lines: dict[_Key, _Line] = {}
+        self._unlined: set[Ticket] = set()  # that wait for an agent to come
+        self._left = 0
+        self._waiting_by_identity: Counter[str] = Counter()
+        self._running: Counter[tuple[str, str]] = Counter()  # by agent and identity
+        self._turns, self._last_turn = count(1), dict[str, int]()
         self._tick: asyncio.TimerHandle | None = None
         self._regrouping: asyncio.TimerHandle | None = None
+
+    @property
+    def waiting(self) -> int:
+        return len(self.tickets)
+
+    def has_room_for(self, identity_id: str, limit: int) -> bool:
+        """A full queue still takes an identity up to its equal share of the limit."""
+        others = len(self._waiting_by_identity) - (identity_id in self._waiting_by_identity)
+        return (
+            self.waiting < limit
+            or (self._waiting_by_identity[identity_id] + 1) * (others + 1) <= limit
+        )
 
     def place(self, demand: Demand) -> Placement | None:
         return place(self._fleet, demand, time.monotonic(), self._random)
 
-    def take(self, offer: Offer) -> Slot:
-        slot = Slot(offer)
-        self.hold(slot)
+    def take(self, offer: Offer, identity_id: str, *, is_suspect: bool = False) -> Slot:
+        member, slot = offer.member, Slot(offer, identity_id, is_suspect, held=True)
+        is_alone = not member.in_flight and not member.parked
+        self._running[offer.agent_id, identity_id] += 1
+        member.dispatched(time.monotonic())
+        slot.alone_at = member.dispatches if is_alone else None
+        member.suspects += is_suspect
         return slot
 
     def hold(self, slot: Slot) -> None:
         """Count the slot, even if that takes its instance past the limit."""
+        self._unpark(slot)
         if not slot.held:
             slot.held = True
-            slot.offer.member.dispatched(time.monotonic())
+            slot.offer.member.in_flight += 1
+            self._running[slot.offer.agent_id, slot.identity_id] += 1
+
+    def park(self, slot: Slot, kind: int) -> None:
+        """Its handler waits, so another may work meanwhile."""
+        if slot.parked_as != kind:
+            self._unpark(slot)
+            slot.parked_as = kind
+            slot.offer.member.parked[kind] += 1
+            self._vacate(slot)
 
     def free(self, slot: Slot) -> None:
-        if slot.held:
-            slot.held = False
-            member = slot.offer.member
-            member.in_flight -= 1
-            if self.waiting:
-                self._serve([key for key in self._lines.heaps if member in key])
+        slot.offer.member.suspects -= slot.is_suspect
+        slot.is_suspect = False
+        self._unpark(slot)
+        self._vacate(slot)
 
-    def join(self, ticket: Ticket, candidates: Sequence[Offer]) -> None:
-        """With no candidates, the ticket is called when the fleet next changes."""
-        self.waiting += 1
-        self._line_up(ticket, candidates)
+    def join(self, ticket: Ticket, candidates: Sequence[Offer] | None) -> None:
+        """With no candidates, it is called when one comes. With None, it is only counted."""
+        self.tickets.add(ticket)
+        self._waiting_by_identity[ticket.identity_id] += 1
+        if candidates:
+            self._line_up(ticket, candidates)
+        elif candidates is not None:
+            self._unlined.add(ticket)
+            if ticket.arrivals < self._fleet.arrivals:
+                self.regroup_soon()
         if self._tick is None:
             self._tick = asyncio.get_running_loop().call_later(_TICK_SEC, self._on_tick)
 
     def leave(self, ticket: Ticket) -> None:
         if ticket.waiting:
-            ticket.waiting = False
-            self.waiting -= 1
-            self._lines.left += 1
-            if self._lines.left > self.waiting:
+            self._remove(ticket)
+            self._left += 1
+            if self._left > self.waiting:
                 self.regroup_soon()
         elif ticket.slot is not None:
             self.free(ticket.slot)
 
     def regroup_soon(self) -> None:
-        if self._regrouping is None and self._lines.heaps:
+        if self._regrouping is None and (self._lines or self._unlined):
             delay = self.waiting * _REGROUP_DELAY_SEC_PER_WAITER
             self._regrouping = asyncio.get_running_loop().call_later(delay, self._regroup)
 
+    def _unpark(self, slot: Slot) -> None:
+        if slot.parked_as is not None:
+            _decrease(slot.offer.member.parked, slot.parked_as)
+            slot.parked_as = None
+
+    def _vacate(self, slot: Slot) -> None:
+        if slot.held:
+            slot.held, member = False, slot.offer.member
+            member.in_flight -= 1
+            _decrease(self._running, (slot.offer.agent_id, slot.identity_id))
+            if self._lines:
+                self._serve([key for key in self._lines if member in key.members])
+
+    def _remove(self, ticket: Ticket) -> None:
+        ticket.waiting = False
+        self.tickets.remove(ticket)
+        self._unlined.discard(ticket)
+        _decrease(self._waiting_by_identity, ticket.identity_id)
+        if ticket.identity_id not in self._waiting_by_identity:
+            self._last_turn.pop(ticket.identity_id, None)
+
     def _regroup(self) -> None:
-        lines, self._lines, self._regrouping = self._lines, _Lines(), None
-        for ticket in sorted(
-            each for heap in lines.heaps.values() for each in heap if each.waiting
-        ):
-            if busy := self._try(ticket):
-                self._line_up(ticket, busy)
+        """No slot is given out until all stand in line again, so that it is done fairly."""
+        lines, self._lines, self._left, self._regrouping = self._lines, {}, 0, None
+        for ticket in [each for line in lines.values() for each in line.tickets if each.waiting]:
+            if placement := self._place(ticket.demands[0]):
+                self._line_up(ticket, placement.busy or [placement.offer])
+            else:
+                self._call(ticket, None)
+        for ticket in [each for each in self._unlined if each.arrivals < self._fleet.arrivals]:
+            ticket.arrivals = self._fleet.arrivals
+            if any(each.intent or self._place(each) for each in ticket.demands):
+                self._call(ticket, None)
+        self._serve(list(self._lines))
 
     def _on_tick(self) -> None:
-        self._serve([key for key in self._lines.heaps if key])
+        now = time.monotonic()
+        self._serve(list(self._lines))
+        for health in {each for key in self._lines for each in key.skills}:
+            if health.is_failing and now >= health.next_probe_at:
+                self._probe(health, now)
+        for key, line in self._lines.items():
+            _explain(key, line, now)
         loop = asyncio.get_running_loop()
-        self._tick = loop.call_later(_TICK_SEC, self._on_tick) if self.waiting else None
+        self._tick = loop.call_later(_TICK_SEC, self._on_tick) if self.tickets else None
 
-    def _serve(self, keys: list[frozenset[Member]]) -> None:
-        heaps = self._lines.heaps
+    def _serve(self, keys: list[_Key]) -> None:
+        lines = self._lines
         while keys:
-            key = min(keys, key=lambda each: heaps[each][0])
-            head = heaps[key][0]
-            if head.waiting and (busy := self._try(head)):
+            key = min(keys, key=self._precedence)
+            heap = lines[key].tickets
+            head = heap[0]
+            placement = self._place(head.demands[0]) if head.waiting else None
+            if placement and placement.busy:
                 keys.remove(key)
-                if _members(busy) != key:  # one was ejected, or has come back
+                if _key_of(head, placement.busy) != key:  # one was ejected, or has come back
                     self.regroup_soon()
                 continue
-            heapq.heappop(heaps[key])
-            if not heaps[key]:
-                del heaps[key]
+            heapq.heappop(heap)
+            if placement and not head.is_late and _is_late(head, placement.offer):
+                head.is_late, head.rank = True, (-head.expires_at,)
+                heapq.heappush(heap, head)
+            elif head.waiting:
+                self._call(head, placement)
+            if not heap:
+                del lines[key]
                 keys.remove(key)
 
-    def _try(self, ticket: Ticket) -> Sequence[Offer]:
-        """Call the ticket, or return the candidates that it must go on waiting for."""
+    def _precedence(self, key: _Key) -> tuple[object, ...]:
+        line, who = self._lines[key], key.identity_id
+        head = line.tickets[0]
+        return (
+            head.is_late,
+            self._running[line.agent_id, who],
+            self._last_turn.get(who, 0),
+            head.rank,
+        )
+
+    def _probe(self, health: SkillHealth, now: float) -> None:
+        """With a task that has failed least: the newest and any one by turns, as a run of bad
+        payloads may stand anywhere in the queue.
+        """
+        waiters = list(self._waiting_for(health))
+        fewest = min((each.failures for each in waiters), default=0)
+        if fresh := [each for each in waiters if each.failures == fewest]:
+            newest = max(fresh, key=lambda each: each.rank[-1])
+            ticket = self._random.choice(fresh) if health.probes % 2 else newest
+            placement = self._place(replace(ticket.demands[0], is_probe=True))
+            if placement and not placement.busy:
+                health.probed(len(waiters), now)
+                self._call(ticket, placement)
+                self._left += 1
+            else:
+                health.next_probe_at = (
+                    now + _TICK_SEC + len(waiters) * _REGROUP_DELAY_SEC_PER_WAITER
+                )
+
+    def _waiting_for(self, health: SkillHealth) -> Iterator[Ticket]:
+        for key, line in self._lines.items():
+            if health in key.skills:
+                yield from (each for each in line.tickets if each.waiting)
+
+    def _place(self, demand: Demand) -> Placement | None:
         try:
-            placement = self.place(ticket.demand)
+            return self.place(demand)
         except PolicyFailed:  # whoever freed the slot is not to blame; the task will meet it again
-            placement = None
-        if placement and placement.busy:
-            return placement.busy
-        ticket.waiting = False
-        self.waiting -= 1
-        ticket.slot = self.take(placement.offer) if placement else None
+            return None
+
+    def _call(self, ticket: Ticket, placement: Placement | None) -> None:
+        if placement:
+            who, is_suspect = ticket.identity_id, ticket.demands[0].max_suspects is not None
+            self._last_turn[who] = next(self._turns)
+            ticket.slot = self.take(placement.offer, who, is_suspect=is_suspect)
+        self._remove(ticket)
         ticket.call()
-        return ()
 
     def _line_up(self, ticket: Ticket, candidates: Sequence[Offer]) -> None:
-        heapq.heappush(self._lines.heaps.setdefault(_members(candidates), []), ticket)
+        key = _key_of(ticket, candidates)
+        line = self._lines.get(key) or self._lines.setdefault(key, _Line(candidates[0].agent_id))
+        heapq.heappush(line.tickets, ticket)
+        if ticket.reason != "agents_busy":
+            line.reason, line.troubled_at = ticket.reason, time.monotonic()
 
 
-def _members(offers: Sequence[Offer]) -> frozenset[Member]:
-    return frozenset(offer.member for offer in offers)
+def reason_to_wait(members: Sequence[Member], skills: Sequence[SkillHealth]) -> WaitReason:
+    if all(each.is_down or each.is_silent for each in members):
+        return "agent_unreachable"
+    return "skill_failing" if all(each.is_failing for each in skills) else "agents_busy"
+
+
+def _explain(key: _Key, line: _Line, now: float) -> None:
+    reason = reason_to_wait([*key.members], [*key.skills])
+    if reason != "agents_busy":
+        line.troubled_at = now
+    if reason != line.reason and (reason != "agents_busy" or now > line.troubled_at + _CALM_SEC):
+        line.reason = reason
+        for ticket in line.tickets:
+            if ticket.waiting and ticket.reason != reason:
+                ticket.reason = reason
+                ticket.call()
+
+
+def _is_late(ticket: Ticket, offer: Offer) -> bool:
+    """Under lasting overload, the oldest task has no time to finish, and would waste its slot."""
+    return ticket.expires_at - time.monotonic() < offer.health.time_needed_sec
+
+
+def _key_of(ticket: Ticket, offers: Sequence[Offer]) -> _Key:
+    members, skills = (
+        frozenset(each.member for each in offers),
+        frozenset(each.health for each in offers),
+    )
+    demand = ticket.demands[0]
+    return _Key(members, skills, ticket.identity_id, demand.depth, demand.max_suspects)
+
+
+def _decrease(counts: Counter[T], key: T) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]

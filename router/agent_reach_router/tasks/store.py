@@ -122,7 +122,8 @@ class Store:
                     await asyncio.sleep(RETRY_SEC)
 
     async def add_notes(self, task_id: str, events: Sequence[EventRow]) -> None:
-        notes = Notes(task_id, events, self._config.current.limits.max_events)
+        limits = self._config.current.limits
+        notes = Notes(task_id, events, limits.max_events, limits.max_note_bytes)
         await self.journal.write_batched(task_writes.add_notes, notes)
         self.watchers.moved(task_id)
 

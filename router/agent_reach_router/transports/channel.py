@@ -2,6 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Literal, NamedTuple, Protocol
 
 import aiohttp
@@ -15,6 +16,8 @@ from agent_reach.server.config import Config
 from agent_reach_router.transports.agent_clock import AgentClock
 
 CONNECT_TIMEOUT_SEC = 5
+# An instance that has not answered a ping for this long gets no new hops until it does.
+SILENCE_SEC = 3
 
 
 class Mishap(NamedTuple):
@@ -59,10 +62,14 @@ class Channel(ABC):
         self._config = config
         self._jobs = jobs
         self._agent_clock = AgentClock()
+        self.on_silence: Callable[[bool], None] = lambda is_silent: None
 
     @abstractmethod
-    def run(self, request: HopRequest, listener: Listener) -> None:
-        """Start the attempt, or join it if the agent knows it already."""
+    def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
+        """Start the attempt, or join it if the agent knows it already.
+
+        If it `may_repeat`, it can be taken back or sent again without knowing whether it began.
+        """
 
     @abstractmethod
     def fetch(self, hop_token: str, listener: Listener) -> None:
@@ -76,9 +83,9 @@ class Channel(ABC):
     def close(self) -> None:
         """Give up the connections."""
 
-    async def is_frozen(self) -> bool:
+    async def is_frozen(self, patience_sec: float = CONNECT_TIMEOUT_SEC) -> bool:
         """Whether the endpoint is silent. Any reply, or a refusal, is a sign of life."""
-        timeout = aiohttp.ClientTimeout(total=CONNECT_TIMEOUT_SEC)
+        timeout = aiohttp.ClientTimeout(total=patience_sec)
         try:
             async with self._session.options(
                 self.runtime.endpoint, timeout=timeout, allow_redirects=False

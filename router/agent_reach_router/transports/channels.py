@@ -20,6 +20,8 @@ from agent_reach_router.transports.link import LinkChannel
 
 _TRANSPORTS: dict[str, type[Channel]] = {"http": HttpChannel, "link": LinkChannel}
 _CHECK_EVERY_SEC = 1
+# A POST that waits for its answer carries no pings, so the kernel's keep it alive or find it dead.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
 
 
 class Channels:
@@ -32,7 +34,7 @@ class Channels:
         self._jobs = Jobs()
         self._channels: dict[str, Channel] = {}
 
-    def to(self, instance: Instance) -> Channel:
+    def to(self, instance: Instance, on_silence: Callable[[bool], None]) -> Channel:
         runtime = instance.manifest.runtime
         channel = self._channels.get(instance.instance_id)
         if channel is None or channel.runtime != runtime:
@@ -45,6 +47,7 @@ class Channels:
                 else _TRANSPORTS[runtime.transport](*parts)
             )
             self._channels[instance.instance_id] = channel
+        channel.on_silence = on_silence
         return channel
 
     async def keep_tidy(self, is_member: Callable[[str], bool]) -> None:
@@ -62,7 +65,12 @@ class Channels:
         family, kind, protocol, _, (host, *_) = address
         if refusal := networks.refusal(host, self._config.current.agent_networks):
             raise PermissionError(errno.EPERM, refusal)
-        return socket.socket(family, kind, protocol)
+        made = socket.socket(family, kind, protocol)
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for name, value in _KEEPALIVE.items():
+            if hasattr(socket, name):  # macOS has another name for the first
+                made.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+        return made
 
     async def _retire(self, channel: Channel) -> None:
         """An instance that has left the registry may be finishing its hops, or frozen with them."""

@@ -47,7 +47,7 @@ class ExternalChannel(Channel):
         self._carriers: dict[str, asyncio.Task[None]] = {}  # by hop_token
         self._calls: dict[str, tuple[Connector, Call]] = {}  # of those that have a connector
 
-    def run(self, request: HopRequest, listener: Listener) -> None:
+    def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
         self._begin(request.hop_token, listener, partial(self._send, request))
 
     def fetch(self, hop_token: str, listener: Listener) -> None:
@@ -65,7 +65,7 @@ class ExternalChannel(Channel):
         for carrier in self._carriers.values():
             carrier.cancel()
 
-    async def is_frozen(self) -> bool:
+    async def is_frozen(self, patience_sec: float = 0) -> bool:
         """Removing it from the settings lets its hops finish, within their timeouts."""
         return False
 

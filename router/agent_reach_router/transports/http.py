@@ -12,6 +12,7 @@ from agent_reach.protocol.hops import CLOCK_HEADER, HANDED_BACK_HEADER, HopReque
 from agent_reach_router.transports.channel import (
     CONNECT_TIMEOUT_SEC,
     HANDED_BACK,
+    SILENCE_SEC,
     Channel,
     Listener,
     Mishap,
@@ -23,13 +24,18 @@ _TIMEOUT = aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT_SEC)
 
 
 class HttpChannel(Channel):
+    _watch: asyncio.Task[None] | None = None
+    _replies = 0
+
     @cached_property
     def _posts(self) -> dict[str, asyncio.Task[None]]:
         return {}
 
-    def run(self, request: HopRequest, listener: Listener) -> None:
+    def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
         self.listeners[request.hop_token] = listener
         self._posts[request.hop_token] = self._jobs.spawn(self._deliver(request))
+        if self._watch is None or self._watch.done():
+            self._watch = self._jobs.spawn(self._watch_for_silence())
 
     def fetch(self, hop_token: str, listener: Listener) -> None:
         detail = "the router changed in mid-hop, and over http it cannot ask without starting again"
@@ -42,8 +48,18 @@ class HttpChannel(Channel):
             post.cancel()
 
     def close(self) -> None:
-        for post in self._posts.values():
-            post.cancel()
+        for job in filter(None, (*self._posts.values(), self._watch)):
+            job.cancel()
+
+    async def _watch_for_silence(self) -> None:
+        """While hops are open and none is answered, a request of its own stands in for a ping."""
+        is_silent = False
+        while self.listeners or is_silent:
+            replies = self._replies
+            await asyncio.sleep(0.1 if is_silent else SILENCE_SEC)
+            if is_silent or (self.listeners and replies == self._replies):
+                is_silent = await self.is_frozen(SILENCE_SEC) and replies == self._replies
+                self.on_silence(is_silent)
 
     async def _deliver(self, request: HopRequest) -> None:
         max_bytes = self._config.current.limits.max_body_bytes
@@ -71,6 +87,7 @@ class HttpChannel(Channel):
             timeout=_TIMEOUT,
             allow_redirects=False,
         ) as response:
+            self._replies += 1
             if reading := response.headers.get(CLOCK_HEADER):
                 self._agent_clock.set(reading, time.monotonic())
             if HANDED_BACK_HEADER in response.headers:

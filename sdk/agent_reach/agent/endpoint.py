@@ -37,6 +37,7 @@ _MAX_HOP_BYTES = 512 * 1024 * 1024
 _DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
 _CHECK_EVERY_SEC = 1
 _HANG_UP_SEC = 1
+_PING_SEC = 20  # on a link that is quiet; without an answer in half as long again, it is closed
 
 
 def _max_body_bytes(request: web.Request) -> int:
@@ -122,7 +123,11 @@ class Endpoint:
     async def _link(self, request: web.Request) -> web.WebSocketResponse:
         self._check(request)
         websocket = web.WebSocketResponse(
-            protocols=[frames.SUBPROTOCOL], max_msg_size=_MAX_HOP_BYTES, compress=False, timeout=1
+            protocols=[frames.SUBPROTOCOL],
+            max_msg_size=_MAX_HOP_BYTES,
+            compress=False,
+            timeout=1,
+            heartbeat=_PING_SEC,
         )
         await websocket.prepare(request)
         link, executions = _Link(_max_body_bytes(request)), self._executions

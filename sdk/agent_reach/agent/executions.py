@@ -16,6 +16,7 @@ from typing import Protocol
 from agent_reach.agent.delays import Confirmation, is_recent
 from agent_reach.agent.handler import Handler, failure
 from agent_reach.agent.hop import Hop
+from agent_reach.agent.polling import Polling
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
@@ -66,6 +67,7 @@ class Executions:
         self.running: dict[str, Execution] = {}
         self._handlers = handlers
         self._router = router
+        self._polling = Polling()
         self._max_concurrency = max_concurrency
         self._jobs = Jobs()
         self._accepting = True
@@ -96,7 +98,7 @@ class Executions:
         handler = self._handlers.get(request.skill_id)
         if is_full or not self._accepting or handler is None:
             return sink.send(Kind.BUSY, hop_token)
-        hop = Hop(request, self._router, lambda body: self._note(hop_token, body))
+        hop = Hop(request, self._router, self._polling, lambda body: self._note(hop_token, body))
         execution = self.running[hop_token] = Execution(hop, handler, sink.max_body_bytes, [sink])
         execution.job = self._jobs.spawn(self._execute(execution, request.sent_at))
         return None

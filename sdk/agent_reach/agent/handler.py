@@ -10,7 +10,16 @@ from typing import Any, get_args, get_type_hints
 import msgspec
 
 from agent_reach.agent import hints
-from agent_reach.agent.hop import Handoff, Hop, Reject, handed_off, rejected
+from agent_reach.agent.hop import (
+    Fail,
+    Handoff,
+    Hop,
+    Reject,
+    RetryLater,
+    deferred,
+    handed_off,
+    rejected,
+)
 from agent_reach.net import tracing
 from agent_reach.net.threads import in_thread
 from agent_reach.protocol.calls import CallError
@@ -19,6 +28,7 @@ from agent_reach.protocol.hops import Answer, Done, Failed
 from agent_reach.protocol.manifest import JsonSchema
 from agent_reach.protocol.tasks import Error
 
+_MAX_CODE = 128
 _MAX_DETAIL = 2000
 _MAX_TRACEBACK = 16_000
 _OWN_MODULES = "agent_reach.agent.", "agent_reach.net.", "concurrent.futures.", "asyncio."
@@ -80,14 +90,12 @@ class Handler:
             if inspect.isawaitable(result):  # an async function behind a plain wrapper
                 result = await result
             return handed_off(result) if isinstance(result, Handoff) else Done(result)
-        except Reject as reject:
-            return rejected(reject)
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             return failure(error)
         except (Exception, SystemExit) as error:
-            return failure(error)
+            return _raised(error)
 
     def _arguments(self, hop: Hop) -> dict[str, Any]:
         arguments = dict.fromkeys(self._hop_names, hop)
@@ -98,6 +106,24 @@ class Handler:
             return arguments | {self._whole_name: value}
         fields = msgspec.structs.asdict(value).items()
         return arguments | {name: each for name, each in fields if each is not msgspec.UNSET}
+
+
+def _raised(error: BaseException) -> Answer:
+    """What a handler means by it, also where a TaskGroup has wrapped it."""
+    meant = error
+    while isinstance(meant, BaseExceptionGroup):
+        others = meant.split((Reject, RetryLater, Fail, CallError))[1]
+        if others is not None:
+            return failure(error)
+        meant = meant.exceptions[0]
+    match meant:
+        case Reject():
+            return rejected(meant)
+        case RetryLater():
+            return deferred(meant)
+        case Fail(code=code, detail=detail):
+            return Failed(Error(_text(str(code), _MAX_CODE), _text(str(detail), _MAX_DETAIL)))
+    return failure(meant)
 
 
 def failure(error: BaseException) -> Failed:

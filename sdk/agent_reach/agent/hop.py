@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import threading
 import time
 from collections import Counter
@@ -12,19 +13,30 @@ from typing import Any, Generic, TypeVar
 from msgspec import UNSET
 from msgspec.structs import replace
 
+from agent_reach.agent.polling import Polling
 from agent_reach.caller import reach
 from agent_reach.caller.client import RETRY_SEC, frozen, poll
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallError, CallRecord
 from agent_reach.protocol.errors import InvalidRequest
-from agent_reach.protocol.hops import Delegation, HandedOff, HopRequest, Next, Note, Rejected
+from agent_reach.protocol.hops import (
+    Deferred,
+    Delegation,
+    HandedOff,
+    HopRequest,
+    Next,
+    Note,
+    Rejected,
+)
+from agent_reach.protocol.names import YEAR_SEC
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _RATE_LIMIT_PATIENCE_SEC = 10
+_MAX_DETAIL = 2000
 _COLLECTED = ("key_facts", "source_links", "user_preferences", "already_done", "blockers")
 _TOP_LEVEL = ("current_state", "next_expected_steps", "constraints", "approval_required")
 
@@ -68,6 +80,30 @@ class Reject(Exception):
         self.skill_id = skill_id
 
 
+class Fail(Exception):
+    """Raise this to end the task with no further attempt. The caller gets `code` and `detail`."""
+
+    def __init__(self, detail: str, *, code: str = "failed") -> None:
+        super().__init__(detail)
+        self.detail = detail
+        self.code = code
+
+
+class RetryLater(Exception):
+    """Raise this when the hop cannot be done now, as on a provider's 429. It costs no attempt.
+
+    It is run again in `after_sec` seconds; without that, after a pause that grows. The task's
+    deadline still applies.
+    """
+
+    def __init__(self, after_sec: float | None = None, detail: str = "") -> None:
+        self.after_sec = None if after_sec is None else float(after_sec)
+        if self.after_sec is not None and math.isnan(self.after_sec):
+            raise ValueError("after_sec is not a number")
+        super().__init__(after_sec, detail)
+        self.detail = detail
+
+
 def tag_list(tags: Sequence[str]) -> list[str]:
     return [tags] if isinstance(tags, str) else list(tags)
 
@@ -84,6 +120,11 @@ def handed_off(handoff: Handoff[Any]) -> HandedOff:
     return HandedOff(wanted, handoff.output, context)
 
 
+def deferred(later: RetryLater) -> Deferred:
+    after_sec = None if later.after_sec is None else min(max(later.after_sec, 0), YEAR_SEC)
+    return Deferred(after_sec, str(later.detail)[:_MAX_DETAIL])
+
+
 def rejected(reject: Reject) -> Rejected:
     wanted = Next(tag_list(reject.tags), reject.skill_id)
     return Rejected(str(reject.reason), wanted if wanted.names_someone else None)
@@ -96,7 +137,11 @@ class Hop:
     """
 
     def __init__(
-        self, request: HopRequest, router: Remote, send_note: Callable[[bytes], None]
+        self,
+        request: HopRequest,
+        router: Remote,
+        polling: Polling,
+        send_note: Callable[[bytes], None],
     ) -> None:
         self.task_id = request.task_id
         self.hop = request.hop
@@ -116,6 +161,7 @@ class Hop:
         #: interrupted; a `def` handler should look here now and then, and return.
         self.cancelled = False
         self._router = router
+        self._polling = polling
         self._send_note = send_note
         self._loop = asyncio.get_running_loop()
         self._thread_id = threading.get_ident()
@@ -152,9 +198,13 @@ class Hop:
         task = replace(task, task_id=task.task_id or f"{self.task_id[:64]}.{digest[:20]}")
         body = Delegation(self.hop_token, frozen(task), name)
         where = ["tasks", self.task_id, "subtasks"]
+
+        async def ask(wait_sec: float) -> TaskRecord:
+            return await poll(self._router, "POST", where, body, FINAL, wait_sec, RETRY_SEC)
+
         try:
             with self._waiting():
-                return await poll(self._router, "POST", where, body, FINAL, None, RETRY_SEC)
+                return await self._polling.until(ask, lambda record: record.state in FINAL)
         except InvalidRequest as error:
             if error.code != "key_reused":
                 raise
@@ -207,9 +257,17 @@ class Hop:
                     raise
             await asyncio.sleep(pause_sec)
         if call.state in OPEN:
-            with self._waiting():
-                call = await reach.follow(self._router, call, OPEN, None, RETRY_SEC, self.hop_token)
+            call = await self._until_ended(call)
         return reach.checked(call) if check else call
+
+    async def _until_ended(self, held: CallRecord) -> CallRecord:
+        async def ask(wait_sec: float) -> CallRecord:
+            return await reach.read(self._router, held.call_id, wait_sec, RETRY_SEC, self.hop_token)
+
+        with self._waiting():
+            call = await self._polling.until(ask, lambda call: call.state not in OPEN)
+        call.deduplicated |= held.deduplicated
+        return call
 
     @contextlib.contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -22,6 +22,13 @@ class LinkEnd:
         self._outgoing: deque[bytes] = deque()
         self._bell = Bell()
         self.backlog_bytes = 0
+        self.on_pong: Callable[[], None] | None = None  # for a socket that leaves pings to us
+        self._wants_ping = False
+
+    def ping(self) -> None:
+        """It leaves ahead of the frames that have not left yet."""
+        self._wants_ping = True
+        self._bell.ring()
 
     def send(self, kind: frames.Kind, hop_token: str, body: bytes = b"") -> None:
         self._queue(frames.pack(kind, hop_token, body))
@@ -45,10 +52,18 @@ class LinkEnd:
         """Carry frames both ways until the socket closes or the other end talks nonsense."""
         writer = asyncio.create_task(self._write(socket))
         try:
-            with contextlib.suppress(ValueError):
-                while (message := await socket.receive()).type is aiohttp.WSMsgType.BINARY:
-                    for frame in frames.unpack(message.data):
-                        receive(*frame)
+            with contextlib.suppress(ValueError, ConnectionError):
+                while True:
+                    message = await socket.receive()
+                    if message.type is aiohttp.WSMsgType.BINARY:
+                        for frame in frames.unpack(message.data):
+                            receive(*frame)
+                    elif message.type is aiohttp.WSMsgType.PING:
+                        await socket.pong(message.data)
+                    elif message.type is aiohttp.WSMsgType.PONG and self.on_pong:
+                        self.on_pong()
+                    else:
+                        return
         finally:
             writer.cancel()
 
@@ -62,7 +77,11 @@ class LinkEnd:
         with contextlib.suppress(ConnectionError):  # the reader sees it too
             while True:
                 await self._bell.wait()
-                while self._outgoing:
+                while self._outgoing or self._wants_ping:
+                    if self._wants_ping:
+                        self._wants_ping = False
+                        await socket.ping()
+                        continue
                     batch = bytearray()
                     while self._outgoing and len(batch) < frames.BATCH_BYTES:
                         batch += self._outgoing.popleft()

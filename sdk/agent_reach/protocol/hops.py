@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import groupby
-from typing import Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Meta, Struct
 
-from agent_reach.protocol.names import Id, Name, Tags
+from agent_reach.protocol.names import YEAR_SEC, Id, Name, Tags
 from agent_reach.protocol.tasks import Error, Task
 
 T = TypeVar("T")
@@ -79,7 +79,14 @@ class Failed(Struct, tag_field="status", tag="failed"):
     traceback: str | None = None
 
 
-Answer = Done | HandedOff | Rejected | Failed
+class Deferred(Struct, tag_field="status", tag="retry_later"):
+    """Nothing is wrong with the hop, but it cannot be done now. It costs no attempt."""
+
+    after_sec: Annotated[float, Meta(ge=0, le=YEAR_SEC)] | None = None
+    detail: str = ""
+
+
+Answer = Done | HandedOff | Rejected | Failed | Deferred
 
 NoteType = Literal["progress", "text", "log"]
 

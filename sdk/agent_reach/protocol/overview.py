@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from agent_reach.protocol.tasks import Error
+
 
 class TargetStatus(Struct):
     target_id: str
@@ -19,6 +21,15 @@ class TargetStatus(Struct):
     # Of the latest calls that have ended, on any router: how many, and how many were not delivered.
     recent_calls: int
     recent_errors: int
+
+
+class Queue(Struct):
+    """The tasks at one router that wait for the same skill for the same reason."""
+
+    wanted: str
+    reason: str
+    tasks: int
+    last_error: Error | None = None  # of a skill that is failing
 
 
 EdgeKind = Literal["handoff", "delegation", "call", "run", "step", "step_call"]

@@ -42,6 +42,16 @@ StepState = Literal[
 ]
 HoldKind = Literal["approval", "possible_repeat", "human", "input", "pause"]
 Words = Annotated[str, Meta(max_length=4096)]
+WaitReason = Literal[
+    "agents_busy",
+    "agent_away",
+    "agent_unreachable",
+    "skill_failing",
+    "no_agent",
+    "backoff",
+    "retry_later",
+    "matching",
+]
 MatchedBy = Literal["tags", "skill_id", "fallback_tags", "lexical", "embedding", "llm"]
 
 
@@ -58,7 +68,7 @@ class Task(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
     intent: str | None = None
     flow: Name | None = None  # from server.yaml; it stands in place of those three
     fallback_tags: Tags = []
-    on_unrouted: Literal["return", "needs_human"] = "return"
+    on_unrouted: Literal["return", "needs_human", "wait"] = "return"
     payload: Any = field(default_factory=dict)
     context: dict[str, Any] = {}
     timeout_sec: Seconds | None = None
@@ -92,6 +102,17 @@ class Hold(Struct, frozen=True):
     kind: HoldKind = "approval"
 
 
+class Waiting(Struct, frozen=True):
+    """Why a queued task is not with an agent, and for whom it waits."""
+
+    reason: WaitReason
+    detail: str
+    wanted: str  # the skill, or else the tags or the intent
+    agent_id: str | None
+    since: datetime
+    until: datetime | None = None
+
+
 class Attempt(Struct):
     hop: int
     attempt: int
@@ -104,6 +125,7 @@ class Attempt(Struct):
     output: Any = None
     error: Error | None = None
     duration_ms: float | None = None
+    counts: bool = True  # against `router.max_attempts`, if it has failed
 
 
 class StepRecord(Struct):
@@ -133,6 +155,7 @@ class TaskRecord(Struct, kw_only=True):
     context: dict[str, Any]
     error: Error | None = None
     hold: Hold | None = None
+    waiting_for: Waiting | None = None
     reasons: list[Reason] = []
     request: Task
     identity_id: str

@@ -50,7 +50,7 @@ class Intents:
         if self._fleet.lookup(demand.tags):
             return len(self._tied(demand)) > 1
         # Tags whose last agent has only just left are waited for.
-        return self._fleet.lost_at(demand.tags, None, self._grace_began_at) is None
+        return self._fleet.lost_at(demand.tags, None, time.monotonic() - demand.away_sec) is None
 
     async def narrow(self, demand: Demand) -> Demand:
         """The demand for the skill that its intent asks for, or with the reasons for none."""
@@ -63,7 +63,7 @@ class Intents:
     async def _narrow(self, demand: Demand) -> Demand:
         # A skill that may only be restarting keeps its tasks from the next best.
         lost: dict[Profile, list[Offer]] = defaultdict(list)
-        for _, offer in self._fleet.losses(self._grace_began_at):
+        for _, offer in self._fleet.losses(time.monotonic() - demand.away_sec):
             lost[offer.profile].append(offer)
         profiles = frozenset(self._fleet.profiles).union(lost)
         ranking, threshold = await self._index.rank(demand.intent or "", profiles, self._settings)
@@ -110,7 +110,7 @@ class Intents:
             return replace(demand, doubts=[*_out_of_reach(barred), *_too_low(nearest, threshold)])
         top = _only(untagged, nearest[:1], self._matched_by)
         contenders: Iterable[Match] = _close_to_best(nearest)
-        if last_seen_at(self._fleet, top, self._grace_began_at) is not None:
+        if last_seen_at(self._fleet, top, time.monotonic() - demand.away_sec) is not None:
             # It may be restarting, so only another version of it steps in.
             contenders = (each for each in contenders if each.profile.skill_id == top.skill_id)
         elif not threshold:  # any skill is better than none
@@ -155,10 +155,6 @@ class Intents:
     @property
     def _matched_by(self) -> MatchedBy:
         return "embedding" if self._settings.matcher == "embedding" else "lexical"
-
-    @property
-    def _grace_began_at(self) -> float:
-        return time.monotonic() - self._config.current.router.route_timeout_grace
 
 
 def _only(demand: Demand, matches: list[Match], matched_by: MatchedBy | None = None) -> Demand:

@@ -160,6 +160,7 @@ def _facts(screen: Screen, task: TaskRecord) -> None:
             ("took", _took(task)),
             ("parent", task.parent_task_id),
             ("schedule", task.schedule_id),
+            ("waiting", task.waiting_for.detail if task.waiting_for else None),
             ("retry of", task.retry_of),
             ("retried as", task.retried_as),
         ]

@@ -114,6 +114,7 @@ class RouterSettings(Section, frozen=True):
     hold_timeout_sec: Seconds = 86400
     stop_timeout_sec: SecondsOrZero = 10
     max_attempts: Positive = 3
+    retry_backoff_sec: SecondsOrZero = 1
     max_rejections: Positive = 2
     max_hops: Positive = 32
     max_delegation_depth: Positive = 8
@@ -174,6 +175,7 @@ class Limits(Section, frozen=True):
     max_context_bytes: Positive = 256 * 1024
     max_queued_tasks: Positive = 10_000
     max_events: Positive = 10_000
+    max_note_bytes: Positive = 64 * 1024 * 1024
     max_for_each_items: Positive = 10_000
     # Past the 60 seconds for which common proxies keep an idle connection.
     client_timeout_sec: Seconds = 75

@@ -1,0 +1,44 @@
+"""What an attempt's outcome says about its instance and its skill."""
+
+from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected
+from agent_reach.protocol.tasks import Error
+from agent_reach.server import log
+from agent_reach_router.follower import Follower
+from agent_reach_router.placement.member import Offer
+from agent_reach_router.transports.channel import Mishap, Outcome
+
+_FAULTS_OF_THE_SKILL = ("bad_reply", "hop_timeout")
+
+
+def learn(
+    follower: Follower, offer: Offer, task_id: str, outcome: Outcome, took_sec: float, now: float
+) -> None:
+    """A rejection, a busy answer, a hand-back, a deferral or a target's fault is no failure."""
+    member = offer.member
+    match outcome:
+        case Done() | HandedOff():
+            member.answered()
+            offer.health.succeeded(took_sec)
+            tally = follower.outcomes[offer.instance_id]
+            tally.succeeded += 1
+            if (declared_sec := offer.skill.avg_duration_sec) and took_sec > declared_sec:
+                tally.slowness += 1 - declared_sec / took_sec
+            return None
+        case Rejected() | Deferred() | Failed(error=Error(code="call_failed")):
+            return member.answered()
+        case Mishap(code="busy" | "handed_back"):
+            return member.was_busy(now, outcome.retry_after_sec)
+        case Failed(error=error, retryable=is_skills_fault):
+            if is_skills_fault:
+                member.failed(now, unreachable=False)
+            else:  # the handler has spoken of this task alone
+                member.answered()
+        case Mishap():
+            error, is_skills_fault = Error(*outcome[:2]), outcome.code in _FAULTS_OF_THE_SKILL
+            member.failed(now, unreachable=outcome.code == "unreachable")
+    if is_skills_fault:
+        usable = follower.fleet.usable_instances(offer.skill.skill_id)
+        offer.health.failed(task_id, offer.instance_id, error, usable, now)
+    follower.outcomes[offer.instance_id].failed += 1
+    who = {"agent_id": offer.agent_id, "instance_id": offer.instance_id}
+    log.warning("attempt_failed", task_id=task_id, **who, error=error.code)

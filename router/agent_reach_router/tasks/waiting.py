@@ -1,0 +1,88 @@
+"""A task that no agent has yet: whether it waits, for whom, and what its record says of that."""
+
+import math
+from typing import NamedTuple
+
+from agent_reach.protocol.tasks import WaitReason
+from agent_reach.server.settings import Settings
+from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
+from agent_reach_router.placement.member import Offer
+from agent_reach_router.placement.place import Demand, awaited_offer, last_seen_at
+from agent_reach_router.tasks import backoff
+from agent_reach_router.tasks.entry import Entry
+
+_DETAILS: dict[WaitReason, str] = {
+    "agents_busy": "every agent for {wanted} is busy",
+    "agent_away": "no agent for {wanted} is taking work, and one was until lately",
+    "agent_unreachable": "no agent for {wanted} is answering",
+    "skill_failing": "{wanted} is failing on every instance, so single tasks probe it",
+    "no_agent": "no agent fits {wanted} yet",
+    "backoff": "an attempt at {wanted} has failed, and the next is not due yet",
+    "retry_later": "the agent for {wanted} has asked to be tried again later",
+    "matching": "its intent is being matched",
+}
+_MAX_INTENT_CHARS = 60
+
+
+class Wait(NamedTuple):
+    reason: WaitReason
+    offer: Offer | None = None  # one of those that are waited for
+    until: float = math.inf  # monotonic
+
+
+def for_agent(
+    entry: Entry, demands: list[Demand], fleet: Fleet, settings: Settings, now: float
+) -> Wait | None:
+    """None if the hop is to be given up, as no live skill fits it."""
+    for demand in demands:
+        if entry.is_accepted:
+            if offer := awaited_offer(fleet, demand, now - REMEMBERED_SEC, now):
+                return Wait("agent_away", offer)
+            # This router may be too new to remember who it was.
+            is_own = demand.matched_by != "fallback_tags" and not demand.suggested
+            if (
+                is_own
+                and entry.progress.has_fitted
+                and not fleet.lookup(demand.tags, demand.skill_id)
+            ):
+                return Wait("agent_away")
+        else:
+            grace_sec = settings.router.route_timeout_grace
+            if (left_at := last_seen_at(fleet, demand, since=now - grace_sec)) is not None:
+                return Wait("agent_away", until=left_at + grace_sec)
+    was_rejected = any(each.status == "rejected" for each in entry.round[-1:])
+    if demands and entry.record.request.on_unrouted == "wait" and not was_rejected:
+        return Wait("no_agent")
+    return None
+
+
+def for_backoff(entry: Entry, demand: Demand, offer: Offer, now: float) -> WaitReason | None:
+    """While the next attempt is not due. The first move to another healthy instance always is."""
+    last_error = entry.record.attempts[-1].error
+    if last_error and last_error.code == "retry_later":
+        return "retry_later"
+    failed = backoff.failures(entry.round, on_fallback=demand.matched_by == "fallback_tags")
+    is_fresh = offer.instance_id not in demand.tried and not offer.is_doubtful(now)
+    return None if is_fresh and len(failed) <= 1 else "backoff"
+
+
+def wanted_in_words(entry: Entry, offer: Offer | None) -> str:
+    if offer:
+        return offer.skill.skill_id
+    wanted = entry.wanted
+    return wanted.skill_id or ", ".join(wanted.tags) or (wanted.intent or "")[:_MAX_INTENT_CHARS]
+
+
+def detail(reason: WaitReason, wanted: str) -> str:
+    return _DETAILS[reason].format(wanted=wanted)
+
+
+def rank(entry: Entry) -> tuple[float, ...]:
+    """Within a priority, work that has begun goes first, the deepest first: it frees others."""
+    record, progress = entry.record, entry.progress
+    return (
+        -record.request.priority,
+        -progress.depth,
+        progress.hop == 1,
+        record.created_at.timestamp(),
+    )
