@@ -1,7 +1,7 @@
 """Hiding what a target's `redact` names: fields by their names, and their values by their text."""
 
 from collections.abc import Collection, Iterable, Iterator
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 from urllib.parse import quote
 
@@ -25,7 +25,7 @@ class Mask(Struct, frozen=True):
         return without_texts(without_fields(value, self.names), self.texts)
 
     def widened(self, names: Iterable[str] = (), texts: Iterable[str] = ()) -> "Mask":
-        all_texts = islice(dict.fromkeys([*self.texts, *texts]), _MAX_TEXTS)
+        all_texts = islice(dict.fromkeys(chain(self.texts, texts)), _MAX_TEXTS)
         return Mask(tuple(dict.fromkeys([*self.names, *names])), tuple(all_texts))
 
     def having_seen(self, value: Any) -> "Mask":

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import sys
 from random import Random
 
 from agent_reach import AgentRuntime, CallError, Hop, Task
+from benchmarks.processes import Ledger
 
 agent = AgentRuntime("fickle", max_concurrency=1000)
 
@@ -26,7 +28,8 @@ async def work(plan: dict, words: int, hop: Hop) -> None:
     async def call(item):
         params = {"deed": item["deed"], "words": wording()}
         with contextlib.suppress(CallError):
-            return await hop.areach("bank", "pay", params, request_id=item["name"])
+            await hop.areach("bank", "pay", params, request_id=item["name"])
+            return Ledger(sys.argv[1]).add(item["deed"])  # it has been told that this was done
         if not is_faithful and chance.random() < 0.5:  # as a model does, on seeing an error
             params["words"] = wording()
             await hop.areach("bank", "pay", params, request_id=item["name"], check=False)

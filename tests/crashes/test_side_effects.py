@@ -13,7 +13,7 @@ import pytest
 
 from agent_reach import AgentReachError, Client, Task
 from agent_reach.protocol.tasks import FINAL
-from benchmarks.processes import Deployment, wait_until
+from benchmarks.processes import Deployment, Ledger, wait_until
 
 TREES, SEED = int(os.environ.get("TREES", 24)), int(os.environ.get("SEED", 1))
 LISTED = 599
@@ -122,7 +122,8 @@ def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
     }
     router = {"journal": journal_url, "lease_sec": 1, "max_attempts": 8}
     with Deployment({"targets": [target], "router": router}, routers=2) as site:
-        agents = [site.python("-m", "tests.crashes.fickle_agent") for _ in "12"]
+        told = Ledger(site.dir / "told")
+        agents = [site.python("-m", "tests.crashes.fickle_agent", told.path) for _ in "12"]
         wait_until(lambda: len(site.instances()) == 2, timeout=60)
         client = Client(site.router_urls)
         operator = Operator(client, bank)
@@ -148,12 +149,14 @@ def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
         bank.answers = TRUTHFUL  # a call in doubt holds its unnamed neighbours, and rightly
         faithful = operator.see_through(start("faithful", TREES // 2))
         calls = client.list_calls(limit=100_000)
+        believed = set(told.counts())
         logs = "".join(each.log for each in site.routers)
     bank.shutdown()
 
     assert [
         deed for deed, times in Counter(deed for deed, _ in bank.paid).items() if times > 1
     ] == []
+    assert len(believed) > TREES and believed - {deed for deed, _ in bank.paid} == set()
     for call in calls:
         if call.state in ("delivered", "failed", "denied") and not call.same_as:
             assert (call.effect == "applied") == bank.has_paid(call.call_id), call

@@ -2,12 +2,13 @@
 
 import asyncio
 import json
+import re
 
 import pytest
 
 from agent_reach import Hop, Task
 from tests.flows.stage import call, requests, states, step, ticket
-from tests.gateway.stage import hang_up, status
+from tests.gateway.stage import Gate, hang_up, status
 from tests.tasks.stage import done, ending, failed, identities, until
 
 ONCE = {"max_attempts": 1}
@@ -159,3 +160,71 @@ async def test_what_a_target_redacts_is_masked_wherever_a_run_copies_it(site, ou
                 assert reply.status == 200
                 shown.append(await reply.text())
     assert (card in json.dumps(shown), f"pin {pin}" in json.dumps(shown)) == (False, False)
+
+
+async def test_a_replacement_does_not_join_a_charge_that_is_being_undone(site, outside):
+    undoing = Gate()
+    system = await outside({"number": 1}, undoing, {"number": 2})
+    api = await site(ticket("charge"), step("ship", "charge"), targets=[system.target()])
+    await api.agents.add("ship", failed(False), done())
+
+    @api.cluster.agent().skill
+    async def supervisor(hop: Hop):
+        run = asyncio.ensure_future(hop.adelegate(Task(flow="plan", payload={"n": hop.attempt})))
+        if hop.attempt == 1:
+            await system.has_seen(2)
+            run.cancel()
+            raise RuntimeError
+        await run
+
+    assert (await api.run("supervisor"))["state"] == "succeeded"
+    undoing.set()
+    assert [each.method for each in system.seen] == ["POST", "DELETE", "POST"]
+
+
+async def test_items_that_followed_an_undone_step_are_done_anew(site, outside):
+    system, mail = await outside(), await outside({}, status(422), {})
+    send = {"target": "mail", "action": "create", "params": "{n: item}"}
+    each = step("mail", "open", call=send, for_each="`[0, 1]`", max_concurrency=1)
+    api = await site(ticket("open"), each, targets=[system.target(), mail.target("mail")])
+
+    await api.act((await api.run(flow="plan"))["task_id"], "retry")
+
+    assert [each.json["n"] for each in mail.seen] == [0, 1, 0, 1]
+
+
+async def test_a_reply_that_the_undoing_needs_is_asked_for(site, outside):
+    api = await site(ticket("pay"), targets=[(await outside(hang_up)).target()])
+    held = await api.run(flow="plan")
+
+    refusal = await api.calls.act(held["hold"]["pending"], "resolve", applied=True)
+
+    assert (refusal.status, refusal["errors"][0]["pointer"]) == (422, "/result")
+
+
+async def test_a_refused_compensation_can_be_sent_again(site, outside):
+    system = await outside({"number": 1}, status(402), {})
+    api = await site(ticket("pay"), step("nobody", "pay"), targets=[system.target()])
+    held = await api.run(flow="plan")
+
+    await api.calls.act(held["hold"]["pending"], "retry")
+
+    assert states(await api.final(held["task_id"]))["pay"] == "compensated"
+    assert requests(system) == ["POST /tickets", "DELETE /tickets/1", "DELETE /tickets/1"]
+
+
+async def test_the_secrets_of_many_items_are_masked_in_a_hold_and_its_events(site, outside):
+    cards = iter(range(41110000, 41119999))
+    system = await outside(lambda request: {"card": str(next(cards))})
+    undo = {"tags": ["undo"], "payload": "{text: steps.pay.card}"}
+    pay = step("pay", call=call("create", "{n: item}"), for_each="input", compensate=undo)
+    api = await site(pay, step("nobody", "pay"), targets=[system.target(redact=["card"])])
+
+    def quote(request):
+        return {"status": "failed", "error": {"code": "no", "detail": request["payload"]["text"]}}
+
+    await api.agents.add("undo", quote)
+    held = await api.run(flow="plan", payload=list(range(40)))
+
+    shown = [await api.get(held["task_id"]), await api.events(held["task_id"])]
+    assert held["state"] == "needs_human" and not re.search(r"\b411100\d\d\b", json.dumps(shown))

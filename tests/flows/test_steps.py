@@ -154,7 +154,7 @@ async def test_a_pause_takes_effect_between_steps(site):
 async def test_a_sub_tasks_hold_stops_the_runs_clock(site):
     api = await site(step("work"))
     await api.agents.add("work", approval_required=True)
-    task_id = await api.start(flow="plan")
+    task_id = await api.start(flow="plan", timeout_sec=60)
 
     await until(lambda: api.events(task_id, "clock_stopped"))
     [child] = await api.ids(parent_task_id=task_id)

@@ -133,7 +133,8 @@ async def see_through(task_id, routers, world, random):
         elif run["state"] == "needs_human":
             asked, action = pending.get("params") or pending["payload"], "resolve"
             handled.add(hold["hold_id"])
-            body["output"] = world.number_of(asked) if "call_id" in pending else world.do(asked)
+            was_done = pending.get("effect") == "perhaps_applied"
+            body["output"] = world.number_of(asked) if was_done else world.do(asked)
         elif "call_id" in pending and random.random() < 0.5:
             await api.act(pending, action, **body)
             return None

@@ -3,10 +3,11 @@
 import asyncio
 import itertools
 
+import aiohttp
 import pytest
 
 from agent_reach import CallError, Handoff, Hop, InvalidRequest, Task
-from tests.gateway.stage import QUICK, hang_up, status
+from tests.gateway.stage import QUICK, Calls, hang_up, status
 from tests.tasks.stage import until
 
 
@@ -406,3 +407,193 @@ async def test_a_sub_task_that_joins_a_held_call_is_held_with_it(shop):
     await it.client.approve_call(call.call_id, call.hold.hold_id)
 
     assert ((await it.final(task)).output, len(it.sent)) == ({"number": 1}, 1)
+
+
+@pytest.mark.parametrize("then", ["another repeat", "same_as", "handoff"])
+async def test_a_call_that_was_unknown_stays_outstanding_until_it_is_asked_for(shop, then):
+    it, settled = await shop(hang_up, {}), []
+
+    @it.skill
+    async def first(hop: Hop):
+        await refund(hop, "A-1", check=False)
+        if then == "handoff":
+            return Handoff({}, skill_id="second")
+        await until(lambda: settled)
+        reworded = asyncio.gather(refund(hop, "A-1, please"), refund(hop, "A-1, again"))
+        for _ in "12":
+            await hop.areach("tickets", "search", request_id="unrelated")
+            await asyncio.sleep(0.5)
+        await reworded
+
+    @it.skill
+    async def second(hop: Hop):
+        await refund(hop, "A-1, please")
+
+    await it.client.submit_task(Task(skill_id="first"), wait=0)
+    [lost] = await until(lambda: it.client.list_calls(state="unknown"))
+    if then != "handoff":
+        settled.append(await it.client.resolve_call(lost.call_id, applied=True))
+    held = await until(lambda: it.client.list_calls(state="awaiting_approval"))
+    if then == "same_as":
+        await it.client.resolve_call(held[0].call_id, same_as=lost.call_id)
+    await asyncio.sleep(1)
+
+    assert [each for each in it.sent if each] == [{"words": "A-1"}]
+
+
+@pytest.mark.parametrize("bad", [[status(402)], [status(429)] * 3], ids=["refused", "failed"])
+@pytest.mark.parametrize("reworded", ["call", "delegation"])
+async def test_a_fallback_is_not_paid_on_top_of_what_it_stood_in_for(shop, bad, reworded):
+    it = await shop(*bad, {})
+
+    @it.skill
+    async def pay(words: int, hop: Hop):
+        try:
+            await refund(hop, f"by card {hop.attempt}", "card-A-1")
+        except CallError:
+            await refund(hop, "by bank", "bank-A-1")
+        if reworded == "call":
+            crash_once(hop)
+
+    @it.skill
+    async def parent(hop: Hop):
+        await hop.adelegate(Task(skill_id="pay", payload={"words": hop.attempt}))
+        if reworded == "delegation":
+            crash_once(hop)
+
+    assert ((await it.run("parent")).state, it.sent[len(bad) :]) == (
+        "succeeded",
+        [{"words": "by bank"}],
+    )
+
+
+async def test_the_gateways_own_refusal_is_replayed_too(gateway, outside):
+    card, bank = await outside(), await outside()
+    api = await gateway(card.target("card", rate_limit="1/second"), bank.target("bank"))
+
+    @api.cluster.agent().skill
+    async def work(hop: Hop):
+        body = {"hop_token": hop.hop_token, "request_id": "A-1"}
+        async with aiohttp.ClientSession() as http:
+            own = Calls(http, api.url)
+            if hop.attempt == 1:
+                await own.reach(to="card", wait=0)
+            if (await own.reach(to="card", wait=0, **body)).status == 429:
+                await own.reach(to="bank", **body)
+        await asyncio.sleep(1.1)
+        crash_once(hop)
+
+    assert (await api.tasks.run("work"))["state"] == "succeeded"
+    assert (len(card.seen), len(bank.seen)) == (1, 1)
+
+
+async def test_an_idempotent_call_is_joined_across_a_reworded_delegation_and_never_held(shop):
+    it = await shop(actions={"create": {"idempotent": True}})
+
+    @it.skill
+    async def child(words: int, hop: Hop):
+        await refund(hop, f"note {words}")
+        await refund(hop, "A-1", "refund-A-1")
+
+    @it.skill
+    async def parent(hop: Hop):
+        await hop.adelegate(Task(skill_id="child", payload={"words": hop.attempt}))
+        crash_once(hop)
+
+    assert (await it.run("parent")).state == "succeeded"
+    assert [each["words"] for each in it.sent] == ["note 1", "A-1", "note 2"]
+
+
+async def test_names_that_go_by_position_pay_nothing_twice_when_the_order_changes(shop):
+    it = await shop()
+
+    @it.skill
+    async def work(hop: Hop):
+        for number, order in enumerate(["A-1"] if hop.attempt == 1 else ["B-2", "A-1"]):
+            await refund(hop, order, f"refund-{number}")
+        crash_once(hop)
+
+    assert ((await it.run("work")).hold.kind, len(it.sent)) == ("possible_repeat", 1)
+
+
+async def test_a_retry_that_rewords_a_failed_call_sends_its_own_words(shop):
+    it = await shop(*[status(429)] * 3, {})
+
+    @it.skill
+    async def work(hop: Hop):
+        await refund(hop, f"try {hop.attempt}", "r", check=False)
+        crash_once(hop)
+
+    assert ((await it.run("work")).state, it.sent[3:]) == ("succeeded", [{"words": "try 2"}])
+
+
+async def test_of_two_repeats_only_one_can_be_the_same_as_the_other(shop):
+    it = await shop()
+
+    @it.skill
+    async def work(hop: Hop):
+        await asyncio.gather(*(refund(hop, each) for each in ("a" if hop.attempt == 1 else "bc")))
+        crash_once(hop)
+
+    async def both():
+        held = await it.client.list_calls(state="awaiting_approval")
+        return len(held) == 2 and [each.call_id for each in held]
+
+    await it.client.submit_task(Task(skill_id="work"), wait=0)
+    b, c = await until(both)
+    crossed = it.client.resolve_call(b, same_as=c), it.client.resolve_call(c, same_as=b)
+    await asyncio.gather(*crossed, return_exceptions=True)
+
+    assert sum(bool(each.same_as) for each in await it.client.list_calls()) == 1
+
+
+@pytest.mark.parametrize("first_is", ["approved last", "denied"])
+async def test_what_a_person_has_decided_counts_for_a_reworded_delegation(shop, first_is):
+    it = await shop()
+
+    @it.skill
+    async def child(words: int, hop: Hop):
+        await hop.areach("tickets", "pay", {"words": 1 if first_is == "denied" else words})
+
+    @it.skill
+    async def parent(hop: Hop):
+        asking = hop.adelegate(Task(skill_id="child", payload={"words": hop.attempt}))
+        if first_is == "denied":
+            raise RuntimeError((await asking).state)
+        await asyncio.wait_for(asking, 0.5 if hop.attempt == 1 else None)
+        await asyncio.Event().wait()
+
+    async def held(kind):
+        calls = await it.client.list_calls(state="awaiting_approval")
+        return next((each for each in calls if each.hold.kind == kind), None)
+
+    task = await it.client.submit_task(Task(skill_id="parent"), wait=0)
+    first = await until(lambda: held("approval"))
+    if first_is == "denied":
+        await it.client.deny_call(first.call_id, first.hold.hold_id)
+        assert ((await it.final(task)).state, len(await it.client.list_calls())) == ("failed", 1)
+        return
+    repeat = await until(lambda: held("possible_repeat"))
+    await it.client.approve_call(repeat.call_id, repeat.hold.hold_id)
+    again = await it.client.approve_call(first.call_id, first.hold.hold_id)
+    assert (again.hold.kind, len(it.sent)) == ("possible_repeat", 1)
+
+
+async def test_what_is_outstanding_is_found_among_many(shop):
+    it = await shop()
+
+    @it.skill
+    async def child(orders: list[int], hop: Hop):
+        await asyncio.gather(*(refund(hop, each, f"refund-{each}") for each in orders))
+
+    @it.skill
+    async def parent(hop: Hop):
+        orders = list(range(100) if hop.attempt == 1 else range(90, 110))
+        await hop.adelegate(Task(skill_id="child", payload={"orders": orders}))
+        crash_once(hop)
+        await refund(hop, "reworded", "refund-7")
+
+    held = await it.run("parent")
+
+    assert sorted(each["words"] for each in it.sent) == list(range(110))
+    assert [each["request_id"] for each in held.hold.pending["may_repeat"]] == ["refund-7"]

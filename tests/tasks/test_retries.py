@@ -22,7 +22,7 @@ async def test_a_task_is_not_retried_again_while_its_retry_is_open_or_has_succee
     assert new["task_id"] in problem["detail"]
     assert (await api.get(old))["retried_as"] == new["task_id"]
     assert (await api.act(old, "retry", again=True))["state"] == "succeeded"
-    assert len(report.requests) == 3
+    assert (len(report.requests), (await api.get(old))["retried_as"]) == (3, new["task_id"])
 
 
 async def test_a_second_retry_keeps_the_hops_that_the_first_finished(api, agents):

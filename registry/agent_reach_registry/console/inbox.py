@@ -31,6 +31,7 @@ async def show_inbox(visit: Visit) -> web.Response:
     )
     # A held call holds its task under the same hold_id. That is one decision, shown as the call's.
     approvals = {each.hold.hold_id: each for each in _records(held_tasks, held_calls) if each.hold}
+    asked_about = {each.hold.pending.get("call_id") for each in stuck.items if each.hold}
     return visit.render(
         "inbox.html",
         approvals=_oldest_first(list(approvals.values())),
@@ -39,7 +40,9 @@ async def show_inbox(visit: Visit) -> web.Response:
         ),
         stuck=_oldest_first(stuck.items),
         more_stuck=_older(("tasks", "needs_human", stuck)),
-        dead_letters=_oldest_first(_records(failed, unknown)),
+        dead_letters=_oldest_first(
+            [each for each in _records(failed, unknown) if each.call_id not in asked_about]
+        ),
         more_dead_letters=_older(("calls", "failed", failed), ("calls", "unknown", unknown)),
     )
 

@@ -154,8 +154,8 @@ class CallApi:
         return Page(items, cursor_of(last))
 
     async def approve(self, exchange: Exchange, query: WaitQuery, body: Verdict) -> CallRecord:
-        rule = partial(decisions.approve, body, exchange.identity.id)
-        return await self._change(exchange, rule, query.wait)
+        call = await self._gateway.approve(exchange.path("id"), body, exchange.identity.id)
+        return await self._outcome(exchange, call, query.wait)
 
     async def deny(self, exchange: Exchange, query: WaitQuery, body: Denial) -> CallRecord:
         rule = partial(decisions.deny, body, exchange.identity.id)
@@ -164,6 +164,9 @@ class CallApi:
     async def resolve(
         self, exchange: Exchange, query: WaitQuery, body: CallResolution
     ) -> CallRecord:
+        await runs.check_result(
+            await self._gateway.store.load(exchange.path("id")), body, self._tasks
+        )
         call = await self._gateway.resolve(exchange.path("id"), body, exchange.identity.id)
         return await self._outcome(exchange, call, query.wait)
 

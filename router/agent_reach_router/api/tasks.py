@@ -131,7 +131,8 @@ class TaskApi:
                 entry.progress.acting_id = last.progress.acting_id
             subjects = [task_writes.subject(each.record.task_id) for each in (old, last)]
             link = partial(retries.link, [old, last], entry.record.task_id)
-            entry.precondition = Rider(link, subjects)
+            if last is chain[-1]:  # else the link stays on the retry that is open or has succeeded
+                entry.precondition = Rider(link, subjects)
             with contextlib.suppress(TaskExists):  # another retry was quicker
                 record = await self._engine.start(entry)
                 return await self._result(exchange, record, query.wait, fresh=True)
@@ -170,7 +171,7 @@ class TaskApi:
     async def approve(self, exchange: Exchange, body: Verdict) -> TaskRecord:
         entry, by = await visible_task(self._engine, exchange), exchange.identity.id
         if entry.is_held_by_call:
-            await self._gateway.change(_held_call(entry), partial(decisions.approve, body, by))
+            await self._gateway.approve(_held_call(entry), body, by)
             return await self._change(exchange, partial(hops.carry_on, body.hold_id))
         approve = runs.approve if entry.progress.flow else requests.approve
         return await self._change(exchange, partial(approve, body, by))
@@ -186,6 +187,8 @@ class TaskApi:
     async def resolve(self, exchange: Exchange, body: Resolution) -> TaskRecord:
         entry, by = await visible_task(self._engine, exchange), exchange.identity.id
         if finding := await self._finding_in(body, entry):
+            call = await self._gateway.store.load(_held_call(entry))
+            await runs.check_result(call, finding, self._engine.store)
             await self._gateway.resolve(_held_call(entry), finding, by)
             return await self._change(exchange, partial(runs.call_settled, body, by))
         resolve = runs.resolve if entry.progress.flow else requests.resolve

@@ -17,6 +17,7 @@ from agent_reach.server.exchange import Exchange, Limit, Query
 from agent_reach.server.routes import Route
 from agent_reach_router.api.tasks import own_attempt, visible_task
 from agent_reach_router.journal import task_reads
+from agent_reach_router.redaction import without_texts
 from agent_reach_router.tasks import masking
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import Store
@@ -30,10 +31,7 @@ STREAM_HEADERS = {
     "X-Accel-Buffering": "no",
 }
 _DECISIONS = ("approved", "denied", "resolved")
-_WITH_VALUES = (
-    *("progress", "text", "log", "handoff", "attempt_finished", "finished"),
-    *("step_failed", "ending", "question"),
-)
+_WITH_VALUES = ("progress", "text", "log", "handoff")
 
 
 class TimelineQuery(Query):
@@ -112,8 +110,8 @@ async def _page(
         data: Any = codec.from_json(row.data, object)
         if row.type in _DECISIONS and not with_notes:  # what operators write is for each other
             data["note"] = ""
-        if mask and row.type in _WITH_VALUES:
-            data = mask.apply(data)
+        if mask:
+            data = mask.apply(data) if row.type in _WITH_VALUES else without_texts(data, mask.texts)
         events.append(Event(seq, moment(row.at), row.type, row.hop, row.attempt, data))
     return events, timeline
 

@@ -50,7 +50,7 @@ class CallErrand(Errand):
         has_expired = answer and answer.error and answer.error.code == "hold_expired"
         while True:
             state, is_own = call.record.state, self._is_own(call)
-            is_dead_letter = state in DEAD_LETTERS
+            is_dead_letter = call.can_be_sent_again
             if state in OPEN and (is_own or self._is_wanted or not call.record.hold):
                 self._withdraw()
                 call = await self._gateway.original_of(await self._wait(call, OPEN))
@@ -62,7 +62,11 @@ class CallErrand(Errand):
                 (call.is_in_doubt and (is_dead_letter or not is_own))
                 or (is_dead_letter and self._piece.is_undo)
             ):
-                self._ask(call.record.error, call_id=call.record.call_id, effect=call.record.effect)
+                self._ask(
+                    call.record.error or call.record.failure,
+                    call_id=call.record.call_id,
+                    effect=call.record.effect,
+                )
                 call = await self._next_revision(call)
             else:
                 return call

@@ -1,7 +1,10 @@
 """What people may do to a run, where that differs from what they do to other tasks."""
 
+import re
+
 from msgspec import UNSET
 
+from agent_reach.protocol.calls import CallResolution
 from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import FINAL, Error, Resolution, Verdict
@@ -74,8 +77,7 @@ def carry_over(old: Entry, entry: Entry, now: float) -> None:
         new_id(),
         [before.nonce, *before.earlier_nonces][:_MAX_EARLIER_RUNS],
         answers={name: each for name, each in before.answers.items() if each.output is not UNSET},
-        rounds=_once_more(before.rounds, anew),
-        redone=_once_more(before.redone, anew & succeeded),
+        rounds=before.rounds | {step_id: before.rounds.get(step_id, 0) + 1 for step_id in anew},
     )
     entry.record.steps = [
         shown if step.id in succeeded - anew else rules.pending(step)
@@ -98,13 +100,23 @@ async def check_dead_letter(call: Call, store: Store) -> None:
         name, entry = entry.record.task_id, await store.find(entry.record.parent_task_id)
 
 
+async def check_result(call: Call, given: CallResolution, store: Store) -> None:
+    """A compensation that is made from a step's reply would undo nothing without one."""
+    origin = call.progress.origin
+    if not given.applied or given.result is not UNSET or not origin or not origin.step:
+        return
+    if (entry := await store.find(origin.task_id)) and not pieces.is_undo(origin.step):
+        step = entry.flow.definition.steps[int(origin.step.partition("-")[0]) - 1]
+        undo = step.compensate
+        source = undo and (undo.call.params if undo.call else undo.payload)
+        if source and re.search(rf'steps\."?{re.escape(step.id)}\b', source):
+            detail = f"give the target's reply, as undoing the step {step.id} reads it: {source}"
+            raise invalid_field("/result", detail)
+
+
 def _is_rolled_back(entry: Entry, call_id: str) -> bool:
     if (run := entry.progress.flow) is None or run.ending is None:
         return False
     if any(each.pending.get("call_id") == call_id for each in run.questions.values()):
         return False  # the rollback waits for it, and will undo it too
     return bool(run.to_undo) or any("compensat" in each.state for each in entry.record.steps)
-
-
-def _once_more(counts: dict[str, int], step_ids: set[str]) -> dict[str, int]:
-    return counts | {step_id: counts.get(step_id, 0) + 1 for step_id in step_ids}

@@ -22,6 +22,7 @@ from agent_reach_router.flows import pieces, rules
 from agent_reach_router.flows.pieces import Done, Failure, Piece
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import side_effects, task_reads
+from agent_reach_router.journal.script import Script
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.flow_state import Question
@@ -104,20 +105,27 @@ class Errand(ABC):
         if head != (run.revision, store.router_id) or (run.flow.ending and not self._piece.is_undo):
             self._engine.poke(task_id)
             raise Unavailable("behind", "the run has changed", retry_after_sec=0.01)
-        if self._piece.is_undo and (above := run.progress.levels):
+        own = pieces.level_of(run, self._piece)
+        if self._piece.is_undo:
             undone = pieces.level_of(run, self._piece, undone=True)
-            if await store.journal.read(side_effects.is_relied_on(undone.scope, above)):
+            if not await self._in_tree(side_effects.withdraw(undone.scope, run.progress.levels)):
                 raise Conflict("relied_on", "other work in this tree counts on what it did")
+        elif run.flow.rounds.get(self._piece.step_id):  # what it did before is to be done anew
+            await self._in_tree(side_effects.forget(own.scope, completed_before=own.attempt))
         return await whole(start())
 
+    async def _in_tree(self, script: Script[T]) -> T:
+        subjects = [side_effects.subject(self._run().tree)]
+        return await self._engine.store.journal.transact(script, subjects)
+
     async def _forget_what_is_undone(self) -> None:
-        run, journal = self._run(), self._engine.store.journal
-        scopes = [pieces.level_of(run, self._piece, undone=each).scope for each in (True, False)]
-        while True:
-            with contextlib.suppress(Unavailable):
-                subjects = [side_effects.subject(run.tree)]
-                return await journal.transact(side_effects.forget(scopes), subjects)
-            await asyncio.sleep(RETRY_SEC)
+        for undone in (True, False):
+            scope = pieces.level_of(self._run(), self._piece, undone=undone).scope
+            while True:
+                with contextlib.suppress(Unavailable):
+                    await self._in_tree(side_effects.forget(scope))
+                    break
+                await asyncio.sleep(RETRY_SEC)
 
     def _content(self) -> Any:
         content, limit = self._piece.content(), self._config.current.limits.max_body_bytes

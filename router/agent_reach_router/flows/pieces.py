@@ -95,8 +95,7 @@ def to_undo(entry: Entry, step: Step, output: Any, items: list[int]) -> list[Pie
 def level_of(entry: Entry, piece: Piece, *, undone: bool = False) -> Level:
     """Each run is an attempt at the piece. With `undone`, at the piece that this one undoes."""
     name = piece.lasting_name.removesuffix(".undo") if undone else piece.lasting_name
-    scope = entry.scope_of(f"{name} {entry.flow.redone.get(piece.step_id, 0)}")
-    return Level(scope, attempt_id(entry.record.created_at))
+    return Level(entry.scope_of(name), attempt_id(entry.record.created_at))
 
 
 def is_undo(name: str) -> bool:

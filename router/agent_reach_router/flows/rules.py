@@ -1,5 +1,6 @@
 """The rules of a run: which steps start, what follows from their ends, and how it is wound up."""
 
+from itertools import chain
 from typing import Any
 
 from agent_reach.protocol.names import moment, new_id
@@ -11,7 +12,7 @@ from agent_reach_router.flows import pieces
 from agent_reach_router.flows.pieces import Done, Failure
 from agent_reach_router.gateway import holds
 from agent_reach_router.gateway.access import may_call
-from agent_reach_router.redaction import Mask, names_at
+from agent_reach_router.redaction import Mask, names_at, texts_under
 from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.flow_state import Answer, FlowState, Question, Undo
 
@@ -114,7 +115,8 @@ def settle(
     shown.output = outputs if step.for_each else next(iter(outputs), None)
     if mask := entry.progress.mask:
         quoted = (text for each in results if each for text in each.secrets)
-        entry.progress.mask = mask.having_seen(outputs).widened(texts=quoted)
+        named = (text for each in outputs for text in texts_under(each, mask.names))
+        entry.progress.mask = mask.widened(texts=chain(named, quoted))
     took_effect = [index for index, each in enumerate(results) if each and each.took_effect]
     if step.compensate and took_effect:
         entry.flow.to_undo.append(Undo(step_id, took_effect))

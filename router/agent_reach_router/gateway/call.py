@@ -6,7 +6,7 @@ from typing import Any
 from msgspec import Struct
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import CallRecord, CallState
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallState
 from agent_reach.protocol.tasks import Error
 from agent_reach_router.journal.call_reads import StoredCall
 from agent_reach_router.journal.side_effects import Level, SideEffect
@@ -43,6 +43,7 @@ class Progress(Struct, omit_defaults=True):
     # A digest of the rules under which a person was shown it. It is sent under no others.
     shown_under: str | None = None
     is_approved: bool = False
+    is_not_a_repeat: bool = False  # a person has approved it beside its rivals
     # Whose permission it is sent under: the caller, or a repeater. None once an operator sends it.
     sender_id: str | None = None
     target_id: str | None = None  # the fallback that has its turn, if one has
@@ -53,7 +54,7 @@ class Progress(Struct, omit_defaults=True):
     sending_since: float | None = None
     safe_to_repeat: bool = False  # that request
     is_read: bool = False
-    is_unsafe: bool = False  # at its own target
+    is_write: bool = False  # at its own target
 
 
 @dataclass(slots=True)
@@ -102,9 +103,17 @@ class Call:
         return self.record.effect == "perhaps_applied"
 
     @property
+    def can_be_sent_again(self) -> bool:
+        """By an operator. Nobody else would ask again for a compensation that was refused."""
+        origin, record = self.progress.origin, self.record
+        is_undo = origin is not None and (origin.step or "").endswith(".undo")
+        is_refused = record.state == "delivered" and record.effect == "refused"
+        return record.state in DEAD_LETTERS or (is_undo and is_refused and bool(self.progress.body))
+
+    @property
     def side_effect(self) -> SideEffect:
         record, progress = self.record, self.progress
-        action = record.name if progress.is_unsafe else None
+        action = record.name if progress.is_write else None
         name = (progress.origin and progress.origin.step) or record.request_id
         return SideEffect(record.call_id, action, name, progress.content)
 
@@ -121,5 +130,5 @@ class Call:
         record = self.record
         record.state, record.error, record.hold = state, error, None
         record.duration_ms = round(max(now - record.created_at.timestamp(), 0) * 1000, 3)
-        if state not in ("failed", "unknown"):
+        if not self.can_be_sent_again:
             self.progress.body = None

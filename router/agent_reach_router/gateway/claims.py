@@ -13,7 +13,7 @@ from agent_reach_router.journal import call_reads, call_writes, operations, side
 from agent_reach_router.journal.call_writes import CallChange, Key, Verdict
 from agent_reach_router.journal.operations import Operation
 from agent_reach_router.journal.script import Script
-from agent_reach_router.journal.side_effects import SideEffect, Vantage
+from agent_reach_router.journal.side_effects import Rival, Vantage
 
 
 class Claim(NamedTuple):
@@ -24,6 +24,7 @@ class Claim(NamedTuple):
     keys: Sequence[Key] = ()
     is_asked_for: bool = True
     may_hold: bool = True  # as a possible repeat
+    minds_held: bool = True  # or only those rivals that have been sent off
 
     @property
     def wording(self) -> Key | None:
@@ -58,41 +59,72 @@ def claim(call: Call, asked: Claim, change: CallChange) -> Script[Outcome]:
             return Found(failed, "join")
 
     found = None if call.revision else (yield from _by_key(asked, seen_from))
-    if found is None and seen_from and call.progress.is_unsafe:
-        rivals = yield from side_effects.outstanding(call.tree or "", seen_from, call.side_effect)
+    if (found is None or found.then == "send_again") and asked.origin and call.progress.is_write:
+        root_task_id = asked.origin.root_task_id
+        rivals = yield from side_effects.rivals(seen_from, call.side_effect, root_task_id)
+        if asked.origin.step:  # a flow takes no other path for a failure, so none is replayed
+            rivals = [each for each in rivals if each.may_apply]
         same = repeats.same_among(rivals, call.side_effect) if asked.is_asked_for else None
-        is_held = call.record.hold is not None and call.record.hold.kind == "possible_repeat"
+        if same and not same.may_apply and operation and operation.ref == same.call_id:
+            same = None  # this hop has its own count of how often that is replayed
         if same and (first := (yield from _load(same.call_id))):
             found = Found(first, "join")
-        elif asked.may_hold and bool(rivals) != is_held:
-            return Rivals([each.call_id for each in rivals[: side_effects.MAX_SHOWN]])
+        elif found is None and asked.may_hold:
+            call_ids = yield from _to_be_held_beside(rivals, asked)
+            if bool(call_ids) != bool(
+                call.record.hold and call.record.hold.kind == "possible_repeat"
+            ):
+                return Rivals(call_ids)
 
     if found is None:
         [verdict] = yield from call_writes.save([change])
-        if verdict == "accepted":
-            yield from _record(call, operation, seen_from, is_new=not call.revision)
+        if verdict == "accepted" and asked.is_asked_for:
+            yield from _record(call, asked, operation, seen_from, is_new=not call.revision)
         return verdict
     if found.then == "join":
         first_id = found.first.record.call_id
         yield from call_writes.add_repeat(first_id, change.router_id, asked.keys, asked.wording)
-        yield from _record(found.first, operation, seen_from, is_new=False)
+        yield from _record(found.first, asked, operation, seen_from, is_new=False)
     return found
 
 
-def outstanding_to(call: Call, origin: Origin) -> Script[list[SideEffect]]:
-    _, seen_from = yield from _place(call, Claim(origin, is_asked_for=False))
-    return (yield from side_effects.outstanding(call.tree or "", seen_from, call.side_effect))
+def refuse(call: Call, asked: Claim, change: CallChange) -> Script[Verdict]:
+    """The gateway's own refusal is a failure like any other, for a retry to replay."""
+    operation, _ = yield from _place(call, asked)
+    [verdict] = yield from call_writes.save([change])
+    yield from _record(call, asked, operation, [], is_new=True)
+    return verdict
+
+
+def has_rivals(call: Call, origin: Origin) -> Script[bool]:
+    seen_from = yield from side_effects.vantages(origin.levels)
+    rivals = yield from side_effects.rivals(seen_from, call.side_effect, origin.root_task_id)
+    return any(each.may_apply for each in rivals)
 
 
 def merge(repeat: Call, first: Call, change: CallChange) -> Script[Verdict]:
     """A person has said that the two are one, so whoever asked for the repeat has got the first."""
+    as_it_is = yield from _load(first.record.call_id)
+    if as_it_is is None or as_it_is.revision != first.revision:
+        return "stale"
     [verdict] = yield from call_writes.save([change])
     if verdict == "accepted":
         yield from operations.redirect(repeat.record.call_id, first.record.call_id)
         for origin in repeat.waiters:
             seen_from = yield from side_effects.vantages(origin.levels)
             yield from side_effects.add(first.side_effect, seen_from, is_new=False)
+        if first.is_in_doubt or first.record.findings:  # the attempt may have reworded it twice
+            yield from side_effects.put_in_doubt(first.record.call_id)
     return verdict
+
+
+def _to_be_held_beside(rivals: list[Rival], asked: Claim) -> Script[list[str]]:
+    call_ids = [each.call_id for each in rivals if each.may_apply]
+    if not asked.minds_held:
+        for call_id in list(call_ids):
+            if (rival := (yield from _load(call_id))) and rival.record.hold:
+                call_ids.remove(call_id)
+    return call_ids[: side_effects.MAX_SHOWN]
 
 
 def _place(call: Call, asked: Claim) -> Script[tuple[Operation | None, list[Vantage]]]:
@@ -113,7 +145,7 @@ def _place(call: Call, asked: Claim) -> Script[tuple[Operation | None, list[Vant
         "call",
         call.record.call_id,
         asked.content,
-        call.record.created_at.timestamp(),
+        0,
         origin.root_task_id,
         origin.task_id,
         own.attempt,
@@ -149,11 +181,16 @@ def _by_key(asked: Claim, seen_from: list[Vantage]) -> Script[Found | None]:
 
 
 def _record(
-    call: Call, operation: Operation | None, seen_from: list[Vantage], *, is_new: bool
+    call: Call, asked: Claim, operation: Operation | None, seen_from: list[Vantage], *, is_new: bool
 ) -> Script[None]:
     if seen_from:
-        levels = seen_from if call.progress.is_unsafe else seen_from[-1:]
-        yield from side_effects.add(call.side_effect, levels, is_new=is_new)
+        levels = seen_from if call.progress.is_write else seen_from[-1:]
+        is_reworded = asked.content != call.progress.content
+        yield from side_effects.add(
+            call.side_effect, levels, is_new=is_new, is_reworded=is_reworded
+        )
+        if call.is_in_doubt and call.record.failure:
+            yield from side_effects.put_in_doubt(call.record.call_id)
     if operation:
         origin, is_open = call.progress.origin, call.record.duration_ms is None
         operation.ref, operation.failed = call.record.call_id, int(bool(call.record.failure))

@@ -7,7 +7,6 @@ from typing import Literal
 from msgspec import UNSET
 
 from agent_reach.protocol.calls import (
-    DEAD_LETTERS,
     OPEN,
     CallResolution,
     CallRetry,
@@ -28,12 +27,11 @@ from agent_reach_router.gateway.retry_policy import MAX_HISTORY
 CallRule = Callable[[Call, Settings, float], None]
 
 
-def approve(verdict: Verdict, by: str, call: Call, settings: Settings, now: float) -> None:
-    """What is sent is the stored body, which no repeat can change."""
+def approve(verdict: Verdict, by: str, call: Call, now: float) -> None:
+    """What is sent is the stored body, which no repeat can change. It has yet to be released."""
     _check_hold(verdict.hold_id, call, now)
     _sign("approve", by, verdict.note, call, now)
     call.progress.is_approved = True
-    release(None, call, settings, now)
 
 
 def release(sender_id: str | None, call: Call, settings: Settings, now: float) -> None:
@@ -131,7 +129,7 @@ def send_off(
 
 
 def check_dead_letter(call: Call) -> None:
-    if call.record.state not in DEAD_LETTERS:
+    if not call.can_be_sent_again:
         raise Conflict("wrong_state", f"a call that is {call.record.state} is no dead letter")
 
 

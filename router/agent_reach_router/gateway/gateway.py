@@ -16,7 +16,7 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallRequest, CallResolution, CallRetry, CallState
 from agent_reach.protocol.errors import AgentReachError, Conflict, NotFound, Unavailable, reused
-from agent_reach.protocol.tasks import FINAL, Error
+from agent_reach.protocol.tasks import FINAL, Error, Verdict
 from agent_reach.server.access import check_acts_as
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Identity, Settings
@@ -45,6 +45,7 @@ _FIRST_POLL_SEC, _LONGEST_POLL_SEC = 0.02, 0.5
 # A retry that asks for several things at once may ask for the outstanding ones a moment later.
 _BEFORE_HOLDING_SEC = 0.5
 _MAX_JOINED = 16
+_PASSING_REFUSALS = {"rate_limited": 429, "target_busy": 429, "switched_off": 503}
 
 
 class Asked(NamedTuple):
@@ -106,7 +107,7 @@ class Gateway:
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
             plan = rules.plan(target, call.progress.body or {})
-            call.progress.is_unsafe = not plan.safe_to_repeat
+            call.progress.is_write = not plan.is_read
             call.progress.shown_under = place.shown_under
             keys = repeats.keys(call, plan)
             claim = Claim(place.origin, call.progress.content, keys, may_hold=plan.holds_repeats)
@@ -121,6 +122,8 @@ class Gateway:
                 if not isinstance(outcome, Found):
                     continue
                 first = outcome.first
+                if first.record.state == "refused":
+                    break
                 if outcome.then == "refuse":
                     other = "a call with another action or other parameters"
                     raise reused("request_id", other, audit.without_notes(first.record))
@@ -133,6 +136,7 @@ class Gateway:
         except AgentReachError as refusal:
             await self.record_refusal(new_call(), refusal, settings)
             raise
+        raise _replayed(first)
 
     async def find(
         self, scope: str, target_id: str, action: str | None, request_id: str
@@ -155,9 +159,14 @@ class Gateway:
         count = self._refusals[1] + 1 if self._refusals[0] == second else 1
         self._refusals = second, count
         if count <= _MAX_REFUSALS_PER_SEC and refusal.code != "journal_unavailable":
+            script = None
+            if refusal.code in _PASSING_REFUSALS and call.tree and (key := repeats.own_key(call)):
+                script = partial(
+                    claims.refuse, call, Claim(call.progress.origin, call.progress.content, [key])
+                )
             audit.refuse(call, refusal, time.time())
             with contextlib.suppress(Unavailable):
-                await self.store.commit(call, settings)
+                await self.store.commit(call, settings, script=script)
 
     async def wait(
         self, call: Call, while_in: Collection[CallState], timeout_sec: float | None
@@ -186,6 +195,19 @@ class Gateway:
             if await self.store.commit(call, settings) == "accepted":
                 if call.owner and not self._closed:
                     self.deliveries.start(call)
+                return call
+
+    async def approve(self, call_id: str, verdict: Verdict, by: str) -> Call:
+        """Send a held call. If its like was sent since it was shown, it is held beside that."""
+        while True:
+            call = await self._load_to_decide(call_id)
+            is_plain = call.record.hold is not None and call.record.hold.kind == "approval"
+            decisions.approve(verdict, by, call, time.time())
+            origin = call.waiters[-1] if call.waiters else None
+            may_hold = is_plain and not call.progress.is_not_a_repeat and self._may_hold(call)
+            call.progress.is_not_a_repeat |= not is_plain
+            claim = Claim(origin, is_asked_for=False, may_hold=may_hold, minds_held=False)
+            if await self._claim(call, partial(decisions.release, None), claim) == "accepted":
                 return call
 
     async def retry(self, call_id: str, given: CallRetry, by: str) -> Call:
@@ -355,7 +377,7 @@ class Gateway:
 
     async def _lift_if_unrivalled(self, call: Call) -> None:
         for origin in reversed(call.waiters):
-            if await self.store.journal.read(claims.outstanding_to(call, origin)):
+            if await self.store.journal.read(claims.has_rivals(call, origin)):
                 continue
             hold = call.record.hold
             if hold and hold.kind == "possible_repeat" and not await self._end_of_hop(call):
@@ -367,8 +389,10 @@ class Gateway:
 
     def _may_hold(self, call: Call) -> bool:
         target = access.enabled_target(call.record.target_id, self._config.current)
-        action = (target.actions or {}).get(call.record.action or "")
-        return action is None or action.on_possible_repeat == "hold"
+        try:
+            return rules.plan(target, call.progress.body or {}, checks_schema=False).holds_repeats
+        except AgentReachError:  # so it will not be sent there
+            return True
 
     async def _load_to_decide(self, call_id: str) -> Call:
         call = await self.store.load(call_id)
@@ -394,6 +418,13 @@ class Gateway:
                 if entry.record.state not in FINAL:
                     return None if origin.hop in (None, entry.progress.hop) else HOP_ENDED
         return TASK_ENDED
+
+
+def _replayed(refused: Call) -> Unavailable:
+    """The long pause keeps a client from waiting it out, as it did not the first time."""
+    error = refused.record.error or Error("rate_limited")
+    status = _PASSING_REFUSALS[error.code]
+    return Unavailable(error.code, error.detail, status=status, retry_after_sec=3600)
 
 
 def _read(asked: Asked) -> CallRequest:

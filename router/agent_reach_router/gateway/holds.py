@@ -36,7 +36,8 @@ def requests_shown(target_id: str, body: dict[str, Any], settings: Settings) -> 
         with contextlib.suppress(AgentReachError):  # then nothing goes there
             plan = rules.plan(target, body, checks_schema=False)
             path = redaction.without_texts(plan.url.raw_path_qs, target.secrets)
-            shown[-1] |= {"method": plan.method, "path": path, "body": plan.body}
+            host = plan.url.host_port_subcomponent
+            shown[-1] |= {"method": plan.method, "host": host, "path": path, "body": plan.body}
     own, *fallbacks = shown or [{}]
     return own | {"fallbacks": fallbacks} if fallbacks else own
 

@@ -11,28 +11,30 @@ from agent_reach.protocol import codec
 from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.journal.call_writes import Key
-from agent_reach_router.journal.side_effects import SideEffect
+from agent_reach_router.journal.side_effects import Rival, SideEffect
 
 
 def keys(call: Call, plan: Plan) -> list[Key]:
+    """A read without a name has none, so that polling sees fresh data."""
+    own = own_key(call)
+    found = [own] if own and (call.record.request_id or not plan.is_read) else []
+    if plan.target.dedupe_window_ms and not plan.is_read:
+        record = call.record
+        recent = _key("", "recent", record.identity_id, record.target_id, call.progress.content)
+        found.append(recent._replace(for_sec=plan.target.dedupe_window_ms / 1000))
+    return found
+
+
+def own_key(call: Call) -> Key | None:
     record, content = call.record, call.progress.content
     who, target_id, request_id = record.identity_id, record.target_id, record.request_id
     if call.scope and request_id:
-        found = [named_in_task(call.scope, target_id, record.action, request_id)]
-    elif request_id:
-        found = [_key(request_id, "named", who, target_id)]
-    elif plan.is_read:  # so that polling sees fresh data
-        found = []
-    elif call.scope:
-        found = [_key(call.scope, "in a task", target_id, content)]
-    elif record.task_id:
-        found = [_key(record.task_id, "for a task", who, target_id, content)]
-    else:
-        found = []
-    if plan.target.dedupe_window_ms and not plan.is_read:
-        recent = _key("", "recent", who, target_id, content)
-        found.append(recent._replace(for_sec=plan.target.dedupe_window_ms / 1000))
-    return found
+        return named_in_task(call.scope, target_id, record.action, request_id)
+    if request_id:
+        return _key(request_id, "named", who, target_id)
+    if call.scope:
+        return _key(call.scope, "in a task", target_id, content)
+    return _key(record.task_id, "for a task", who, target_id, content) if record.task_id else None
 
 
 def named_in_task(scope: str, target_id: str, action: str | None, request_id: str) -> Key:
@@ -59,13 +61,23 @@ def on_same_key(
         return "replace"
     if not is_same and not stands_for_it:
         return "refuse"
-    return "send_again" if record.state == "failed" and not first.is_in_doubt else "join"
+    if record.state == "failed" and not first.is_in_doubt:
+        return "send_again" if is_same else "replace"
+    return "join"
 
 
-def same_among(outstanding: Sequence[SideEffect], new: SideEffect) -> SideEffect | None:
-    """The outstanding call that a new one plainly is: its content, under its name or none."""
-    same = (each for each in outstanding if each.content == new.content)
-    return next((each for each in same if new.request_id in (None, each.request_id)), None)
+def same_among(rivals: Sequence[Rival], new: SideEffect) -> Rival | None:
+    """The earlier call that a new one plainly is, if there is one.
+
+    That is an outstanding call with its content, under its name or none. With none outstanding, it
+    is a failure to be replayed: one with its content, or one under its name that was not a denial.
+    """
+    outstanding = [each for each in rivals if each.may_apply]
+    for each in outstanding or rivals:
+        if each.content == new.content and new.request_id in (None, each.request_id):
+            return each
+    named = (each for each in rivals if new.request_id and each.request_id == new.request_id)
+    return None if outstanding else next((each for each in named if not each.is_denied), None)
 
 
 def _key(lead: str, *parts: str | None) -> Key:

@@ -28,7 +28,9 @@ class Plan(Struct, frozen=True):
 
 def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) -> Plan:
     if target.actions is None:
-        return Plan(target, "POST", target.url, body, safe_to_repeat=target.idempotent)
+        return Plan(
+            target, "POST", target.url, body, False, target.idempotent, not target.idempotent
+        )
     action, params = _action(target.actions, target.id, body), body.get("params", {})
     if not isinstance(params, dict):
         raise invalid_field("/params", "must be an object")
@@ -51,7 +53,7 @@ def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) ->
         rest if has_body else None,
         action.is_read,
         is_safe,
-        action.on_possible_repeat == "hold",
+        action.on_possible_repeat == "hold" and not is_safe,
     )
 
 

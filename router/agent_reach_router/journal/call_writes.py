@@ -158,6 +158,8 @@ def _consequences(changes: list[CallChange]) -> Script[None]:
             yield Sql("DELETE FROM call_keys WHERE call_id = ?", (change.row.call_id,))
         elif change.has_failed:
             yield from operations.mark_failed("call", change.row.call_id)
+            if change.row.effect == "perhaps_applied":
+                yield from side_effects.put_in_doubt(change.row.call_id)
     yield from outbox.add([message for change in changes for message in change.messages])
     yield from routers.signal_owners(
         [(task_id, change.router_id) for change in changes for task_id in change.signalled_tasks]

@@ -49,7 +49,7 @@ class _Task(NamedTuple):
     def level(self, name: str, at: str) -> tuple[str, int]:
         """The hop or flow step, and its attempt, that began this at this time."""
         if self.progress["flow"]:
-            part, began = re.sub(r"\.r\d+|#\d+$", "", name) + " 0", self.record["created_at"]
+            part, began = re.sub(r"\.r\d+|#\d+$", "", name), self.record["created_at"]
         else:
             attempts = self.record["attempts"] or [{"hop": 1, "started_at": at}]
             earlier = [each for each in attempts if _micros(each["started_at"]) <= _micros(at)]
@@ -114,11 +114,15 @@ def _rewrite_call(call_id: str) -> Script[None]:
     [stored] = yield Sql("SELECT record, progress FROM calls WHERE call_id = ?", (call_id,))
     record, progress = map(_Document, stored)
     origin, tree, is_unsafe = progress["origin"], None, not progress["safe_to_repeat"]
-    if origin is None and record["state"] in ("delivered", "refused"):
+    if (
+        origin is None
+        and record["state"] in ("delivered", "refused")
+        and not record["attempts"][1:]
+    ):
         return
     effect = _effect_of(record, is_unsafe)
     record.update(effect=effect)
-    progress.update(is_unsafe=is_unsafe, is_approved=bool(record["interventions"]))
+    progress.update(is_write=is_unsafe, is_approved=bool(record["interventions"]))
     if origin is not None:
         origin |= {"task_id": record["task_id"], "root_task_id": record["task_id"]}
         tree = origin["tree"] = origin["scope"]
@@ -138,6 +142,8 @@ def _rewrite_call(call_id: str) -> Script[None]:
                                                  attempt, branch, first_attempt) {values}""",
                     [(*what, *level, level[1]) for level in levels],
                 )
+                if effect == "perhaps_applied":
+                    yield Sql("UPDATE side_effects SET failed_at = 0 WHERE call_id = ?", (call_id,))
         record.update(root_task_id=origin["root_task_id"])
         progress.update(origin=origin)
     hold_kind = "approval" if record["hold"] else None
@@ -150,15 +156,17 @@ def _rewrite_call(call_id: str) -> Script[None]:
 
 def _effect_of(record: _Document, is_unsafe: bool) -> str | None:
     """Format 1 took a 5xx to mean that nothing was done. Such a call is not sent again unasked."""
-    if record["state"] == "delivered":
-        return classify(record["result"]["status"], is_read=not is_unsafe)
     if not record["attempts"] or record["state"] == "degraded":
         return None
+    last = "not_applied"
+    if record["state"] == "delivered":
+        last = classify(record["result"]["status"], is_read=not is_unsafe)
     may_have_arrived = any(
-        (each["status"] or 0) >= 500 or (each["error"] and each["error"]["code"] in _LOST)
+        (each["status"] or 0) in (range(500, 600) if is_unsafe else (502, 504))
+        or (each["error"] and each["error"]["code"] in _LOST)
         for each in record["attempts"]
     )
-    return "perhaps_applied" if is_unsafe and may_have_arrived else "not_applied"
+    return "perhaps_applied" if may_have_arrived and last != "applied" else last
 
 
 def _place_of(task: _Task) -> Script[_Place]:

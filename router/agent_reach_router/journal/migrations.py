@@ -153,7 +153,6 @@ ALTER TABLE tasks ADD COLUMN mask BLOB NULL;
 ALTER TABLE calls ADD COLUMN tree TEXT;
 ALTER TABLE calls ADD COLUMN effect TEXT;
 ALTER TABLE calls ADD COLUMN hold_kind TEXT;
-CREATE INDEX calls_in_doubt ON calls (tree) WHERE effect = 'perhaps_applied';
 CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_repeat';
 
 CREATE TABLE note_totals (
@@ -178,7 +177,7 @@ CREATE TABLE operations (
     replayed      BIGINT NOT NULL,
     is_shared     BIGINT NOT NULL,
     PRIMARY KEY (scope, key)
-) WITHOUT ROWID;
+);
 CREATE INDEX operations_by_ref ON operations (ref);
 CREATE INDEX operations_by_task ON operations (task_id, is_shared);
 CREATE INDEX failed_operations ON operations (scope, attempt) WHERE failed = 1;
@@ -193,12 +192,15 @@ CREATE TABLE side_effects (
     attempt       BIGINT NOT NULL,
     first_attempt BIGINT NOT NULL,
     is_latest     BIGINT NOT NULL DEFAULT 1,  -- of this call's rows in this scope
-    failed_at     DOUBLE PRECISION,           -- when its branch ended without making use of it
+    is_reworded   BIGINT NOT NULL DEFAULT 0,
+    failed_at     DOUBLE PRECISION,           -- when it became unknown, or its branch ended in vain
     PRIMARY KEY (scope, call_id, branch)
 );
 CREATE INDEX side_effects_by_attempt ON side_effects (scope, action, attempt) WHERE is_latest = 1;
 CREATE INDEX side_effects_in_vain ON side_effects (scope, action, failed_at)
     WHERE failed_at IS NOT NULL;
+CREATE INDEX side_effects_by_content ON side_effects (scope, action, content, is_reworded);
+CREATE INDEX side_effects_by_name ON side_effects (scope, action, request_id);
 CREATE INDEX side_effects_by_branch ON side_effects (scope, branch) WHERE branch <> '';
 CREATE INDEX side_effects_by_call ON side_effects (call_id)
 """

@@ -21,7 +21,7 @@ class Operation(Struct):
     kind: Kind
     ref: str  # the call or the sub-task that last stood for it
     content: str  # a digest of how it was last worded
-    begun_at: float
+    begun_at: float  # of a sub-task, by the database's clock
     # Who has asked for it: the last to do so, and the first.
     root_task_id: str
     task_id: str

@@ -1,4 +1,4 @@
-"""The unsafe calls of a tree, listed under every hop that could come to replace them.
+"""The calls of a tree that change something, listed under each hop that could replace them.
 
 A call has a row at its own hop and one at each hop above, which says by which attempt it got there.
 Asking for the call again, or rejoining the sub-task that made it, moves the row to the new attempt.
@@ -12,9 +12,14 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal.script import Script, Sql, SqlValues
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
 MAX_SHOWN = 20
+_FEW = 64
+
+# Times are the database's, since a few milliseconds can decide which of two things came first.
+_IN_VAIN = "UPDATE side_effects SET failed_at = unix_now()"
+_IN_BRANCH = "scope = ? AND branch = ? AND branch <> ''"
 
 
 class Level(Struct, frozen=True, array_like=True):
@@ -27,9 +32,17 @@ class Level(Struct, frozen=True, array_like=True):
 
 class SideEffect(NamedTuple):
     call_id: str
-    action: str | None  # with its target; None for a call that is safe to repeat
+    action: str | None  # with its target; None for a read
     request_id: str | None
     content: str
+
+
+class Rival(NamedTuple):
+    call_id: str
+    request_id: str | None
+    content: str
+    may_apply: bool  # if neither this nor the next, it failed and its handler went on without it
+    is_denied: bool
 
 
 class Vantage(NamedTuple):
@@ -62,46 +75,60 @@ def vantages(levels: Sequence[Level]) -> Script[list[Vantage]]:
     return found
 
 
-def outstanding(tree: str, seen_from: list[Vantage], new: SideEffect) -> Script[list[SideEffect]]:
-    """Those that `new` may repeat, the closest first: none with another name and content."""
-    here = "scope = ? AND action = ?"
-    rows_where = (
-        f"SELECT call_id, request_id, content, 0 AS in_doubt FROM side_effects WHERE {here}"
+def rivals(seen_from: list[Vantage], new: SideEffect, root_task_id: str) -> Script[list[Rival]]:
+    """The earlier calls that `new` may repeat: none with both another name and other content."""
+    found: dict[str, Rival] = {}
+    for here in seen_from:
+        for test, values in (yield from _where_to_look(here, new)):
+            attempts = [here.attempt, here.first_attempt]
+            rows = yield Sql(
+                f"""SELECT * FROM (
+                        SELECT rival.call_id, request_id, content, state,
+                            coalesce(effect IN ('applied', 'perhaps_applied'), FALSE)
+                            OR state IN ('running', 'awaiting_approval') AS may_apply
+                        FROM side_effects rival CROSS JOIN calls
+                        WHERE calls.call_id = rival.call_id AND scope = ? AND {test}
+                        AND rival.call_id <> ? AND (content = ? OR coalesce(request_id = ?, TRUE))
+                        AND NOT EXISTS (
+                            SELECT 1 FROM side_effects WHERE scope = rival.scope
+                            AND call_id = rival.call_id AND NOT (is_reworded = 1 AND content = ?)
+                            AND (branch = ? OR ((attempt IN ? OR first_attempt IN ?)
+                                                AND coalesce(failed_at > ?, TRUE))))
+                    ) AS found
+                    WHERE may_apply OR state = 'denied' OR EXISTS (
+                        SELECT 1 FROM operations
+                        WHERE ref = found.call_id AND passed > 0 AND root_task_id = ?)
+                    LIMIT {_FEW}""",
+                [
+                    *(here.scope, *values, new.call_id, new.content, new.request_id, new.content),
+                    *(here.branch or None, attempts, attempts, here.begun_at, root_task_id),
+                ],
+            )
+            for call_id, name, content, state, may_apply in rows:
+                found[call_id] = Rival(call_id, name, content, bool(may_apply), state == "denied")
+    return sorted(found.values(), key=lambda each: (each.content != new.content, each.call_id))
+
+
+def _where_to_look(here: Vantage, new: SideEffect) -> Script[list[tuple[str, Row]]]:
+    """Usually no row belongs to another attempt. If many do, the call's own words are rarer."""
+    select = "SELECT call_id FROM side_effects WHERE scope = ? AND action = ? AND"
+    rows = yield Sql(
+        f"""{select} is_latest = 1 AND attempt < ? UNION ALL {select} is_latest = 1 AND attempt > ?
+            UNION ALL {select} failed_at <= ? UNION ALL {select} content = ? AND is_reworded = 1
+            LIMIT {_FEW}""",
+        [
+            each
+            for value in (here.attempt, here.attempt, here.begun_at, new.content)
+            for each in (here.scope, new.action, value)
+        ],
     )
-    found: dict[str, SideEffect] = {}
-    for each in seen_from:
-        place, attempts = (each.scope, new.action), [each.attempt, each.first_attempt]
-        own_branch = each.branch or None
-        rows = yield Sql(
-            f"""SELECT call_id, request_id, content FROM (
-                    {rows_where} AND is_latest = 1 AND attempt < ?
-                    UNION {rows_where} AND is_latest = 1 AND attempt > ?
-                    UNION {rows_where} AND failed_at <= ?
-                    UNION SELECT calls.call_id, request_id, content, 1 FROM calls
-                        CROSS JOIN side_effects WHERE side_effects.call_id = calls.call_id
-                        AND {here} AND tree = ? AND effect = 'perhaps_applied' AND created_at <= ?
-                        AND coalesce(branch <> ?, TRUE)
-                ) AS rival
-                WHERE call_id <> ? AND (content = ? OR coalesce(request_id = ?, TRUE))
-                AND EXISTS (SELECT 1 FROM calls WHERE calls.call_id = rival.call_id AND (
-                    effect IN ('applied', 'perhaps_applied')
-                    OR state IN ('running', 'awaiting_approval')))
-                AND (in_doubt = 1 OR NOT EXISTS (
-                    SELECT 1 FROM side_effects WHERE scope = ? AND call_id = rival.call_id AND (
-                        branch = ? OR ((attempt IN ? OR first_attempt IN ?)
-                                       AND coalesce(failed_at > ?, TRUE)))))
-                ORDER BY content = ? DESC, coalesce(request_id = ?, FALSE) DESC, call_id
-                LIMIT {MAX_SHOWN}""",
-            [
-                *(*place, each.attempt, *place, each.attempt, *place, each.begun_at),
-                *(*place, tree, each.begun_at, own_branch),
-                *(new.call_id, new.content, new.request_id),
-                *(each.scope, own_branch, attempts, attempts, each.begun_at),
-                *(new.content, new.request_id),
-            ],
-        )
-        found |= {row[0]: SideEffect(row[0], new.action, *row[1:]) for row in rows}
-    return list(found.values())
+    if len(rows) < _FEW:
+        return [("rival.call_id IN ?", [[row[0] for row in rows]])] if rows else []
+    by_content: tuple[str, Row] = "action = ? AND content = ?", [new.action, new.content]
+    if new.request_id is None:
+        return [by_content, ("action = ?", [new.action])]
+    unnamed = "action = ? AND request_id IS NULL", [new.action]
+    return [by_content, ("action = ? AND request_id = ?", [new.action, new.request_id]), unnamed]
 
 
 def last_asked_by(scope: str, call_id: str) -> Script[int | None]:
@@ -113,8 +140,13 @@ def last_asked_by(scope: str, call_id: str) -> Script[int | None]:
     return rows[0][0] if rows else None
 
 
-def add(effect: SideEffect, seen_from: Sequence[Vantage], *, is_new: bool) -> Script[None]:
-    """The call has been made, or asked for again, from there."""
+def add(
+    effect: SideEffect, seen_from: Sequence[Vantage], *, is_new: bool, is_reworded: bool = False
+) -> Script[None]:
+    """The call has been made, or asked for again, from there.
+
+    If that was by its name and in other words, its own words may yet come under another name.
+    """
     if not is_new:
         yield Sql(
             "UPDATE side_effects SET is_latest = 0 WHERE call_id = ? AND scope IN ?",
@@ -122,53 +154,80 @@ def add(effect: SideEffect, seen_from: Sequence[Vantage], *, is_new: bool) -> Sc
         )
     yield SqlValues(
         """INSERT INTO side_effects (call_id, action, request_id, content, scope, branch, attempt,
-                                     first_attempt) {values}
-           ON CONFLICT (scope, call_id, branch)
-           DO UPDATE SET attempt = excluded.attempt, is_latest = 1, failed_at = NULL""",
-        [(*effect, *each[:4]) for each in seen_from],
+                                     first_attempt, is_reworded) {values}
+           ON CONFLICT (scope, call_id, branch) DO UPDATE SET attempt = excluded.attempt,
+               is_reworded = excluded.is_reworded, is_latest = 1, failed_at = NULL""",
+        [(*effect, *each[:4], int(is_reworded and not each.branch)) for each in seen_from],
+    )
+
+
+def put_in_doubt(call_id: str) -> Script[None]:
+    """Whoever asked was told that it is `unknown`. Settling it does not tell them otherwise."""
+    yield Sql(f"{_IN_VAIN} WHERE call_id = ? AND failed_at IS NULL", (call_id,))
+
+
+def hand_on_doubts(scope: str, next_scope: str) -> Script[None]:
+    """The next hop may be asked to do what this one could not."""
+    yield Sql(
+        """INSERT INTO side_effects (call_id, action, request_id, content, scope, branch, attempt,
+                                     first_attempt, failed_at)
+           SELECT DISTINCT calls.call_id, action, request_id, content, ?, '', 0, 0, 0
+           FROM side_effects CROSS JOIN calls WHERE calls.call_id = side_effects.call_id
+           AND scope = ? AND failed_at IS NOT NULL AND effect = 'perhaps_applied'
+           ON CONFLICT DO NOTHING""",
+        (next_scope, scope),
     )
 
 
 def rejoin(level: Level, *, runs_again: bool) -> Script[None]:
     yield Sql(
         f"""UPDATE side_effects SET attempt = ? {", failed_at = NULL" * runs_again}
-            WHERE scope = ? AND branch = ? AND branch <> ''""",
+            WHERE {_IN_BRANCH}""",
         (level.attempt, level.scope, level.branch),
     )
 
 
-def end_branch(level: Level, succeeded_by: Sequence[Level] | None, now: float) -> Script[None]:
+def end_branch(level: Level, succeeded_by: Sequence[Level] | None) -> Script[None]:
     """A sub-task has ended. What it did in vain is outstanding to all that is begun from now on.
 
     That is everything if it did not succeed, and else what its successful attempts did not ask for.
     """
-    mark = "UPDATE side_effects SET failed_at = ? WHERE scope = ? AND branch = ? AND branch <> ''"
     if succeeded_by is None:
-        yield Sql(mark, (now, level.scope, level.branch))
+        yield Sql(f"{_IN_VAIN} WHERE {_IN_BRANCH}", (level.scope, level.branch))
         return
     yield SqlValues(
-        f"""{mark} AND call_id IN (
+        f"""{_IN_VAIN} WHERE {_IN_BRANCH} AND call_id IN (
                 SELECT call_id FROM side_effects WHERE scope = ? GROUP BY call_id
                 HAVING max(CASE WHEN attempt = ? AND failed_at IS NULL THEN 1 ELSE 0 END) = 0)""",
-        [(now, level.scope, level.branch, hop.scope, hop.attempt) for hop in succeeded_by],
+        [(level.scope, level.branch, hop.scope, hop.attempt) for hop in succeeded_by],
     )
 
 
-def is_relied_on(scope: str, above: Sequence[Level]) -> Script[bool]:
-    """Whether work elsewhere in the tree has taken a call under this scope for its own."""
-    rows = yield Sql(
-        """SELECT 1 FROM side_effects own CROSS JOIN side_effects other
-           WHERE own.scope = ? AND other.call_id = own.call_id
-           AND other.scope IN ? AND other.branch NOT IN ? LIMIT 1""",
-        (scope, [each.scope for each in above], [each.branch for each in above]),
+def withdraw(scope: str, above: Sequence[Level]) -> Script[bool]:
+    """The calls under this scope are about to be undone, so nothing may join them any more.
+
+    False, and nothing changes, if work elsewhere in the tree has joined one already.
+    """
+    is_relied_on = above and (
+        yield Sql(
+            """SELECT 1 FROM side_effects own CROSS JOIN side_effects other
+               WHERE own.scope = ? AND other.call_id = own.call_id
+               AND other.scope IN ? AND other.branch NOT IN ? LIMIT 1""",
+            (scope, [each.scope for each in above], [each.branch for each in above]),
+        )
     )
-    return bool(rows)
+    if not is_relied_on:
+        yield from forget(scope)
+    return not is_relied_on
 
 
-def forget(scopes: list[str]) -> Script[None]:
-    """The calls under these have been undone, so making them again repeats nothing."""
+def forget(scope: str, *, completed_before: int | None = None) -> Script[None]:
+    """Making these calls again repeats nothing: all of a scope's, or only earlier attempts' that
+    came to a good end.
+    """
+    only = "" if completed_before is None else "AND attempt <> ? AND failed_at IS NULL"
     yield Sql(
-        """DELETE FROM side_effects
-           WHERE call_id IN (SELECT call_id FROM side_effects WHERE scope IN ?)""",
-        [scopes],
+        f"""DELETE FROM side_effects
+            WHERE call_id IN (SELECT call_id FROM side_effects WHERE scope = ? {only})""",
+        (scope, completed_before) if only else (scope,),
     )

@@ -13,7 +13,7 @@ from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 from agent_reach.server.settings import Settings
 from agent_reach_router.journal import operations, side_effects, task_writes
 from agent_reach_router.journal.operations import Operation
-from agent_reach_router.journal.script import Script
+from agent_reach_router.journal.script import Script, Sql
 from agent_reach_router.journal.side_effects import Level
 from agent_reach_router.journal.task_writes import Rider
 from agent_reach_router.tasks import requests, retries
@@ -72,7 +72,7 @@ class Delegations:
                 requests.check_repeat(namesake.record, child.record)
                 return namesake.record, True
         who = parent.record.root_task_id, parent.record.task_id, level.attempt, level.attempt
-        wanted = Operation(level.scope, child.call_scope, "subtask", "", content, now, *who)
+        wanted = Operation(level.scope, child.call_scope, "subtask", "", content, 0, *who)
         if known is None:
             return await self._begin(parent, child, wanted, None, None), True
 
@@ -145,6 +145,9 @@ def _put(operation: Operation, expected: Operation | None, old: Entry | None) ->
     if old and not (yield from retries.link([old], operation.ref)):
         return False
     yield from operations.move_on(operation.scope, operation.attempt)
+    if not operation.begun_at:
+        [(now,)] = yield Sql("SELECT unix_now()")
+        operation = replace(operation, begun_at=now)
     yield from operations.put(operation)
     if expected:
         level = Level(operation.scope, operation.attempt, operation.key)

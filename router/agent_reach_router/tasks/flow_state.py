@@ -49,5 +49,3 @@ class FlowState(Struct, omit_defaults=True):
     asking: str | None = None
     # How often a step has been undone before a retry. Its work must then count as new.
     rounds: dict[str, int] = {}
-    # How often a step has succeeded, and been done anew because an earlier step was undone.
-    redone: dict[str, int] = {}

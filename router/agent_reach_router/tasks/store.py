@@ -159,9 +159,9 @@ class Store:
         entry.labels = labels
         riders = []
         if progress.hop > 1 and any(event.type == "handoff" for event in entry.events):
-            riders.append(Rider(partial(call_writes.end_repeat_holds, record.task_id)))
+            riders.append(Rider(partial(_end_hop, entry), [side_effects.subject(entry.tree)]))
         if progress.levels and record.finished_at:
-            ending = partial(_end_subtask, entry, now)
+            ending = partial(_end_subtask, entry)
             riders.append(Rider(ending, [side_effects.subject(entry.tree)]))
         first = None if entry.revision else entry.precondition
         return Change(self.router_id, row, entry.events, added, removed, messages, first, riders)
@@ -180,11 +180,17 @@ class Store:
         self._on_commit(entry)
 
 
-def _end_subtask(entry: Entry, now: float) -> Script[None]:
+def _end_hop(entry: Entry) -> Script[None]:
+    hop = entry.progress.hop
+    yield from call_writes.end_repeat_holds(entry.record.task_id)
+    yield from side_effects.hand_on_doubts(entry.scope_of(hop - 1), entry.scope_of(hop))
+
+
+def _end_subtask(entry: Entry) -> Script[None]:
     record, succeeded_by = entry.record, None
     if record.state == "succeeded":
         last_of_each_hop = {each.hop: each for each in record.attempts}.values()
         succeeded_by = [entry.level_of(each) for each in last_of_each_hop]
     else:
         yield from operations.mark_failed("subtask", record.task_id)
-    yield from side_effects.end_branch(entry.progress.levels[-1], succeeded_by, now)
+    yield from side_effects.end_branch(entry.progress.levels[-1], succeeded_by)
