@@ -1,4 +1,4 @@
-"""Two small fleets with queries, written and labelled by a model. None means that no skill fits."""
+"""Small fleets with queries, written and labelled by a model. None means that no skill fits."""
 
 # Descriptions only, as docstrings give them.
 ENGLISH = {
@@ -92,5 +92,213 @@ CHINESE_QUERIES = {
         "我的猫生病了",
         "昨晚谁赢了比赛",
         "帮我买一张火车票",
+    ],
+}
+
+# A description and five examples.
+OFFICE = {
+    "restart_service": (
+        "Restart a service that has crashed or hangs",
+        "restart the billing service",
+        "nginx is hanging, bounce it",
+        "can you reboot the api server",
+        "the worker crashed, bring it back up",
+        "kill and relaunch the cache daemon",
+    ),
+    "search_logs": (
+        "Search the logs for errors and stack traces",
+        "find errors in the gateway logs",
+        "show me the stack traces from last night",
+        "grep the logs for timeout",
+        "what did the scheduler log at 3am",
+        "any exceptions in the last hour?",
+    ),
+    "grant_access": (
+        "Give a colleague access to a repository or a system",
+        "give Maria access to the analytics repo",
+        "I need permission for the billing dashboard",
+        "add Tom to the admins group",
+        "can you grant me read rights on the warehouse",
+        "our intern can't open the wiki",
+    ),
+    "review_contract": (
+        "Review a contract and flag risky clauses",
+        "review this NDA",
+        "is there anything risky in the supplier agreement",
+        "check the liability clause",
+        "can you look over the lease before I sign",
+        "what are the termination terms in this contract",
+    ),
+    "file_expense": (
+        "File an expense claim from a receipt",
+        "I need to claim my taxi fare",
+        "submit this receipt",
+        "reimburse me for the conference ticket",
+        "file an expense report for the Berlin trip",
+        "how do I get my lunch with the client paid back",
+    ),
+    "screen_resume": (
+        "Screen a candidate's resume against a job opening",
+        "screen these CVs for the backend role",
+        "is this candidate a good fit",
+        "rank the applicants for the designer job",
+        "does her resume show enough experience",
+        "shortlist five people for interview",
+    ),
+    "plot_chart": (
+        "Draw a chart from a table of data",
+        "plot revenue by month",
+        "make a bar chart of signups",
+        "graph these numbers",
+        "can you visualise the survey results",
+        "draw a histogram of response times",
+    ),
+    "book_doctor": (
+        "Book an appointment with a doctor",
+        "I need to see a doctor",
+        "book me a check-up next week",
+        "is Dr Chen free on Tuesday",
+        "make an appointment with the dermatologist",
+        "can I get a slot at the clinic today",
+    ),
+}
+OFFICE_QUERIES = {
+    "restart_service": [
+        "please restart postgres on staging",
+        "the search service hangs again",
+        "bounce the web workers",
+        "could you bring the auth server back up",
+    ],
+    "search_logs": [
+        "look in the logs for request 8812",
+        "are there errors from the importer today",
+        "I need the stack trace of that crash",
+        "show me what the proxy logged",
+    ],
+    "grant_access": [
+        "please grant Lee write access",
+        "I don't have permission to see the repository",
+        "add me to the oncall group",
+        "how do I get access to grafana",
+    ],
+    "review_contract": [
+        "please review the attached contract",
+        "are these clauses safe to sign",
+        "look over the vendor agreement for me",
+        "does this NDA have anything unusual",
+    ],
+    "file_expense": [
+        "here is a receipt to expense",
+        "can I be reimbursed for my monitor",
+        "claim 40 euros for parking",
+        "submit my travel expenses",
+    ],
+    "screen_resume": [
+        "go through the resumes we got today",
+        "which applicants should we interview",
+        "is he qualified for the analyst opening",
+        "rate this CV",
+    ],
+    "plot_chart": [
+        "I want a pie chart of costs",
+        "plot churn over the last year",
+        "turn this table into a graph",
+        "show sales per region as a line chart",
+    ],
+    "book_doctor": [
+        "I'd like a doctor's appointment",
+        "when can the GP see me",
+        "book a visit to the clinic for my son",
+        "any free slots with a cardiologist",
+    ],
+}
+
+# The default model has tokens for these letters, but for no words.
+RUSSIAN = {
+    "s1": (
+        "Оформить возврат денег за заказ",
+        "я хочу вернуть деньги",
+        "как оформить возврат товара",
+        "верните мне оплату за заказ",
+        "товар пришёл сломанным, нужен возврат",
+        "можно ли вернуть покупку",
+    ),
+    "s2": (
+        "Узнать, где находится посылка и когда её доставят",
+        "где моя посылка",
+        "когда приедет курьер",
+        "как отследить доставку",
+        "мой заказ до сих пор не пришёл",
+        "какой статус у отправления",
+    ),
+    "s3": (
+        "Показать прогноз погоды для города",
+        "какая завтра погода",
+        "будет ли сегодня дождь",
+        "сколько градусов на улице",
+        "мне нужен прогноз на выходные",
+        "в Москве сейчас холодно?",
+    ),
+    "s4": (
+        "Назначить встречу и пригласить коллег",
+        "назначь встречу на пятницу",
+        "мне нужно собрать совещание",
+        "пригласи Анну на созвон",
+        "забронируй переговорную на завтра",
+        "можно поставить встречу в календарь",
+    ),
+    "s5": (
+        "Перевести текст на другой язык",
+        "переведи это на английский",
+        "как сказать спасибо по-французски",
+        "мне нужен перевод письма",
+        "что значит это немецкое слово",
+        "можешь перевести договор",
+    ),
+    "s6": (
+        "Сбросить пароль, если не получается войти",
+        "я забыл пароль",
+        "не могу войти в аккаунт",
+        "как сменить пароль",
+        "мою учётную запись заблокировали",
+        "пришлите ссылку для сброса",
+    ),
+}
+RUSSIAN_QUERIES = {
+    "s1": [
+        "мне нужен возврат за наушники",
+        "верните деньги пожалуйста",
+        "как мне вернуть этот товар",
+        "хочу отказаться от покупки и получить деньги",
+    ],
+    "s2": [
+        "подскажите, где сейчас посылка",
+        "когда будет доставка",
+        "я хочу отследить отправление",
+        "курьер так и не приехал",
+    ],
+    "s3": [
+        "какая погода в Казани",
+        "завтра будет дождь или снег",
+        "скажи прогноз на неделю",
+        "сколько сейчас градусов в Сочи",
+    ],
+    "s4": [
+        "поставь встречу с Олегом на среду",
+        "я хочу назначить совещание",
+        "есть ли свободная переговорная",
+        "организуй созвон с отделом продаж",
+    ],
+    "s5": [
+        "переведи статью на испанский",
+        "как будет кошка по-английски",
+        "нужен перевод с китайского",
+        "помоги перевести это сообщение",
+    ],
+    "s6": [
+        "не помню свой пароль",
+        "у меня не получается войти",
+        "сбросьте мне пароль пожалуйста",
+        "как восстановить доступ к аккаунту",
     ],
 }

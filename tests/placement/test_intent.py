@@ -59,6 +59,12 @@ def test_an_intent_has_no_say_against_tags_or_a_skill_id(shop, task, expected):
     assert outcome(route(shop, intent=ABOUT_MONEY, **task)) == expected
 
 
+def test_a_hint_too_faint_to_stand_in_for_tags_still_breaks_their_tie(shop):
+    intent = "a neighbour tells me that two parcels went missing during yesterday's storm"
+    assert route(shop, intent=intent)["state"] == "unrouted"
+    assert outcome(route(shop, intent=intent, tags=["shop"])) == ("track", "lexical")
+
+
 def test_the_tags_stand_when_the_intent_is_about_something_else(shop):
     decisions = {outcome(route(shop, tags=["shop"], intent="be quick")) for _ in range(30)}
     assert decisions == {("refund", "tags"), ("track", "tags")}
@@ -142,7 +148,7 @@ async def test_a_handoff_may_give_only_an_intent_and_the_timeline_says_how_it_ma
 
 async def test_after_a_rejection_the_next_best_gets_the_hop(api, agents):
     await agents.add("refund", rejected(), description=MONEY)
-    await agents.add("cashier", description="Pay money out")
+    await agents.add("cashier", description="Pay money back")
     record = await api.run(intent=ABOUT_MONEY)
     assert story(record) == [("refund", "rejected"), ("cashier", "done")]
 

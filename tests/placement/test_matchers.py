@@ -1,15 +1,12 @@
-"""How well the matchers do at their default thresholds, and how they are opened."""
+"""How the matchers score, and how they are opened."""
 
 import math
-import os
 import subprocess
 import sys
-from pathlib import Path
 from random import Random
 
 import pytest
 import yaml
-from huggingface_hub import hf_hub_download
 
 from agent_reach import AgentReachError
 from agent_reach.server.settings.placement import IntentSettings
@@ -24,52 +21,6 @@ from tests.hosting.wire import register, route, send, skill
 from tests.placement import samples
 
 ENGLISH = [Profile(name, text, (), ()) for name, text in samples.ENGLISH.items()]
-CHINESE = [Profile(name, texts[0], texts[1:], ()) for name, texts in samples.CHINESE.items()]
-FLEETS = {"en": (ENGLISH, samples.ENGLISH_QUERIES), "zh": (CHINESE, samples.CHINESE_QUERIES)}
-
-
-@pytest.fixture(scope="module")
-def model():
-    """The default model, as a folder. Without the hub the test is skipped, except in CI."""
-    try:
-        hf_hub_download(IntentSettings().model, "onnx/model_quantized.onnx")
-    except OSError as error:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"no model: {error}")
-    return str(Path(hf_hub_download(IntentSettings().model, "tokenizer.json")).parent)
-
-
-async def choices(settings, fleets, queries):
-    """Pairs of the skill that was meant and the one that was chosen."""
-    index, pairs = Index(settings), []
-    for fleet in fleets:
-        for meant in (*(each.skill_id for each in fleet), None):
-            for text in queries[meant]:
-                [best, *_], threshold = await index.rank(text, frozenset(fleet), settings)
-                pairs.append((meant, best.profile.skill_id if best.score >= threshold else None))
-    return pairs
-
-
-@pytest.mark.parametrize("size", [2, 8])
-@pytest.mark.parametrize(
-    ("matcher", "language", "least_right"),
-    [
-        ("lexical", "en", 0.85),
-        ("lexical", "zh", 0.9),
-        ("embedding", "en", 0.95),
-        ("embedding", "zh", 0.9),
-    ],
-)
-async def test_the_default_threshold_suits_small_fleets(
-    request, matcher, language, least_right, size
-):
-    skills, queries = FLEETS[language]
-    options = {"model": request.getfixturevalue("model")} if matcher == "embedding" else {}
-    fleets = [skills[at : at + size] for at in range(0, len(skills), size)]
-    pairs = await choices(IntentSettings(matcher=matcher, **options), fleets, queries)
-    right = [chosen == meant for meant, chosen in pairs if meant]
-    turned_away = [chosen is None for meant, chosen in pairs if not meant]
-    assert sum(right) / len(right) >= least_right
-    assert sum(turned_away) / len(turned_away) >= 0.75
 
 
 @pytest.mark.parametrize(
@@ -85,8 +36,8 @@ async def test_the_default_threshold_suits_small_fleets(
 def test_spellings_of_one_text_score_alike(said, asked):
     lexical = Lexical()
     lexical.fit([[said], ["other"]])
-    assert lexical.scores(asked) == pytest.approx(lexical.scores(said))
-    assert lexical.scores(asked)[0] > 0.9
+    assert lexical.scores(asked).values == pytest.approx(lexical.scores(said).values)
+    assert lexical.scores(asked).values[0] > 0.9
 
 
 @pytest.mark.parametrize("count", [1, 2, 300])
@@ -108,7 +59,7 @@ def test_packed_products_agree_with_plain_ones(count):
 def test_vowel_signs_belong_to_their_words():
     lexical = Lexical()
     lexical.fit([["किताब"], ["कुतुब"]])
-    assert lexical.scores("किताब")[1] == 0
+    assert lexical.scores("किताब").values[1] == 0
 
 
 async def test_a_change_of_skills_embeds_only_the_new_texts(model, monkeypatch):

@@ -15,6 +15,7 @@ import numpy as np
 
 from agent_reach_router.placement.intent.encoder import Encoder, Vectors
 from agent_reach_router.placement.intent.lexical import Lexical
+from agent_reach_router.placement.intent.threshold import Calibration, Scores, Threshold
 
 _SHORTLIST = 5
 _TEXTS_PER_SKILL = 24  # of a shortlisted skill, the nearest to the intent
@@ -22,6 +23,11 @@ _SHARPNESS = 2
 _RIDGE = 0.1
 # Words keep names and codes apart that the model has never seen.
 _MEANING, _CLASSIFIER, _WORDS = 0.3, 0.4, 0.3
+_WORDS_ALONE = 1.5  # brings their scores to the same scale, for a threshold that the user sets
+_CALIBRATION = Calibration(
+    names_alone={1: 0.12, 3: 0.145, 5: 0.155, 20: 0.245, 150: 0.205},
+    many_texts={1: 0.16, 3: 0.195, 5: 0.185, 20: 0.25, 150: 0.17},
+)
 
 
 class Embedding:
@@ -36,19 +42,19 @@ class Embedding:
         texts = {text for skill in skills for text in skill}
         self._known = known = {t: known[t] if t in known else encode(t) for t in texts}
         self._skills = [np.stack([known[text] for text in skill]) for skill in skills]
-        means = [vectors.mean(axis=0) for vectors in self._skills]
-        self._means = np.array([mean / np.linalg.norm(mean) for mean in means])
+        sums = np.array([vectors.sum(axis=0) for vectors in self._skills])
+        lengths = np.linalg.norm(sums, axis=1)
+        self._means = sums / lengths[:, None]
         self._lexical.fit(skills)
-        self.threshold = min(0.085 + 0.025 * math.log(len(known)), 0.3)
+        self._threshold = Threshold(_CALIBRATION, skills, lengths.tolist())
 
-    def scores(self, text: str) -> list[float]:
-        by_words = np.array(self._lexical.scores(text))
-        if self._encoder.can_read(text):
-            scores = self._by_meaning_too(self._encoder.encode(text), by_words)
-        else:  # to the model, all such texts look alike
-            scores = by_words * self.threshold / self._lexical.threshold
-        clipped: list[float] = scores.clip(0, 1).tolist()
-        return clipped
+    def scores(self, text: str) -> Scores:
+        by_words, threshold = self._lexical.scores(text)
+        if not self._encoder.can_read(text):  # to the model, all such texts look alike
+            scaled = [min(_WORDS_ALONE * each, 1) for each in by_words]
+            return Scores(scaled, _WORDS_ALONE * threshold)
+        scores = self._by_meaning_too(self._encoder.encode(text), np.array(by_words))
+        return self._threshold.judge(scores.clip(0, 1).tolist())
 
     def _by_meaning_too(self, asked: Vectors, by_words: Vectors) -> Vectors:
         scores: Vectors = _MEANING * np.vecdot(self._means, asked) + _WORDS * by_words

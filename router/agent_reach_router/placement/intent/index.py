@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 from agent_reach.protocol.errors import AgentReachError, missing_extra
 from agent_reach.server.settings.placement import IntentSettings
 from agent_reach_router.placement.intent.lexical import Lexical
+from agent_reach_router.placement.intent.threshold import Scores
 from agent_reach_router.placement.member import Profile
 
 MAX_TEXT_CHARS = 1000
@@ -30,14 +31,10 @@ class MatcherFailed(AgentReachError):
 
 
 class Matcher(Protocol):
-    # The default, set by `fit`. It grows with the fleet, as the best score by chance does.
-    threshold: float
-
     def fit(self, skills: Sequence[Sequence[str]]) -> None:
-        """There is at least one skill, given as the texts that stand for it."""
+        """There is at least one skill, given as its names and then what it says of itself."""
 
-    def scores(self, text: str) -> list[float]:
-        """One for each skill, from 0 to 1."""
+    def scores(self, text: str) -> Scores: ...
 
 
 class Index:
@@ -67,9 +64,10 @@ class Index:
             self._fitted, self._profiles = frozenset(), sorted(profiles)
             self._matcher.fit(list(map(_texts, self._profiles)))
         self._fitted = profiles
-        known, scores = self._profiles, self._matcher.scores(text[:MAX_TEXT_CHARS])
+        known = self._profiles
+        scores, default = self._matcher.scores(text[:MAX_TEXT_CHARS])
         order = sorted(range(len(known)), key=scores.__getitem__, reverse=True)
-        threshold = self._matcher.threshold if settings.threshold is None else settings.threshold
+        threshold = default if settings.threshold is None else settings.threshold
         return (Match(known[number], scores[number]) for number in order), threshold
 
     def _open(self, settings: IntentSettings) -> None:

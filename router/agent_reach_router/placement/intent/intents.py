@@ -25,8 +25,9 @@ from agent_reach_router.placement.place import Demand, last_seen_at, place, rule
 _FEW = 5
 # A skill is close to the best if it has this much of its score.
 _CLOSE = 0.8
-# Tags have vouched for the skills in a tie, so this much of the threshold is enough.
-_TIE_DISCOUNT = 0.5
+# Tags have vouched for the skills in a tie, so this much of the user's threshold is enough, or this
+# much of the default, whose only aim is to keep strays out.
+_TIE_SHARE, _TIE_SHARE_OF_DEFAULT = 1 / 2, 1 / 3
 # For these reasons a skill is out of the running, as if it were not there. For any other, such as a
 # payload that does not fit, it is still what was asked for, and a lesser match must not step in.
 _OUT_OF_REACH = ("not_permitted", "wrong_zone", "rejected")
@@ -68,7 +69,8 @@ class Intents:
         profiles = frozenset(self._fleet.profiles).union(lost)
         ranking, threshold = await self._index.rank(demand.intent or "", profiles, self._settings)
         if self._fleet.lookup(demand.tags):
-            return await self._break_tie(demand, ranking, threshold * _TIE_DISCOUNT)
+            share = _TIE_SHARE_OF_DEFAULT if self._settings.threshold is None else _TIE_SHARE
+            return await self._break_tie(demand, ranking, threshold * share)
         return await self._stand_in(demand, ranking, threshold, lost)
 
     async def _break_tie(

@@ -13,7 +13,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 
+from agent_reach_router.placement.intent.fillers import FILLERS
 from agent_reach_router.placement.intent.sparse import Matrix, Vector
+from agent_reach_router.placement.intent.threshold import Calibration, Scores, Threshold
 
 # Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
 _UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff"
@@ -21,13 +23,11 @@ _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # accents and Indic vowels, 
 _RUNS_AND_WORDS = re.compile(f"([{_UNSPACED}]+)|((?:[^\\W_{_UNSPACED}]|[{_MARKS}])+)")
 _PAIR_WEIGHT = 0.35
 _RUN_WEIGHTS = {1: 0.5, 2: 0.5, 3: 0.2}  # by the n-gram's size
-# A large fleet shows which words say little. A small one cannot, so the commonest are listed.
-_FILLER_WEIGHT = 0.5
-_FILLERS = frozenset(
-    """a an the this that these those some any it its i im me my we our you your to of in on at for
-    from with by as into about and or but if so is are am was were be been do does did have has had
-    can could will would should please want need like what whats there
-    的 了 是 在 我 你 请 帮 把 给 吗 呢 吧 这 那 个 一 下 和 有 要 想""".split()  # noqa: SIM905
+_FILLER_WEIGHT = 0.55
+_FULL_WORD = 4  # letters; a shorter word is likely to be a common one, and is worth less
+_CALIBRATION = Calibration(
+    names_alone={1: 0.08, 3: 0.15, 5: 0.18, 20: 0.295, 150: 0.22},
+    many_texts={1: 0.1, 3: 0.1, 5: 0.07, 20: 0.085, 150: 0.07},
 )
 
 
@@ -37,18 +37,20 @@ class Lexical:
         spread = Counter(chain.from_iterable(set().union(*skill) for skill in texts))
         self._rarity = {key: math.log(1 + len(skills) / n) for key, n in spread.items()}
         self._unknown = math.log(2 + len(skills))
-        self._skills = Matrix(map(self._summed, texts))
-        self.threshold = min(0.09 + 0.016 * math.log(len(skills)), 0.2)
+        sums = list(map(self._summed, texts))
+        self._skills = Matrix(_unit({k: math.sqrt(v) for k, v in each.items()}) for each in sums)
+        lengths = [math.hypot(*each.values()) for each in sums]
+        self._threshold = Threshold(_CALIBRATION, skills, lengths)
 
-    def scores(self, text: str) -> list[float]:
-        return self._skills.dot(self._weighed(_features(text)))
+    def scores(self, text: str) -> Scores:
+        return self._threshold.judge(self._skills.dot(self._weighed(_features(text))))
 
     def _summed(self, texts: list[Vector]) -> Vector:
         total: Vector = defaultdict(float)
         for features in texts:
             for feature, weight in self._weighed(features).items():
                 total[feature] += weight
-        return _unit({feature: math.sqrt(weight) for feature, weight in total.items()})
+        return total
 
     def _weighed(self, features: Vector) -> Vector:
         """What no skill has counts as rare, so an intent about something else scores low."""
@@ -62,19 +64,23 @@ def _features(text: str) -> Vector:
     words = [word for _, word in found if word]
     for word in words:
         grams = [*_grams(f" {word} ", 3, 4)]
-        weight = _worth(word) * len(grams) ** -0.6  # a long word is not worth more
+        weight = _worth(word) * len(grams) ** -0.5  # a long word is not worth more
         for gram in grams:
             features[gram] += weight
     for first, second in pairwise(words):
-        features[f"{first}_{second}"] += _PAIR_WEIGHT * max(_worth(first), _worth(second))
+        features[f"{first}_{second}"] += _PAIR_WEIGHT
     for run, _ in found:
         for gram in _grams(run, *_RUN_WEIGHTS) if run else ():
-            features[gram] += _RUN_WEIGHTS[len(gram)] * math.prod(map(_worth, gram))
+            fillers = sum(each in FILLERS for each in gram)
+            features[gram] += _RUN_WEIGHTS[len(gram)] * _FILLER_WEIGHT**fillers
     return features
 
 
 def _worth(word: str) -> float:
-    return _FILLER_WEIGHT if word in _FILLERS else 1
+    if word in FILLERS:
+        return _FILLER_WEIGHT
+    letters = unicodedata.normalize("NFD", word)  # a Korean syllable has two or three
+    return min(len(letters) / _FULL_WORD, 1)
 
 
 def _grams(text: str, *sizes: int) -> Iterator[str]:
