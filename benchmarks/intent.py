@@ -2,11 +2,13 @@
 
 DATA is a folder of JSON Lines files, with a `text` and a `label` in each line. `examples.jsonl`
 gives the skills; the queries are in another file, where a label that is no skill's means that none
-should be chosen.
+should be chosen. With `--fleets`, many small fleets are drawn from the skills, and the queries for
+the other skills are their strays.
 """
 
 import argparse
 import asyncio
+import functools
 import json
 import random
 import statistics
@@ -17,10 +19,17 @@ from pathlib import Path
 import aiohttp
 
 from agent_reach import Client, Router, Task
+from agent_reach.server.settings.placement import IntentSettings
+from agent_reach_router.placement.intent.index import Index
+from agent_reach_router.placement.member import Profile
 from benchmarks.load import rate
 from benchmarks.processes import Deployment, wait_until
 
 TAGGED = {"tags": ["echo"], "payload": {"text": "hello"}}
+# How many texts a skill may have beside its id. To a matcher, a description is one such text.
+KNOWN_BY = {"5 examples": [5], "A description": [1], "Id alone": [0], "Mixed": [0, 1, 5, 10]}
+SIZES = [1, 2, 3, 5, 20, 150]
+STRAYS_PER_FLEET = 100
 
 
 def read(path):
@@ -79,6 +88,57 @@ def accuracy(skills, queries, options):
             print(f"| `{matcher}` | {name} | {right} | {wrong} | {refused} |", flush=True)
 
 
+def random_fleets(skills, size, text_counts, options):
+    """Each round deals out all the skills, so that each counts as often as any other."""
+    draw = random.Random(options.seed)
+
+    def profile(skill_id):
+        texts = skills[skill_id]
+        chosen = draw.sample(texts, min(draw.choice(text_counts), len(texts)))
+        return Profile(skill_id, "", tuple(chosen), ())
+
+    for _ in range(options.deals):
+        deck = draw.sample(sorted(skills), len(skills))
+        for at in range(0, len(deck) - size + 1, size):
+            yield frozenset(map(profile, deck[at : at + size]))
+
+
+async def right_and_strays(index, settings, fleets, queries):
+    """The shares of the fleets' own queries that find their skill, and of strays that find any."""
+    draw, right, accepted = random.Random(0), [], []
+
+    async def choice(text, fleet):
+        ranking, threshold = await index.rank(text, fleet, settings)
+        best = next(ranking)
+        return best.profile.skill_id if best.score >= threshold else None
+
+    for fleet in fleets:
+        ids = {each.skill_id for each in fleet}
+        right += [await choice(text, fleet) == label for text, label in queries if label in ids]
+        strays = [text for text, label in queries if label not in ids]
+        for text in draw.sample(strays, min(len(strays), STRAYS_PER_FLEET)):
+            accepted.append(await choice(text, fleet) is not None)
+    return f"{share(right)} / {share(accepted)}"
+
+
+def by_fleet_size(skills, queries, options):
+    """It asks the router's index directly: a deployment for each fleet would take hours."""
+    if "embedding" in options.matchers:
+        from agent_reach_router.placement.intent.encoder import Encoder
+
+        Encoder.encode = functools.cache(Encoder.encode)
+    sizes = [size for size in options.sizes if size <= len(skills)]
+    print(f"| Matcher | Known by | {' | '.join(map(str, sizes))} |")
+    print(f"|---|---|{'--:|' * len(sizes)}")
+    for matcher in options.matchers:
+        settings = IntentSettings(matcher=matcher)
+        index = Index(settings)
+        for name, text_counts in KNOWN_BY.items():
+            drawn = (random_fleets(skills, size, text_counts, options) for size in sizes)
+            cells = [asyncio.run(right_and_strays(index, settings, f, queries)) for f in drawn]
+            print(f"| `{matcher}` | {name} | {' | '.join(cells)} |", flush=True)
+
+
 def padded(skills, count):
     """The skills, and made-up ones whose examples are spliced from halves of the real ones."""
     pick = random.Random(0).choice
@@ -133,7 +193,13 @@ def main():
     parser.add_argument("--queries", default="validation.jsonl", help="a file in DATA")
     parser.add_argument("--matchers", nargs="+", default=["lexical", "embedding"])
     parser.add_argument("--examples", type=int, help="use only so many of each skill's")
-    parser.add_argument("--speed", action="store_true", help="measure time, not accuracy")
+    parser.set_defaults(measure=accuracy)
+    instead = functools.partial(parser.add_argument, dest="measure", action="store_const")
+    instead("--fleets", const=by_fleet_size, help="measure random fleets, not the whole one")
+    parser.add_argument("--sizes", type=int, nargs="+", default=SIZES, help="for --fleets")
+    parser.add_argument("--deals", type=int, default=4, help="of all the skills, for --fleets")
+    parser.add_argument("--seed", type=int, default=1, help="for --fleets")
+    instead("--speed", const=speed, help="measure time, not accuracy")
     parser.add_argument("--skills", type=int, default=1000, help="for --speed")
     parser.add_argument("--rounds", type=int, default=9, help="for --speed")
     parser.add_argument("--seconds", type=float, default=1.5, help="for --speed")
@@ -142,7 +208,7 @@ def main():
     for text, label in read(options.data / "examples.jsonl"):
         examples[label].append(text)
     skills = {label: texts[: options.examples] for label, texts in examples.items()}
-    (speed if options.speed else accuracy)(skills, read(options.data / options.queries), options)
+    options.measure(skills, read(options.data / options.queries), options)
 
 
 if __name__ == "__main__":
