@@ -10,6 +10,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import FieldError
 from agent_reach.protocol.manifest import JsonSchema
 from agent_reach.server.schema_cost import is_walkable
+from agent_reach.server.schema_errors import field_errors
 
 _MAX_ERRORS = 5
 _MAX_DETAIL = 240
@@ -46,19 +47,18 @@ class Schema:
         try:
             self._validator.validate(value)
         except jsonschema_rs.ValidationError as first:
-            if size > _THOROUGH_UP_TO_BYTES:
-                return [field_error(first)]
-            return list(map(field_error, islice(self._validator.iter_errors(value), _MAX_ERRORS)))
+            errors = [first] if size > _THOROUGH_UP_TO_BYTES else self._validator.iter_errors(value)
+            faults = (fault for error in errors for fault in field_errors(error))
+            return list(map(_shortened, islice(faults, _MAX_ERRORS)))
         return []
 
 
 def field_error(error: jsonschema_rs.ValidationError) -> FieldError:
-    path = list(error.instance_path)
-    if isinstance(error.kind, jsonschema_rs.ValidationErrorKind.Required):
-        path.append(error.kind.property)
-    elif isinstance(error.kind, jsonschema_rs.ValidationErrorKind.AdditionalProperties):
-        path.append(error.kind.unexpected[0])
-    return FieldError(codec.pointer(path), shorten(error.message))
+    return _shortened(field_errors(error)[0])
+
+
+def _shortened(error: FieldError) -> FieldError:
+    return FieldError(error.pointer, shorten(error.detail))
 
 
 def shorten(message: str) -> str:
