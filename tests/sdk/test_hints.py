@@ -170,7 +170,7 @@ def test_a_models_own_validator_fails_the_task_at_once(agent, run):
 def test_a_hint_with_no_schema_is_refused_where_it_is_declared():
     def read(file: AgentRuntime): ...
 
-    with pytest.raises(TypeError, match="give input_schema="):
+    with pytest.raises(TypeError, match="file: AgentRuntime has no JSON form"):
         AgentRuntime().skill(read)
 
 

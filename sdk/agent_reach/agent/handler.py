@@ -1,15 +1,15 @@
-"""A user's function as a skill: its schemas, its arguments and its answer."""
+"""A user's function as a skill: run it for a hop, and turn what it does into an answer."""
 
 import asyncio
 import inspect
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
-from typing import Any, get_args, get_type_hints
+from typing import Any
 
 import msgspec
 
-from agent_reach.agent import hints
 from agent_reach.agent.hop import Handoff, Hop, Reject, handed_off, rejected
 from agent_reach.net import tracing
 from agent_reach.net.threads import in_thread
@@ -31,35 +31,13 @@ class Handler:
         input_schema: JsonSchema | None,
         output_schema: JsonSchema | None,
     ) -> None:
+        # Callers never need it, so `import agent_reach` does not pay for it.
+        from agent_reach.agent.signature import signature_of
+
         self._function = function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
-        needs_hints = input_schema is None or output_schema is None
-        try:
-            kinds, parameters = _signature(function, needs_hints)
-            self._hop_names = [name for name in parameters if _is_hop(name, kinds.get(name))]
-            names = [name for name in parameters if name not in self._hop_names]
-            takes_whole = names == ["payload"] or (input_schema is not None and len(names) == 1)
-            self._whole_name = names[0] if takes_whole else None
-            self._kind = (
-                kinds.get(names[0], Any)
-                if takes_whole
-                else _struct_of([parameters[name] for name in names], kinds)
-            )
-            outputs = dict.fromkeys(hints.outputs_of(kinds.get("return", Any)))
-            self.input_schema = (
-                hints.schema_of(self._kind) if input_schema is None else input_schema
-            )
-            self.output_schema = (
-                hints.schema_of(*outputs, mode="serialization")
-                if output_schema is None
-                else output_schema
-            )
-        except (NameError, TypeError) as error:
-            raise TypeError(
-                f"cannot make schemas from the hints of {function!r}: {error}; "
-                "change the hint, or give input_schema= and output_schema="
-            ) from None
-        self._takes_nothing = not names
+        self._input, self._output = signature_of(function, input_schema, output_schema)
+        self.input_schema, self.output_schema = self._input.schema, self._output.schema
 
     async def answer(self, hop: Hop) -> Answer:
         with tracing.span(
@@ -72,14 +50,14 @@ class Handler:
 
     async def _answer(self, hop: Hop) -> Answer:
         try:
-            call = partial(self._function, **self._arguments(hop))
+            call = partial(self._function, **self._input.arguments(hop))
         except msgspec.ValidationError as error:
             return Failed(Error("invalid_payload", _text(str(error), _MAX_DETAIL)))
         try:
             result = await (call() if self.is_async else in_thread(call))
             if inspect.isawaitable(result):  # an async function behind a plain wrapper
                 result = await result
-            return handed_off(result) if isinstance(result, Handoff) else Done(result)
+            return self._returned(result)
         except Reject as reject:
             return rejected(reject)
         except asyncio.CancelledError as error:
@@ -89,15 +67,13 @@ class Handler:
         except (Exception, SystemExit) as error:
             return failure(error)
 
-    def _arguments(self, hop: Hop) -> dict[str, Any]:
-        arguments = dict.fromkeys(self._hop_names, hop)
-        if self._takes_nothing:
-            return arguments
-        value = hints.convert(hop.payload, self._kind)
-        if self._whole_name is not None:
-            return arguments | {self._whole_name: value}
-        fields = msgspec.structs.asdict(value).items()
-        return arguments | {name: each for name, each in fields if each is not msgspec.UNSET}
+    def _returned(self, result: Any) -> Answer:
+        try:
+            if isinstance(result, Handoff):
+                return handed_off(replace(result, output=self._output.write(result.output)))
+            return Done(self._output.write(result))
+        except msgspec.ValidationError as error:
+            return Failed(Error("invalid_output", _text(str(error), _MAX_DETAIL)), retryable=True)
 
 
 def failure(error: BaseException) -> Failed:
@@ -122,41 +98,3 @@ def _traceback(error: BaseException) -> str:
 
 def _text(text: str, limit: int) -> str:
     return text[:limit].encode(errors="replace").decode()
-
-
-def _signature(
-    function: Callable[..., Any], needs_hints: bool
-) -> tuple[dict[str, Any], dict[str, inspect.Parameter]]:
-    parameters = {}
-    for name, parameter in inspect.signature(function).parameters.items():
-        if parameter.kind is parameter.POSITIONAL_ONLY:
-            raise TypeError(f"the parameter {name} can only be given by position")
-        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            parameters[name] = parameter
-    while isinstance(function, partial):
-        function = function.func
-    hinted = function if inspect.isroutine(function) else type(function).__call__
-    try:
-        return get_type_hints(hinted, include_extras=True), parameters
-    except NameError:
-        if needs_hints:
-            raise
-        hops = [name for name, each in parameters.items() if each.annotation in (Hop, "Hop")]
-        return dict.fromkeys(hops, Hop), parameters
-
-
-def _is_hop(name: str, kind: Any) -> bool:
-    return kind is Hop or Hop in get_args(kind) or (kind is None and name == "hop")
-
-
-def _struct_of(parameters: list[inspect.Parameter], kinds: dict[str, Any]) -> type:
-    """A field that the payload leaves out stays unset, so the function's own default applies."""
-    fields = [
-        (
-            each.name,
-            kinds.get(each.name, Any),
-            msgspec.NODEFAULT if each.default is each.empty else msgspec.UNSET,
-        )
-        for each in parameters
-    ]
-    return msgspec.defstruct("Payload", fields, kw_only=True)
