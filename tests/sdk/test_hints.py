@@ -83,7 +83,8 @@ def test_nested_generic_and_recursive_hints_take_what_fits_and_nothing_else(agen
 
 def test_two_models_of_one_name_keep_their_own_fields(agent, run):
     def order_of(kind):
-        return pydantic.create_model("Order", line=pydantic.create_model("Line", value=kind))
+        line = pydantic.create_model("Line", value=(kind, ...))
+        return pydantic.create_model("Order", line=(line, ...))
 
     old_order, new_order = order_of(int), order_of(str)
 

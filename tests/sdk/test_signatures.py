@@ -160,6 +160,15 @@ def test_what_a_partial_binds_is_not_published():
     assert skill.call({"query": "", "worker": 0, "database": 0}) == ("secret", 1, 2)
 
 
+def test_a_partial_replaces_the_default_of_a_field_and_keeps_its_constraints():
+    def search(limit: int = Field(1, le=5)):
+        return limit
+
+    skill = Skill(functools.partial(search, limit=2))
+    assert skill.fields == {"limit": {"type": "integer", "maximum": 5}}
+    assert (skill.call({}), skill.call({"limit": 6})) == (2, REFUSED)
+
+
 def test_a_decorator_that_hides_the_signature_passes_every_field_on():
     assert Skill(lambda *args, **kwargs: (args, kwargs)).call({"args": 1}) == ((), {"args": 1})
 

@@ -38,6 +38,11 @@ class Function:
             if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)
         }
 
+    def own_default(self, name: str) -> Any:
+        """The one that a partial's keyword stands in for, which may be a `Field`."""
+        parameter = _signature(self._innermost).parameters.get(name)
+        return parameter.default if parameter else inspect.Parameter.empty
+
     def resolve(self, annotation: Any) -> Any:
         """One at a time, so that a name which only type checkers know spoils no other hint."""
         if annotation is inspect.Parameter.empty:

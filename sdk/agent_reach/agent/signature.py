@@ -86,6 +86,9 @@ class Input:
                 rest = Field(name, hint)
             elif Hop in classes_of(hint):
                 self._hop_names.append(name)
+            elif name in self._function.bound_keywords:  # often to a secret
+                hint = Field.declared(name, hint, self._function.own_default(name)).hint
+                fields.append(Field(name, hint, False, parameter.default, hides_default=True))
             else:
                 fields.append(Field.declared(name, hint, parameter.default))
         return fields, rest
@@ -107,14 +110,11 @@ class Input:
 
     def _property(self, field: Field) -> Property | None:
         """None for a parameter that is not the caller's to fill, such as a connection."""
-        is_bound = field.name in self._function.bound_keywords
-        if is_bound:  # often to a secret, so it is not shown
-            field = replace(field, default=UNSET)
         try:
             return self._compiler.property(replace(field, hint=self._described(field)))
         except NoJsonForm:
             is_unasked = self._given is not None and field.name not in self._named
-            if is_bound or (is_unasked and not field.required):
+            if field.name in self._function.bound_keywords or (is_unasked and not field.required):
                 return None
             raise
 

@@ -38,6 +38,7 @@ class Field:
     default: Any = UNSET  # only to be shown: the function or the class applies it
     key: str | None = None  # its name in JSON, if that differs
     init: bool = True
+    hides_default: bool = False
 
     @classmethod
     def declared(

@@ -14,6 +14,10 @@ from agent_reach.agent.hints.definitions import Definitions, Schema
 from agent_reach.agent.hints.introspection import Field, Record, classes_of
 from agent_reach.agent.hints.metadata import Metadata
 from agent_reach.agent.hints.shapes import Shape, array_schema, at, checked, missing, to_json_value
+from agent_reach.protocol import codec
+
+# A default may be a whole prompt or table, and a manifest's size is limited.
+_MAX_SHOWN_DEFAULT_BYTES = 1024
 
 
 class Property:
@@ -33,7 +37,8 @@ class Property:
         schema = self.shape.schema(defs)
         if self._shows_default():
             with contextlib.suppress(TypeError, ValueError, RecursionError):  # it has no JSON form
-                return schema | {"default": to_json_value(self._default)}
+                if len(codec.to_json(self._default)) <= _MAX_SHOWN_DEFAULT_BYTES:
+                    return schema | {"default": to_json_value(self._default)}
         return schema
 
     def read(self, given: dict[str, Any], earlier: dict[str, Any], strict: bool) -> Any:
@@ -54,6 +59,8 @@ class Property:
 
     def _shows_default(self) -> bool:
         """Not one that a caller could not send, as in `limit: int = None`."""
+        if self._field.hides_default:
+            return False
         if self._default is None:
             return not {NoneType, object}.isdisjoint(classes_of(self._field.hint))
         return not isinstance(self._default, float) or math.isfinite(self._default)

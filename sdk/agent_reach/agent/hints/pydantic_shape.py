@@ -22,6 +22,8 @@ class PydanticShape(Shape):
         self._inner = inner
         items = list(_items(metadata, ours=inner is not None))
         self._is_model = is_model(hint) and not items
+        within = [] if inner else [item for _, each in parts_of(hint) for item in each]
+        self._parses = any(map(_is_parser, items + within))
         if inner is None:
             _refuse_ignored(hint)
             self._reader = self._writer = _adapter(hint, *items)
@@ -55,7 +57,8 @@ class PydanticShape(Shape):
         if self._is_model:  # it was validated when it was made, and the codec dumps it
             return value
         try:
-            value = self._writer.validate_python(value)
+            if not self._parses:
+                value = self._writer.validate_python(value)
             return self._writer.dump_python(value, mode="json", by_alias=True, warnings=False)
         except (pydantic.ValidationError, PydanticSerializationError, TypeError) as error:
             raise _fault(error) from None
@@ -63,6 +66,12 @@ class PydanticShape(Shape):
 
 def is_ignored_by_pydantic(item: Any) -> bool:
     return isinstance(item, msgspec.Meta) or type(item).__name__ == "Timezone"
+
+
+def _is_parser(item: Any) -> bool:
+    """It wants the form that JSON has. Run on an output, it would decode base64 twice."""
+    parsers = "BeforeValidator", "PlainValidator", "Json"
+    return hasattr(item, "encoder") or type(item).__name__ in parsers
 
 
 def _adapter(hint: Any, *items: Any) -> pydantic.TypeAdapter[Any]:
