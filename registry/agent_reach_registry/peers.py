@@ -41,10 +41,10 @@ class Peers:
 
     def start(self) -> None:
         for peer, view in self._views.items():
-            self._jobs.spawn(self._keep_following(peer, view))
+            self._jobs.supervise(self._keep_following, peer, view)
             self._registry.catch_ups.append(partial(self._catch_up, peer, view))
         if self._views:
-            self._jobs.spawn(self._keep_sweeping())
+            self._jobs.supervise(self._keep_sweeping)
 
     async def close(self) -> None:
         await self._jobs.stop()

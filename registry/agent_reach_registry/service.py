@@ -40,8 +40,8 @@ class RegistryService:
         self._registry.restore()
         self._peers.start()
         self._console.start()
-        self._jobs.spawn(self._registry.keep_sweeping())
-        self._jobs.spawn(self._registry.checkpoint.keep_saved())
+        self._jobs.supervise(self._registry.keep_sweeping)
+        self._jobs.supervise(self._registry.checkpoint.keep_saved)
 
     async def drain(self) -> None:
         self._stopping = True

@@ -45,8 +45,8 @@ class Follower:
         if saved := self._file.load():
             self.fleet.apply(saved, time.monotonic())
         await self.catch_up()
-        for job in (self._keep_following(), self._keep_reporting(), self._file.keep_saved()):
-            self._jobs.spawn(job)
+        for loop in (self._keep_following, self._keep_reporting, self._file.keep_saved):
+            self._jobs.supervise(loop)
 
     async def close(self) -> None:
         await self._jobs.stop()

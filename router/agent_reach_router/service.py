@@ -38,7 +38,7 @@ from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.tasks.chooser import Chooser
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.recall import recall
-from agent_reach_router.tasks.upkeep import Upkeep, repeat
+from agent_reach_router.tasks.upkeep import Upkeep
 from agent_reach_router.transports.channels import Channels
 from agent_reach_router.transports.connectors import Connectors
 from agent_reach_router.webhooks import Courier
@@ -106,10 +106,10 @@ class RouterService:
         await self._follower.start()
         await self._upkeep.start()
         CallUpkeep(self._gateway, self._config).start(self._jobs)
-        self._jobs.spawn(self._channels.keep_tidy(self._follower.fleet.members.__contains__))
-        self._jobs.spawn(repeat(self._measure_own))
-        self._jobs.spawn(repeat(lambda: self._scheduler.tick(time.time())))
-        self._jobs.spawn(Courier(self._journal, self._config).keep_delivering())
+        self._jobs.supervise(self._channels.keep_tidy, self._follower.fleet.members.__contains__)
+        self._jobs.repeat(self._measure_own)
+        self._jobs.repeat(self._fire_schedules)
+        Courier(self._journal, self._config).start(self._jobs)
 
     async def drain(self) -> None:
         """Tasks first, because their handlers may still need to make calls."""
@@ -128,6 +128,9 @@ class RouterService:
         await self._follower.close()
         await self._gateway.store.close()
         await self._journal.close()
+
+    async def _fire_schedules(self) -> float:
+        return await self._scheduler.tick(time.time())
 
     async def _measure_own(self) -> float:
         """Each second too, because a scrape reaches only one of several workers."""

@@ -11,7 +11,8 @@ from typing import Any
 
 import aiohttp
 
-from agent_reach.net.http import describe, open_session, retry_after_sec
+from agent_reach.net.http import describe, open_session, retry_after_sec, with_sendable_login
+from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.names import moment, new_id
@@ -55,20 +56,29 @@ class Courier:
         self._journal = journal
         self._config = config
 
-    async def keep_delivering(self) -> None:
+    def start(self, jobs: Jobs) -> None:
+        jobs.supervise(self._keep_delivering)
+        jobs.repeat(self._remove_unwanted)
+
+    async def _keep_delivering(self) -> None:
         """Each receiver has its own loop, so that a slow one holds up no other."""
         loops: dict[str, asyncio.Task[None]] = {}
-        async with open_session() as session, asyncio.TaskGroup() as group:
-            urls = [webhook.url for webhook in self._config.current.webhooks]
-            with contextlib.suppress(Unavailable):
-                await self._journal.write(
-                    outbox.remove_unwanted(urls, _UNWANTED_AFTER_SEC), "outbox"
-                )
-            while True:
-                for webhook in self._config.current.webhooks:
-                    if webhook.url not in loops or loops[webhook.url].done():
-                        loops[webhook.url] = group.create_task(self._deliver_due(session, webhook))
-                await asyncio.sleep(_POLL_SEC)
+        jobs = Jobs()
+        async with open_session() as session:
+            try:
+                while True:
+                    loops = {url: loop for url, loop in loops.items() if not loop.done()}
+                    for webhook in self._config.current.webhooks:
+                        if webhook.url not in loops:
+                            loops[webhook.url] = jobs.supervise(self._deliver_due, session, webhook)
+                    await asyncio.sleep(_POLL_SEC)
+            finally:
+                await jobs.stop()
+
+    async def _remove_unwanted(self) -> float:
+        urls = [webhook.url for webhook in self._config.current.webhooks]
+        await self._journal.write(outbox.remove_unwanted(urls, _UNWANTED_AFTER_SEC), "outbox")
+        return 3600
 
     async def _deliver_due(self, session: aiohttp.ClientSession, webhook: Webhook) -> None:
         """Until nothing is due, or a reload changes the webhook."""
@@ -90,7 +100,7 @@ class Courier:
         asked_sec = None
         try:
             async with session.post(
-                webhook.url,
+                with_sendable_login(webhook.url),
                 data=message.body,
                 headers=signed_headers(webhook.key, message, time.time()),
                 timeout=aiohttp.ClientTimeout(total=_TIMEOUT_SEC),
@@ -102,6 +112,8 @@ class Courier:
             fault = "the reply is not HTTP"
         except (aiohttp.ClientError, TimeoutError) as error:
             fault = describe(error)
+        except Exception as error:  # its words may hold the URL too
+            fault = f"it cannot be sent ({type(error).__name__})"
         if fault is not None:
             event = "webhook_failed" if message.tries < _MAX_TRIES else "webhook_dropped"
             log.warning(event, message_id=message.message_id, tries=message.tries, detail=fault)

@@ -17,6 +17,7 @@ async def receiver(aiohttp_server):
     async def receive(request):
         message = Webhook(SECRET).verify(await request.read(), dict(request.headers))
         state.got.append((request.path, request.headers["webhook-id"], message))
+        state.logins[request.path] = base64.b64decode(request.headers.get("Authorization", "")[6:])
         return web.Response(status=state.status, headers={"Location": "/elsewhere"})
 
     def hook(path="/hook", **options):
@@ -25,7 +26,7 @@ async def receiver(aiohttp_server):
     app = web.Application()
     app.router.add_post("/{name}", receive)
     server = await aiohttp_server(app)
-    state = SimpleNamespace(got=[], status=204, hook=hook)
+    state = SimpleNamespace(got=[], logins={}, status=204, hook=hook)
     return state
 
 
@@ -61,3 +62,19 @@ async def test_a_webhook_is_not_lost_in_a_restart(router, receiver):
     async with router(webhooks=[receiver.hook()]):
         await until(lambda: len(receiver.got) > tries)
     assert receiver.got[-1][2]["data"] == record
+
+
+@pytest.mark.journals("sqlite")
+async def test_a_receiver_that_cannot_be_sent_to_holds_up_no_other(router, receiver):
+    def hook(path, login):
+        return receiver.hook(path) | {
+            "url": receiver.hook(path)["url"].replace("//", f"//{login}@")
+        }
+
+    hooks = [hook("/bad", "a%3Ab:c"), hook("/utf-8", "kim:密码"), hook("/latin-1", "kim:clé")]
+    async with router(webhooks=hooks) as api:
+        for count in (2, 4):
+            await api.run("nobody")
+            await until(lambda count=count: len(receiver.got) == count)
+
+    assert receiver.logins == {"/utf-8": "kim:密码".encode(), "/latin-1": b"kim:cl\xe9"}

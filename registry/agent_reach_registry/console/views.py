@@ -39,7 +39,7 @@ class Console:
         app[aiohttp_jinja2.APP_KEY] = assets.TEMPLATES
 
     def start(self) -> None:
-        self._jobs.spawn(self._fleet.keep_trends())
+        self._jobs.supervise(self._fleet.keep_trends)
 
     async def close(self) -> None:
         await self._jobs.stop()

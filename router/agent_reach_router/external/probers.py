@@ -45,7 +45,7 @@ class Probers:
             with contextlib.suppress(Fault):  # its probes will say so
                 await self._connectors.load(protocol)
         self._follow(entries)
-        self._jobs.spawn(self._keep_following(entries))
+        self._jobs.supervise(self._keep_following)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_START_WAIT_SEC):
                 for prober in list(self._probers.values()):
@@ -55,7 +55,8 @@ class Probers:
         """The agents stay listed, for the other routers and for this one's restart."""
         await self._jobs.stop()
 
-    async def _keep_following(self, entries: tuple[ExternalAgent, ...]) -> None:
+    async def _keep_following(self) -> None:
+        entries = None
         while True:
             await asyncio.sleep(_LOOK_EVERY_SEC)
             if entries is not self._config.current.external_agents:
@@ -99,14 +100,14 @@ class _Prober:
         self._refused: tuple[Manifest[JsonSchema], str] | None = None
         self._is_withdrawn = False
         self._news = Bell()
-        self._probing = jobs.spawn(self._keep_probing())
-        jobs.spawn(self._keep_reporting())
+        self._probing = jobs.supervise(self._keep_probing)
+        jobs.supervise(self._keep_reporting)
 
     def change(self, entry: ExternalAgent) -> None:
         if entry != self._entry:
             self._entry, self._refused = entry, None
             self._probing.cancel()
-            self._probing = self._jobs.spawn(self._keep_probing())
+            self._probing = self._jobs.supervise(self._keep_probing)
 
     def withdraw(self) -> None:
         """A report that is under way ends first, or it could land after the withdrawal."""

@@ -14,7 +14,14 @@ from typing import Any
 import aiohttp
 from msgspec import Struct
 
-from agent_reach.net.http import TooLarge, describe, open_session, read_bounded, retry_after_sec
+from agent_reach.net.http import (
+    TooLarge,
+    describe,
+    open_session,
+    read_bounded,
+    retry_after_sec,
+    with_sendable_login,
+)
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import Result
 from agent_reach.protocol.effects import Effect, classify, is_redirect
@@ -57,6 +64,7 @@ class Pool:
         self._queued = 0
         self._session = open_session()
         self._connections = asyncio.Semaphore(target.max_connections)
+        self._proxy = with_sendable_login(target.proxy) if target.proxy else None
         self._headers = dict(target.headers)
         if target.secret:
             self._headers["Authorization"] = f"Bearer {target.secret}"
@@ -109,7 +117,7 @@ class Pool:
                 headers=headers | self._headers,
                 timeout=self._timeout,
                 allow_redirects=False,
-                proxy=target.proxy,
+                proxy=self._proxy,
                 ssl=target.tls or True,
             ) as response:
                 async with asyncio.timeout(None if response.content.is_eof() else self._read_sec):

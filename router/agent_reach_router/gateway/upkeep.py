@@ -13,7 +13,6 @@ from agent_reach_router.gateway import decisions
 from agent_reach_router.gateway.decisions import CallRule
 from agent_reach_router.gateway.gateway import TASK_ENDED, Gateway
 from agent_reach_router.journal import call_reads, call_writes, quotas
-from agent_reach_router.tasks.upkeep import repeat
 
 _SWEEP_SEC = 0.5
 _EXPIRED = Error("hold_expired", "nobody acted within router.hold_timeout_sec")
@@ -27,7 +26,7 @@ class CallUpkeep:
 
     def start(self, jobs: Jobs) -> None:
         for step in (self._sweep, self._remove_old, self._remove_stale_marks):
-            jobs.spawn(repeat(step))
+            jobs.repeat(step)
 
     async def _sweep(self) -> float:
         gateway, read = self._gateway, self._journal.read

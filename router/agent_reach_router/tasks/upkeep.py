@@ -7,14 +7,12 @@ same one, the journal accepts the first and the second finds nothing left to do.
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Settings
 from agent_reach_router.follower import Follower
@@ -47,7 +45,7 @@ class Upkeep:
     async def start(self) -> None:
         await self._renew_lease()
         self._has_lease = True
-        self._jobs.spawn(self._journal.database.listen(self._on_news))
+        self._jobs.supervise(self._journal.database.listen, self._on_news)
         for step in (
             self._renew_lease,
             self._hear_news,
@@ -56,7 +54,7 @@ class Upkeep:
             self._remove_old,
             self._forget_dead_routers,
         ):
-            self._jobs.spawn(repeat(step))
+            self._jobs.repeat(step)
 
     async def close(self) -> None:
         """Giving up the lease lets another router take over at once."""
@@ -155,16 +153,3 @@ def _take_over(lapsed_owner: str, entry: Entry, settings: Settings, now: float) 
     if entry.owner == lapsed_owner:
         entry.owner = None  # a live task without an owner goes to the router that commits it
         entry.tell("taken_over", {"from_router_id": lapsed_owner}, now)
-
-
-async def repeat(step: Callable[[], Awaitable[float]]) -> None:
-    """Run a step for ever, pausing for as many seconds as it returns."""
-    while True:
-        try:
-            pause_sec = await step()
-        except Unavailable:
-            pause_sec = _SWEEP_SEC
-        except Exception as error:
-            log.error("upkeep_failed", error)
-            pause_sec = 5
-        await asyncio.sleep(pause_sec)

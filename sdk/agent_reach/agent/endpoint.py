@@ -105,7 +105,7 @@ class Endpoint:
     async def open(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=1024, ssl_context=tls).start()
-        self._jobs.spawn(self._keep_checking())
+        self._jobs.supervise(self._keep_checking)
 
     async def close(self) -> None:
         """Hand back what still runs, and stop listening."""

@@ -71,7 +71,7 @@ class Presence:
                 codec.from_json(reply, Registration),
             )
             if is_first and not self._left:
-                self._jobs.spawn(self._keep_beating(self._registration))
+                self._jobs.supervise(self._keep_beating, self._registration)
 
     async def leave(self) -> None:
         """A registration that is under way ends first, or it could land after the leaving."""

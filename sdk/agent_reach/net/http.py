@@ -7,6 +7,7 @@ from typing import Any
 
 import aiohttp
 from aiohttp.http import HttpProcessingError
+from yarl import URL
 
 # Below the 5 seconds after which many servers close an idle connection.
 KEEPALIVE_SEC = 4
@@ -44,6 +45,19 @@ def open_session(
     # aiohttp sends GET, PUT and DELETE again after a disconnect, and has no public switch for it.
     session._retry_connection = False
     return session
+
+
+def with_sendable_login(text: str) -> URL:
+    """aiohttp sends a URL's user and password in Latin-1, and raises for a letter that it lacks.
+
+    Such a login is respelt, so that what aiohttp sends is its UTF-8.
+    """
+    url = URL(text)
+    login = url.user or "", url.password or ""
+    if all(letter <= "\xff" for part in login for letter in part):
+        return url
+    user, password = (part.encode().decode("latin-1") for part in login)
+    return url.with_user(user).with_password(password)
 
 
 async def read_bounded(stream: aiohttp.StreamReader, max_bytes: int) -> bytes:

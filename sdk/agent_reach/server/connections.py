@@ -16,6 +16,7 @@ from typing import cast
 from aiohttp import web
 
 from agent_reach.net.http import REQUEST_HEADER_LIMITS
+from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.server import log, problems
 from agent_reach.server.config import Config
@@ -59,7 +60,7 @@ class Connections:
                 lambda: _Door(self, server), sock=listener, backlog=BACKLOG, ssl=self._tls
             )
             stack.callback(accepting.close)
-            stack.callback(asyncio.create_task(self._keep_sweeping(server)).cancel)
+            stack.callback(Jobs().supervise(self._keep_sweeping, server).cancel)
             yield
 
     def admits(self, transport: asyncio.BaseTransport) -> bool:

@@ -10,6 +10,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from msgspec import Struct
 
+from agent_reach.net.jobs import check_loops
 from agent_reach.protocol.errors import AgentReachError, NotFound
 from agent_reach.server import grants, log, openapi, problems
 from agent_reach.server.access import ANY_IDENTITY, OPERATOR, admit
@@ -65,6 +66,7 @@ async def serving(
 
     async def readyz(exchange: Exchange) -> Status:
         service.check_ready()
+        check_loops()
         return Status("ready")
 
     async def reload(exchange: Exchange) -> Status:

@@ -12,7 +12,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from agent_reach.net.http import TooLarge, describe, open_session, read_bounded
+from agent_reach.net.http import TooLarge, describe, open_session, read_bounded, with_sendable_login
 from agent_reach.protocol.errors import AccessDenied, Unavailable
 from agent_reach.protocol.names import YEAR_SEC
 from agent_reach.server import log
@@ -104,11 +104,12 @@ class Verifier:
 
     async def _fetch(self) -> None:
         """While the issuer is away, its last keys stay."""
+        url = with_sendable_login(self.settings.jwks_url or "")
         try:
             async with (
                 asyncio.timeout(5),
                 open_session() as session,
-                session.get(self.settings.jwks_url or "", raise_for_status=True) as response,
+                session.get(url, raise_for_status=True) as response,
             ):
                 body = await read_bounded(response.content, _MAX_KEY_SET_BYTES)
             keys = jwt.PyJWKSet.from_json(body.decode()).keys

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Literal
 
+from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.server import hosting, log, settings_file, workers
 from agent_reach.server.config import Config
@@ -62,7 +63,7 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
             gc.set_threshold(20_000, 2, 5)
-            watching = asyncio.create_task(config.keep_current())
+            watching = Jobs().supervise(config.keep_current)
             await stop.wait()
             watching.cancel()
             log.info("stopping")

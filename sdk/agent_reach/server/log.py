@@ -45,7 +45,8 @@ class _Lines(logging.Handler):
             self._loop.call_soon_threadsafe(self.add, "warning", "malformed_request", fields)
             return
         fields = {"detail": self.format(record).encode(errors="replace").decode()}
-        self._loop.call_soon_threadsafe(self.add, record.levelname.lower(), record.name, fields)
+        event = getattr(record, "event", record.name)
+        self._loop.call_soon_threadsafe(self.add, record.levelname.lower(), event, fields)
 
     def flush(self) -> None:
         lines, self._lines = self._lines, []
