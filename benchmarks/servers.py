@@ -1,4 +1,4 @@
-"""PostgreSQL and Redis from the programs on this machine, on free loopback ports."""
+"""PostgreSQL, PgBouncer and Redis from the programs on this machine, on free loopback ports."""
 
 import glob
 import itertools
@@ -108,6 +108,50 @@ class Postgres(Server):
         name = f"journal_{next(self._numbers)}"
         self.sql(f"CREATE DATABASE {name}")
         return self._url.removesuffix("postgres") + name
+
+
+class Standby(Postgres):
+    """A streaming replica of a running server."""
+
+    def __init__(self, primary):
+        super().__init__(primary._flush)
+        self._primary = primary
+
+    def prepare(self):
+        command = [self._programs / "pg_basebackup", "-D", "data", "-R", "-N", "-c", "fast"]
+        subprocess.run(
+            [*command, "-d", self._primary._url], check=True, user=self.user, cwd=self.dir
+        )
+
+    def promote(self):
+        """Once it has all that the primary has written, as with synchronous replication."""
+        written = self._primary.sql("SELECT pg_current_wal_flush_lsn()")
+        wait_until(lambda: self.sql(f"SELECT pg_last_wal_receive_lsn() >= '{written}'") == "t")
+        self.sql("SELECT pg_promote()")
+
+
+class PgBouncer(Server):
+    """In transaction mode, with its sessions given out in turn so that no client keeps one."""
+
+    user = Postgres.user
+
+    def __init__(self, postgres):
+        super().__init__()
+        self._postgres = postgres
+
+    def prepare(self):
+        (self.dir / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self._postgres.port} user=reach\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\n"
+            "unix_socket_dir =\nauth_type = any\npool_mode = transaction\nserver_round_robin = 1\n"
+        )
+
+    def command(self):
+        return [find_program("pgbouncer"), "pgbouncer.ini"]
+
+    def stop(self, how=signal.SIGKILL):
+        """After other signals, some versions wait for their clients."""
+        super().stop(how)
 
 
 class Redis(Server):

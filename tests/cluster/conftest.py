@@ -5,6 +5,7 @@ import pytest
 import yaml
 
 from agent_reach.server import launcher, settings_file
+from agent_reach_router.journal.journal import Journal, open_database
 from benchmarks.ports import free_port
 from tests.cluster.wire import Wire
 from tests.tasks.stage import Api, PlainAgents
@@ -81,3 +82,47 @@ class Site:
 async def site(tmp_path, http):
     async with contextlib.AsyncExitStack() as exits:
         yield Site(tmp_path, http, exits)
+
+
+@pytest.fixture
+def url(postgres):
+    return postgres.new_journal()
+
+
+@pytest.fixture
+async def registry(site):
+    return await site.registry()
+
+
+@pytest.fixture
+def agents(site, registry):
+    return site.agents(registry)
+
+
+@pytest.fixture
+def router(site, registry, url):
+    async def start(journal=url, **settings):
+        return (await site.router(registry, router={"journal": journal, **settings})).api
+
+    return start
+
+
+@pytest.fixture
+async def wire(site, postgres, url):
+    wire = await site.wire(postgres.port)
+    wire.journal = url.replace(f":{postgres.port}/", f":{wire.port}/")
+    return wire
+
+
+@pytest.fixture
+def opened(site, tmp_path):
+    @contextlib.asynccontextmanager
+    async def open_journal(url):
+        journal = Journal(open_database(url, tmp_path, lease_sec=1))
+        try:
+            await journal.open()
+            yield journal
+        finally:
+            await journal.close()
+
+    return lambda url: site.enter(open_journal(url))

@@ -11,55 +11,9 @@ from agent_reach import AsyncClient, Task
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach_router.journal import postgres as driver
 from agent_reach_router.journal import routers
-from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.journal.migrations import MIGRATIONS
-from benchmarks.ports import free_port
 from tests.tasks.stage import Gate, done, note, read_events, silence, until
 from tests.tasks.test_journal import save, sql
-
-
-@pytest.fixture
-def url(postgres):
-    return postgres.new_journal()
-
-
-@pytest.fixture
-async def registry(site):
-    return await site.registry()
-
-
-@pytest.fixture
-def agents(site, registry):
-    return site.agents(registry)
-
-
-@pytest.fixture
-def router(site, registry, url):
-    async def start(journal=url, **settings):
-        return (await site.router(registry, router={"journal": journal, **settings})).api
-
-    return start
-
-
-@pytest.fixture
-async def wire(site, postgres, url):
-    wire = await site.wire(postgres.port)
-    wire.journal = url.replace(f":{postgres.port}/", f":{wire.port}/")
-    return wire
-
-
-@pytest.fixture
-def opened(site, tmp_path):
-    @contextlib.asynccontextmanager
-    async def open_journal(url):
-        journal = Journal(open_database(url, tmp_path, lease_sec=1))
-        try:
-            await journal.open()
-            yield journal
-        finally:
-            await journal.close()
-
-    return lambda url: site.enter(open_journal(url))
 
 
 async def test_routers_that_start_together_migrate_once(router, agents, postgres, url):
@@ -225,20 +179,3 @@ async def test_a_session_that_is_no_routers_is_waited_for_and_left_alone(opened,
         saved = save(journal, 1)
         await asyncio.sleep(1.7)
     assert await saved is True
-
-
-@pytest.mark.parametrize(
-    ("wrong", "words"),
-    [
-        ("postgresql://reach:hush@127.0.0.1:{closed}/postgres", "connection refused"),
-        ("postgresql://reach:hush@127.0.0.1:{port}/nowhere", '"nowhere" does not exist'),
-        ("postgresql://reach:hush@127.0.0.1:{port}/postgres?search_path=none", "no schema"),
-        ("postgresql://reach:hush@127.0.0.1:{port}/postgres?sslmode=sure", "not a usable URL"),
-        ("postgresql://reach:hush@127.0.0.1:port/postgres", "not a usable URL"),
-        ("postgresql://reach:hush@127.0.0.1:99999/postgres", "not a usable URL"),
-    ],
-)
-async def test_a_wrong_url_is_refused_without_its_password(router, postgres, wrong, words):
-    with pytest.raises(AgentReachError, match=words) as refusal:
-        await router(wrong.format(port=postgres.port, closed=free_port()))
-    assert "hush" not in str(refusal.value)

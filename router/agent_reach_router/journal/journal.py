@@ -17,7 +17,7 @@ from agent_reach.protocol.errors import Unavailable, missing_extra
 from agent_reach.server import log
 from agent_reach_router import metrics
 from agent_reach_router.journal.migrations import migrate
-from agent_reach_router.journal.script import MAX_BATCH, Database, InDoubt, Script
+from agent_reach_router.journal.script import MAX_BATCH, Database, InDoubt, Misconfigured, Script
 from agent_reach_router.journal.sqlite import Sqlite
 
 T = TypeVar("T")
@@ -73,10 +73,20 @@ class Journal:
         self._lulls: deque[tuple[float, float]] = deque(maxlen=_MAX_LULLS)  # from, to
         self._pending: deque[_Pending] = deque()
         self._committer: asyncio.Task[None] | None = None
-        self._closing = False
+        self._is_open = self._closing = False
 
     async def open(self) -> None:
-        await self.database.write(migrate(), ["migrations"])
+        """Until this has worked, the tables may be of any format, so nothing else touches them."""
+        try:
+            await self.database.open()
+            await self.database.write(migrate(), ["migrations"])
+        except Misconfigured:
+            raise
+        except Unavailable as error:
+            self._failed(error)
+            raise
+        self._is_open = True
+        self._worked()
 
     async def close(self) -> None:
         self._closing = True
@@ -96,10 +106,12 @@ class Journal:
         return self.fault is None and now - max([self._recovered_at, *stall_ends]) >= lease_sec
 
     async def read(self, script: Script[T]) -> T:
+        self._check_open()
         return await self.database.read(script)
 
     async def write(self, script: Script[T], *subjects: str) -> T:
         """For upkeep that is safe to repeat. In a transaction of its own, it waits for no group."""
+        self._check_open()
         try:
             result = await self.database.write(script, subjects)
         except Unavailable as error:
@@ -143,6 +155,7 @@ class Journal:
         writes, began = [each for group in groups.values() for each in group], time.monotonic()
         subjects = (subject for each in writes for subject in each.item.subjects)
         try:
+            self._check_open()
             try:
                 results = await self.database.write_group(_together(groups), subjects)
             except InDoubt as doubt:
@@ -172,6 +185,10 @@ class Journal:
                 self._refuse_pending()
                 await asyncio.sleep(_ASK_AGAIN_SEC)
         raise Unavailable("journal_unavailable", str(doubt))
+
+    def _check_open(self) -> None:
+        if not self._is_open:
+            raise Unavailable("journal_unavailable", self.fault or "the journal is not open yet")
 
     def _refuse_pending(self) -> None:
         self._refuse(self._pending)

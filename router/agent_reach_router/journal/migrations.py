@@ -3,6 +3,8 @@
 Times are Unix seconds. JSON is stored as bytes, so that numbers stay exact.
 """
 
+import re
+
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach_router.journal import format_2
 from agent_reach_router.journal.script import Script, Sql
@@ -198,6 +200,7 @@ CREATE INDEX side_effects_by_call ON side_effects (call_id)
 """
 
 MIGRATIONS = [f"{_TASKS};\n{_CALLS};\n{_SCHEDULES}", _TREES]
+TABLES = ["migrations", *re.findall(r"CREATE TABLE (\w+)", "".join(MIGRATIONS))]
 # By version: what brings the stored values up to it, once the tables are.
 _REWRITES = {2: format_2.rewrite}
 

@@ -16,10 +16,16 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 import asyncpg
 
 from agent_reach.net.bell import Bell
-from agent_reach.net.http import describe
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.names import new_id
-from agent_reach_router.journal.script import InDoubt, Row, Script, Sql, SqlValues
+from agent_reach_router.journal.migrations import TABLES
+from agent_reach_router.journal.postgres_connector import (
+    APPLICATION_NAME,
+    FAULTS,
+    Connector,
+    unavailable,
+)
+from agent_reach_router.journal.script import InDoubt, Misconfigured, Row, Script, Sql, SqlValues
 
 if TYPE_CHECKING:
     Connection = asyncpg.Connection[Any] | asyncpg.pool.PoolConnectionProxy[Any]
@@ -29,14 +35,16 @@ T = TypeVar("T")
 # Each has its own connections, so that no number of slow reads holds up a commit or a lease.
 _Use = Literal["read", "write"]
 
-_CONNECTIONS_PER_USE = 5
-_CONNECT_SEC = 3
+_CONNECTIONS: dict[_Use, int] = {"read": 5, "write": 4}  # and one that listens
+_CONNECT_SEC = 3  # to each host
+_PING_EVERY_SEC = 1
+_RECONNECT_SEC = 0.5
+_POLL_WITHOUT_NEWS_SEC = 0.1
 _PATIENCE_SEC = 10  # with a statement, beyond the lease for which it may wait behind a lock
 _EVICT_EVERY_SEC = 0.5
 _CHANNEL = "agent_reach"
 _MAX_NEWS_CHARS = 7800  # a notification holds 8,000 bytes, and ids are ASCII
 _NEWS_EVERY_SEC = 0.01
-_FAULTS = OSError, asyncpg.PostgresError, asyncpg.InterfaceError, asyncpg.InternalClientError
 
 _LOCK = """SELECT count(pg_advisory_xact_lock(lock)) FROM (
                SELECT DISTINCT hashtextextended(subject, 0) AS lock
@@ -47,9 +55,10 @@ _MARK = f"""WITH mark AS (INSERT INTO last_commits VALUES ($2, $3, now()) ON CON
 # A write, because that waits for the commit if it is still on its way.
 _READ_MARK = """INSERT INTO last_commits VALUES ($1, 0, now()) ON CONFLICT (writer)
                 DO UPDATE SET at = excluded.at RETURNING number"""
+_NOTIFY = "SELECT pg_notify($1, news) FROM unnest($2::text[]) AS news"
 # Ends the sessions of routers that hold a lock which another needs, and have long been silent.
-_EVICT = """WITH ours AS (SELECT * FROM pg_stat_activity WHERE usename = session_user
-                          AND application_name = current_setting('application_name'))
+_EVICT = f"""WITH ours AS (SELECT * FROM pg_stat_activity WHERE usename = session_user
+                          AND application_name = '{APPLICATION_NAME}')
             SELECT pg_terminate_backend(pid) FROM ours
             WHERE wait_event_type = 'Client' AND query_start < now() - make_interval(secs => $1)
             AND pid IN (SELECT unnest(pg_blocking_pids(pid)) FROM ours
@@ -60,7 +69,6 @@ class Postgres:
     poll_sec = 1.0
 
     def __init__(self, url: str, lease_sec: float) -> None:
-        self._url = url
         self._writer_id = new_id()
         self._groups = 0
         self._pools: dict[_Use, asyncpg.Pool[Any]] = {}
@@ -68,16 +76,34 @@ class Postgres:
         self._has_news = Bell()
         # A router that freezes in mid-transaction loses its locks by the time it loses its lease.
         self._silence_sec = max(lease_sec, 1)
-        self._session = f"""
-            SET application_name = 'agent-reach';
-            SET idle_in_transaction_session_timeout = {round(self._silence_sec * 1000)};
-            SET tcp_keepalives_idle = 5; SET tcp_keepalives_interval = 1;
-            SET enable_seqscan = off;  -- or plans made while the tables were empty would stay
-            SET jit = off"""
+        settings = {
+            "idle_in_transaction_session_timeout": str(round(self._silence_sec * 1000)),
+            "tcp_keepalives_idle": "5",
+            "tcp_keepalives_interval": "1",
+            "enable_seqscan": "off",  # or plans made while the tables were empty would stay
+            "jit": "off",
+        }
+        self._connector = Connector(url, settings, _CONNECT_SEC, _PATIENCE_SEC + self._silence_sec)
+
+    async def open(self) -> None:
+        async def keep_session(connection: "Connection") -> None:
+            """asyncpg's own reset would undo its settings, and cost a round trip."""
+
+        for use in _CONNECTIONS.keys() - self._pools:
+            self._pools[use] = await asyncpg.create_pool(
+                min_size=0,  # or it would log a traceback for each try to reconnect
+                max_size=_CONNECTIONS[use],
+                max_queries=sys.maxsize,  # or closing a worn one could fail a commit that was made
+                connect=self._connector.connect,
+                reset=keep_session,
+            )
+        await self.write(_prepare_schema(), ["migrations"])
+        if self._connector.is_pooled:
+            self.poll_sec = _POLL_WITHOUT_NEWS_SEC
 
     async def read(self, script: Script[T]) -> T:
         async with self._connection("read") as connection:
-            await connection.execute("BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY")
+            await self._begin(connection, "REPEATABLE READ READ ONLY")
             result = await _run(connection, script)
             await connection.execute("COMMIT")
             return result
@@ -97,8 +123,8 @@ class Postgres:
             result = await _run(connection, script)
             try:
                 await connection.execute("COMMIT")
-            except _FAULTS as error:
-                raise InDoubt(_detail(error), result) from None
+            except FAULTS as error:
+                raise InDoubt(unavailable(error).detail, result) from None
         self._unsent_news.update(each for each in subjects if each.startswith("task "))
         self._has_news.ring()
         return result
@@ -112,7 +138,8 @@ class Postgres:
     async def listen(self, on_news: Callable[[list[str]], None]) -> None:
         """News goes out after its commit: a NOTIFY inside would queue all commits behind one lock.
 
-        Some may thus be lost, and then polling finds it.
+        Some may thus be lost, and then polling finds it. Each round is also a ping: when one goes
+        unanswered, the next connection finds out whether another server has taken over.
         """
 
         def hear(_: object, sender_pid: int, channel: str, payload: object) -> None:
@@ -121,19 +148,22 @@ class Postgres:
                 on_news(subjects)
 
         while True:
-            with contextlib.suppress(Unavailable):
-                async with self._connection("write") as connection:
-                    await connection.add_listener(_CHANNEL, hear)
-                    while True:
-                        await self._has_news.wait(self.poll_sec)
-                        await connection.execute(
-                            "SELECT pg_notify($1, news) FROM unnest($2::text[]) AS news",
-                            _CHANNEL,
-                            self._take_news(),
+            with contextlib.suppress(Unavailable, *FAULTS):
+                connection = await self._connector.connect()
+                try:
+                    if not self._connector.is_pooled:
+                        await asyncio.wait_for(
+                            connection.add_listener(_CHANNEL, hear), _CONNECT_SEC
                         )
+                    while True:
+                        await self._has_news.wait(_PING_EVERY_SEC)
+                        news = self._take_news()
+                        await connection.execute(_NOTIFY, _CHANNEL, news, timeout=_CONNECT_SEC)
                         await asyncio.sleep(_NEWS_EVERY_SEC)
+                finally:
+                    connection.terminate()
             self._unsent_news.clear()
-            await asyncio.sleep(self.poll_sec)
+            await asyncio.sleep(_RECONNECT_SEC)
 
     async def close(self) -> None:
         for pool in self._pools.values():
@@ -152,12 +182,15 @@ class Postgres:
     async def _transaction(self) -> AsyncIterator["Connection"]:
         """One that writes, and so may wait for another router's locks. The block commits it."""
         async with self._connection("write") as connection:
-            await connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+            await self._begin(connection, "READ COMMITTED")
             evicting = asyncio.create_task(self._keep_evicting())
             try:
                 yield connection
             finally:
                 evicting.cancel()
+
+    async def _begin(self, connection: "Connection", isolation: str) -> None:
+        await connection.execute(f"BEGIN ISOLATION LEVEL {isolation};{self._connector.setup}")
 
     async def _keep_evicting(self) -> None:
         """PostgreSQL ends a session that is silent between statements, but not one within one."""
@@ -171,46 +204,30 @@ class Postgres:
     async def _connection(self, use: _Use) -> AsyncIterator["Connection"]:
         """After any trouble, a connection is dropped, which also rolls its transaction back."""
         try:
-            if not self._pools:
-                await self._open()
-            async with self._pools[use].acquire(timeout=_CONNECT_SEC) as connection:
+            async with self._pools[use].acquire(timeout=self._connector.timeout_sec) as connection:
                 try:
                     yield connection
                 except BaseException:
                     with contextlib.suppress(asyncpg.InterfaceError):  # it has closed already
                         connection.terminate()
                     raise
-        except _FAULTS as error:
-            raise Unavailable("journal_unavailable", _detail(error)) from error
-
-    async def _open(self) -> None:
-        async def begin_session(connection: "Connection") -> None:
-            await connection.execute(self._session)
-
-        async def keep_session(connection: "Connection") -> None:
-            """asyncpg's own reset would undo it, and cost a round trip."""
-
-        for use in ("read", "write"):
-            self._pools[use] = await asyncpg.create_pool(
-                self._url,
-                min_size=0,  # or it would log a traceback for each try to reconnect
-                max_size=_CONNECTIONS_PER_USE,
-                max_queries=sys.maxsize,  # or closing a worn one could fail a commit that was made
-                timeout=_CONNECT_SEC,
-                command_timeout=_PATIENCE_SEC + self._silence_sec,
-                statement_cache_size=256,
-                init=begin_session,
-                reset=keep_session,
-            )
-        try:
-            async with self._pools["write"].acquire():
-                pass
-        except (ValueError, OverflowError):  # their words may quote the URL, with its password
-            raise Unavailable("journal_unavailable", "router.journal is not a usable URL") from None
-        await self.write(_keep_marks(), ["migrations"])
+        except FAULTS as error:
+            raise unavailable(error) from error
 
 
-def _keep_marks() -> Script[None]:
+def _prepare_schema() -> Script[None]:
+    rows = yield Sql(
+        """SELECT relname::text FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace
+           WHERE nspname = current_schema() AND relname::text IN ?""",
+        [TABLES],
+    )
+    taken = sorted(name for (name,) in rows)
+    if taken and not {"call_keys", "quota_marks"} & {*taken}:  # names that no other program has
+        detail = (
+            f"the database has tables that are not a journal's, under names that one needs "
+            f"({', '.join(taken)}); create a schema, and add ?search_path=NAME to router.journal"
+        )
+        raise Misconfigured("journal_unavailable", detail)
     yield Sql(
         """CREATE TABLE IF NOT EXISTS last_commits
            (writer TEXT PRIMARY KEY, number BIGINT, at TIMESTAMPTZ)"""
@@ -254,7 +271,3 @@ def _storable(row: Row) -> list[Any]:
         else each
         for each in row
     ]
-
-
-def _detail(error: BaseException) -> str:
-    return f"the journal in PostgreSQL cannot be used: {describe(error).splitlines()[0]}"

@@ -7,6 +7,8 @@ to the event loop for each statement, and an asynchronous driver can run the sam
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, TypeVar
 
+from agent_reach.protocol.errors import Unavailable
+
 T = TypeVar("T")
 
 Row = Sequence[Any]
@@ -32,6 +34,10 @@ Script = Generator[Sql | SqlValues, list[Row], T]
 MAX_BATCH = 500
 
 
+class Misconfigured(Unavailable):
+    """The database is not just away: it cannot be used until a person changes something."""
+
+
 class InDoubt(Exception):
     """The connection broke during a commit. `result` holds if that commit took place."""
 
@@ -49,6 +55,9 @@ class Database(Protocol):
 
     # How often to look for what other routers have done, beyond what `listen` reports.
     poll_sec: float
+
+    async def open(self) -> None:
+        """See that the database can be made a journal."""
 
     async def read(self, script: Script[T]) -> T:
         """The script sees one moment."""

@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from agent_reach.protocol.errors import Unavailable
-from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
+from agent_reach_router.journal.script import Misconfigured, Row, Script, Sql, SqlValues
 
 T = TypeVar("T")
 
 _BUSY_TIMEOUT_SEC = 5
 _MAX_CHUNK = 64
+_PASSING_FAULTS = "SQLITE_BUSY", "SQLITE_FULL"
 
 
 class Sqlite:
@@ -32,6 +33,9 @@ class Sqlite:
         self._readers = ThreadPoolExecutor(2, "journal-read")
         self._local = threading.local()
         self._connections: list[sqlite3.Connection] = []
+
+    async def open(self) -> None:
+        """The file is ours alone, and is made when it is first used."""
 
     async def read(self, script: Script[T]) -> T:
         return await self._run(script, self._readers, "BEGIN")
@@ -55,7 +59,9 @@ class Sqlite:
             )
         except (sqlite3.DatabaseError, OSError) as error:
             detail = f"the journal {self._path.name} in the data_dir cannot be used: {error}"
-            raise Unavailable("journal_unavailable", detail) from error
+            may_pass = getattr(error, "sqlite_errorname", "").startswith(_PASSING_FAULTS)
+            kind = Unavailable if may_pass else Misconfigured
+            raise kind("journal_unavailable", detail) from error
 
     async def close(self) -> None:
         await asyncio.to_thread(self._close)
