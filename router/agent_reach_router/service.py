@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from aiohttp import web
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
-from agent_reach.protocol.errors import Unavailable
+from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.server.config import Config
 from agent_reach.server.routes import Route
 from agent_reach.server.settings import Settings
@@ -33,6 +33,7 @@ from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.upkeep import CallUpkeep
 from agent_reach_router.journal import traffic
 from agent_reach_router.journal.journal import Journal, open_database
+from agent_reach_router.journal.script import Misconfigured
 from agent_reach_router.placement import policies
 from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.tasks.chooser import Chooser
@@ -43,6 +44,8 @@ from agent_reach_router.transports.channels import Channels
 from agent_reach_router.transports.connectors import Connectors
 from agent_reach_router.webhooks import Courier
 
+_OPEN_AGAIN_SEC = 0.5
+
 
 def load_plug_ins(settings: Settings) -> None:
     """Raises as a start would, if a policy or the matcher's model cannot be loaded."""
@@ -51,13 +54,20 @@ def load_plug_ins(settings: Settings) -> None:
 
 
 class RouterService:
-    def __init__(self, config: Config, registry_urls: Sequence[str]) -> None:
+    def __init__(
+        self,
+        config: Config,
+        registry_urls: Sequence[str],
+        on_fatal: Callable[[AgentReachError], None],
+    ) -> None:
+        """`on_fatal` hears of a journal that was away at the start, and has proved unusable."""
         data_dir, settings = Path(config.current.data_dir), config.current.router
         trust = config.current.tls.trust_for(settings.registry_urls)
         registry = Remote("registry", registry_urls, config.service_token or "", trust)
         self.app = web.Application()
         self.metrics = metrics.ALL
         self._config = config
+        self._on_fatal = on_fatal
         self._journal = Journal(open_database(settings.journal, data_dir, settings.lease_sec))
         self._follower = Follower(registry, data_dir, self._fleet_changed)
         chooser = Chooser(config, self._follower)  # it may raise, so before any session opens
@@ -101,21 +111,30 @@ class RouterService:
 
     async def start(self) -> None:
         self._gateway.store.open(self._config.current)
-        await self._journal.open()
+        is_open = await _is_done(self._journal.open)
         await self._probers.start()
         await self._follower.start()
-        await self._upkeep.start()
-        CallUpkeep(self._gateway, self._config).start(self._jobs)
         self._jobs.supervise(self._channels.keep_tidy, self._follower.fleet.members.__contains__)
         self._jobs.repeat(self._measure_own)
-        self._jobs.repeat(self._fire_schedules)
-        Courier(self._journal, self._config).start(self._jobs)
+        if not (is_open and await _is_done(self._start_on_journal)):
+            self._jobs.supervise(self._wait_for_journal)
 
     async def drain(self) -> None:
-        """Tasks first, because their handlers may still need to make calls."""
+        """Tasks first, because their handlers may still need to make calls.
+
+        They go on while the last requests end, as no other router may take them meanwhile.
+        """
         timeout_sec = self._config.current.router.stop_timeout_sec
-        await self._engine.drain(timeout_sec)
-        await self._gateway.drain(timeout_sec)
+        deadline, runs = time.monotonic() + timeout_sec, self._engine.runs.values()
+        self._engine.stopping = True
+        while time.monotonic() < deadline:
+            if all(isinstance(run, FlowRun) for run in runs):
+                break  # a flow loses nothing by changing routers
+            await asyncio.sleep(0.02)
+        if timeout_sec:
+            await self._gateway.deliveries.finish_requests()
+        await self._gateway.close()
+        await self._engine.drain(0)
         await self._express.close()
 
     async def close(self) -> None:
@@ -128,6 +147,21 @@ class RouterService:
         await self._follower.close()
         await self._gateway.store.close()
         await self._journal.close()
+
+    async def _wait_for_journal(self) -> None:
+        try:
+            for step in (self._journal.open, self._start_on_journal):
+                while not await _is_done(step):  # noqa: ASYNC110 (a database says nothing as it returns)
+                    await asyncio.sleep(_OPEN_AGAIN_SEC)
+        except AgentReachError as error:
+            self._journal.fault = error.detail
+            self._on_fatal(error)
+
+    async def _start_on_journal(self) -> None:
+        await self._upkeep.start()
+        CallUpkeep(self._gateway, self._config).start(self._jobs)
+        self._jobs.repeat(self._fire_schedules)
+        Courier(self._journal, self._config).start(self._jobs)
 
     async def _fire_schedules(self) -> float:
         return await self._scheduler.tick(time.time())
@@ -154,3 +188,14 @@ class RouterService:
         grace_sec = self._config.current.router.route_timeout_grace
         self._follower.fleet.forget_losses(time.monotonic() - grace_sec)
         self._engine.slots.regroup_soon()
+
+
+async def _is_done(step: Callable[[], Awaitable[None]]) -> bool:
+    """False if the database is away. What waiting cannot mend is raised."""
+    try:
+        await step()
+    except Misconfigured:
+        raise
+    except Unavailable:
+        return False
+    return True

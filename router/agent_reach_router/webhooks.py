@@ -68,7 +68,7 @@ class Courier:
             try:
                 while True:
                     loops = {url: loop for url, loop in loops.items() if not loop.done()}
-                    for webhook in self._config.current.webhooks:
+                    for webhook in self._config.omissions.loaded.webhooks:
                         if webhook.url not in loops:
                             loops[webhook.url] = jobs.supervise(self._deliver_due, session, webhook)
                     await asyncio.sleep(_POLL_SEC)
@@ -83,7 +83,7 @@ class Courier:
     async def _deliver_due(self, session: aiohttp.ClientSession, webhook: Webhook) -> None:
         """Until nothing is due, or a reload changes the webhook."""
         with contextlib.suppress(Unavailable):
-            while webhook in self._config.current.webhooks:
+            while webhook in self._config.omissions.loaded.webhooks:
                 if not await self._journal.read(outbox.any_due(webhook.url)):
                     return
                 due = await self._journal.write(

@@ -1,6 +1,8 @@
 """Changing server.yaml under running services."""
 
+import asyncio
 import signal
+import textwrap
 from base64 import b64encode
 
 import pytest
@@ -255,3 +257,56 @@ async def test_the_approval_of_a_flows_step_covers_its_request_too(site, http, a
 
     again = await api.tasks.reaches(held["task_id"], "awaiting_approval")
     assert (again["hold"]["pending"]["path"], system.seen) == ("/gifts", [])
+
+
+async def test_accepted_work_outlasts_a_file_that_is_cut_short_anywhere(site, http, api, outside):
+    gate, ann = Gate(), api.as_("ann")
+    system, first, receiver = await outside(gate), await outside(gate), await outside()
+    whole = text_of(site.router, agents=None).replace("agents: null\n", "") + textwrap.dedent(f"""\
+        agents:
+          - {{id: boss, token: boss, roles: [operator]}}
+          - id: ann
+            token: ann
+            allowed_targets: [first, cut]
+        targets:
+          - {{id: first, base_url: "{first.url}"}}
+          - id: cut
+            base_url: {system.url}
+            max_connections: 1
+            actions:
+              put:
+                path: /tickets
+                method: PUT
+            secret: hush
+        flows:
+          - id: plan
+            steps:
+              - {{id: one, call: {{target: first}}}}
+              - {{id: two, needs: one, call: {{target: cut, action: put}}}}
+        webhooks:
+          - {{url: "{receiver.url}", secret: hush, events: finished}}
+        """)
+    assert (await reload(http, site.router, whole)).status == 200
+    calls = [await ann.reach("put", to="cut", wait=0) for _ in range(3)]
+    run_id = await ann.tasks.start(flow="plan")
+    await system.has_seen(1)
+    await first.has_seen(1)
+
+    refusal = await reload(http, site.router, whole[: whole.index("ckets")])
+    assert "ends in mid-line" in refusal["detail"]
+    lines, taken = whole[: whole.index("    secret: hush")].splitlines(keepends=True), 0
+    while "id: boss" in "".join(lines):
+        taken += (await reload(http, site.router, "".join(lines))).status == 200
+        gate.set()
+        await asyncio.sleep(0.05)
+        lines.pop()
+    unheard = await api.tasks.run("nobody")
+    assert (taken >= 8, len(system.seen), receiver.seen) == (True, 1, [])
+    await reload(http, site.router, whole)
+
+    assert [(await api.final(each))["state"] for each in calls] == ["delivered"] * 3
+    assert (await api.tasks.final(run_id))["state"] == "succeeded"
+    sent = [(each.method, each.path, each.headers["Authorization"]) for each in system.seen]
+    assert sent == [("PUT", "/tickets", "Bearer hush")] * 4
+    await receiver.has_seen(2)
+    assert {each.json["data"]["task_id"] for each in receiver.seen} == {run_id, unheard["task_id"]}

@@ -70,7 +70,7 @@ class Pool:
             self._headers["Authorization"] = f"Bearer {target.secret}"
         connect_sec, self._read_sec = target.connect_timeout_ms / 1000, target.timeout_ms / 1000
         self._timeout = aiohttp.ClientTimeout(
-            total=connect_sec + 2 * self._read_sec,  # for a target that reads our request slowly
+            total=target.longest_request_sec,
             connect=connect_sec,
             sock_read=self._read_sec,
             ceil_threshold=float("inf"),
@@ -189,6 +189,11 @@ class Pools:
 
     def of(self, target_id: str) -> Pool | None:
         return self._current.get(target_id)
+
+    @property
+    def longest_request_sec(self) -> float:
+        pools = (*self._current.values(), *self._outdated)
+        return max((each.target.longest_request_sec for each in pools if each.calls), default=0)
 
     def enter(self, target: Target) -> Pool:
         """Count a call in, until it lowers the pool's `calls` again."""

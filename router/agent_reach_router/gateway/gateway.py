@@ -24,7 +24,7 @@ from agent_reach_router.gateway import access, audit, claims, decisions, holds, 
 from agent_reach_router.gateway.call import Call, Origin
 from agent_reach_router.gateway.claims import Claim, Found, Rivals
 from agent_reach_router.gateway.decisions import CallRule
-from agent_reach_router.gateway.delivery import Deliveries, mark_sending
+from agent_reach_router.gateway.delivery import Deliveries
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.gateway.store import CallStore
 from agent_reach_router.journal import call_reads
@@ -41,6 +41,8 @@ HOP_ENDED = Error("hop_ended", "its hop ended before anyone had decided")
 
 # A flood of refusals must not fill the journal. Those past this rate are only answered.
 _MAX_REFUSALS_PER_SEC = 100
+# These only ask for the same request again.
+_NOT_REFUSALS = "journal_unavailable", "settings_incomplete", "stopping"
 _FIRST_POLL_SEC, _LONGEST_POLL_SEC = 0.02, 0.5
 # A retry that asks for several things at once may ask for the outstanding ones a moment later.
 _BEFORE_HOLDING_SEC = 0.5
@@ -103,6 +105,8 @@ class Gateway:
             place = within or await self._within(request, identity, now)
             if place.traceparent and tracing.is_made_up(traceparent):
                 traceparent = place.traceparent
+            if place.origin and place.origin.scope:
+                await self._check_settings(asked, request.action, place.origin, now)
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
             plan = rules.plan(target, call.progress.body or {})
@@ -154,7 +158,7 @@ class Gateway:
         second = int(time.monotonic())
         count = self._refusals[1] + 1 if self._refusals[0] == second else 1
         self._refusals = second, count
-        if count <= _MAX_REFUSALS_PER_SEC and refusal.code != "journal_unavailable":
+        if count <= _MAX_REFUSALS_PER_SEC and refusal.code not in _NOT_REFUSALS:
             audit.refuse(call, refusal, time.time())
             with contextlib.suppress(Unavailable):
                 await self.store.commit(call, settings)
@@ -220,11 +224,7 @@ class Gateway:
                 self._jobs.spawn(self._review_holds(tree))
             self._to_review[tree] = True
 
-    async def drain(self, timeout_sec: float) -> None:
-        """A request that is cut off becomes `unknown`, so those under way get time to finish."""
-        self.deliveries.stopping = True
-        if self.deliveries.running:
-            await asyncio.wait(self.deliveries.running.values(), timeout=timeout_sec)
+    async def close(self) -> None:
         self._closed = True
         await self._jobs.stop()
         await self.deliveries.close()
@@ -257,6 +257,16 @@ class Gateway:
         origin = origin_in(entry, entry.level_of(attempt), **where)
         left_sec, mask = entry.remaining_sec(now), entry.progress.mask
         return Within(origin, left_sec, entry.attempt_traceparent, mask)
+
+    async def _check_settings(
+        self, asked: Asked, action: str | None, origin: Origin, now: float
+    ) -> None:
+        """A task's call waits for what a reload has left out, as a queued one does."""
+        if cutoff := self._config.omissions.cutoff(asked.target_id, action, asked.identity.id, now):
+            task = (await self._tasks.store.load(origin.task_id)).record
+            if task.created_at.timestamp() < cutoff:
+                detail = f"server.yaml has just lost what a call to {asked.target_id} needs"
+                raise Unavailable("settings_incomplete", detail, retry_after_sec=_LONGEST_POLL_SEC)
 
     async def _claim(
         self,
@@ -302,7 +312,7 @@ class Gateway:
             pool = self.deliveries.pools.enter(target)
             has_other_way = target.fallback or target.default_result is not msgspec.UNSET
             if not pool.must_wait:  # then one commit both claims and announces it
-                mark_sending(call, plan, time.time())
+                self.deliveries.mark_sending(call, plan)
             try:
                 outcome = await commit(only_as_repeat=pool.is_full and not has_other_way)
             finally:
@@ -310,6 +320,7 @@ class Gateway:
                     self.deliveries.start(call, (plan, pool))
                 else:
                     pool.calls -= 1
+                    self.deliveries.sending.pop(call.record.call_id, None)
             if outcome == "no_room":
                 detail = f"{target.id} has max_queued ({target.max_queued}) calls waiting already"
                 raise Unavailable("target_busy", detail, status=429)

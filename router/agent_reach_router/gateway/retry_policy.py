@@ -10,7 +10,7 @@ from random import Random
 from msgspec import UNSET
 
 from agent_reach.protocol.calls import CallAttempt, Result
-from agent_reach.protocol.effects import is_redirect
+from agent_reach.protocol.effects import Effect, is_redirect
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error
 from agent_reach.server.settings import Settings
@@ -53,6 +53,15 @@ def settle(call: Call, outcome: Outcome, settings: Settings, now: float, random:
         record.result = Result(None, own.default_result)
         return call.end("degraded", error, now)
     return call.end("failed", error, now)
+
+
+def give_up(call: Call, effect: Effect, error: Error, now: float) -> None:
+    """End a call that cannot be carried on. `effect` is that of its latest request."""
+    has_acted = effect in ("applied", "perhaps_applied") and not call.progress.is_read
+    record = call.record
+    record.effect = "perhaps_applied" if has_acted or call.is_in_doubt else "not_applied"
+    _add_attempt(call, Outcome(effect, error, was_tried=effect != "not_applied"), now)
+    call.end("unknown" if call.is_in_doubt else "failed", error, now)
 
 
 def backoff_sec(retry: Retry, tries: int, random: Random) -> float:

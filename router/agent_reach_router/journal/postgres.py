@@ -86,17 +86,6 @@ class Postgres:
         self._connector = Connector(url, settings, _CONNECT_SEC, _PATIENCE_SEC + self._silence_sec)
 
     async def open(self) -> None:
-        async def keep_session(connection: "Connection") -> None:
-            """asyncpg's own reset would undo its settings, and cost a round trip."""
-
-        for use in _CONNECTIONS.keys() - self._pools:
-            self._pools[use] = await asyncpg.create_pool(
-                min_size=0,  # or it would log a traceback for each try to reconnect
-                max_size=_CONNECTIONS[use],
-                max_queries=sys.maxsize,  # or closing a worn one could fail a commit that was made
-                connect=self._connector.connect,
-                reset=keep_session,
-            )
         await self.write(_prepare_schema(), ["migrations"])
         if self._connector.is_pooled:
             self.poll_sec = _POLL_WITHOUT_NEWS_SEC
@@ -204,7 +193,8 @@ class Postgres:
     async def _connection(self, use: _Use) -> AsyncIterator["Connection"]:
         """After any trouble, a connection is dropped, which also rolls its transaction back."""
         try:
-            async with self._pools[use].acquire(timeout=self._connector.timeout_sec) as connection:
+            pool = self._pools.get(use) or await self._open_pool(use)
+            async with pool.acquire(timeout=self._connector.timeout_sec) as connection:
                 try:
                     yield connection
                 except BaseException:
@@ -213,6 +203,19 @@ class Postgres:
                     raise
         except FAULTS as error:
             raise unavailable(error) from error
+
+    async def _open_pool(self, use: _Use) -> "asyncpg.Pool[Any]":
+        async def keep_session(connection: "Connection") -> None:
+            """asyncpg's own reset would undo its settings, and cost a round trip."""
+
+        pool = await asyncpg.create_pool(
+            min_size=0,  # or it would log a traceback for each try to reconnect
+            max_size=_CONNECTIONS[use],
+            max_queries=sys.maxsize,  # or closing a worn one could fail a commit that was made
+            connect=self._connector.connect,
+            reset=keep_session,
+        )
+        return self._pools.setdefault(use, pool)
 
 
 def _prepare_schema() -> Script[None]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from agent_reach.protocol.errors import Conflict
 from agent_reach.server import log, settings_file
+from agent_reach.server.omissions import Omissions
 from agent_reach.server.settings import Settings
 from agent_reach.server.settings_file import SettingsError
 
@@ -44,8 +46,10 @@ class Config:
         self.service_token = settings.service_token or made_up_token
         # Called when the settings or the JWT issuer's keys have changed, before anything else runs.
         self.on_change: list[Callable[[], None]] = []
+        self.omissions = Omissions(settings, time.time())
         self._path = path
         self._tried = self._content()  # what the file held when it was last loaded
+        self._taken = self._tried  # and when that last worked
         self._verifier: Verifier | None = None
         self._check(settings)
 
@@ -68,10 +72,13 @@ class Config:
         try:
             settings = settings_file.load(self._path, may_be_empty=False)
             self._check(settings)
+            if _breaks_off(self._tried or b"", self._taken or b""):
+                raise SettingsError(f"{self._path} ends in mid-line; is it still being written?")
         except SettingsError as error:
             log.warning("reload_refused", by=by, detail=error.detail)
             raise
-        self.current = settings
+        self.omissions.note(settings, time.time())
+        self.current, self._taken = self.omissions.in_force(time.time()), self._tried
         log.info("reloaded", by=by)
         self._changed()
 
@@ -87,7 +94,7 @@ class Config:
             content = await asyncio.to_thread(self._content)
             if content and content == seen != self._tried:
                 self.try_reload("a change of the file")
-            seen = content
+            seen, self.current = content, self.omissions.in_force(time.time())
             await asyncio.sleep(_LOOK_EVERY_SEC)
 
     def _changed(self) -> None:
@@ -112,3 +119,10 @@ class Config:
                 raise SettingsError(
                     f"{key} has changed, which takes a restart; nothing was reloaded"
                 )
+
+
+def _breaks_off(content: bytes, before: bytes) -> bool:
+    """Half of a URL, a path or a secret is valid too."""
+    last, lines = content.rpartition(b"\n")[2], before.splitlines()
+    is_unended = bool(last.strip()) and before.endswith(b"\n") and last not in lines
+    return is_unended and any(line.startswith(last) for line in lines)

@@ -34,20 +34,30 @@ __all__ = [
 Only = Literal["registry", "router"] | None
 
 
+class _Stop(asyncio.Event):
+    """Set by a signal, or by a fault that a service finds only after it has begun to listen."""
+
+    error: AgentReachError | None = None
+
+    def fail(self, error: AgentReachError) -> None:
+        self.error = error
+        self.set()
+
+
 @contextlib.asynccontextmanager
 async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[str, str]]:
     """Run the services for the length of the block, which gets their URLs by name."""
-    async with _running(checked_config(settings, None, only), only, None) as urls:
+    async with _running(checked_config(settings, None, only), only, None, _Stop()) as urls:
         yield urls
 
 
 async def run_until_signalled(path: Path | None, only: Only, worker_count: int = 1) -> None:
-    orders, stop = workers.own_orders(), asyncio.Event()
+    orders, stop = workers.own_orders(), _Stop()
     if orders:
         config = Config(orders.settings, path, orders.service_token)
     else:
         config = checked_config(settings_file.load(path) if path else Settings(), path, only)
-    crew = workers.Workers(worker_count, config, path) if worker_count > 1 else None
+    crew = workers.Workers(worker_count, config, path, stop.fail) if worker_count > 1 else None
 
     def hang_up() -> None:
         config.try_reload("SIGHUP")
@@ -59,20 +69,23 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     with log.to_stderr():
-        async with _working(config, orders, stop) if orders else _running(config, only, crew):
+        async with _working(config, orders, stop) if orders else _running(config, only, crew, stop):
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
             gc.set_threshold(20_000, 2, 5)
             watching = Jobs().supervise(config.keep_current)
             await stop.wait()
             watching.cancel()
+            signal.signal(signal.SIGINT, signal.SIG_DFL)  # for someone who will not wait
             log.info("stopping")
         log.info("stopped")
+    if stop.error:
+        raise stop.error
 
 
 @contextlib.asynccontextmanager
 async def _running(
-    config: Config, only: Only, crew: workers.Workers | None
+    config: Config, only: Only, crew: workers.Workers | None, stop: _Stop
 ) -> AsyncIterator[dict[str, str]]:
     settings = config.current
     async with contextlib.AsyncExitStack() as stack:
@@ -88,18 +101,16 @@ async def _running(
             await stack.enter_async_context(
                 crew.running(listener, urls["registry"])
                 if crew and name == "router"
-                else _serving(name, config, listener, urls)
+                else _serving(name, config, listener, urls, stop)
             )
             log.info("listening", service=name, url=urls[name], open=not settings.agents)
         yield {name: urls[name] for name in listeners}
 
 
 @contextlib.asynccontextmanager
-async def _working(
-    config: Config, orders: workers.Orders, stop: asyncio.Event
-) -> AsyncIterator[None]:
+async def _working(config: Config, orders: workers.Orders, stop: _Stop) -> AsyncIterator[None]:
     listener = socket.socket(fileno=orders.listener_fd)
-    async with _serving("router", config, listener, {"registry": orders.registry_url}):
+    async with _serving("router", config, listener, {"registry": orders.registry_url}, stop):
         config.try_reload("a worker's start")  # the file may have changed since the orders
         workers.report_for_duty(on_orphaned=stop.set)
         yield
@@ -107,14 +118,14 @@ async def _working(
 
 @contextlib.asynccontextmanager
 async def _serving(
-    name: str, config: Config, listener: socket.socket, urls: dict[str, str]
+    name: str, config: Config, listener: socket.socket, urls: dict[str, str], stop: _Stop
 ) -> AsyncIterator[None]:
     """`urls` say where the other service is, unless the settings do."""
     settings = config.current
     service: hosting.Service = (
         RegistryService(config, settings.registry.router_urls or [urls["router"]])
         if name == "registry"
-        else RouterService(config, settings.router.registry_urls or [urls["registry"]])
+        else RouterService(config, settings.router.registry_urls or [urls["registry"]], stop.fail)
     )
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)

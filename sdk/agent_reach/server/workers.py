@@ -57,8 +57,16 @@ def report_for_duty(on_orphaned: Callable[[], None]) -> None:
 
 
 class Workers:
-    def __init__(self, count: int, config: Config, settings_path: Path | None) -> None:
+    def __init__(
+        self,
+        count: int,
+        config: Config,
+        settings_path: Path | None,
+        on_fatal: Callable[[AgentReachError], None],
+    ) -> None:
+        """`on_fatal` is told when no worker is left and a new one cannot start."""
         self._count = count
+        self._on_fatal = on_fatal
         self._config = config
         # -P keeps files in the working directory from standing in for modules.
         self._command = [sys.executable, "-P", "-m", "agent_reach.server", "--only", "router"]
@@ -113,8 +121,13 @@ class Workers:
             log.warning("worker_died", pid=process.pid, exit_code=await self._bury(process, folder))
             while process.returncode is not None:
                 await asyncio.sleep(_RESTART_SEC)
-                with contextlib.suppress(AgentReachError):
+                try:
                     process = await start()
+                except OSError as error:  # such as no memory to fork with
+                    log.error("worker_died", error)
+                except AgentReachError as error:
+                    if not self._processes:
+                        self._on_fatal(error)
 
     async def _bury(self, process: Process, folder: str) -> int:
         exit_code = await process.wait()

@@ -27,6 +27,7 @@ from agent_reach.server.settings.sections import (
     Positive,
     Secret,
     Section,
+    Unstated,
     check_tokens,
     check_unique,
     check_urls,
@@ -188,7 +189,7 @@ class Identity(Section, frozen=True):
     may_offer: tuple[str, ...] = ("*",)
     may_use: tuple[str, ...] = ("*",)
     zones: tuple[str, ...] = ()
-    allowed_targets: tuple[str, ...] = ()
+    allowed_targets: tuple[str, ...] = Unstated()
     rate_limit: str | None = None
     enabled: bool = True
 

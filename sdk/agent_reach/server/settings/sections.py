@@ -21,6 +21,10 @@ class Section(Struct, frozen=True, kw_only=True):
     pass
 
 
+class Unstated(tuple[str, ...]):
+    """An empty list that the file does not mention, where that differs from writing `[]`."""
+
+
 class BadValue(ValueError):
     """A section's complaint about one of its keys."""
 

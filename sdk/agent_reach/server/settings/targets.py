@@ -157,6 +157,11 @@ class Target(Section, frozen=True, dict=True):
     def url(self) -> URL:
         return URL(self.base_url).with_fragment(None)
 
+    @property
+    def longest_request_sec(self) -> float:
+        """Twice the timeout, for a target that reads our request slowly."""
+        return (self.connect_timeout_ms + 2 * self.timeout_ms) / 1000
+
     @cached_property
     def tls(self) -> ssl.SSLContext | None:
         return ssl.create_default_context(cafile=self.ca_file) if self.ca_file else None
