@@ -17,6 +17,7 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.snapshot import Delta, Outcomes, check_schemas
 from agent_reach.server import log
 from agent_reach.server.config import Config
+from agent_reach.server.fleets import read_fleet
 from agent_reach_registry import metrics
 from agent_reach_registry.peer_view import PeerView
 from agent_reach_registry.registry import Registry
@@ -86,8 +87,7 @@ class Peers:
             body = await peer.call(
                 "GET", target, timeout_sec=2 * wait_sec + 1, accept=codec.MSGPACK
             )
-            delta = codec.from_msgpack(body, Delta)
-            check_schemas(delta.instances, delta.schemas)
+            delta = read_fleet(Delta, check_schemas, codec.from_msgpack(body, object))
         except (AgentReachError, ValueError) as error:
             if view.in_touch:
                 log.warning("peer_lost", url=peer.url, detail=str(error))

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 from msgspec import Struct
@@ -23,6 +24,7 @@ from agent_reach.protocol.snapshot import (
 )
 from agent_reach.server import log
 from agent_reach.server.config import Config
+from agent_reach.server.fleets import read_fleet
 from agent_reach.server.soft_state import SoftStateFile
 from agent_reach_registry import drains, metrics, sign_outs
 from agent_reach_registry.admission import EXTERNAL_PREFIX
@@ -43,9 +45,6 @@ class Checkpoint(Struct):
     drain_flags: dict[str, DrainFlag]
     sign_outs: dict[str, int] = {}
 
-    def __post_init__(self) -> None:
-        check_schemas(self.instances, self.schemas)
-
 
 class Registry:
     def __init__(self, config: Config) -> None:
@@ -56,7 +55,7 @@ class Registry:
         self.checkpoint = SoftStateFile(
             Path(config.current.data_dir, "registry.checkpoint"),
             _CHECKPOINT_FORMAT,
-            Checkpoint,
+            partial(read_fleet, Checkpoint, check_schemas),
             self._to_checkpoint,
         )
         # Each brings into the catalog what another registry knows by now.

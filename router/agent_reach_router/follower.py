@@ -7,13 +7,16 @@ from collections import defaultdict
 from collections.abc import Callable
 from itertools import islice
 from pathlib import Path
+from typing import get_args
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, Unavailable
-from agent_reach.protocol.snapshot import Delta, Outcomes
+from agent_reach.protocol.manifest import Transport
+from agent_reach.protocol.snapshot import Delta, Instance, Outcomes
 from agent_reach.server import log
+from agent_reach.server.fleets import read_fleet
 from agent_reach.server.soft_state import SoftStateFile
 from agent_reach_router.placement.fleet import Fleet
 
@@ -34,7 +37,7 @@ class Follower:
         self._registry = registry
         self._on_change = on_change
         self._file = SoftStateFile(
-            data_dir / "router.snapshot", _SNAPSHOT_FORMAT, Delta, self.fleet.to_snapshot
+            data_dir / "router.snapshot", _SNAPSHOT_FORMAT, _read_delta, self.fleet.to_snapshot
         )
         self._jobs = Jobs()
         self._fault: str | None = None
@@ -85,7 +88,7 @@ class Follower:
                 timeout_sec=wait_sec + 5,
                 accept=codec.MSGPACK,
             )
-            delta = codec.from_msgpack(body, Delta)
+            delta = _read_delta(codec.from_msgpack(body, object))
         except (AgentReachError, ValueError) as error:
             if self._fault is None:
                 log.warning("registry_lost", detail=str(error))
@@ -108,3 +111,13 @@ class Follower:
             with contextlib.suppress(AgentReachError):
                 while batch := dict(islice(outcomes, _MAX_OUTCOMES_PER_REQUEST)):
                     await self._registry.call("POST", path("outcomes"), batch, timeout_sec=5)
+
+
+def _read_delta(content: object) -> Delta:
+    return read_fleet(Delta, _check_transports, content)
+
+
+def _check_transports(instances: list[Instance], schemas: object) -> None:
+    """A missing schema costs only its own skill, which the fleet sees to."""
+    if unknown := {each.manifest.runtime.transport for each in instances} - {*get_args(Transport)}:
+        raise ValueError(f"the transport {unknown.pop()} needs a newer router")

@@ -9,13 +9,14 @@ import base64
 import hashlib
 import hmac
 import secrets
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from aiohttp import web
 from cryptography.fernet import Fernet, InvalidToken
 
+from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AccessDenied, InvalidRequest
 from agent_reach.server.origins import is_https
 from agent_reach.server.settings import Settings
@@ -43,7 +44,9 @@ class Sessions:
         self._service_token = settings.service_token
         self._registry = registry
         path = Path(settings.data_dir, "console.key")
-        self._key_file = SoftStateFile(path, _KEY_FORMAT, str, lambda: self._key)
+        self._key_file = SoftStateFile(
+            path, _KEY_FORMAT, partial(codec.read, kind=str), lambda: self._key
+        )
 
     def token_of(self, request: web.Request) -> str:
         """Empty if there is no session, or it has ended."""

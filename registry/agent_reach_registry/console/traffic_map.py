@@ -40,7 +40,8 @@ class Link(NamedTuple):
 
 async def show_map(visit: Visit) -> web.Response:
     traffic = await visit.get(TrafficMap, "map")
-    busiest = sorted(map(_link, traffic.edges), key=lambda link: -link.times)
+    links = (_link(edge) for edge in traffic.edges if edge.kind in _KINDS)
+    busiest = sorted(links, key=lambda link: -link.times)
     uses = Counter({Node("skill", name): count for name, count in traffic.skills.items()})
     uses.update({Node("flow", name): count for name, count in traffic.flows.items()})
     nodes = {node for node, _ in uses.most_common(_MAX_DRAWN)}

@@ -111,7 +111,8 @@ class CallApi:
         call, is_repeat = await self._gateway.reach(asked, settings)
         record = audit.without_notes((await self._gateway.wait(call, ["running"], wait_sec)).record)
         headers = {CALL_ID_HEADER: record.call_id}
-        return Reply(replace(record, deduplicated=is_repeat), _STATUSES[record.state], headers)
+        status = _STATUSES.get(record.state, 202)  # a later version's router may have written it
+        return Reply(replace(record, deduplicated=is_repeat), status, headers)
 
     async def read(self, exchange: Exchange, query: ReadQuery) -> CallRecord:
         identity = exchange.identity

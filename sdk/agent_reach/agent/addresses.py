@@ -1,5 +1,6 @@
 """Where an instance listens, and the address that it tells routers."""
 
+import contextlib
 import ipaddress
 import os
 import socket
@@ -38,6 +39,32 @@ def listen(
     return listener, endpoint or str(
         URL.build(scheme=scheme, host=bound, port=port, path="/execute")
     )
+
+
+def let_go_after_fork(address: tuple[str, int]) -> None:
+    """Drop this process's copies of the listener at `address`, and of the connections it accepted.
+
+    While a child holds them, routers cannot see that the agent has died. The descriptors stay
+    taken, so that the objects which name them can close nothing else.
+    """
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)  # or a look at a socket would make it non-blocking for both
+    with contextlib.suppress(OSError), open(os.devnull) as nothing:
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):  # it is no socket
+                if _is_at(descriptor, *address):
+                    os.dup2(nothing.fileno(), descriptor, inheritable=False)
+    socket.setdefaulttimeout(timeout)
+
+
+def _is_at(descriptor: int, host: str, port: int) -> bool:
+    probe = socket.socket(fileno=descriptor)
+    try:
+        is_tcp = probe.type == socket.SOCK_STREAM and probe.family != socket.AF_UNIX
+        own_host, own_port = probe.getsockname()[:2] if is_tcp else (None, None)
+    finally:
+        probe.detach()
+    return own_port == port and host in (own_host, "0.0.0.0", "::")
 
 
 def _dialled(endpoint: str) -> URL:

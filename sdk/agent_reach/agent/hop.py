@@ -158,7 +158,7 @@ class Hop:
         except InvalidRequest as error:
             if error.code != "key_reused":
                 raise
-            first = error.record = codec.convert(error.record, TaskRecord)
+            first = error.record = codec.read(error.record, TaskRecord)
             if check:
                 raise
             return first

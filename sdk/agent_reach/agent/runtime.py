@@ -9,6 +9,7 @@ import secrets
 import signal
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -44,7 +45,7 @@ class _Started:
     executions: Executions
     presence: Presence
     loop: asyncio.AbstractEventLoop
-    process_id: int
+    address: tuple[str, int]  # where it listens
 
 
 class AgentRuntime:
@@ -81,7 +82,7 @@ class AgentRuntime:
         self._tags = tag_list(tags)
         self._display_name = display_name
         self._registry = Remote("registry", registry, token)
-        self._router = Remote("router", router, token)
+        self._router = Remote("router", router, token, exists=True)  # or no hop would come
         self._address = host, port, endpoint or os.environ.get("AGENT_REACH_ENDPOINT") or None
         cert_file = cert_file or os.environ.get("AGENT_REACH_CERT_FILE")
         key_file = key_file or os.environ.get("AGENT_REACH_KEY_FILE") or None
@@ -100,6 +101,7 @@ class AgentRuntime:
         self._started: _Started | None = None
         self._own_thread: LoopThread | None = None
         self._switching = threading.Lock()
+        _runtimes.add(self)
 
     @property
     def endpoint(self) -> str | None:
@@ -191,8 +193,7 @@ class AgentRuntime:
         Those that do not are handed back, and go to another instance at no cost of an attempt.
         """
         with self._switching:
-            # A forked child has a copy of this object, and none of its threads.
-            if (started := self._started) is None or started.process_id != os.getpid():
+            if (started := self._started) is None:
                 return
             if asyncio._get_running_loop() is started.loop:
                 raise RuntimeError(
@@ -264,7 +265,8 @@ class AgentRuntime:
             addresses.listen, *self._address, registry_url, "https" if self._tls else "http"
         )
         self._runtime = replace(self._runtime, endpoint=url)
-        started = _Started(endpoint, executions, presence, asyncio.get_running_loop(), os.getpid())
+        loop = asyncio.get_running_loop()
+        started = _Started(endpoint, executions, presence, loop, listener.getsockname()[:2])
         self._started = started
         try:
             await endpoint.open(listener, self._tls)
@@ -287,6 +289,17 @@ class AgentRuntime:
         with contextlib.suppress(KeyboardInterrupt):
             self.stop(0)
 
+    def _after_fork(self) -> None:
+        """The child has a copy of this object and none of its threads. It is another instance."""
+        if self._started:
+            _inherited.append(self._started)
+            addresses.let_go_after_fork(self._started.address)
+        self.instance_id = new_id()
+        self._runtime = replace(
+            self._runtime, instance_id=self.instance_id, auth_token=secrets.token_urlsafe(32)
+        )
+        self._started, self._own_thread, self._switching = None, None, threading.Lock()
+
     def _add(self, skill: Skill[JsonSchema], handler: Handler) -> None:
         """If the registry refuses the skill, the runtime goes on as it was."""
         key = skill.skill_id
@@ -306,3 +319,17 @@ class AgentRuntime:
     def _manifest(self) -> Manifest[JsonSchema]:
         skills = list(self._skills.values())
         return Manifest(self.agent_id, self._runtime, skills, self._display_name, self._tags)
+
+
+_runtimes: weakref.WeakSet[AgentRuntime] = weakref.WeakSet()
+# Never collected, as their finalizers would change the selector that is shared with the parent.
+_inherited: list[_Started] = []
+
+
+def _after_fork() -> None:
+    for runtime in _runtimes:
+        runtime._after_fork()
+
+
+if hasattr(os, "register_at_fork"):  # not on Windows
+    os.register_at_fork(after_in_child=_after_fork)

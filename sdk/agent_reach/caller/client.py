@@ -14,9 +14,10 @@ from msgspec.structs import replace
 
 from agent_reach.caller import event_stream, reach
 from agent_reach.caller.express import Express
+from agent_reach.caller.rejoining import Rejoining
 from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
-from agent_reach.net.remote import Remote, Urls, encode, path
+from agent_reach.net.remote import Remote, Urls, encode, pace, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallRecord, CallResolution, CallState, Remark
 from agent_reach.protocol.names import new_id
@@ -32,6 +33,7 @@ from agent_reach.protocol.tasks import (
     Task,
     TaskRecord,
     Verdict,
+    has_ended,
 )
 
 T = TypeVar("T")
@@ -42,6 +44,8 @@ RETRY_SEC = 60.0
 # A long wait is made of short ones, which outlast no proxy's patience and expose a frozen router.
 _POLL_SEC = 20.0
 _EXPRESS_FROM = 4  # submissions at once
+_SUBMIT_AGAIN = "submit it again with task_id={task_id!r}"
+_STREAM_AGAIN = "call stream({task_id!r})"
 
 OnFinal = Callable[[TaskRecord], object]
 OnEvent = Callable[[Event], object]
@@ -72,13 +76,15 @@ async def poll(
     while True:
         left_sec = _POLL_SEC if deadline is None else max(deadline - time.monotonic(), 0)
         wait_sec = round(min(left_sec, _POLL_SEC), 3)
-        target = path(*segments, wait=wait_sec)
+        target, began = path(*segments, wait=wait_sec), time.monotonic()
         reply = await router.call(
             method, target, body, timeout_sec=wait_sec + 15, retry_sec=retry_sec
         )
         record = codec.from_json(reply, TaskRecord)
-        if record.state in states or (deadline is not None and time.monotonic() >= deadline):
+        is_late = deadline is not None and time.monotonic() >= deadline
+        if record.state in states or has_ended(record) or is_late:
             return record
+        await pace(began, wait_sec)
 
 
 class AsyncClient:
@@ -129,7 +135,8 @@ class AsyncClient:
     ) -> TaskRecord | asyncio.Task[TaskRecord]:
         """Run a task, and return its record once it is final or on hold, or after `wait` seconds.
 
-        A task that fails or finds no agent is a result, not an exception: look at `state`.
+        A task that fails or finds no agent is a result, not an exception: look at `state`. An error
+        has the `task_id` under which the task may be running.
 
         With `callback`, this returns a future at once. The callback and the future get the final
         record, however many holds come before it. `on_event` gets each event of the timeline.
@@ -172,8 +179,9 @@ class AsyncClient:
         task_id = task if isinstance(task, str) else (await self.submit_task(task, wait=0)).task_id
         events = event_stream.follow(self._router, task_id, after, self._retry_sec)
         async with contextlib.aclosing(events):
-            async for event in events:
-                yield event
+            with contextlib.nullcontext() if task is task_id else Rejoining(_STREAM_AGAIN, task_id):
+                async for event in events:
+                    yield event
 
     async def cancel(self, task_id: str) -> TaskRecord:
         """Raises Conflict if the task has already ended in another way."""
@@ -194,7 +202,10 @@ class AsyncClient:
         Without `again`, this raises Conflict if an earlier retry is open or has succeeded.
         """
         body = Retry(new_id(), again)
-        return await self._poll("POST", ["tasks", task_id, "retry"], body, AT_REST, wait)
+        with Rejoining(
+            "call wait({task_id!r}), and retry only if that finds nothing", body.task_id
+        ):
+            return await self._poll("POST", ["tasks", task_id, "retry"], body, AT_REST, wait)
 
     async def approve(self, task_id: str, hold_id: str, *, note: str = "") -> TaskRecord:
         """For operators. Raises Conflict if another decision came first."""
@@ -245,7 +256,9 @@ class AsyncClient:
         """
         request_id = request_id or (None if task_id else new_id())
         request = reach.request(action, params, request_id, task_id=task_id)
-        call = await reach.send(self._router, target_id, request, wait, self._retry_sec)
+        name = "request_id={request_id!r}" if request_id else "task_id={task_id!r}"
+        with Rejoining(f"make the same call again with {name}", task_id, request_id):
+            call = await reach.send(self._router, target_id, request, wait, self._retry_sec)
         return reach.checked(call) if check else call
 
     async def get_call(self, call_id: str, *, wait: float | None = 0) -> CallRecord:
@@ -334,7 +347,10 @@ class AsyncClient:
         wait_sec: float | None,
         on_event: OnEvent | None,
     ) -> TaskRecord:
-        with tracing.span("submit_task", "client", {"task_id": task.task_id}):
+        with (
+            tracing.span("submit_task", "client", {"task_id": task.task_id}),
+            Rejoining(_SUBMIT_AGAIN, task.task_id),
+        ):
             if on_event is not None:
                 return await self._submit_and_tell(task, states, wait_sec, on_event)
             record = await self._submit_and_wait(task, wait_sec)
@@ -356,9 +372,10 @@ class AsyncClient:
         self, task: Task, states: Collection[State], wait_sec: float | None, on_event: OnEvent
     ) -> TaskRecord:
         task_id = (await self._poll("POST", ["tasks"], task, AT_REST, 0)).task_id
+        events = event_stream.follow(self._router, task_id, 0, self._retry_sec)
         try:
             async with asyncio.timeout(wait_sec) as timeout:
-                async with contextlib.aclosing(self.stream(task_id)) as events:
+                async with contextlib.aclosing(events):
                     async for event in events:
                         await _tell(on_event, event)
                         if event.type == "held" and states != FINAL:

@@ -8,7 +8,7 @@ import aiohttp
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, Unavailable
-from agent_reach.protocol.tasks import FINAL, Event, TaskRecord
+from agent_reach.protocol.tasks import Event, TaskRecord, has_ended
 
 # The router sends a comment every few seconds.
 _SILENCE_SEC = 15
@@ -36,7 +36,7 @@ async def follow(
             continue
         # The stream ended: the router is stopping, or `after` was past the last event.
         body = await router.call("GET", path("tasks", task_id), retry_sec=retry_sec)
-        if after == seen and codec.from_json(body, TaskRecord).state in FINAL:
+        if after == seen and has_ended(codec.from_json(body, TaskRecord)):
             async for event in router.walk(Event, "tasks", task_id, "events", retry_sec=retry_sec):
                 if event.seq > after:
                     yield event

@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import itertools
 import time
+from weakref import WeakSet
 
 from agent_reach.net.http import KEEPALIVE_SEC
 from agent_reach.net.jobs import Jobs
@@ -20,6 +21,9 @@ from agent_reach.protocol.tasks import Task, TaskRecord
 
 _MAX_TASK_BYTES = 64 * 1024  # a larger one would hold up the others
 _REST_SEC = 10  # after a failure, as behind a proxy that passes no WebSocket
+_MAX_LINKS = 32  # in a process, which may make any number of clients and close none
+
+_links: "WeakSet[Express]" = WeakSet()  # those that have one
 
 
 class Express:
@@ -35,8 +39,9 @@ class Express:
     async def submit(self, task: Task) -> TaskRecord | None:
         """The record as the router last had it, or None if the task must go by HTTP."""
         loop, body, now = asyncio.get_running_loop(), encode(task), time.monotonic()
-        if self._link is None and now >= self._closed_until:
+        if self._link is None and now >= self._closed_until and len(_links) < _MAX_LINKS:
             self._link, self._loop = LinkEnd(), loop
+            _links.add(self)
             self._jobs.spawn(self._carry(self._link)).add_done_callback(self._ended)
         if self._link is None or self._loop is not loop or len(body) > _MAX_TASK_BYTES:
             return None
@@ -65,9 +70,10 @@ class Express:
 
     def _ended(self, carrier: object) -> None:
         self._link = None
+        _links.discard(self)
         for number in self._waiting:
             self._receive(Kind.RECORD, number, b"")
 
     def _receive(self, kind: int, number: str, record: bytes) -> None:
-        if (reply := self._waiting.get(number)) and not reply.done():
+        if kind == Kind.RECORD and (reply := self._waiting.get(number)) and not reply.done():
             reply.set_result(record)

@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Raw
 
-from agent_reach.net.remote import Remote, encode, path
+from agent_reach.net.remote import Remote, encode, pace, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import (
     HOP_TOKEN_HEADER,
@@ -14,6 +14,7 @@ from agent_reach.protocol.calls import (
     CallRecord,
     CallRequest,
     CallState,
+    is_in,
 )
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 
@@ -55,7 +56,7 @@ async def send(
             errors=error.errors,
             retry_after_sec=error.retry_after_sec,
         )
-        refusal.call = refusal.record = error.record and codec.convert(error.record, CallRecord)
+        refusal.call = refusal.record = error.record and codec.read(error.record, CallRecord)
         raise refusal from None
     call = codec.from_json(reply, CallRecord)
     left_sec = None if wait_sec is None else wait_sec - first_sec
@@ -74,12 +75,15 @@ async def follow(
         None if wait_sec is None else time.monotonic() + wait_sec,
         call.deduplicated,
     )
-    while call.state in while_in:
+    while is_in(call, while_in):
         left_sec = POLL_SEC if deadline is None else min(deadline - time.monotonic(), POLL_SEC)
         if left_sec <= 0:
             break
+        began = time.monotonic()
         call = await read(router, call.call_id, round(left_sec, 3), retry_sec, hop_token)
         call.deduplicated |= was_repeat
+        if is_in(call, while_in):
+            await pace(began, left_sec)
     return call
 
 
@@ -102,5 +106,5 @@ def checked(call: CallRecord) -> CallRecord:
         return call
     status = call.result.status if call.result and call.state == "delivered" else 502
     error = CallError(failure.code, failure.detail, status=status, record=call)
-    error.call = call
+    error.call, error.request_id = call, call.request_id
     raise error

@@ -10,7 +10,7 @@ from enum import IntEnum
 import click
 
 from agent_reach.cli.escapes import one_line
-from agent_reach.protocol.errors import AgentReachError, Unavailable
+from agent_reach.protocol.errors import AccessDenied, AgentReachError, Unavailable
 
 
 class Exit(IntEnum):
@@ -62,8 +62,10 @@ def if_cut_short(advice: str) -> None:
 
 
 def explained(error: AgentReachError) -> str:
+    detail, has_token = error.detail, bool(os.environ.get("AGENT_REACH_TOKEN"))
     if error.code == "unauthenticated":
-        fault = "not one" if os.environ.get("AGENT_REACH_TOKEN") else "not set"
-        return f"a known token is needed, and AGENT_REACH_TOKEN is {fault}"
+        fault = "not one" if has_token else "not set"
+        detail = f"a known token is needed, and AGENT_REACH_TOKEN is {fault}"
+    may_go_on = error.status >= 500 or (has_token and isinstance(error, AccessDenied))
     advice = click.get_current_context().meta.get(_ADVICE)
-    return f"{error.detail}; {advice}" if advice and error.code == "unreachable" else error.detail
+    return f"{detail}; {advice}" if advice and may_go_on else detail

@@ -12,8 +12,9 @@ from agent_reach.cli.escapes import exact_json
 from agent_reach.cli.exits import Exit
 from agent_reach.cli.screen import Screen, command_line, print_json
 from agent_reach.cli.session import Session
-from agent_reach.protocol.calls import OPEN, CallRecord
-from agent_reach.protocol.tasks import FINAL, TaskRecord
+from agent_reach.net.remote import PACE_SEC
+from agent_reach.protocol.calls import OPEN, CallRecord, is_in
+from agent_reach.protocol.tasks import TaskRecord, has_ended
 
 _POLL_SEC = 5
 
@@ -41,7 +42,7 @@ async def task(session: Session, record: TaskRecord, wait_sec: float | None, qui
             views.title(session.err, record)
         session.out.flow(record.output if type(record.output) is str else exact_json(record.output))
         session.out.end_flow()
-    if record.state not in FINAL:
+    if not has_ended(record):
         return Exit.PENDING
     return Exit.OK if record.state == "succeeded" else Exit.FAILED
 
@@ -67,13 +68,15 @@ def _explain(screen: Screen, record: TaskRecord) -> None:
     if record.hold:
         views.next_step(screen, record)
     else:
-        screen.command("tasks", "show" if record.state in FINAL else "watch", record.task_id)
+        screen.command("tasks", "show" if has_ended(record) else "watch", record.task_id)
 
 
 async def call(session: Session, record: CallRecord) -> Exit:
     """Success is that the target itself took the call."""
     exits.if_cut_short(f"the call goes on: {command_line('calls', 'show', record.call_id)}")
-    while record.state == "running":
+    while is_in(record, ["running"]):
+        if record.state != "running":  # the router may not wait in this state
+            await asyncio.sleep(PACE_SEC)
         record = await session.get(CallRecord, "calls", record.call_id, wait=_POLL_SEC)
     session.answer(record, _outcome)
     if record.state in OPEN:

@@ -2,19 +2,19 @@
 
 import asyncio
 import contextlib
+import logging
 import os
 import random
 import ssl
 import time
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote, urlencode
 
 import aiohttp
 from yarl import URL
 
-from agent_reach.net import http, tls, tracing
+from agent_reach.net import http, sessions, tls, tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CALL_ID_HEADER
 from agent_reach.protocol.errors import (
@@ -30,9 +30,12 @@ T = TypeVar("T")
 
 Urls = str | Sequence[str]
 
+logger = logging.getLogger("agent_reach")
+
 _LOCAL_PORTS = {"registry": 8700, "router": 8701}
 # A connection for each heartbeat would double a registry's work, and one lost beat does no harm.
 _KEEPALIVE_SEC = {"registry": 8, "router": http.KEEPALIVE_SEC}
+PACE_SEC = 0.25  # at least, from one long poll to the next
 _CONNECT_SEC = 5
 _PING_SEC = 10
 # A service that has never answered is more likely misnamed than restarting.
@@ -48,12 +51,14 @@ def path(*segments: str, **query: Any) -> str:
     return f"/v1/{encoded}?{pairs}" if pairs else f"/v1/{encoded}"
 
 
-@dataclass
-class _Pool:
-    session: aiohttp.ClientSession
-    keeper: asyncio.Task[None] | None = None
-    users: int = 0
-    used: bool = True
+async def pace(began: float, wait_sec: float) -> None:
+    """After a long poll that brought no news.
+
+    A router that is stopping answers at once, as does one that need not wait in a state which this
+    version does not know.
+    """
+    if (left_sec := began + min(wait_sec, PACE_SEC) - time.monotonic()) > 0:
+        await asyncio.sleep(left_sec)
 
 
 class Remote:
@@ -63,7 +68,10 @@ class Remote:
         urls: Urls | None,
         token: str | None,
         trust: ssl.SSLContext | None = None,
+        *,
+        exists: bool = False,
     ) -> None:
+        """`exists` says that the service is known to be running somewhere."""
         local = f"http://127.0.0.1:{_LOCAL_PORTS[service]}"
         urls = urls or os.environ.get(f"AGENT_REACH_{service.upper()}") or local
         self._service = service
@@ -75,8 +83,8 @@ class Remote:
             self._headers["Authorization"] = f"Bearer {token.strip()}"
         ca_file = os.environ.get("AGENT_REACH_CA_FILE")
         self._trust = trust or (tls.trusting(ca_file) if ca_file else None)
+        self._exists = exists
         self._is_known = False
-        self._pools: dict[asyncio.AbstractEventLoop, _Pool] = {}
 
     @property
     def url(self) -> str:
@@ -126,10 +134,15 @@ class Remote:
         """The pauses between tries: each URL once at once, then backing off for `retry_sec`."""
         began = time.monotonic()
         yield from [0.0] * (len(self._urls) - 1)
-        pause = 0.05
+        pause, has_warned = 0.05, False
         while (waited_sec := time.monotonic() - began) < retry_sec:
-            if waited_sec >= _FIRST_CONTACT_SEC and not self._is_known:
-                return
+            if waited_sec >= _FIRST_CONTACT_SEC and not self._is_known and not has_warned:
+                if not self._exists:
+                    return
+                has_warned = True
+                logger.warning(
+                    "no %s has answered at %s yet; is it the one?", self._service, self.url
+                )
             yield pause * random.uniform(0.5, 1)
             pause = min(pause * 2, 1.0)
 
@@ -144,11 +157,11 @@ class Remote:
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """One request. Raises the service's own error, or Unavailable if the network fails."""
-        base, pool = self.url, self._pool()
-        data = None if body is None else encode(body)
-        pool.users += 1
+        base, data = self.url, None if body is None else encode(body)
+        session = self._session()
+        session.requests += 1
         try:
-            async with pool.session.request(
+            async with session.http.request(
                 method,
                 URL(base + target, encoded=True),
                 data=data,
@@ -172,19 +185,19 @@ class Remote:
             detail = f"cannot reach the {self._service} at {base}: {http.describe(error)}"
             raise Unavailable("unreachable", detail) from None
         finally:
-            pool.users -= 1
-            pool.used = True
+            session.requests -= 1
+            session.was_used = True
 
     @contextlib.asynccontextmanager
     async def socket(
         self, target: str, protocol: str
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         """A WebSocket that closes by itself if the service freezes. Raises Unavailable."""
-        base, pool = self.url, self._pool()
-        pool.users += 1
+        base, session = self.url, self._session()
+        session.requests += 1
         try:
             async with asyncio.timeout(_CONNECT_SEC):
-                socket = await pool.session.ws_connect(
+                socket = await session.http.ws_connect(
                     URL(base + target, encoded=True),
                     protocols=[protocol],
                     headers=self._headers,
@@ -200,31 +213,13 @@ class Remote:
         except (aiohttp.ClientError, TimeoutError) as error:
             raise Unavailable("unreachable", http.describe(error)) from None
         finally:
-            pool.users -= 1
+            session.requests -= 1
 
     async def close(self) -> None:
-        if (pool := self._pools.pop(asyncio.get_running_loop(), None)) and pool.keeper:
-            pool.keeper.cancel()
-            await pool.session.close()
+        await sessions.release(self, _KEEPALIVE_SEC[self._service], self._trust)
 
-    def _pool(self) -> _Pool:
-        loop = asyncio.get_running_loop()
-        if (pool := self._pools.get(loop)) is None:
-            session = http.open_session(_KEEPALIVE_SEC[self._service], ssl=self._trust or True)
-            pool = self._pools[loop] = _Pool(session)
-            pool.keeper = loop.create_task(self._close_when_idle(loop, pool))
-        return pool
-
-    async def _close_when_idle(self, loop: asyncio.AbstractEventLoop, pool: _Pool) -> None:
-        """So that a client need not be closed: `asyncio.run` cancels this as it ends."""
-        try:
-            while pool.users or pool.used:
-                pool.used = False
-                await asyncio.sleep(http.KEEPALIVE_SEC * 2)
-        finally:
-            if self._pools.get(loop) is pool:
-                del self._pools[loop]
-                await pool.session.close()
+    def _session(self) -> sessions.SharedSession:
+        return sessions.hold(self, _KEEPALIVE_SEC[self._service], self._trust)
 
     def _move_on(self, failed: str) -> None:
         if self.url == failed:
@@ -237,6 +232,8 @@ class Remote:
         except (ValueError, http.TooLarge):
             detail = f"{base} answered HTTP {response.status}; is it the {self._service}?"
             problem = Problem("", response.status, "unexpected_reply", detail)
+        if problem.code == "not_found" or "unknown field `" in problem.detail:
+            problem.detail += f"; the {self._service} may be older than this SDK, and lack this"
         return from_problem(problem, http.retry_after_sec(response.headers.get("Retry-After")))
 
     def _base(self, text: str) -> str:

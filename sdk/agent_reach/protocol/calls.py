@@ -1,7 +1,8 @@
 """Calls to outside systems, as agents and operators see them."""
 
+from collections.abc import Collection
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from msgspec import UNSET, Meta, Struct, field
 
@@ -21,6 +22,7 @@ CallState = Literal[
     "discarded",
     "refused",
 ]
+_STATES = frozenset(get_args(CallState))
 OPEN: frozenset[CallState] = frozenset({"running", "awaiting_approval"})
 DEAD_LETTERS: frozenset[CallState] = frozenset({"failed", "unknown"})
 
@@ -111,7 +113,7 @@ class CallRecord(Struct, kw_only=True):
     @property
     def failure(self) -> Error | None:
         """Why the call has not done its job. None if it has, may yet, or has a default result."""
-        if self.state in OPEN or self.state == "degraded" or self.effect == "applied":
+        if is_in(self, OPEN) or self.state == "degraded" or self.effect == "applied":
             return None
         if self.state == "delivered":
             status = self.result and self.result.status
@@ -123,6 +125,12 @@ class CallRecord(Struct, kw_only=True):
     def data(self) -> Any:
         """The target's reply: parsed if it is JSON, else its text."""
         return self.result.data if self.result else None
+
+
+def is_in(call: CallRecord, states: Collection[CallState]) -> bool:
+    """In a state that this version does not know, a call counts as running until it has ended."""
+    is_running = call.state not in _STATES and call.duration_ms is None
+    return ("running" if is_running else call.state) in states
 
 
 class Remark(Struct, forbid_unknown_fields=True):

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 import msgpack
 import msgspec
 
+from agent_reach.protocol import tolerance
 from agent_reach.protocol.errors import InvalidRequest, invalid_field
 
 T = TypeVar("T")
@@ -51,17 +52,26 @@ def _decoder(kind: Any) -> msgspec.json.Decoder[Any]:
 
 
 def from_json(data: bytes, kind: type[T]) -> T:
-    """Decode what our own code wrote. Other people's bytes go through `parse`."""
-    value: T = _decoder(kind).decode(data)  # type: ignore[arg-type]  # classes are hashable
+    """Decode what Agent-Reach wrote, in any version. Requests go through `parse`."""
+    try:
+        value: T = _decoder(kind).decode(data)  # type: ignore[arg-type]  # classes are hashable
+    except msgspec.ValidationError:
+        return read(msgspec.json.decode(data), kind)
     return value
 
 
 def from_msgpack(data: bytes, kind: type[T]) -> T:
-    """Decode what our own code wrote. Raises ValueError if it is damaged."""
+    """Decode what Agent-Reach wrote, in any version. Raises ValueError if it is damaged."""
     try:
-        return msgspec.convert(_unpack(data), kind)
+        return read(_unpack(data), kind)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
+
+
+def read(value: Any, kind: type[T]) -> T:
+    """`from_json` for a value that is decoded already. Raises ValueError."""
+    converted: T = tolerance.convert(value, kind)
+    return converted
 
 
 def parse(data: bytes, kind: type[T], max_nesting: int, *, packed: bool = False) -> T:
@@ -74,7 +84,7 @@ def parse(data: bytes, kind: type[T], max_nesting: int, *, packed: bool = False)
         data = data.removeprefix(b"\xef\xbb\xbf")
         if data.count(b"[") + data.count(b"{") > max_nesting:  # else it cannot be too deep
             _check_values(msgspec.json.decode(data), max_nesting)
-        return from_json(data, kind)
+        return _decoder(kind).decode(data)  # type: ignore[arg-type, no-any-return]
     except (RecursionError, msgpack.StackError):
         raise _too_deep(max_nesting) from None
     except msgspec.ValidationError as error:

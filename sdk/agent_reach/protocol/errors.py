@@ -34,6 +34,9 @@ class AgentReachError(Exception):
     """
 
     status = 500
+    # Of the task or the call that the SDK was sending or waiting for. With it, a repeat rejoins.
+    task_id: str | None = None
+    request_id: str | None = None
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ JsonSchema = dict[str, Any] | bool
 # A manifest arrives with whole schemas. The registry and the routers keep their digests instead.
 S = TypeVar("S")
 
+Transport = Literal["http", "link", "a2a", "mcp"]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
@@ -29,7 +30,7 @@ class Skill(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
 
 class Runtime(Struct, frozen=True, forbid_unknown_fields=True):
     endpoint: Annotated[str, Meta(max_length=2048)]
-    transport: Literal["http", "link", "a2a", "mcp"] = "http"
+    transport: Transport = "http"
     instance_id: Id | None = None
     heartbeat_interval_sec: Seconds | None = None
     max_concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 256

@@ -151,6 +151,11 @@ class TaskRecord(Struct, kw_only=True):
             self.root_task_id = self.parent_task_id or self.task_id
 
 
+def has_ended(record: TaskRecord) -> bool:
+    """Also in a state that this version does not know."""
+    return record.state in FINAL or record.finished_at is not None
+
+
 class Event(Struct, frozen=True):
     """One line of a task's timeline. `seq` counts from 1, without gaps."""
 

@@ -7,10 +7,9 @@ import time
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgpack
-import msgspec
 
 from agent_reach.net.bell import Bell
 from agent_reach.protocol import codec
@@ -28,10 +27,13 @@ _LONGEST_PAUSE_SEC = 10
 class SoftStateFile(Generic[T]):
     """`[format, content]` in msgpack, then a checksum. Replaced whole, and for its owner only."""
 
-    def __init__(self, path: Path, version: int, kind: type[T], content: Callable[[], T]) -> None:
+    def __init__(
+        self, path: Path, version: int, read: Callable[[Any], T], content: Callable[[], T]
+    ) -> None:
+        """`read` makes the content of plain values, or raises ValueError."""
         self._path = path
         self._version = version
-        self._kind = kind
+        self._read = read
         self._content = content
         self._stale = False
         self._bell = Bell()
@@ -47,7 +49,7 @@ class SoftStateFile(Generic[T]):
             if version > self._version:
                 detail = f"{self._path} has format {version}, which needs a newer Agent-Reach"
                 raise AgentReachError("newer_format", detail)
-            return msgspec.convert(content, self._kind)
+            return self._read(content)
         except FileNotFoundError:
             return None
         except (OSError, ValueError, TypeError) as error:

@@ -98,7 +98,7 @@ class Updates:
 
 
 def _status(record: TaskRecord) -> TaskStatus:
-    status = TaskStatus(state=STATES[record.state])
+    status = TaskStatus(state=STATES.get(record.state, TaskState.TASK_STATE_WORKING))
     if record.finished_at:
         status.timestamp.FromDatetime(record.finished_at)
     if record.state not in ("queued", "running", "succeeded"):
