@@ -30,7 +30,7 @@ x-router: &router
     PGPASSWORD: ${DB_PASSWORD:?set it in .env}
   depends_on:
     postgres: {condition: service_healthy}
-  stop_grace_period: 25s  # more than twice router.stop_timeout_sec
+  stop_grace_period: 90s  # more than router.stop_timeout_sec and the longest request to a target
   healthcheck:
     test: [CMD, python, -c, "import urllib.request as u; u.urlopen('http://127.0.0.1:8701/readyz')"]
     interval: 10s

@@ -13,7 +13,8 @@ spec:
       labels: {app: agent-reach-router}
     spec:
       automountServiceAccountToken: false
-      terminationGracePeriodSeconds: 30  # the pause below, and twice router.stop_timeout_sec
+      # The pause below, router.stop_timeout_sec and the longest request to a target.
+      terminationGracePeriodSeconds: 95
       securityContext:
         runAsNonRoot: true
         runAsUser: 10001

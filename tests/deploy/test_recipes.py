@@ -18,6 +18,7 @@ import yaml
 from agent_reach import AgentRuntime, Client, Task
 from agent_reach.protocol.errors import AccessDenied
 from agent_reach.server.settings import RouterSettings
+from agent_reach.server.settings.targets import Target
 from benchmarks.ports import free_port
 from benchmarks.processes import ROOT, Process, wait_until
 from tests.docs.running import AGENT_REACH
@@ -110,7 +111,8 @@ def test_a_recipe_runs_a_task_on_each_router_and_stops_cleanly(recipe, postgres,
     units = list(recipe(journal))
     for unit in units:
         if unit.args[-1] == "router":
-            assert unit.grace_sec > 2 * RouterSettings().stop_timeout_sec
+            request_sec = Target(id="any", base_url="http://127.0.0.1").longest_request_sec
+            assert unit.grace_sec > RouterSettings().stop_timeout_sec + request_sec + 10
 
     with running(units, settings.read_text() + MY_AGENT, journal, tmp_path) as (
         registries,
