@@ -14,7 +14,14 @@ from typing import Any
 import aiohttp
 from msgspec import Struct
 
-from agent_reach.net.http import TooLarge, describe, open_session, read_bounded, retry_after_sec
+from agent_reach.net.http import (
+    TooLarge,
+    describe,
+    open_session,
+    read_bounded,
+    retry_after_sec,
+    with_sendable_login,
+)
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import Result
 from agent_reach.protocol.effects import Effect, classify, is_redirect
@@ -57,12 +64,13 @@ class Pool:
         self._queued = 0
         self._session = open_session()
         self._connections = asyncio.Semaphore(target.max_connections)
+        self._proxy = with_sendable_login(target.proxy) if target.proxy else None
         self._headers = dict(target.headers)
         if target.secret:
             self._headers["Authorization"] = f"Bearer {target.secret}"
         connect_sec, self._read_sec = target.connect_timeout_ms / 1000, target.timeout_ms / 1000
         self._timeout = aiohttp.ClientTimeout(
-            total=connect_sec + 2 * self._read_sec,  # for a target that reads our request slowly
+            total=target.longest_request_sec,
             connect=connect_sec,
             sock_read=self._read_sec,
             ceil_threshold=float("inf"),
@@ -109,7 +117,7 @@ class Pool:
                 headers=headers | self._headers,
                 timeout=self._timeout,
                 allow_redirects=False,
-                proxy=target.proxy,
+                proxy=self._proxy,
                 ssl=target.tls or True,
             ) as response:
                 async with asyncio.timeout(None if response.content.is_eof() else self._read_sec):
@@ -181,6 +189,11 @@ class Pools:
 
     def of(self, target_id: str) -> Pool | None:
         return self._current.get(target_id)
+
+    @property
+    def longest_request_sec(self) -> float:
+        pools = (*self._current.values(), *self._outdated)
+        return max((each.target.longest_request_sec for each in pools if each.calls), default=0)
 
     def enter(self, target: Target) -> Pool:
         """Count a call in, until it lowers the pool's `calls` again."""
