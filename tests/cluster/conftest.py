@@ -7,7 +7,7 @@ import yaml
 from agent_reach.server import launcher, settings_file
 from agent_reach_router.journal.journal import Journal, open_database
 from benchmarks.ports import free_port
-from tests.cluster.wire import Wire
+from benchmarks.wire import Wire
 from tests.tasks.stage import Api, PlainAgents
 
 

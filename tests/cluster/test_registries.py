@@ -255,3 +255,22 @@ async def test_a_cut_between_regions_fails_no_local_task_and_the_catalogs_agree_
     assert (await site.catalog(east))[joiner.instance_id]["drained"]
     assert {key: set(each) for key, each in outputs.items()} == {"east": {"east"}, "west": {"west"}}
     assert (await apis["east"].run("rare"))["output"] == "rare"
+
+
+async def test_queued_tasks_outlast_a_registry_that_forgot_their_agent(site):
+    """As after a cut in the network that lasted longer than the agent's lease."""
+    registry = await site.registry(registry={"ttl_sec": 1})
+    api = (await site.router(registry, router={"route_timeout_grace": 0.05})).api
+    agents, gate = site.agents(registry), Gate()
+    await agents.add("work", gate, runtime={"max_concurrency": 1})
+    task_ids = [await api.start("work") for _ in range(3)]
+
+    async def is_forgotten():
+        return not await site.catalog(registry)
+
+    await until(is_forgotten)
+    await asyncio.sleep(0.3)
+    gate.set()
+    await agents.add("work")
+
+    assert {(await api.final(each))["state"] for each in task_ids} == {"succeeded"}

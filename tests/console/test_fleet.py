@@ -1,5 +1,6 @@
 import pytest
 
+from agent_reach import Task
 from benchmarks.processes import wait_until
 from tests.hosting.wire import NOWHERE, beat, listed, register, send, skill
 
@@ -92,3 +93,20 @@ def test_with_no_router_the_fleet_works_and_the_other_pages_say_so(cluster, visi
         assert (page.status, "No router is answering" in page.text) == (503, True)
     assert "[42]" in tried.text
     assert tried.form("try") == form.form("try")  # a router may have taken it, so its id stays
+
+
+def test_a_skill_that_is_probed_shows_on_the_fleet_page_and_on_its_tasks(cluster, client, visitor):
+    @cluster.agent("worker").skill
+    def work(is_down: bool):
+        if is_down:
+            raise RuntimeError("429 <b>slow down</b>")
+
+    client.submit_task(Task(skill_id="work", payload={"is_down": False}))
+    tasks = [
+        Task(task_id=f"t{each}", skill_id="work", payload={"is_down": True}) for each in "123456"
+    ]
+    for task in tasks:
+        client.submit_task(task, wait=0)
+
+    wait_until(lambda: b"429 &lt;b&gt;slow down" in visitor.get("/").body)
+    wait_until(lambda: b"single tasks probe it" in visitor.get("/tasks/t6").body)

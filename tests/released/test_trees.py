@@ -100,6 +100,10 @@ async def test_stored_trees_know_their_calls(tmp_path, journal_url):
         await until(possible_repeats)
         assert system.seen == []
 
+        paying = await client.get_task("paying")
+        await client.approve("paying", paying.hold.hold_id)
+        assert (await client.wait("paying")).output == {"paid": True}
+
 
 async def make(data_dir):
     system = Outside([hang_up, status(500), {"number": 1}, {"number": 2}])

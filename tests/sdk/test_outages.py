@@ -11,7 +11,7 @@ from agent_reach.net import remote
 from agent_reach.server import launcher, settings_file
 from agent_reach.server.config import Config
 from agent_reach.testing import Cluster
-from tests.cluster.wire import Wire
+from benchmarks.wire import Wire
 from tests.gateway.stage import Outside
 from tests.tasks.stage import identities, until
 

@@ -38,6 +38,7 @@ def busy(sink):
     ):
         for skill_id in (ODD_SKILL, ODD_SKILL, "broken", "held", "absent"):
             client.submit_task(Task(skill_id=skill_id))
+        client.submit_task(Task(skill_id="awaited", on_unrouted="wait"), wait=0)
         for _ in range(3):
             client.reach("sink", request_id="same")
         for number in range(4):
@@ -49,7 +50,8 @@ def busy(sink):
 def test_the_counts_are_of_what_happened(busy):
     router, registry = busy.router_url, busy.registry_url
 
-    assert total(router, "tasks_accepted_total") == 5
+    assert total(router, "tasks_accepted_total") == 6
+    assert total(router, "tasks_waiting", reason="no_agent") == 1
     for state, count in {"succeeded": 2, "failed": 1, "unrouted": 1}.items():
         assert total(router, "task_seconds_count", state=state) == count
     assert total(router, "attempt_seconds_count", skill_id=ODD_SKILL, status="done") == 2

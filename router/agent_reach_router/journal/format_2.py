@@ -85,6 +85,8 @@ def _rewrite_task(task_id: str) -> Script[None]:
     record, progress = task
     if hold := record["hold"]:
         record.update(hold=hold | {"kind": _HOLD_KINDS.get(record["state"], "approval")})
+    if is_placed := record["state"] in ("queued", "running", "awaiting_approval", "paused"):
+        progress.update(has_fitted=True)
     root, levels = yield from _place_of(task)
     if levels:
         record.update(root_task_id=root.record["task_id"])
@@ -101,7 +103,7 @@ def _rewrite_task(task_id: str) -> Script[None]:
                WHERE excluded.attempt > operations.attempt""",
             [(*operation, *who, 0, int(bool(record["error"])), 0, 0)],
         )
-    if hold or levels:
+    if hold or levels or is_placed:
         yield from _save(task)
     if record["retry_of"] and (old := (yield from _load(record["retry_of"]))):
         other = yield from _load(old.record["retried_as"] or "")

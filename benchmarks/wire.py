@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 from dataclasses import dataclass, field
+from weakref import WeakSet
 
 from benchmarks.ports import free_port
 
@@ -21,7 +22,7 @@ class Wire:
         self.port, self._to_port = free_port(), to_port
         self.url = f"http://127.0.0.1:{self.port}"
         self._is_cut, self._trap = False, None
-        self._connections = set()
+        self._connections, self._readers, self._forgotten = set(), WeakSet(), WeakSet()
         self._flowing, self.trickles = asyncio.Event(), False
         self._flowing.set()
 
@@ -36,6 +37,10 @@ class Wire:
     def cut(self):
         """Nothing passes, and neither side is told."""
         self._is_cut = True
+
+    def forget(self):
+        """The same for the connections that are open now. New ones work."""
+        self._forgotten |= self._readers
 
     async def mend(self):
         """Connections from before have lost data, so they end."""
@@ -92,6 +97,7 @@ class Wire:
             writer.write(data)
 
     async def _read(self, reader):
+        self._readers.add(reader)
         try:
             data = await reader.read(100 if self.trickles else 2**16)
         except OSError:
@@ -99,6 +105,6 @@ class Wire:
         await self._flowing.wait()
         if self.trickles:
             await asyncio.sleep(0.005)
-        if self._is_cut:
+        if self._is_cut or reader in self._forgotten:
             await asyncio.Event().wait()
         return data
