@@ -12,6 +12,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from agent_reach import AsyncClient, Hop, Router, Task
+from agent_reach.protocol import codec
 from agent_reach.server.soft_state import _sealed
 from agent_reach.testing import Cluster
 from benchmarks.ports import free_port
@@ -199,3 +200,12 @@ def test_requests_are_still_read_strictly(cluster):
         (cluster.registry_url, "/v1/agents", manifest(transport="pigeon")),
     ]:
         assert send(url, "POST", path, body).problem == (422, "invalid_request")
+
+
+def test_a_reader_takes_larger_values_but_none_below_its_least():
+    task = codec.read({"tags": ["x" * 500] * 100, "timeout_sec": 10**9}, Task)
+
+    assert (len(task.tags), task.timeout_sec) == (100, 1e9)
+    for wrong in ({"timeout_sec": -1}, {"affinity_key": ""}, {"tags": "one"}, {"priority": "high"}):
+        with pytest.raises(ValueError, match=next(iter(wrong))):
+            codec.read(wrong, Task)

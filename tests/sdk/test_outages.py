@@ -98,7 +98,7 @@ async def test_a_token_revoked_in_mid_wait_leaves_the_id_in_the_error(tmp_path):
     path, began, release = tmp_path / "server.yaml", asyncio.Event(), asyncio.Event()
     write("old")
     config = Config(settings_file.load(path), path, "between")
-    async with launcher._running(config, None, None, launcher._Stop()) as urls:
+    async with launcher._running(config, None, None) as urls:
         agent = AgentRuntime("worker", token="worker", **urls)
         agent.skill(slow)
         async with agent:

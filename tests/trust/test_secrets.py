@@ -266,25 +266,24 @@ def test_a_slip_of_the_hand_at_a_secret_is_reported_without_it(slip):
 
 
 @pytest.mark.parametrize(
-    "journal",
+    ("journal", "words"),
     [
-        "postgresql://me:{secret}@127.0.0.1:{port}/journal",
-        "postgresql://me:{secret}/x@127.0.0.1:{port}/journal",
+        ("postgresql://me:{secret}@127.0.0.1:{port}/journal", "journal_lost.*refused"),
+        ("postgresql://me:{secret}/x@127.0.0.1:{port}/journal", "^Error: .*journal"),
     ],
     ids=["refused", "unescaped"],
 )
-def test_a_journal_that_cannot_be_used_is_reported_without_its_password(tmp_path, journal):
+def test_a_journal_that_cannot_be_used_is_reported_without_its_password(tmp_path, journal, words):
     url = journal.format(secret=S.journal, port=free_port())
     listen = {"listen": f"127.0.0.1:{free_port()}"}
     router = {"listen": f"127.0.0.1:{free_port()}", "journal": url}
     services = Services(tmp_path, {"registry": listen, "router": router})
     try:
         services.process.start(wait=False)
-        wait_until(lambda: services.process.popen.poll() is not None, 60)
+        wait_until(lambda: re.search(words, services.process.log, re.M), 60)
     finally:
         services.process.kill()
 
-    assert re.search("^Error: .*journal", services.process.log, re.M)
     assert services.leaks() == set()
 
 

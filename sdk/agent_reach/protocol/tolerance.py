@@ -12,11 +12,11 @@ from types import UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
 import msgspec
-from msgspec import Struct, ValidationError
+from msgspec import Meta, Struct, ValidationError
 
 
 def convert(value: Any, kind: Any) -> Any:
-    """As `msgspec.convert`, but it drops unknown fields, keeps unknown words and ignores bounds.
+    """As `msgspec.convert`, but it drops unknown fields, and keeps unknown words and large values.
 
     Raises ValidationError for a value of another shape, or one that lacks a required field.
     """
@@ -32,6 +32,9 @@ def convert(value: Any, kind: Any) -> Any:
 def _by_parts(value: Any, kind: Any) -> Any:
     base, members = get_origin(kind) or kind, get_args(kind)
     if base is Annotated:
+        for meta in members[1:]:  # a later version may allow more, but readers rely on these
+            least = {key: getattr(meta, key) for key in ("gt", "ge", "min_length")}
+            msgspec.convert(value, Annotated[type(value), Meta(**least)])
         return convert(value, members[0])
     if base is Literal and isinstance(value, str):
         return value

@@ -7,7 +7,7 @@ import secrets
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 from typing import Literal
 
@@ -32,6 +32,7 @@ __all__ = [
 ]
 
 Only = Literal["registry", "router"] | None
+_OnFatal = Callable[[AgentReachError], None]
 
 
 class _Stop(asyncio.Event):
@@ -44,10 +45,15 @@ class _Stop(asyncio.Event):
         self.set()
 
 
+def _log_fatal(error: AgentReachError) -> None:
+    """Inside someone else's program, the service stays as it is: not ready."""
+    log.warning("journal_lost", detail=error.detail)
+
+
 @contextlib.asynccontextmanager
 async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[str, str]]:
     """Run the services for the length of the block, which gets their URLs by name."""
-    async with _running(checked_config(settings, None, only), only, None, _Stop()) as urls:
+    async with _running(checked_config(settings, None, only), only, None) as urls:
         yield urls
 
 
@@ -69,7 +75,9 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
     for number in (signal.SIGTERM, signal.SIGINT):
         loop.add_signal_handler(number, stop.set)
     with log.to_stderr():
-        async with _working(config, orders, stop) if orders else _running(config, only, crew, stop):
+        async with (
+            _working(config, orders, stop) if orders else _running(config, only, crew, stop.fail)
+        ):
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
             gc.set_threshold(20_000, 2, 5)
@@ -85,7 +93,7 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
 
 @contextlib.asynccontextmanager
 async def _running(
-    config: Config, only: Only, crew: workers.Workers | None, stop: _Stop
+    config: Config, only: Only, crew: workers.Workers | None, on_fatal: _OnFatal = _log_fatal
 ) -> AsyncIterator[dict[str, str]]:
     settings = config.current
     async with contextlib.AsyncExitStack() as stack:
@@ -101,7 +109,7 @@ async def _running(
             await stack.enter_async_context(
                 crew.running(listener, urls["registry"])
                 if crew and name == "router"
-                else _serving(name, config, listener, urls, stop)
+                else _serving(name, config, listener, urls, on_fatal)
             )
             log.info("listening", service=name, url=urls[name], open=not settings.agents)
         yield {name: urls[name] for name in listeners}
@@ -110,7 +118,7 @@ async def _running(
 @contextlib.asynccontextmanager
 async def _working(config: Config, orders: workers.Orders, stop: _Stop) -> AsyncIterator[None]:
     listener = socket.socket(fileno=orders.listener_fd)
-    async with _serving("router", config, listener, {"registry": orders.registry_url}, stop):
+    async with _serving("router", config, listener, {"registry": orders.registry_url}, stop.fail):
         config.try_reload("a worker's start")  # the file may have changed since the orders
         workers.report_for_duty(on_orphaned=stop.set)
         yield
@@ -118,14 +126,18 @@ async def _working(config: Config, orders: workers.Orders, stop: _Stop) -> Async
 
 @contextlib.asynccontextmanager
 async def _serving(
-    name: str, config: Config, listener: socket.socket, urls: dict[str, str], stop: _Stop
+    name: str,
+    config: Config,
+    listener: socket.socket,
+    urls: dict[str, str],
+    on_fatal: _OnFatal = _log_fatal,
 ) -> AsyncIterator[None]:
     """`urls` say where the other service is, unless the settings do."""
     settings = config.current
     service: hosting.Service = (
         RegistryService(config, settings.registry.router_urls or [urls["router"]])
         if name == "registry"
-        else RouterService(config, settings.router.registry_urls or [urls["registry"]], stop.fail)
+        else RouterService(config, settings.router.registry_urls or [urls["registry"]], on_fatal)
     )
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)
