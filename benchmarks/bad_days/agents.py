@@ -69,7 +69,7 @@ def everything_redeployed():
 
 def replica_away_during_approval():
     """The only replica is away for 6 s while 20 of its calls await approval."""
-    with shop(target={"approval_required": True}) as (site, done):
+    with shop(approval_required=True) as (site, done):
         agent, task_ids = site.agent(), site.submit(20, "order")
         wait_until(lambda: len(site.client.list_calls(state="awaiting_approval")) == 20)
         held = site.client.list_calls(state="awaiting_approval")

@@ -158,7 +158,7 @@ def unclosed_clients():
 def half_written_settings():
     """For 20 s, server.yaml ends before its targets, while 300 tasks have calls to make."""
     with outside(1) as system:
-        call = {"target": "outside", "params": "{number: input.number}"}
+        call = {"target": "outside", "action": "do", "params": "{number: input.number}"}
         flow = {"id": "plan", "steps": [{"id": "only", "call": call}]}
         with Site({"targets": [system.target | {"max_connections": 20}], "flows": [flow]}) as site:
             site.agent()

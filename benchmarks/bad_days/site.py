@@ -80,15 +80,13 @@ class Site(Deployment):
 
 
 @contextlib.contextmanager
-def outside(delay_sec=0):
+def outside(delay_sec=0, **action):
     """A target or a webhook's receiver. `seen` has each request's number, or its task's id."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            server.seen.append(
-                body["data"]["task_id"] if "data" in body else body["params"]["number"]
-            )
+            server.seen.append(body["data"]["task_id"] if "data" in body else body["number"])
             time.sleep(delay_sec)
             with contextlib.suppress(OSError):
                 self.send_response(204)
@@ -100,7 +98,7 @@ def outside(delay_sec=0):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.socket.listen(1024)
         server.seen, server.url = [], f"http://127.0.0.1:{server.server_port}"
-        server.target = {"id": "outside", "base_url": server.url}
+        server.target = {"id": "outside", "base_url": server.url, "actions": {"do": action}}
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield server
@@ -109,9 +107,9 @@ def outside(delay_sec=0):
 
 
 @contextlib.contextmanager
-def shop(kind=Site, target=()):
+def shop(kind=Site, **action):
     """A site whose tasks act on an outside system. Gives it, and the list of what was done."""
-    with outside() as system, kind({"targets": [system.target | dict(target)]}) as site:
+    with outside(**action) as system, kind({"targets": [system.target]}) as site:
         yield site, system.seen
 
 

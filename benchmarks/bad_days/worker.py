@@ -44,7 +44,7 @@ def serve(directory, quirk=None, skill=None, **options):
         if trouble == "raises" or provider_down.exists():
             raise RuntimeError("429 Too Many Requests")
         await asyncio.sleep(for_sec * (10 if quirk == "slow" else 1))
-        await hop.areach("outside", params={"number": number})
+        await hop.areach("outside", "do", {"number": number})
 
     @agent.skill
     def parent(number: int, hop: Hop, after_sec: float = 0):

@@ -91,7 +91,7 @@ class RouterService:
 
     def routes(self) -> list[Route]:
         return [
-            *TaskApi(self._engine, self._gateway).routes(),
+            *TaskApi(self._engine, self._gateway, self._config.omissions).routes(),
             *CallApi(self._gateway, self._engine.store, self._config).routes(),
             *OverviewApi(self._gateway, self._engine.slots, self._follower.fleet).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
@@ -138,7 +138,7 @@ class RouterService:
         if timeout_sec:
             await self._gateway.deliveries.finish_requests()
         await self._gateway.close()
-        await self._engine.drain(0)
+        await self._engine.close()
         await self._express.close()
 
     async def close(self) -> None:

@@ -215,3 +215,18 @@ async def test_a_router_that_starts_with_an_older_file_costs_no_firing(site):
     await api.tick(start + 1, start + HOUR)
 
     assert await api.firings() == [("01-01T01:00", "fired")]
+
+
+async def test_a_half_written_file_costs_no_firing_and_no_history(site):
+    api = await site("0 * * * *")
+    start, [config] = at("2036-01-01T00:30Z"), [each._config for each in api.schedulers]
+    await api.tick(start, start + HOUR)
+    await api.tasks.final("schedule:s:2036-01-01T01:00:00Z")
+
+    whole, cut_at = config.current, start + 1.5 * HOUR - 30
+    for settings, now in ((replace(whole, schedules=()), cut_at), (whole, cut_at + 60)):
+        config.omissions.note(settings, now)
+        config.current = settings
+        await api.tick(now)
+
+    assert await api.firings() == [("01-01T01:00", "fired"), ("01-01T02:00", "fired")]

@@ -11,7 +11,7 @@ from standardwebhooks import Webhook
 
 from benchmarks.processes import Deployment
 from tests.gateway.stage import Calls, Gate, status
-from tests.tasks.stage import identities, until
+from tests.tasks.stage import PlainAgents, done, identities, silence, until
 
 BOSS = identities(boss={"roles": ["operator"], "allowed_targets": ["*"]})
 
@@ -310,3 +310,37 @@ async def test_accepted_work_outlasts_a_file_that_is_cut_short_anywhere(site, ht
     assert sent == [("PUT", "/tickets", "Bearer hush")] * 4
     await receiver.has_seen(2)
     assert {each.json["data"]["task_id"] for each in receiver.seen} == {run_id, unheard["task_id"]}
+
+
+async def test_an_open_task_outlasts_a_file_that_lacks_its_identity_or_its_flow(site, http, api):
+    flows = [{"id": "plan", "steps": [{"id": "only", "tags": ["later"]}]}]
+    everyone = BOSS + identities(worker={}, ann={})
+    whole = text_of(site.router, agents=everyone, flows=flows)
+    await reload(http, site.registry, text_of(site.registry, agents=everyone))
+    await reload(http, site.router, whole)
+    agents, later = (
+        PlainAgents(http, site.registry_url),
+        {"status": "retry_later", "after_sec": 0.2},
+    )
+    patient = await agents.add("later", later, agent_id="worker")
+    parent = await agents.add("parent", silence, agent_id="worker")
+    task_id = await api.as_("ann").tasks.start("later")
+    await api.as_("ann").tasks.start("parent")
+    request = await parent.request()
+
+    await reload(http, site.router, text_of(site.router, agents=everyone[:-1]))
+
+    async def waits_for_settings():
+        record = await api.tasks.get(task_id)
+        return (record["waiting_for"] or {}).get("reason") == "settings_incomplete"
+
+    await until(waits_for_settings)
+    body = {"hop_token": request["hop_token"], "task": {"flow": "plan"}}
+    refusal = await api.as_("worker").tasks.refusal("POST", f"/{request['task_id']}/subtasks", body)
+    patient.answers = (done(),)
+    await reload(http, site.router, whole)
+
+    assert refusal == (503, "settings_incomplete")
+    assert (await api.tasks.final(task_id))["state"] == "succeeded"
+    await api.tasks.act(request["task_id"], "cancel")
+    await agents.close()

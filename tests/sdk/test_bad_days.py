@@ -104,15 +104,15 @@ def test_a_replica_whose_loop_is_blocked_gets_no_more_hops_and_may_still_answer(
 
 
 def test_a_held_call_stands_while_its_agent_is_away():
-    with outside() as system:
+    with outside(approval_required=True) as system:
         settings = {
             "router": {"route_timeout_grace": 0.05},
-            "targets": [system.target | {"approval_required": True}],
+            "targets": [system.target],
         }
         with Cluster(settings) as cluster:
 
             async def pay(hop: Hop):
-                await hop.areach("outside", params={"number": 1})
+                await hop.areach("outside", "do", {"number": 1})
 
             leaving, client = cluster.agent("payer"), cluster.client()
             leaving.skill(pay)

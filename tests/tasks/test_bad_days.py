@@ -84,6 +84,24 @@ async def test_a_queue_outlasts_an_outage_of_its_skill_and_says_why_it_waits(api
     assert provider.refusals < 3 * len(task_ids)
 
 
+@pytest.mark.journals("sqlite", "postgres")
+async def test_a_router_that_starts_during_an_outage_knows_that_the_skill_has_worked(
+    router, agents
+):
+    provider = Provider()
+    await agents.add("work", provider)
+    async with router() as api:
+        await api.run("work")
+    provider.is_down = True
+
+    async with router(router={"retry_backoff_sec": 0.2}) as api:
+        task_ids = await asyncio.gather(*(api.start("work") for _ in range(5)))
+        await asyncio.sleep(1.5)
+        provider.is_down = False
+
+        assert await states(api, task_ids) == {"succeeded"}
+
+
 @pytest.mark.settings({"router": {"retry_backoff_sec": 0.5}})
 async def test_a_task_whose_time_runs_out_in_an_outage_carries_the_last_error(api, agents):
     _, task_ids = await in_outage(api, agents, timeout_sec=1)

@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta
 from msgspec.structs import replace
 
 from agent_reach.protocol.calls import CallResolution
-from agent_reach.protocol.errors import invalid_field
+from agent_reach.protocol.errors import Unavailable, invalid_field
 from agent_reach.protocol.hops import Delegation
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import (
@@ -26,6 +26,7 @@ from agent_reach.protocol.tasks import (
 )
 from agent_reach.server.access import AGENT, CALLER, OPERATOR, check_acts_as
 from agent_reach.server.exchange import Exchange, Limit, Query
+from agent_reach.server.omissions import Omissions
 from agent_reach.server.routes import Reply, Route
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
 from agent_reach_router.flows import decisions as runs
@@ -76,8 +77,9 @@ async def own_attempt(engine: Engine, exchange: Exchange, hop_token: str) -> Ent
 
 
 class TaskApi:
-    def __init__(self, engine: Engine, gateway: Gateway) -> None:
+    def __init__(self, engine: Engine, gateway: Gateway, omissions: Omissions) -> None:
         self._engine = engine
+        self._omissions = omissions
         self._gateway = gateway
         self._delegations = Delegations(engine, runs.carry_over, gateway.review_holds)
 
@@ -109,6 +111,9 @@ class TaskApi:
         self, exchange: Exchange, query: WaitQuery, body: Delegation
     ) -> Reply[TaskRecord]:
         parent = await own_attempt(self._engine, exchange, body.hop_token)
+        if self._omissions.has_just_lost("flow", body.task.flow, time.time()):
+            detail = f"server.yaml has just lost the flow {body.task.flow}"
+            raise Unavailable("settings_incomplete", detail)
         record = await self._delegations.delegate(parent, body, query.wait, exchange.settings)
         return reply_with(await self._engine.store.shown(record, with_result=True))
 

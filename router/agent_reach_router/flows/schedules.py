@@ -62,17 +62,19 @@ class Scheduler:
         self._engine = engine
         self._journal = engine.store.journal
         self._config = config
-        self._known: tuple[Schedule, ...] | None = None
+        self._known: tuple[tuple[Schedule, ...], bool] | None = None
         self._looks: dict[tuple[str, str], _Look] = {}  # by schedule and timing
 
     async def tick(self, now: float) -> float:
         """Handle all that is due by `now`. Returns the seconds until it should be called again."""
         settings = self._config.current
         enabled = {(each.id, _timing(each)): each for each in settings.schedules if each.enabled}
-        if settings.schedules != self._known:
-            script = firings.forget_all_but(list(enabled), list(settings.schedules_by_id))
+        keeps_absent = self._config.omissions.may_lack_schedules(now)
+        if (settings.schedules, keeps_absent) != self._known:
+            kept = list(enabled), list(settings.schedules_by_id)
+            script = firings.forget_all_but(*kept, keeps_absent=keeps_absent)
             await self._journal.write(script, "retention")
-            self._known = settings.schedules
+            self._known = settings.schedules, keeps_absent
             self._looks = {key: look for key, look in self._looks.items() if key in enabled}
         if enabled:
             self._engine.check_ready()

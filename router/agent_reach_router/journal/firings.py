@@ -88,11 +88,13 @@ def forget_after(schedule_id: str, moment: float) -> Script[None]:
     yield Sql("DELETE FROM firings WHERE schedule_id = ? AND due_at > ?", (schedule_id, moment))
 
 
-def forget_all_but(timings: Sequence[Row], schedule_ids: Sequence[str]) -> Script[None]:
+def forget_all_but(
+    timings: Sequence[Row], schedule_ids: Sequence[str], *, keeps_absent: bool
+) -> Script[None]:
     """A schedule that comes back, or gets other times, starts from then and has missed nothing."""
     for row in (yield Sql("SELECT schedule_id, timing FROM schedules")):
-        if tuple(row) not in timings:
+        if tuple(row) not in timings and (row[0] in schedule_ids or not keeps_absent):
             yield Sql("DELETE FROM schedules WHERE schedule_id = ? AND timing = ?", tuple(row))
     for (schedule_id,) in (yield Sql("SELECT DISTINCT schedule_id FROM firings")):
-        if schedule_id not in schedule_ids:
+        if schedule_id not in schedule_ids and not keeps_absent:
             yield Sql("DELETE FROM firings WHERE schedule_id = ?", (schedule_id,))

@@ -28,6 +28,7 @@ class SkillHealth:
     skill_id: str
     is_failing: bool = False
     has_worked: bool = False
+    was_looked_up: bool = False  # in the journal, for whether it has worked
     last_error: Error | None = None
     probes: int = 0  # since it began to fail
     next_probe_at: float = 0.0
@@ -49,8 +50,7 @@ class SkillHealth:
         return 1.2 * self._mean_sec + 3 * self._deviation_sec
 
     def succeeded(self, took_sec: float) -> None:
-        if not self.has_worked:
-            self.has_worked, self._mean_sec = True, took_sec
+        self.has_worked, self._mean_sec = True, self._mean_sec or took_sec
         self.observe(took_sec)
         if self._failing_instances:
             self.is_failing, self.probes, self._pause_sec = False, 0, 0.0

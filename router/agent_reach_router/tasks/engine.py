@@ -1,6 +1,5 @@
 """The way in to tasks: submit, wait and change. It keeps a Run for each task that is ours."""
 
-import asyncio
 import time
 from collections.abc import Callable, Collection
 from typing import Protocol
@@ -168,14 +167,8 @@ class Engine:
         )
         self.poke(task_id)
 
-    async def drain(self, timeout_sec: float) -> None:
-        """Give running tasks time to finish, then leave the rest as they are for another router."""
-        self.stopping = True
-        deadline = time.monotonic() + timeout_sec
-        while time.monotonic() < deadline:
-            if not any(isinstance(run, Run) for run in self.runs.values()):
-                break  # a flow loses nothing by changing routers
-            await asyncio.sleep(0.02)
+    async def close(self) -> None:
+        """Leave the open tasks as they are, for another router."""
         self.store.watchers.close()
         await self._jobs.stop()
         await self._parts.chooser.intents.close()

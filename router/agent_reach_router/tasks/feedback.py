@@ -1,13 +1,43 @@
 """What an attempt's outcome says about its instance and its skill."""
 
+import contextlib
+import time
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected
-from agent_reach.protocol.tasks import Error
+from agent_reach.protocol.tasks import Error, TaskRecord
 from agent_reach.server import log
 from agent_reach_router.follower import Follower
+from agent_reach_router.journal import task_reads
+from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.task_reads import TaskFilter
+from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.member import Offer
+from agent_reach_router.tasks.store import agent_label
 from agent_reach_router.transports.channel import Mishap, Outcome
 
 _FAULTS_OF_THE_SKILL = ("bad_reply", "hop_timeout")
+_RECALLED_TASKS = 100
+
+
+async def recall(journal: Journal, offer: Offer) -> None:
+    """A router that starts during an outage has seen no success, but the journal has."""
+    health = offer.health
+    if health.is_failing and not health.has_worked and not health.was_looked_up:
+        where = TaskFilter(
+            state="succeeded",
+            labels=[agent_label(offer.agent_id)],
+            since=time.time() - REMEMBERED_SEC,
+        )
+        with contextlib.suppress(Unavailable):
+            rows, _ = await journal.read(task_reads.page(where, _RECALLED_TASKS))
+            health.was_looked_up = True
+            health.has_worked |= any(
+                each.skill_id == health.skill_id and each.status in ("done", "handoff")
+                for stored, _ in rows
+                for each in codec.from_json(stored, TaskRecord).attempts
+            )
 
 
 def learn(

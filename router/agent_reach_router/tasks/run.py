@@ -46,6 +46,7 @@ _QUICK_MATCH_SEC, _QUICK_PAUSE_SEC = 0.5, 0.1
 # Stopping the clock for each quick sub-task would cost two commits. Until they add up to this much,
 # such waits are only remembered, and are given back together.
 _QUICK_WAITS_SEC = 1.0
+_LOOK_SEC = 2  # at settings that lack what a task needs
 
 
 class Parts(NamedTuple):
@@ -184,6 +185,11 @@ class Run:
         if fleet.epoch is None and entry.revision:  # it was approved or resumed here
             return await self._sleep_until(now + RETRY_SEC)
         self._parts.follower.check_ready()
+        omissions = self._parts.config.omissions
+        if omissions.has_just_lost("identity", entry.progress.acting_id, time.time()):
+            return await self._queue(
+                demands, (), Wait("settings_incomplete", until=now + _LOOK_SEC)
+            )
         if (wait := waiting.for_agent(entry, demands, fleet, settings, now)) is None:
             return await self._change(partial(hops.find_nobody, explain(fleet, demands, now)))
         if entry.has_yet_to_start_clock:  # and would otherwise wait for ever
@@ -274,6 +280,7 @@ class Run:
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
                 outcome, now = hops.checked(outcome, offer.output_schema), time.monotonic()
                 feedback.learn(parts.follower, offer, task_id, outcome, now - began, now)
+                await feedback.recall(parts.store.journal, offer)
                 had_company = taken_over or slot.has_had_company
                 excuses = Excuses(offer.health.is_in_outage, had_company, not slot.held)
                 if offer.health.last_error and offer.health not in self._failed_at:

@@ -20,6 +20,7 @@ _DETAILS: dict[WaitReason, str] = {
     "backoff": "an attempt at {wanted} has failed, and the next is not due yet",
     "retry_later": "the agent for {wanted} has asked to be tried again later",
     "matching": "its intent is being matched",
+    "settings_incomplete": "server.yaml has just lost the identity that asked for {wanted}",
 }
 _MAX_INTENT_CHARS = 60
 

@@ -51,6 +51,7 @@ WaitReason = Literal[
     "backoff",
     "retry_later",
     "matching",
+    "settings_incomplete",
 ]
 MatchedBy = Literal["tags", "skill_id", "fallback_tags", "lexical", "embedding", "llm"]
 

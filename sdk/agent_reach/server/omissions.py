@@ -65,6 +65,14 @@ class Omissions:
         # The file may have been half written as the service started.
         return self._started_at if is_unknown and now - self._started_at < wait_sec else 0
 
+    def has_just_lost(self, kind: str, name: str | None, now: float) -> bool:
+        loss = self._losses.get((kind, name))
+        return loss is not None and "id" in loss.keys and now - loss.at < WAIT_FOR_ENTRY_SEC
+
+    def may_lack_schedules(self, now: float) -> bool:
+        losses = (each.at for entry, each in self._losses.items() if entry[0] == "schedule")
+        return now - max(losses, default=self._started_at) < WAIT_FOR_ENTRY_SEC
+
     def _is_unknown(self, target_id: str, action: str | None, identity_id: str | None) -> bool:
         settings, target = self.loaded, self.loaded.targets_by_id.get(target_id)
         return (
@@ -75,12 +83,13 @@ class Omissions:
 
 
 def _entries(settings: Settings) -> dict[_Entry, set[str]]:
-    """All that lets a call be sent or shapes its request, and which of its keys are given."""
+    """All that lets work go on or shapes a call's request, and which of its keys are given."""
 
     def given(**keys: object) -> set[str]:
         return {"id", *(key for key, value in keys.items() if value)}
 
-    entries: dict[_Entry, set[str]] = {}
+    entries: dict[_Entry, set[str]] = {("flow", each.id): given() for each in settings.flows}
+    entries |= {("schedule", each.id): given() for each in settings.schedules}
     for identity in settings.agents:
         is_stated = not isinstance(identity.allowed_targets, Unstated)
         entries["identity", identity.id] = given(allowed_targets=is_stated)
