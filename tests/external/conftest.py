@@ -5,10 +5,12 @@ import pytest
 import yaml
 
 from agent_reach import AsyncClient, Task
+from agent_reach.protocol.errors import NotFound
 from agent_reach.server import hosting, launcher, settings_file
 from agent_reach.server.config import Config
 from agent_reach.server.settings import Address
 from benchmarks.ports import free_port
+from tests.conftest import QUICK_RETRIES
 from tests.external.servers import Planner, Site, a2a_app, card_of, until
 
 SERVICE_TOKEN = "between-the-services"
@@ -59,7 +61,8 @@ class Fleet:
     async def add_router(self, *external_agents, **settings):
         """The first starts the registry too. All share a journal."""
         self.registry = self.registry or await self.add_registry(**settings)
-        own = {"stop_timeout_sec": 0, "route_timeout_grace": 0.1, **settings.get("router", {})}
+        own = {"stop_timeout_sec": 0, "route_timeout_grace": 0.1, **QUICK_RETRIES}
+        own |= settings.get("router", {})
         settings |= {"data_dir": ".", "router": own, "external_agents": list(external_agents)}
         router = await self._add("router", settings, self.registry.url)
         self.client = AsyncClient(router.url, token=self.token)
@@ -91,6 +94,16 @@ class Fleet:
     async def run(self, skill_id, payload=None, **fields):
         payload = {} if payload is None else payload
         return await self.client.submit_task(Task(skill_id=skill_id, payload=payload, **fields))
+
+    async def first_attempt(self, task_id):
+        """Of a task that may not have been submitted yet, once that attempt has ended."""
+
+        async def ended():
+            with contextlib.suppress(NotFound):
+                attempts = (await self.client.get_task(task_id)).attempts
+                return attempts and attempts[0].status != "running" and attempts[0]
+
+        return await until(ended)
 
     async def notes(self, task_id, kind):
         return [each.data for each in await self.client.events(task_id) if each.type == kind]

@@ -8,6 +8,7 @@ import sys
 import pytest
 from starlette.responses import JSONResponse, Response
 
+from agent_reach import Task
 from agent_reach.server import settings_file
 from agent_reach.server.settings_file import SettingsError
 from tests.external.conftest import SERVICE_TOKEN
@@ -110,7 +111,7 @@ async def test_a_reload_adds_moves_and_removes_but_lets_a_hop_finish(fleet, star
     router.reload()
 
     async def is_unrouted():
-        return (await fleet.run("plan", "to Oslo")).state == "unrouted"
+        return (await fleet.client.route(Task(skill_id="plan"))).state == "unrouted"
 
     await until(is_unrouted)
     old.go_on.set()
@@ -182,12 +183,16 @@ async def test_a_router_goes_by_its_own_settings_whatever_is_listed(fleet, plann
         manifest = {"agent_id": agent_id, "runtime": runtime, "skills": [skill]}
         probe = {"prober_id": skill_id, "agent_id": agent_id, "report": {}, "manifest": manifest}
         await fleet.ask("POST", "/v1/probes", probe, token=SERVICE_TOKEN)
-        return await fleet.run(skill_id, "to Oslo")
+        running = asyncio.create_task(fleet.run(skill_id, "to Oslo", task_id=skill_id))
+        attempt = await fleet.first_attempt(skill_id)
+        await fleet.client.cancel(skill_id)
+        await running
+        return attempt
 
     unknown, hidden = await run_as_listed("stranger", "a"), await run_as_listed("planner", "b")
 
     assert unknown.error.detail == "this router has no stranger in its external_agents"
-    assert hidden.attempts[0].status == "rejected"
+    assert hidden.status == "rejected"
     assert (elsewhere.requests, planner.messages) == ([], [])
 
 

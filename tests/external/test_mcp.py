@@ -101,12 +101,12 @@ async def test_a_call_that_was_never_sent_asks_no_person_and_a_restart_is_surviv
     await fleet.run("refuse")
 
     await server.site.stop()
-    down = await fleet.run("repeat", {"text": "a"})
+    waiting = asyncio.create_task(fleet.run("repeat", {"text": "a"}, task_id="t"))
+    unsent = await fleet.first_attempt("t")
     await server.site.start(tools.tool_server().streamable_http_app())
-    up = await fleet.run("repeat", {"text": "a"})
 
-    assert (down.state, down.error.code) == ("failed", "unreachable")
-    assert up.state == "succeeded"
+    assert (unsent.error.code, unsent.counts) == ("unreachable", False)
+    assert (await waiting).state == "succeeded"
 
 
 async def test_a_call_that_was_cut_off_asks_a_person(fleet, server):
