@@ -8,7 +8,6 @@ import sys
 import pytest
 from starlette.responses import JSONResponse, Response
 
-from agent_reach import Task
 from agent_reach.server import settings_file
 from agent_reach.server.settings_file import SettingsError
 from tests.external.conftest import SERVICE_TOKEN
@@ -111,7 +110,7 @@ async def test_a_reload_adds_moves_and_removes_but_lets_a_hop_finish(fleet, star
     router.reload()
 
     async def is_unrouted():
-        return (await fleet.client.route(Task(skill_id="plan"))).state == "unrouted"
+        return (await fleet.run("plan", "to Oslo", timeout_sec=0.5)).state == "unrouted"
 
     await until(is_unrouted)
     old.go_on.set()

@@ -3,30 +3,25 @@
 import asyncio
 import contextlib
 import time
-from typing import Any
 
 import httpx2
 from a2a import types as a2a
 from a2a.client import A2AClientError, Client, ClientCallContext, ClientConfig, ClientFactory
-from a2a.client.card_resolver import parse_agent_card
 from a2a.utils.errors import A2AError, TaskNotFoundError
 from yarl import URL
 
 from agent_reach.net import tracing
-from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Failed, HopRequest
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.settings.external import Dial
-from agent_reach_router.transports import sdk_http
+from agent_reach_router.transports import a2a_card, sdk_http
 from agent_reach_router.transports.a2a_messages import RemoteTask, to_request
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Mishap, Outcome
 from agent_reach_router.transports.connector import CONTENT_SCHEMA, Call, Connector, Fault, Listing
 
-_CARD_NAMES = "agent-card.json", "agent.json"  # the second is from before 0.3
-_BINDINGS = ["JSONRPC", "HTTP+JSON"]
 _FIRST_POLL_SEC = 0.05
 _LONGEST_POLL_SEC = 1.0
 # How long a task that has started may stay out of reach.
@@ -101,14 +96,14 @@ class A2aConnector(Connector):
             pause_sec = min(2 * pause_sec, _LONGEST_POLL_SEC)
 
     async def _read_card(self) -> tuple[a2a.AgentCard, Client]:
-        card = _parse(await self._fetch_card(), self._config.current.limits.max_nesting)
-        warnings = _pin_origin(card, self._url)
+        card = a2a_card.parse(await self._fetch_card(), self._config.current.limits.max_nesting)
+        warnings = a2a_card.pin_origin(card, self._url)
         streams = card.capabilities.streaming
         options = ClientConfig(
             streaming=streams,
             polling=not streams,  # or there would be no id to cancel until it was too late
             httpx_client=self._http,
-            supported_protocol_bindings=_BINDINGS,
+            supported_protocol_bindings=a2a_card.BINDINGS,
         )
         try:
             self._known = card, ClientFactory(options).create(card)
@@ -119,9 +114,7 @@ class A2aConnector(Connector):
         return self._known
 
     async def _fetch_card(self) -> bytes:
-        base = self._url
-        usual = [(base / ".well-known" / name).with_query(base.query) for name in _CARD_NAMES]
-        for url in [base] if base.suffix == ".json" else usual:
+        for url in a2a_card.urls(self._url):
             try:
                 response = await self._http.get(str(url), timeout=CONNECT_TIMEOUT_SEC)
             except httpx2.RequestError as error:
@@ -131,35 +124,6 @@ class A2aConnector(Connector):
         if response.status_code != 200:
             raise Fault(f"the request for the agent card got HTTP {response.status_code}")
         return response.content
-
-
-def _parse(body: bytes, max_nesting: int) -> a2a.AgentCard:
-    try:
-        document = codec.parse(body, dict[str, Any], max_nesting)
-        if "supportedInterfaces" not in document:  # the old shape, whatever version it claims
-            document["protocolVersion"] = "0.3.0"
-        return parse_agent_card(document)
-    except Exception as error:
-        raise Fault(f"the agent card is malformed: {error}") from None
-
-
-def _pin_origin(card: a2a.AgentCard, base: URL) -> list[str]:
-    """A card chooses the path, but not who gets the credentials. Many name localhost by mistake."""
-    warnings = set()
-    for interface in (
-        each for each in card.supported_interfaces if each.protocol_binding in _BINDINGS
-    ):
-        try:
-            named = base.join(URL(interface.url))
-            origin = named.origin()
-        except ValueError:
-            raise Fault("the agent card is malformed: an interface's url is not a URL") from None
-        if origin != base.origin():
-            warnings.add(f"its card names {origin}, but hops go to {base.origin()}")
-            is_bare = named.path == "/" and base.suffix != ".json"
-            named = base if is_bare else base.origin().join(named.relative())
-        interface.url = str(named.update_query(base.query))
-    return sorted(warnings)
 
 
 def _skill(skill: a2a.AgentSkill) -> Skill[JsonSchema]:

@@ -2,6 +2,8 @@
 
 import base64
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import Any
 
 from a2a import types as a2a
@@ -16,6 +18,8 @@ from agent_reach_router.transports.connector import REMOTE_TASK_ID, Call, conten
 
 # A data part holds every number as a double.
 _LARGEST_EXACT = 2**53
+# So many text parts in one artifact are the tokens of a stream.
+_MANY_PARTS = 16
 
 
 def to_request(card: a2a.AgentCard, name: str, hop: HopRequest) -> a2a.SendMessageRequest:
@@ -48,13 +52,25 @@ def _survives_as_doubles(value: Any) -> bool:
     return not isinstance(value, int) or abs(value) <= _LARGEST_EXACT
 
 
+@dataclass
+class _Artifact:
+    parts: list[a2a.Part] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)  # one for each chunk that it came in
+    was_appended_to: bool = False
+
+    @classmethod
+    def of(cls, parts: Sequence[a2a.Part], *, is_streamed: bool = False) -> "_Artifact":
+        text = "".join(get_text_parts(parts)) if is_streamed else _joined(parts)
+        return cls(list(parts), [text], is_streamed)
+
+
 class RemoteTask:
     """The agent's side of one attempt, put together from its events."""
 
     def __init__(self, call: Call, max_bytes: int) -> None:
         self._call = call
         self._max_bytes = max_bytes
-        self._artifacts: dict[str, list[a2a.Part]] = {}
+        self._artifacts: dict[str, _Artifact] = {}
         self._streamed_bytes = 0
         self._said: Sequence[a2a.Part] = ()  # the agent's last message
         self._told: dict[str, str] | None = None  # the last progress
@@ -62,12 +78,15 @@ class RemoteTask:
     def take(self, event: a2a.StreamResponse) -> Outcome | None:
         match event.WhichOneof("payload"):
             case "message":
-                return Done(_output([[part] for part in event.message.parts]))
+                return Done(_output([_Artifact.of([part]) for part in event.message.parts]))
             case "task":
                 task = event.task
                 self._name(task.id)
+                streamed = {key for key, each in self._artifacts.items() if each.was_appended_to}
                 self._artifacts = {
-                    each.artifact_id or str(index): list(each.parts)
+                    each.artifact_id or str(index): _Artifact.of(
+                        each.parts, is_streamed=each.artifact_id in streamed
+                    )
                     for index, each in enumerate(task.artifacts)
                 }
                 said = [each for each in task.history if each.role == a2a.Role.ROLE_AGENT]
@@ -90,14 +109,16 @@ class RemoteTask:
             self._call.note(Note("log", data))
 
     def _on_artifact(self, update: a2a.TaskArtifactUpdateEvent) -> Outcome | None:
-        artifact = update.artifact
-        parts = self._artifacts.setdefault(artifact.artifact_id, [])
+        parts, text = update.artifact.parts, _joined(update.artifact.parts)
+        artifact = self._artifacts.setdefault(update.artifact.artifact_id, _Artifact())
         if not update.append:
-            self._streamed_bytes -= sum(part.ByteSize() for part in parts)
-            parts.clear()
-        parts += artifact.parts
-        self._streamed_bytes += sum(part.ByteSize() for part in artifact.parts)
-        if text := "".join(get_text_parts(artifact.parts)):
+            self._streamed_bytes -= sum(part.ByteSize() for part in artifact.parts)
+            artifact.parts, artifact.texts = [], []
+        artifact.parts += parts
+        artifact.texts += filter(None, [text])
+        artifact.was_appended_to = update.append
+        self._streamed_bytes += sum(part.ByteSize() for part in parts)
+        if text:
             self._call.note(Note("text", text))
         return too_large(self._max_bytes) if self._streamed_bytes > self._max_bytes else None
 
@@ -106,8 +127,8 @@ class RemoteTask:
         text = "\n".join(get_text_parts(status.message.parts))
         match status.state:
             case TaskState.TASK_STATE_COMPLETED:
-                groups = list(self._artifacts.values()) or [[part] for part in self._said]
-                return Done(_output(groups))
+                said = [_Artifact.of([part]) for part in self._said]
+                return Done(_output(list(self._artifacts.values()) or said))
             case TaskState.TASK_STATE_REJECTED:
                 return Rejected(text)
             case TaskState.TASK_STATE_FAILED:
@@ -124,10 +145,23 @@ class RemoteTask:
         return None
 
 
-def _output(groups: list[list[a2a.Part]]) -> dict[str, Any]:
-    """The parts of one group are pieces of one stream, so their texts join without a break."""
-    parts = [part for group in groups for part in group]
-    texts = ("".join(get_text_parts(group)) for group in groups)
+def _joined(parts: Sequence[a2a.Part]) -> str:
+    """Text parts are lines, unless they look like the chunks of a stream.
+
+    A stored task has a part for each chunk that was appended, and nothing that says so. What gives
+    chunks away is their number, or a space where two of them meet.
+    """
+    texts = list(filter(None, get_text_parts(parts)))
+    seams = [before[-1] + after[0] for before, after in pairwise(texts)]
+    if len(texts) >= _MANY_PARTS or " " in "".join(seams):
+        return "".join(texts)
+    breaks = ("" if "\n" in seam else "\n" for seam in seams)
+    return "".join(text + next(breaks, "") for text in texts)
+
+
+def _output(artifacts: list[_Artifact]) -> dict[str, Any]:
+    parts = [part for artifact in artifacts for part in artifact.parts]
+    texts = ("".join(artifact.texts) for artifact in artifacts)
     return content(
         "\n".join(filter(None, texts)),
         _with_integers(get_data_parts(parts)),

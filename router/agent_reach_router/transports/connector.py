@@ -18,6 +18,9 @@ REMOTE_TASK_ID = "remote_task_id"
 
 CUT_OFF = Mishap("connection_lost", "the router changed in mid-hop, and cannot ask how it went")
 
+# The key under which an output that has a schema of its own holds the files that came with it.
+ATTACHED = "_files"
+
 # Of whatever comes with no schema of its own.
 CONTENT_SCHEMA: JsonSchema = {
     "type": "object",

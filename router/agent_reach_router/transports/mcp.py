@@ -2,21 +2,22 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any
+from functools import partial
+from typing import Any, TypeGuard
 
 import mcp_types as mcp
+from mcp import Client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp_types.methods import validate_server_result
 from pydantic import ValidationError
 
 from agent_reach.net import tracing
-from agent_reach.protocol.hops import Done, Failed, HopRequest, Note
-from agent_reach.protocol.manifest import JsonSchema, Skill
+from agent_reach.protocol.hops import Failed, HopRequest, Note
 from agent_reach.protocol.tasks import Error
 from agent_reach.server import log
 from agent_reach.server.config import Config
 from agent_reach.server.settings.external import Dial
-from agent_reach_router.transports import sdk_http
+from agent_reach_router.transports import mcp_results, sdk_http
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Mishap, Outcome
 from agent_reach_router.transports.connector import (
     CONTENT_SCHEMA,
@@ -24,12 +25,17 @@ from agent_reach_router.transports.connector import (
     Connector,
     Fault,
     Listing,
-    content,
 )
 from agent_reach_router.transports.mcp_session import Session
 
 _MAX_PAGES = 1000
 _MAX_TOOLS = 10_000
+_FIRST_PAUSE_SEC = 0.05
+_LONGEST_PAUSE_SEC = 1.0
+_NOT_STARTED = "busy", "unreachable"
+_SESSION_LOST = Mishap("unreachable", "the server has ended the session")
+# The SDK gives these a code that many servers use for any error of their own.
+_CUT_OFF = "Connection closed", "SSE stream failed"
 
 
 class McpConnector(Connector):
@@ -37,7 +43,7 @@ class McpConnector(Connector):
         super().__init__(agent_id, dial, config)
         self._sessions: list[Session] = []  # all but the last are retired
         self._listed_by: Session | None = None
-        self._malformed: list[str] = []  # of the list that is being read
+        self._warnings: list[str] = []  # of the list that is being read
         self._refreshing = asyncio.Lock()
 
     async def refresh(self) -> None:
@@ -51,32 +57,44 @@ class McpConnector(Connector):
                 await self._list_tools()  # the server may only have restarted
 
     async def run(self, name: str, request: HopRequest, call: Call) -> Outcome:
-        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-            call.note(Note("progress", {"done": progress, "of": total, "message": message}))
-
-        session = await self._ready_session()
-        is_structured = any(
-            skill.skill_id == name and skill.output_schema is not CONTENT_SCHEMA
-            for skill in self.listing.skills
-        )
-        meta: Any = tracing.outward(request.traceparent) or None
-        with session.in_use():
-            client = (await session.client()).session
-            try:
-                result = await client.call_tool(
-                    name, request.payload, None, on_progress, meta=meta, allow_input_required=True
-                )
-            except (MCPError, ValidationError) as error:
-                if isinstance(error, ConnectionClosedError | SessionNotFoundError):
-                    session.retire()
-                return _of_error(error)
-        return _of_result(result, is_structured)
+        outcome = await self._call_tool(name, request, call)
+        if outcome is _SESSION_LOST:  # so nothing ran
+            outcome = await self._call_tool(name, request, call)
+        return outcome
 
     async def close(self) -> None:
         for session in self._sessions:
             session.close()
         if self._sessions:
             await asyncio.wait([session.holder for session in self._sessions])
+
+    async def _call_tool(self, name: str, request: HopRequest, call: Call) -> Outcome:
+        async def on_progress(progress: float, total: float | None, message: str | None) -> None:
+            call.note(Note("progress", {"done": progress, "of": total, "message": message}))
+
+        session = await self._ready_session()
+        schemas = (each.output_schema for each in self.listing.skills if each.skill_id == name)
+        schema = next(schemas, CONTENT_SCHEMA)
+        meta: Any = tracing.outward(request.traceparent) or None
+        with session.in_use():
+            client = (await session.client()).session
+            ask = partial(client.call_tool, name, request.payload, None, on_progress, meta=meta)
+            result, pause_sec = None, _FIRST_PAUSE_SEC
+            try:
+                result = await ask(allow_input_required=True)
+                while _wants_only_time(result):  # until the hop's or the task's timeout
+                    await asyncio.sleep(pause_sec)
+                    pause_sec = min(2 * pause_sec, _LONGEST_PAUSE_SEC)
+                    state = result.request_state
+                    result = await ask(request_state=state, allow_input_required=True)
+            except (MCPError, ValidationError) as error:
+                if isinstance(error, ConnectionClosedError | SessionNotFoundError):
+                    session.retire()
+                failure = _of_error(error)
+                if result and isinstance(failure, Mishap) and failure.code in _NOT_STARTED:
+                    return Mishap("connection_lost", failure.detail)  # an earlier round began it
+                return failure
+        return mcp_results.outcome_of(result, schema, call)
 
     def _session(self) -> Session:
         self._sessions = [each for each in self._sessions if not each.holder.done()]
@@ -98,15 +116,9 @@ class McpConnector(Connector):
     async def _list_tools(self) -> None:
         session = self._session()
         client = await session.client()
-        tools: list[mcp.Tool] = []
-        cursor, self._malformed = None, []
+        self._warnings = []
         try:
-            for _ in range(_MAX_PAGES):
-                page = await client.list_tools(cursor=cursor)
-                tools += page.tools
-                cursor = page.next_cursor
-                if not cursor or len(tools) > _MAX_TOOLS:
-                    break
+            tools = await _all_tools(client, self._warnings)
         except (MCPError, ValidationError) as error:
             session.retire()
             raise Fault(f"cannot list its tools: {sdk_http.describe(error)}") from None
@@ -116,7 +128,8 @@ class McpConnector(Connector):
             raise
         info = client.server_info
         title = (info.title or info.name) if info else None
-        self.listing = Listing(title, [*map(_skill, tools)], self._malformed)
+        skills = [*map(mcp_results.skill_of, tools)]
+        self.listing = Listing(title, skills, list(dict.fromkeys(self._warnings)))
         self._listed_by = session
 
     async def _sift(
@@ -136,59 +149,54 @@ class McpConnector(Connector):
                 first = error.errors()[0]
                 name = tool.get("name") if isinstance(tool, dict) else None
                 where = "/".join(map(str, first["loc"][2:]))
-                self._malformed.append(f"{name or 'a tool'} is left out: {where}: {first['msg']}")
+                self._warnings.append(f"{name or 'a tool'} is left out: {where}: {first['msg']}")
         return result | {"tools": good}
 
     def _log_line(self, line: str) -> None:
         log.info("external_stderr", agent_id=self.agent_id, line=self.redact.text(line))
 
 
-def _skill(tool: mcp.Tool) -> Skill[JsonSchema]:
-    hints = tool.annotations or mcp.ToolAnnotations()
-    return Skill(
-        tool.name,
-        input_schema=tool.input_schema,
-        output_schema=CONTENT_SCHEMA if tool.output_schema is None else tool.output_schema,
-        description=tool.description or tool.title or "",
-        at_most_once=not (hints.read_only_hint or hints.idempotent_hint),
-    )
+async def _all_tools(client: Client, warnings: list[str]) -> list[mcp.Tool]:
+    """An empty cursor is a cursor, though some servers end their list with one.
+
+    Those refuse it or start again, as do servers whose cursors run in a circle.
+    """
+    tools: list[mcp.Tool] = []
+    names: set[str] = set()
+    cursors: set[str | None] = set()
+    cursor = None
+    for _ in range(_MAX_PAGES):
+        try:
+            page = await client.list_tools(cursor=cursor)
+        except MCPError as error:
+            if cursor != "" or isinstance(error, ConnectionClosedError | SessionNotFoundError):
+                raise
+            return tools
+        is_known = all(tool.name in names for tool in page.tools)
+        if is_known and (cursor in cursors or (cursor == "" and page.tools)):
+            return tools
+        tools += page.tools
+        names.update(tool.name for tool in page.tools)
+        cursors.add(cursor)
+        if (cursor := page.next_cursor) is None:
+            return tools
+        if len(tools) > _MAX_TOOLS:
+            break
+    warnings.append(f"its list of tools goes on, but only the first {len(tools)} were read")
+    return tools
+
+
+def _wants_only_time(result: object) -> TypeGuard[mcp.InputRequiredResult]:
+    return isinstance(result, mcp.InputRequiredResult) and not result.input_requests
 
 
 def _of_error(error: MCPError | ValidationError) -> Outcome:
     if isinstance(error, ValidationError):
         return Mishap("bad_reply", f"the tool's result is unusable: {sdk_http.describe(error)}")
     if isinstance(error, SessionNotFoundError):
-        return Mishap("unreachable", "the server has ended the session")
-    if isinstance(error, ConnectionClosedError) or error.code == mcp.CONNECTION_CLOSED:
+        return _SESSION_LOST
+    is_cut_off = error.code == mcp.CONNECTION_CLOSED and error.message.startswith(_CUT_OFF)
+    if is_cut_off or isinstance(error, ConnectionClosedError):
         lost = Mishap("connection_lost", f"the server did not answer: {error}")
         return sdk_http.network_mishap(error) or lost
     return Failed(Error("mcp_error", error.message))
-
-
-def _of_result(
-    result: mcp.CallToolResult | mcp.InputRequiredResult, is_structured: bool
-) -> Outcome:
-    if isinstance(result, mcp.InputRequiredResult):
-        requests = (result.input_requests or {}).values()
-        asked = (getattr(each.params, "message", each.method) for each in requests)
-        return Mishap("input_required", f"the tool asks for input: {'; '.join(asked)}")
-    text = "\n".join(each.text for each in result.content if isinstance(each, mcp.TextContent))
-    if result.is_error:
-        return Failed(Error("tool_error", text or "the tool gave no reason"))
-    if is_structured:
-        return Done(result.structured_content)
-    data = [] if result.structured_content is None else [result.structured_content]
-    return Done(content(text, data, [*filter(None, map(_file, result.content))]))
-
-
-def _file(block: mcp.ContentBlock) -> dict[str, Any] | None:
-    match block:
-        case mcp.ImageContent() | mcp.AudioContent():
-            return {"name": None, "media_type": block.mime_type, "base64": block.data}
-        case mcp.ResourceLink():
-            return {"name": block.name, "media_type": block.mime_type, "url": block.uri}
-        case mcp.EmbeddedResource(resource=mcp.TextResourceContents() as held):
-            return {"name": held.uri, "media_type": held.mime_type, "text": held.text}
-        case mcp.EmbeddedResource(resource=mcp.BlobResourceContents() as blob):
-            return {"name": blob.uri, "media_type": blob.mime_type, "base64": blob.blob}
-    return None

@@ -8,15 +8,19 @@ import contextlib
 import logging
 import os
 from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 from typing import Any, TextIO
 
+import httpx2
 from mcp import Client, StdioServerParameters, stdio_client
 from mcp.client import ClientMiddleware
 from mcp.client.streamable_http import streamable_http_client
 
+from agent_reach.protocol.names import new_id
 from agent_reach.server.config import Config
 from agent_reach.server.settings.external import Dial
 from agent_reach_router.transports import sdk_http
+from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC
 from agent_reach_router.transports.connector import Fault
 
 # A command may have to download its server first.
@@ -25,6 +29,8 @@ _OPEN_TIMEOUT_SEC = 120
 _CLOSE_TIMEOUT_SEC = 2
 _MAX_LINE_BYTES = 4096
 _PIPE_BYTES = 65536
+_OF_SESSION = "Accept", "Mcp-Session-Id", "Mcp-Protocol-Version"
+_IS_PING = "agent_reach.is_ping"
 
 
 def _without_traceback(record: logging.LogRecord) -> bool:
@@ -123,6 +129,7 @@ class Session:
                 http = await stack.enter_async_context(
                     sdk_http.open_client(dial.headers, self._config)
                 )
+                http.event_hooks["response"].append(partial(_notice_lost_session, http))
                 transport = streamable_http_client(
                     dial.url,
                     http_client=http,
@@ -147,6 +154,29 @@ class Session:
             async with stdio_client(server, pipe) as streams:
                 pipe.close()  # so that it ends when the command does
                 yield streams
+
+
+async def _notice_lost_session(http: httpx2.AsyncClient, response: httpx2.Response) -> None:
+    """Many servers say with 400, in words of their own, what the SDK expects a 404 to say.
+
+    It is the session that they refuse, and not the request, if they refuse a ping too.
+    """
+    request = response.request
+    is_refused = (request.method, response.status_code) == ("POST", 400)
+    if not is_refused or "Mcp-Session-Id" not in request.headers or _IS_PING in request.extensions:
+        return
+    asking = http.stream(
+        "POST",
+        request.url,
+        json={"jsonrpc": "2.0", "id": new_id(), "method": "ping"},
+        headers={name: request.headers[name] for name in _OF_SESSION if name in request.headers},
+        timeout=CONNECT_TIMEOUT_SEC,
+        extensions={_IS_PING: True},
+    )
+    with contextlib.suppress(httpx2.RequestError):
+        async with asking as answer:
+            if answer.status_code in (400, 404):
+                response.status_code = 404
 
 
 class _Lines:

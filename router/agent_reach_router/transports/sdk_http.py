@@ -16,7 +16,8 @@ from agent_reach.server.config import Config
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Mishap, too_large
 
 _END_OF_EVENT = re.compile(rb"\n\r?\n")
-_NOT_SENT = httpx2.ConnectError, httpx2.ConnectTimeout
+_NOT_SENT = httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.TooManyRedirects
+_MAX_REDIRECTS = 5
 # Loading the authorities would stall the event loop at every reconnection.
 _system_trust = cache(ssl.create_default_context)
 
@@ -37,6 +38,8 @@ def open_client(headers: dict[str, str], config: Config) -> httpx2.AsyncClient:
         cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])),
         timeout=httpx2.Timeout(None, connect=CONNECT_TIMEOUT_SEC),
         trust_env=False,
+        follow_redirects=True,  # those that the transport lets through
+        max_redirects=_MAX_REDIRECTS,
     )
 
 
@@ -89,7 +92,7 @@ class _Transport(httpx2.AsyncHTTPTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         response = await super().handle_async_request(request)
-        if mishap := _refusal(response):
+        if mishap := _refusal(response) or _stray_redirect(request, response):
             await response.aclose()
             raise _Stopped(mishap)
         assert isinstance(response.stream, httpx2.AsyncByteStream)
@@ -111,6 +114,24 @@ def _refusal(response: httpx2.Response) -> Mishap | None:
     if response.headers.get("Content-Encoding", "identity").lower() != "identity":
         return Mishap("bad_reply", "the agent compressed its answer, though it was asked not to")
     return None
+
+
+def _stray_redirect(request: httpx2.Request, response: httpx2.Response) -> Mishap | None:
+    """One that would take the credentials elsewhere, or turn a POST into a GET."""
+    if not response.has_redirect_location:
+        return None
+    answered = f"the agent answered HTTP {response.status_code}"
+    keeps_method = request.method == "GET" or response.status_code in (307, 308)
+    try:
+        here, there = request.url, request.url.join(response.headers["Location"])
+    except httpx2.InvalidURL:
+        return Mishap("bad_reply", f"{answered}, with a Location that is no URL")
+    schemes = (here.scheme, "https") if here.port is None else (here.scheme,)
+    if keeps_method and there.netloc == here.netloc and there.scheme in schemes:
+        return None
+    shown = there.copy_with(userinfo=b"", query=None, fragment=None)
+    detail = f"{answered}, a redirect to {shown}, which is not followed; correct its URL"
+    return Mishap("unreachable" if keeps_method else "bad_reply", detail)
 
 
 class _Bounded(httpx2.AsyncByteStream):
