@@ -11,7 +11,7 @@ from tests.doors.test_a2a import CARD, rpc
 from tests.hosting.wire import NOWHERE, send
 from tests.tasks.stage import identities
 
-ROUTES = [("POST", "/mcp"), ("POST", "/a2a"), ("GET", CARD)]
+ROUTES = [("POST", "/mcp"), ("POST", "/a2a"), ("POST", "/mcp/"), ("POST", "/a2a/"), ("GET", CARD)]
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,8 @@ def test_an_open_router_refuses_web_pages(small, route):
 @pytest.mark.settings({"agents": identities(former={"enabled": False}, agent={"roles": ["agent"]})})
 def test_with_identities_each_door_needs_one(cluster):
     for route in ROUTES:
-        assert send(cluster.router_url, *route).problem == (401, "unauthenticated")
+        for token in ["unknown"] if CARD in route else ["unknown", None]:
+            assert send(cluster.router_url, *route, token=token).problem == (401, "unauthenticated")
         assert send(cluster.router_url, *route, token="former").status == 403
     assert rpc(cluster, "ListTasks", {}, token="agent").problem == (403, "role_required")
 
@@ -75,7 +76,29 @@ HELLO = {"text": "hello"}
         ("SendMessage", saying({"data": 1}, {"data": 2}), -32602, "one data part"),
         ("SendMessage", saying({"data": 10**400}), -32602, "too large"),
         ("SendMessage", saying({"data": {}}), -32602, "skill_id"),
-        ("SendMessage", saying(HELLO, metadata={"tags": "one"}), -32602, "/metadata/tags"),
+        ("SendMessage", saying(HELLO, metadata={"skill_id": 7}), -32602, "/metadata/skill_id"),
+        ("SendMessage", saying(HELLO, role=None), -32602, "role"),
+        ("SendMessage", saying(HELLO, role="ROLE_BOSS"), -32602, "role"),
+        ("SendMessage", saying(), -32602, "parts"),
+        ("SendMessage", saying(HELLO, {}), -32602, "parts[1]"),
+        ("SendMessage", saying(HELLO | {"mediaType": "image/png"}), -32005, "image/png"),
+        ("SendMessage", saying(HELLO) | {"configuration": {"historyLength": -1}}, -32602, "histo"),
+        ("SendStreamingMessage", saying({"raw": "AAAA"}), -32005, "not files"),
+        ("GetTask", {"id": "t", "historyLength": -1}, -32602, "historyLength"),
+        ("GetTask", {}, -32602, "id"),
+        ("CancelTask", {}, -32602, "id"),
+        ("CancelTask", {"id": "none"}, -32001, "no task"),
+        ("SubscribeToTask", {"id": "none"}, -32001, "no task"),
+        ("ListTasks", {"pageSize": 101}, -32602, "pageSize"),
+        ("ListTasks", {"historyLength": -1}, -32602, "historyLength"),
+        ("ListTasks", {"status": "TASK_STATE_RUNNING"}, -32602, "TASK_STATE_WORKING"),
+        ("ListTasks", {"status": 99}, -32602, "TASK_STATE_WORKING"),
+        ("ListTasks", {"statusTimestampAfter": "today"}, -32602, "statusTimestampAfter"),
+        ("GetExtendedAgentCard", {}, -32004, "public card"),
+        ("CreateTaskPushNotificationConfig", {}, -32003, "not supported"),
+        ("GetTaskPushNotificationConfig", {}, -32003, "not supported"),
+        ("ListTaskPushNotificationConfigs", {}, -32003, "not supported"),
+        ("DeleteTaskPushNotificationConfig", {}, -32003, "not supported"),
         ("SendMessage", saying(HELLO, taskId="none"), -32001, "no task"),
         ("tasks/pushNotificationConfig/set", {}, -32003, "not supported"),
         (
@@ -92,6 +115,15 @@ def test_a_bad_a2a_request_gets_its_code_and_cause(small, method, params, code, 
 
     assert error["code"] == code
     assert cause in error["message"]
+    assert error["data"][0]["@type"].endswith("google.rpc.ErrorInfo")
+
+
+@pytest.mark.parametrize(("kind", "code"), [("application/json", -32700), ("text/plain", -32005)])
+def test_a_body_that_is_no_json_gets_a2as_kind_of_error(small, kind, code):
+    reply = send(small.router_url, "POST", "/a2a", b"hello", headers={"Content-Type": kind})
+
+    [details] = reply.json["error"]["data"]
+    assert (reply.json["error"]["code"], details["metadata"]) == (code, {"code": "malformed_body"})
 
 
 def test_a_boolean_is_no_request_id(small):
@@ -100,17 +132,11 @@ def test_a_boolean_is_no_request_id(small):
     assert reply.json["error"]["code"] == -32600
 
 
-def test_an_error_comes_as_a_stream_where_one_was_asked_for(small):
+def test_an_old_client_that_asks_for_a_stream_gets_an_error_as_one(small):
     reply = rpc(small, "tasks/resubscribe", {"id": "none"})
 
     assert reply.headers["Content-Type"] == "text/event-stream"
     assert json.loads(reply.body.removeprefix(b"data: "))["error"]["code"] == -32001
-
-
-def test_an_unknown_version_of_a2a_is_refused(small):
-    reply = rpc(small, "ListTasks", {}, headers={"A2A-Version": "2.0"})
-
-    assert reply.json["error"]["code"] == -32009
 
 
 WITHOUT_EXTRAS = """

@@ -23,6 +23,8 @@ SCHEMAS = [
     ({"type": ["object", "null"], "properties": {"a": True, "b": False}}, {"a": 1}, {"b": 1}),
     ({"anyOf": [{"type": "string"}, ORDER]}, {"n": 1}, {}),
     ({"anyOf": [{"type": "string"}, {"type": "null"}]}, None, 1),
+    ({"type": "object", "not": {"required": ["n"]}}, {"payload": 1}, {"n": 1}),
+    ({"$ref": "#/definitions/a", "definitions": {"a": {"oneOf": [ORDER]}}}, {"n": 1}, {}),
     ({"enum": ["red", "green"]}, "red", "blue"),
     ({"type": "array", "items": {"$ref": "#"}}, [[], [[]]], [[1]]),
     ({"$ref": "#/$defs/n", "$defs": {"n": {"type": "integer"}}}, 1, "1"),
@@ -42,9 +44,11 @@ def test_a_tools_schema_takes_what_its_skills_does(schema, good, bad):
     shown = schemas.for_tool(schema)
     validator = jsonschema.validators.validator_for(shown)(shown)
     assert shown["type"] == "object"
+    assert not shown.keys() & {"anyOf", "oneOf", "allOf", "enum", "not"}
     assert all(isinstance(each, dict) for each in shown["properties"].values())
     for payload, fits in [(good, True), (bad, False)]:
-        arguments = payload if isinstance(good, dict) else {"payload": payload}
+        is_bare = isinstance(good, dict) and not schema.keys() & {"anyOf", "not", "definitions"}
+        arguments = payload if is_bare else {"payload": payload}
         assert validator.is_valid(arguments) == fits
         assert schemas.payload_of(arguments, schema) == payload
 

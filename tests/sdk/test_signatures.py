@@ -81,7 +81,7 @@ def test_hop_may_be_imported_for_type_checkers_alone():
         return [each.task_id for each in (a, b, c, hop)]
 
     skill = Skill(handler)
-    assert (list(skill.fields), skill.output_schema) == (["n"], {"type": "string"})
+    assert (list(skill.fields), skill.output_schema["type"]) == (["n"], "string")
     assert skill.call({"n": 1}) == ["t"] * 4
 
 

@@ -106,7 +106,12 @@ def test_to_another_identity_a_task_or_a_call_is_like_one_that_does_not_exist(gu
         return "POST", path, {"jsonrpc": "2.0", "id": 1, "method": method, "params": params}
 
     def answers(token, its_id):
-        message = {"messageId": "m", "taskId": its_id, "parts": [{"text": "and?"}]}
+        message = {
+            "messageId": "m",
+            "role": "ROLE_USER",
+            "taskId": its_id,
+            "parts": [{"text": "and?"}],
+        }
         requests = [
             *((method, filled(path, its_id)) for method, path in guarded.routes["router"]),
             ("GET", f"/v1/calls?task_id={its_id}"),

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
-from agent_reach.protocol.manifest import JsonSchema, Manifest, Runtime, Skill
+from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema, Manifest, Runtime, Skill
 from agent_reach.protocol.names import Name, Tag
 from agent_reach.protocol.snapshot import MAX_REMARK, MAX_WARNINGS
 from agent_reach.server.settings import Limits
@@ -56,8 +56,12 @@ def build(
 def _on_terms(skill: Skill[JsonSchema], entry: ExternalAgent) -> Skill[JsonSchema]:
     terms = entry.terms_of(skill.skill_id)
     tags = dict.fromkeys(tag for tag in (*terms.tags, *skill.tags) if _fits(tag, Tag))
+    output = skill.output_schema
+    if terms.next and isinstance(output, dict):
+        output = output | {HANDS_OFF: True}
     return replace(
         skill,
+        output_schema=output,
         skill_id=terms.skill_id or "",
         tags=list(tags)[:_MAX_TAGS],
         timeout_sec=terms.timeout_sec,

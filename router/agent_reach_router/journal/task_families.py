@@ -1,4 +1,7 @@
-"""Listing tasks by several states and by a range of ids, with a count, as A2A asks for them."""
+"""Listing tasks as A2A asks: by several states and a range of ids, the last changed first.
+
+No index has that order, since every task would pay for it. A page sorts all the tasks that match.
+"""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -8,17 +11,20 @@ from agent_reach_router.journal.script import Row, Script, Sql
 
 # Counting reads every row that it counts.
 _MAX_COUNT = 10_000
+# Every change adds an event.
+_CHANGED_AT = """coalesce(finished_at, (SELECT at FROM events WHERE events.task_id = tasks.task_id
+                                        ORDER BY seq DESC LIMIT 1), created_at)"""
 
 
 class Family(NamedTuple):
     identity_id: str | None = None
     states: Collection[str] = ()
     id_ranges: Collection[tuple[str, str]] = ()  # each from its first id to its last
-    open_at: float | None = None  # those that had not finished before this time
+    changed_since: float | None = None
 
 
 class Listing(NamedTuple):
-    records: list[Row]  # each with its mask, newest first
+    records: list[tuple[Row, float]]  # each with its mask, and when it last changed
     next: Position | None
     total: int
 
@@ -30,19 +36,27 @@ def page(family: Family, before: Position | None, limit: int) -> Script[Listing]
         values,
     )
     if before:
-        where, values = f"{where} AND (created_at, task_id) < (?, ?)", [*values, *before]
+        where, values = f"{where} AND ({_CHANGED_AT}, task_id) < (?, ?)", [*values, *before]
     found = yield Sql(
-        f"""SELECT length(record), created_at, task_id FROM tasks WHERE {where}
-            ORDER BY created_at DESC, task_id DESC LIMIT ?""",
+        f"""SELECT (SELECT length(record) FROM tasks WHERE task_id = latest.task_id), at, task_id
+            FROM (SELECT {_CHANGED_AT} AS at, task_id FROM tasks WHERE {where}
+                  ORDER BY 1 DESC, 2 DESC LIMIT ?) latest
+            ORDER BY at DESC, task_id DESC""",
         [*values, limit + 1],
     )
     if not (shown := [Position(*row[1:]) for row in within_page(found, limit)]):
         return Listing([], None, total)
     rows = yield Sql(
-        "SELECT record, mask FROM tasks WHERE task_id IN ? ORDER BY created_at DESC, task_id DESC",
-        [[position.id for position in shown]],
+        "SELECT task_id, record, mask FROM tasks WHERE task_id IN ?", [[each.id for each in shown]]
     )
-    return Listing(rows, shown[-1] if len(found) > len(shown) else None, total)
+    by_id = {row[0]: row[1:] for row in rows}
+    records = [(by_id[task_id], at) for at, task_id in shown if task_id in by_id]
+    return Listing(records, shown[-1] if len(found) > len(shown) else None, total)
+
+
+def changed_at(task_id: str) -> Script[float | None]:
+    rows = yield Sql(f"SELECT {_CHANGED_AT} FROM tasks WHERE task_id = ?", (task_id,))
+    return rows[0][0] if rows else None
 
 
 def _conditions(family: Family) -> tuple[str, Row]:
@@ -56,6 +70,6 @@ def _conditions(family: Family) -> tuple[str, Row]:
     if ranges := family.id_ranges:
         within = " OR ".join("task_id BETWEEN ? AND ?" for _ in ranges)
         tests.append((f"({within})", [end for ends in ranges for end in ends]))
-    if family.open_at is not None:
-        tests.append(("(finished_at IS NULL OR finished_at >= ?)", [family.open_at]))
+    if family.changed_since is not None:
+        tests.append((f"{_CHANGED_AT} >= ?", [family.changed_since]))
     return " AND ".join(test for test, _ in tests), [each for _, values in tests for each in values]

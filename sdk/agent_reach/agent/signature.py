@@ -19,7 +19,7 @@ from agent_reach.agent.hints.introspection import Field, classes_of, is_union, r
 from agent_reach.agent.hints.objects import Object, Property
 from agent_reach.agent.hints.shapes import NoJsonForm, Shape
 from agent_reach.agent.hop import Handoff, Hop
-from agent_reach.protocol.manifest import JsonSchema
+from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema
 
 _STREAMS = {
     *(abc.Iterable, abc.Iterator, abc.Generator),
@@ -142,16 +142,17 @@ class Output:
     def __init__(self, function: Function, given: JsonSchema | None) -> None:
         self._shape: Shape | None = None
         try:
-            hint = _without_handoffs(function.resolve(function.signature.return_annotation))
+            returned = function.resolve(function.signature.return_annotation)
         except NameError as error:
             if given is None and not function.is_generator:
                 raise _unresolved("return", error, "output_schema") from None
-            hint = Any
+            returned = Any
+        hint = _without_handoffs(returned)
         if _is_stream(function, hint, given):
             raise TypeError("it is a generator; send the pieces with hop.stream(text), and return")
         try:
             shape = Compiler().shape(hint)
-            self.schema = shape.document("serialization") if given is None else given
+            self.schema = _output_schema(shape, returned) if given is None else given
             self._shape = None if is_written_as_it_is(hint) else shape
         except (NameError, NoJsonForm) as error:
             if given is None:
@@ -170,6 +171,11 @@ def _is_stream(function: Function, hint: Any, given: JsonSchema | None) -> bool:
     classes = set(classes_of(hint))
     seems_one = bool(classes & _STREAMS) or (function.wraps_generator and object in classes)
     return function.is_generator or (seems_one and given is None)
+
+
+def _output_schema(shape: Shape, returned: Any) -> JsonSchema:
+    schema = shape.document("serialization")
+    return schema | {HANDS_OFF: True} if schema and Handoff in classes_of(returned) else schema
 
 
 def _without_handoffs(hint: Any) -> Any:

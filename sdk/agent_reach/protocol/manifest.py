@@ -7,6 +7,8 @@ from msgspec import Meta, Struct
 from agent_reach.protocol.names import Id, Name, Seconds, Tags, fold_tag
 
 JsonSchema = dict[str, Any] | bool
+# True in an output schema whose skill may hand off, so that a task's result may be another's.
+HANDS_OFF = "x-handoff"
 # A manifest arrives with whole schemas. The registry and the routers keep their digests instead.
 S = TypeVar("S")
 

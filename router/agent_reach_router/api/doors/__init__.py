@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING
 from aiohttp import web
 
 from agent_reach.protocol.errors import missing_extra
-from agent_reach.server.access import ANY_IDENTITY, CALLER
+from agent_reach.server.access import ANY_IDENTITY, CALLER, admit
 from agent_reach.server.config import Config
 from agent_reach.server.exchange import Exchange
+from agent_reach.server.origins import refuse_foreign
 from agent_reach.server.routes import Route, Signature
 from agent_reach_router.api.doors.desk import Desk
 from agent_reach_router.api.doors.menu import Menus
@@ -34,6 +35,7 @@ class FrontDoors:
         self._desk = Desk(engine)
         self._menus = Menus(follower, config)
         self._gateway = gateway
+        self._config = config
         self._imported: set[str] = set()
 
     def routes(self) -> list[Route]:
@@ -47,17 +49,20 @@ class FrontDoors:
             other_media=("text/event-stream",),
             shown=Signature(None, dict, dict),
         )
+        a2a = json_rpc._replace(
+            path="/a2a", audience=CALLER, handler=self.a2a, summary="The fleet as an A2A agent"
+        )
         return [
             json_rpc,
-            json_rpc._replace(
-                path="/a2a", audience=CALLER, handler=self.a2a, summary="The fleet as an A2A agent"
-            ),
+            a2a,
+            # Clients add a slash to a base URL, and many follow no redirect.
+            *(each._replace(path=f"{each.path}/", summary="") for each in (json_rpc, a2a)),
             Route(
                 "GET",
                 "/.well-known/agent-card.json",
-                CALLER,
+                "public",
                 self.card,
-                "The fleet's A2A card",
+                "The fleet's A2A card. With identities, it has skills only for a caller's token",
                 shown=Signature(None, None, dict),
             ),
         ]
@@ -71,8 +76,13 @@ class FrontDoors:
         return await self._a2a_door.answer(exchange)
 
     async def card(self, exchange: Exchange) -> web.Response:
+        """Anyone may learn how to sign in. A wrong token is refused, not taken for none."""
+        request, settings = exchange.request, exchange.settings
+        refuse_foreign(request, settings)
+        if is_signed_in := not settings.agents or "Authorization" in request.headers:
+            exchange = Exchange(request, await admit(request, CALLER, self._config), settings)
         await self._import("a2a")
-        return await self._a2a_door.card(exchange)
+        return await self._a2a_door.card(exchange, is_signed_in=is_signed_in)
 
     async def close(self) -> None:
         await self._desk.close()

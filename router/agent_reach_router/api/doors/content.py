@@ -1,9 +1,11 @@
-"""An output that holds files, in the shape that external agents' answers have."""
+"""An output that holds files, in either of the shapes that external agents' answers have."""
 
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct, field
+
+from agent_reach_router.transports.connector import ATTACHED
 
 
 class File(Struct, forbid_unknown_fields=True):
@@ -24,7 +26,13 @@ class Content(Struct, forbid_unknown_fields=True):
     data: list[Any] = []
 
 
+def without_files(output: dict[str, Any]) -> dict[str, Any]:
+    return {key: each for key, each in output.items() if key != ATTACHED}
+
+
 def content_of(output: Any) -> Content | None:
+    if isinstance(output, dict) and ATTACHED in output:
+        output = {"text": "", "data": [without_files(output)], "files": output[ATTACHED]}
     try:
         return msgspec.convert(output, Content)
     except msgspec.ValidationError:

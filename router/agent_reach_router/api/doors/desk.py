@@ -11,6 +11,7 @@ from agent_reach.protocol.tasks import HELD, Event, Task, TaskRecord
 from agent_reach.server.exchange import Exchange
 from agent_reach.server.settings import Identity
 from agent_reach_router.api import timeline
+from agent_reach_router.journal import task_families, task_reads
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry
@@ -49,6 +50,12 @@ class Desk:
         is_own = record.identity_id == identity.id
         return await self.engine.store.shown(record, with_result=is_own)
 
+    async def changed_at(self, record: TaskRecord) -> float:
+        if record.finished_at:
+            return record.finished_at.timestamp()
+        found = await self.engine.store.journal.read(task_families.changed_at(record.task_id))
+        return found or record.created_at.timestamp()
+
     async def cancel(self, task_id: str, identity: Identity) -> TaskRecord:
         rule = partial(requests.cancel, f"cancelled by {identity.id}")
         return await self.engine.change(await self.load(task_id, identity), rule)
@@ -61,6 +68,16 @@ class Desk:
                 await self.cancel(task_id, identity)
 
         self._jobs.spawn(cancel())
+
+    async def history(self, task_id: str) -> AsyncGenerator[list[Event], None]:
+        """The timeline so far, in pages."""
+        store = self.engine.store
+        last = (await store.journal.read(task_reads.last_seqs([task_id]))).get(task_id, 0)
+        async with contextlib.aclosing(timeline.follow(store, task_id, 0)) as pages:
+            async for events in pages:
+                yield [event for event in events if event.seq <= last]
+                if not events or events[-1].seq >= last:
+                    return
 
     async def follow(
         self, task_id: str, seen: int = 0

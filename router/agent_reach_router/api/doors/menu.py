@@ -6,6 +6,7 @@ over an action's name by registering a skill.
 
 import re
 import time
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from msgspec import Struct
 from agent_reach.protocol import codec
 from agent_reach.protocol.manifest import JsonSchema
 from agent_reach.server.config import Config
+from agent_reach.server.schemas import Schema
 from agent_reach.server.settings import Identity, Settings, allows
 from agent_reach.server.settings.targets import PLACEHOLDER, Action, Target
 from agent_reach_router.follower import Follower
@@ -34,6 +36,7 @@ class Item(Struct, frozen=True):
     description: str
     input_schema: JsonSchema
     output_schema: JsonSchema = True
+    common_output: Schema | None = None  # if all who offer the skill have the same
     action: str | None = None  # of a target that has actions
     tags: Sequence[str] = ()
     examples: Sequence[str] = ()
@@ -134,12 +137,14 @@ def _action(target: Target, name: str, action: Action) -> Item:
 
 def _skills(fleet: Fleet) -> Iterator[Item]:
     """One item for each input schema that a skill has. Every router finds the same order."""
-    offers = (
+    offers = [
         offer
         for member in fleet.members.values()
         if not member.instance.drained
         for offer in member.offers.values()
-    )
+    ]
+    outputs = {(each.skill.skill_id, each.skill.output_schema) for each in offers}
+    output_counts = Counter(skill_id for skill_id, _ in outputs)
     distinct = {
         (each.skill.skill_id, each.agent_id, each.skill.input_schema): each for each in offers
     }
@@ -154,6 +159,7 @@ def _skills(fleet: Fleet) -> Iterator[Item]:
             _with_approval(skill.description or skill.skill_id, skill.approval_required),
             offer.input_schema.document,
             offer.output_schema.document,
+            offer.output_schema if output_counts[skill.skill_id] == 1 else None,
             tags=sorted(offer.tags),
             examples=skill.examples,
         )

@@ -7,6 +7,7 @@ from typing import Any
 
 from a2a import types
 from a2a.utils import errors
+from a2a.utils.error_handlers import build_error_details
 from aiohttp import web
 
 from agent_reach.protocol import codec
@@ -14,19 +15,19 @@ from agent_reach.protocol.errors import AgentReachError, Conflict, InvalidReques
 from agent_reach.protocol.tasks import AT_REST, FINAL, TaskRecord
 from agent_reach.server.exchange import Exchange
 from agent_reach_router.api.doors import json_rpc
-from agent_reach_router.api.doors.a2a import messages, views
-from agent_reach_router.api.doors.a2a.card import card
-from agent_reach_router.api.doors.a2a.versions import Result, Rpc
+from agent_reach_router.api.doors.a2a import card, messages, validation, views
+from agent_reach_router.api.doors.a2a.versions import Result, Rpc, id_of, version_of
 from agent_reach_router.api.doors.desk import Desk
-from agent_reach_router.api.doors.menu import Menus
+from agent_reach_router.api.doors.menu import Item, Menus
 from agent_reach_router.api.paging import cursor_of, position_of
 from agent_reach_router.api.timeline import KEEPALIVE_SEC, STREAM_HEADERS
-from agent_reach_router.journal import task_families, task_reads
+from agent_reach_router.journal import task_families
 from agent_reach_router.tasks import masking
 
 Results = AsyncGenerator[Result | None, None]
 
-_DEFAULT_PAGE_SIZE, _MAX_PAGE_SIZE = 50, 100
+_DEFAULT_PAGE_SIZE = 50
+_CONTENT_TYPE_NOT_SUPPORTED = -32005
 
 
 class A2aDoor:
@@ -34,25 +35,27 @@ class A2aDoor:
         self._desk = desk
         self._menus = menus
 
-    async def card(self, exchange: Exchange) -> web.Response:
-        menu = await self._menus.of(exchange.identity)
-        document = card(exchange.request, menu.items(), is_open=not exchange.settings.agents)
-        return exchange.reply(document, headers={"Cache-Control": "private, no-cache"})
+    async def card(self, exchange: Exchange, *, is_signed_in: bool) -> web.Response:
+        menu = await self._menus.of(exchange.identity) if is_signed_in else {}
+        with_old = version_of(exchange.request) != "1.0"
+        return card.response(exchange.request, _card(exchange, menu, with_old=with_old))
 
     async def answer(self, exchange: Exchange) -> web.StreamResponse:
         try:
             body = await exchange.body(object)
         except InvalidRequest as refusal:
-            return json_rpc.unreadable(refusal)
-        rpc, reply = Rpc(None, "", {}), _Reply(exchange.request)
+            return _unreadable(refusal, exchange.request.headers.get("Content-Type"))
+        rpc, reply = Rpc(id_of(body), "", {}), _Reply(exchange.request)
         with contextlib.suppress(ConnectionError):  # the task goes on without its client
             try:
                 rpc = Rpc.of(body)
-                reply.is_stream = rpc.is_streamed
-                method, request = rpc.read(exchange.request.headers.get("A2A-Version", ""))
-                visit = _Visit(self._desk, exchange, rpc)
+                # A client of 0.3 reads nothing but a stream, not even an error.
+                reply.is_stream = rpc.is_streamed and rpc.is_old
+                method, request = rpc.read(version_of(exchange.request))
+                visit = _Visit(self._desk, self._menus, exchange, rpc)
                 async with contextlib.aclosing(_HANDLERS[method](visit, request)) as results:
                     async for result in results:
+                        reply.is_stream = rpc.is_streamed
                         await reply.send(None if result is None else rpc.answer(result))
             except errors.A2AError as error:
                 await reply.send(rpc.refusal(error))
@@ -83,8 +86,9 @@ class _Reply:
 
 
 class _Visit:
-    def __init__(self, desk: Desk, exchange: Exchange, rpc: Rpc) -> None:
+    def __init__(self, desk: Desk, menus: Menus, exchange: Exchange, rpc: Rpc) -> None:
         self._desk = desk
+        self._menus = menus
         self._exchange = exchange
         self._rpc = rpc
 
@@ -96,45 +100,52 @@ class _Visit:
                 break
             fresh = False
             yield None
-        yield types.StreamResponse(task=views.task(await self._shown(record)))
+        yield types.StreamResponse(task=await self._task(await self._shown(record)))
 
     async def stream_message(self, request: types.SendMessageRequest) -> Results:
         record, _ = await self._submit(request)
-        yield types.StreamResponse(task=views.task(record))
+        updates = views.Updates(record)
+        yield updates.as_submitted()
         if record.state in AT_REST:
-            for update in views.Updates(record).at_rest(record):
+            for update in updates.at_rest(record, await self._desk.changed_at(record)):
                 yield update
             return
-        async with contextlib.aclosing(self._updates(record, seen=0)) as updates:
-            async for result in updates:
+        async with contextlib.aclosing(self._follow(record.task_id, updates, 0)) as results:
+            async for result in results:
                 yield result
 
     async def subscribe(self, request: types.SubscribeToTaskRequest) -> Results:
         """On a task that is held, it waits for the decision and what follows."""
-        seqs = await self._desk.engine.store.journal.read(task_reads.last_seqs([request.id]))
-        record = await self._load(request.id)
-        if record.state in FINAL:
-            raise errors.UnsupportedOperationError("the task has ended; get it instead")
-        yield types.StreamResponse(task=views.task(record))
-        async with contextlib.aclosing(self._updates(record, seqs.get(request.id, 0))) as updates:
-            async for result in updates:
+        updates, seen = views.Updates(await self._load_open(request.id)), 0
+        async with contextlib.aclosing(self._desk.history(request.id)) as pages:
+            async for events in pages:
+                updates.catch_up(events)
+                seen = events[-1].seq if events else seen
+        record = await self._load_open(request.id)  # so that it is no older than those events
+        yield updates.as_it_stands(record, await self._desk.changed_at(record))
+        async with contextlib.aclosing(self._follow(record.task_id, updates, seen)) as results:
+            async for result in results:
                 yield result
 
     async def get_task(self, request: types.GetTaskRequest) -> Results:
-        yield views.task(await self._load(request.id))
+        yield await self._task(await self._load(request.id))
+
+    async def extended_card(self, request: types.GetExtendedAgentCardRequest) -> Results:
+        if not self._exchange.settings.agents:
+            raise errors.UnsupportedOperationError("with no identities, the public card has it all")
+        menu = await self._menus.of(self._exchange.identity)
+        yield _card(self._exchange, menu, with_old=self._rpc.is_old)
 
     async def cancel_task(self, request: types.CancelTaskRequest) -> Results:
         try:
             record = await self._desk.cancel(request.id, self._exchange.identity)
         except Conflict as conflict:
             raise errors.TaskNotCancelableError(conflict.detail) from None
-        yield views.task(await self._shown(record))
+        yield await self._task(await self._shown(record))
 
     async def list_tasks(self, request: types.ListTasksRequest) -> Results:
         identity = self._exchange.identity
-        size = request.page_size if request.HasField("page_size") else _DEFAULT_PAGE_SIZE
-        if not 1 <= size <= _MAX_PAGE_SIZE:
-            raise errors.InvalidParamsError(f"pageSize must be from 1 to {_MAX_PAGE_SIZE}")
+        size = request.page_size or _DEFAULT_PAGE_SIZE
         states = [ours for ours, theirs in views.STATES.items() if theirs == request.status]
         if request.status and not states:
             yield types.ListTasksResponse(page_size=size)
@@ -143,13 +154,16 @@ class _Visit:
             identity_id=None if "operator" in identity.roles else identity.id,
             states=states,
             id_ranges=messages.id_ranges(request.context_id) if request.context_id else (),
-            open_at=request.status_timestamp_after.ToDatetime(UTC).timestamp() or None,
+            changed_since=request.status_timestamp_after.ToDatetime(UTC).timestamp() or None,
         )
         script = task_families.page(family, position_of(request.page_token), size)
         listing = await self._desk.engine.store.journal.read(script)
-        records = (masking.listed(each, self._exchange.settings) for each in listing.records)
+        settings, with_output = self._exchange.settings, request.include_artifacts
         yield types.ListTasksResponse(
-            tasks=[views.task(each, with_output=request.include_artifacts) for each in records],
+            tasks=[
+                views.task(masking.listed(row, settings), changed_at, with_output=with_output)
+                for row, changed_at in listing.records
+            ],
             next_page_token=cursor_of(listing.next),
             page_size=size,
             total_size=listing.total,
@@ -160,6 +174,8 @@ class _Visit:
             raise errors.PushNotificationNotSupportedError
         if request.message.task_id:
             record = await self._load(request.message.task_id)
+            if request.message.context_id not in ("", messages.context_id_of(record)):
+                raise errors.InvalidParamsError("the contextId is not that of the task")
             raise errors.UnsupportedOperationError(
                 f"the task is {record.state}, and takes no further messages: an operator decides "
                 "a hold, and subscribing waits for that. For a new task, leave out the taskId"
@@ -168,14 +184,14 @@ class _Visit:
         record, is_new = await self._desk.submit(task, self._exchange, self._exchange.traceparent())
         return await self._shown(record), is_new
 
-    async def _updates(self, record: TaskRecord, seen: int) -> Results:
-        updates = views.Updates(record)
-        async with contextlib.aclosing(self._desk.follow(record.task_id, seen)) as steps:
+    async def _follow(self, task_id: str, updates: views.Updates, seen: int) -> Results:
+        async with contextlib.aclosing(self._desk.follow(task_id, seen)) as steps:
             async for step in steps:
                 if isinstance(step, list):
                     news = [update for event in step for update in updates.of_event(event)]
                 elif step.state in AT_REST:
-                    news = list(updates.at_rest(await self._shown(step)))
+                    changed_at = await self._desk.changed_at(step)
+                    news = list(updates.at_rest(await self._shown(step), changed_at))
                 else:
                     detail = "the router is stopping; subscribe to the task again"
                     raise Unavailable("stopping", detail)
@@ -183,6 +199,15 @@ class _Visit:
                     yield update
                 if not news:
                     yield None
+
+    async def _task(self, record: TaskRecord) -> types.Task:
+        return views.task(record, await self._desk.changed_at(record))
+
+    async def _load_open(self, task_id: str) -> TaskRecord:
+        record = await self._load(task_id)
+        if record.state in FINAL:
+            raise errors.UnsupportedOperationError("the task has ended; get it instead")
+        return record
 
     async def _load(self, task_id: str) -> TaskRecord:
         return await self._shown((await self._desk.load(task_id, self._exchange.identity)).record)
@@ -198,7 +223,22 @@ _HANDLERS: dict[str, Callable[[_Visit, Any], Results]] = {
     "GetTask": _Visit.get_task,
     "CancelTask": _Visit.cancel_task,
     "ListTasks": _Visit.list_tasks,
+    "GetExtendedAgentCard": _Visit.extended_card,
 }
+
+
+def _card(exchange: Exchange, menu: dict[str, Item], *, with_old: bool) -> dict[str, Any]:
+    is_open = not exchange.settings.agents
+    return card.document(exchange.request, menu.items(), is_open=is_open, with_old=with_old)
+
+
+def _unreadable(refusal: InvalidRequest, media_type: str | None) -> web.Response:
+    """A body that is JSON is read whatever its type, so that `curl -d` works."""
+    about = {"code": refusal.code}
+    if refusal.code == "malformed_body" and media_type and not validation.is_json(media_type):
+        details = build_error_details(errors.ContentTypeNotSupportedError(data=about))
+        return json_rpc.unreadable(refusal, details, _CONTENT_TYPE_NOT_SUPPORTED)
+    return json_rpc.unreadable(refusal, build_error_details(errors.InvalidRequestError(data=about)))
 
 
 def _in_a2a_terms(error: AgentReachError) -> errors.A2AError:

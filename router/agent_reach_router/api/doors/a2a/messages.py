@@ -7,9 +7,8 @@ that is sent again joins its task, and a context's tasks are one range of the jo
 import contextlib
 from typing import Any
 
-import msgspec
 from a2a.types import SendMessageRequest
-from a2a.utils.errors import ContentTypeNotSupportedError, InvalidParamsError
+from a2a.utils.errors import InvalidParamsError
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped, unused-ignore]
 from msgspec.structs import replace
 
@@ -17,32 +16,28 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Task, TaskRecord
 from agent_reach.server.exchange import Exchange
+from agent_reach_router.api.doors.a2a import metadata
 from agent_reach_router.api.doors.a2a.values import with_integers
 
 _CONTEXT_KEY = "a2a_context_id"
-_SET_BY_METADATA = set(Task.__struct_fields__) - {"task_id", "payload"}
+_IGNORED_KEY = "a2a_ignored_metadata"
 
 
 def task_of(request: SendMessageRequest, params: dict[str, Any], exchange: Exchange) -> Task:
     """`params` is the request as it came, in which large integers are still exact."""
     message = request.message
-    if not message.message_id or not message.parts:
-        raise InvalidParamsError("a message needs a messageId and parts")
-    if any(part.WhichOneof("content") not in ("text", "data") for part in message.parts):
-        raise ContentTypeNotSupportedError("only text and data parts are taken, not files")
     text = "\n".join(part.text for part in message.parts if part.text)
-    metadata = with_integers(MessageToDict(request.metadata) | MessageToDict(message.metadata))
-    fields = {key: metadata[key] for key in metadata.keys() & _SET_BY_METADATA}
+    given = with_integers(MessageToDict(request.metadata) | MessageToDict(message.metadata))
+    fields, ignored = metadata.fields_of(given, exchange.settings)
     fields["payload"] = _payload(params["message"]["parts"], text, exchange)
     if text and not fields.get("flow"):
         fields.setdefault("intent", text)
-    try:
-        task = msgspec.convert(fields, Task)
-    except msgspec.ValidationError as error:
-        raise codec.refusal(error, under="/metadata") from None
-    sent = codec.digest([exchange.identity.id, message.message_id, task])[:24]
+    task = codec.convert(fields, Task, under="/metadata")
+    sent = codec.digest([exchange.identity.id, message.message_id, task, *ignored])[:24]
     context_id = message.context_id or sent
-    context = task.context | {_CONTEXT_KEY: context_id}
+    context = (
+        task.context | {_CONTEXT_KEY: context_id} | ({_IGNORED_KEY: ignored} if ignored else {})
+    )
     return replace(task, task_id=_prefix(context_id) + sent, context=context)
 
 

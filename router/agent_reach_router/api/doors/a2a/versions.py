@@ -12,14 +12,21 @@ from a2a.compat.v0_3 import conversions
 from a2a.compat.v0_3 import types as old
 from a2a.server.request_handlers.response_helpers import build_error_response
 from a2a.utils import errors
+from aiohttp import web
 from google.protobuf.json_format import MessageToDict, ParseDict, ParseError  # type: ignore[import-untyped, unused-ignore]
 from pydantic import BaseModel, ValidationError
 
 from agent_reach.protocol import codec
 from agent_reach.server.schemas import shorten
+from agent_reach_router.api.doors.a2a import validation
 from agent_reach_router.api.doors.a2a.values import with_integers
 
-Result = types.Task | types.StreamResponse | types.ListTasksResponse
+Id = str | int | float
+# A card is a document already.
+Result = types.Task | types.StreamResponse | types.ListTasksResponse | dict[str, Any]
+
+VERSIONS = "1.0", "0.3"
+VERSION_HEADER = "A2A-Version"
 
 _METHODS: dict[str, Any] = {
     "SendMessage": types.SendMessageRequest,
@@ -28,6 +35,7 @@ _METHODS: dict[str, Any] = {
     "ListTasks": types.ListTasksRequest,
     "CancelTask": types.CancelTaskRequest,
     "SubscribeToTask": types.SubscribeToTaskRequest,
+    "GetExtendedAgentCard": types.GetExtendedAgentCardRequest,
 }
 _OLD_METHODS: dict[str, tuple[str, type[BaseModel], Callable[[Any], Any]]] = {
     "message/send": (
@@ -47,39 +55,68 @@ _OLD_METHODS: dict[str, tuple[str, type[BaseModel], Callable[[Any], Any]]] = {
         old.TaskResubscriptionRequest,
         conversions.to_core_subscribe_to_task_request,
     ),
+    "agent/getAuthenticatedExtendedCard": (
+        "GetExtendedAgentCard",
+        old.GetAuthenticatedExtendedCardRequest,
+        conversions.to_core_get_extended_agent_card_request,
+    ),
 }
 
 
+def version_of(request: web.Request) -> str:
+    """The major and minor version that it asks for, if any."""
+    given = request.headers.get(VERSION_HEADER) or request.query.get(VERSION_HEADER, "")
+    return ".".join(given.strip().split(".")[:2])
+
+
+def id_of(body: object) -> Id | None:
+    its_id = body.get("id") if isinstance(body, dict) else None
+    return its_id if type(its_id) in (str, int, float) else None
+
+
 class Rpc(NamedTuple):
-    id: str | int | None
+    id: Id | None
     method: str  # as the client named it
     params: dict[str, Any]
 
     @classmethod
     def of(cls, body: object) -> "Rpc":
         match body:
-            case {"jsonrpc": "2.0", "id": str() | int() as its_id, "method": str(method), **rest}:
-                params = rest.get("params", {})
-                if isinstance(params, dict) and not isinstance(its_id, bool):
-                    return cls(its_id, method, params)
+            case {"jsonrpc": "2.0", "method": str(method), **rest} if (
+                its_id := id_of(body)
+            ) is not None:
+                params = rest.get("params")
+                if params is None or isinstance(params, dict):
+                    return cls(its_id, method, params or {})
         raise errors.InvalidRequestError("expected one JSON-RPC 2.0 request, with an id")
 
     @property
+    def is_old(self) -> bool:
+        return self.method in _OLD_METHODS
+
+    @property
     def is_streamed(self) -> bool:
-        """Then so is an error, because a 0.3 client reads nothing else."""
-        name = _OLD_METHODS[self.method][0] if self.method in _OLD_METHODS else self.method
+        name = _OLD_METHODS[self.method][0] if self.is_old else self.method
         return name in ("SendStreamingMessage", "SubscribeToTask")
 
     def read(self, version: str) -> tuple[str, Any]:
         """The method's name and its request, as 1.0 has them."""
-        if version and version.split(".")[0] != "1" and version.split(".")[:2] != ["0", "3"]:
+        if version not in ("", *VERSIONS):
             raise errors.VersionNotSupportedError("the versions spoken here are 1.0 and 0.3")
+        if self.method in {"1.0": _OLD_METHODS, "0.3": _METHODS}.get(version, {}):
+            detail = f"A2A {version}, which A2A-Version asks for, has no method {self.method}"
+            raise errors.MethodNotFoundError(detail)
+        name, request = self._parsed()
+        validation.check(request, self.params)
+        return name, request
+
+    def _parsed(self) -> tuple[str, Any]:
         try:
             if kind := _METHODS.get(self.method):
                 return self.method, ParseDict(self.params, kind(), ignore_unknown_fields=True)
-            if self.method in _OLD_METHODS:
+            if self.is_old:
                 name, model, convert = _OLD_METHODS[self.method]
-                return name, convert(model.model_validate(self._asdict()))
+                return name, convert(model.model_validate(self._asdict() | {"id": 0}))
         except ValidationError as error:
             first = error.errors()[0]
             detail = f"{codec.pointer(first['loc'])}: {first['msg']}"
@@ -88,16 +125,15 @@ class Rpc(NamedTuple):
             raise errors.InvalidParamsError(shorten(str(error))) from None
         if "pushnotification" in self.method.lower():
             raise errors.PushNotificationNotSupportedError
-        if self.method in ("GetExtendedAgentCard", "agent/getAuthenticatedExtendedCard"):
-            raise errors.UnsupportedOperationError("the card is each identity's own already")
         raise errors.MethodNotFoundError(f"there is no method {self.method[:128]!r}")
 
     def answer(self, result: Result) -> bytes:
-        shown = _as_old(result) if self.method in _OLD_METHODS else _as_new(result)
-        return codec.to_json({"jsonrpc": "2.0", "id": self.id, "result": with_integers(shown)})
+        if not isinstance(result, dict):
+            result = with_integers(_as_old(result) if self.is_old else _as_new(result))
+        return codec.to_json({"jsonrpc": "2.0", "id": self.id, "result": result})
 
     def refusal(self, error: errors.A2AError) -> bytes:
-        return codec.to_json(build_error_response(self.id, error))
+        return codec.to_json(build_error_response(None, error) | {"id": self.id})
 
 
 def _as_new(result: Result) -> Any:

@@ -15,7 +15,9 @@ from a2a.types import (
     TaskStatus,
     TaskStatusUpdateEvent,
 )
+from msgspec.structs import replace
 
+from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Event, State, TaskRecord
 from agent_reach_router.api.doors.a2a.messages import context_id_of
 from agent_reach_router.api.doors.a2a.values import part_of, parts_of
@@ -39,12 +41,12 @@ STATES: dict[State, TaskState] = {
 _ARTIFACT_ID = "output"
 
 
-def task(record: TaskRecord, *, with_output: bool = True) -> Task:
+def task(record: TaskRecord, changed_at: float, *, with_output: bool = True) -> Task:
     has_output = with_output and record.state == "succeeded"
     return Task(
         id=record.task_id,
         context_id=context_id_of(record),
-        status=_status(record),
+        status=_status(record, changed_at),
         artifacts=[_artifact(parts_of(record.output))] if has_output else [],
     )
 
@@ -59,13 +61,32 @@ class Updates:
     def __init__(self, record: TaskRecord) -> None:
         self._record = record
         self._drafted_by: tuple[int | None, int | None] | None = None
+        self._draft: list[str] = []  # within limits.max_note_bytes
+
+    def as_submitted(self) -> StreamResponse:
+        """The start of a stream that tells the task's story from its beginning."""
+        submitted = replace(self._record, state="queued")
+        return StreamResponse(task=task(submitted, submitted.created_at.timestamp()))
+
+    def catch_up(self, events: list[Event]) -> None:
+        """For a stream that starts after these."""
+        for event in events:
+            if event.type == "text":
+                if not self._continues_draft(event):
+                    self._draft.clear()
+                self._draft.append(as_text(event.data))
+
+    def as_it_stands(self, record: TaskRecord, changed_at: float) -> StreamResponse:
+        """The start of a stream that has caught up, with the draft that later pieces add to."""
+        shown = task(record, changed_at)
+        if self._draft and not shown.artifacts:
+            shown.artifacts.append(_artifact([Part(text="".join(self._draft))]))
+        return StreamResponse(task=shown)
 
     def of_event(self, event: Event) -> Iterator[StreamResponse]:
         if event.type == "text":
-            author = event.hop, event.attempt
             piece = Part(text=as_text(event.data))
-            yield self._artifact([piece], append=author == self._drafted_by)
-            self._drafted_by = author
+            yield self._artifact([piece], append=self._continues_draft(event))
         elif event.type in ("attempt_started", "released", "progress", "step"):
             status = TaskStatus(state=TaskState.TASK_STATE_WORKING)
             status.timestamp.FromDatetime(event.at)
@@ -73,10 +94,14 @@ class Updates:
                 status.message.CopyFrom(_message(self._record, event.seq, part_of(event.data)))
             yield self._status(status)
 
-    def at_rest(self, record: TaskRecord) -> Iterator[StreamResponse]:
+    def at_rest(self, record: TaskRecord, changed_at: float) -> Iterator[StreamResponse]:
         if record.state == "succeeded":
             yield self._artifact(parts_of(record.output), last_chunk=True)
-        yield self._status(_status(record))
+        yield self._status(_status(record, changed_at))
+
+    def _continues_draft(self, event: Event) -> bool:
+        before, self._drafted_by = self._drafted_by, (event.hop, event.attempt)
+        return before == self._drafted_by
 
     def _status(self, status: TaskStatus) -> StreamResponse:
         update = TaskStatusUpdateEvent(
@@ -97,10 +122,9 @@ class Updates:
         return StreamResponse(artifact_update=update)
 
 
-def _status(record: TaskRecord) -> TaskStatus:
+def _status(record: TaskRecord, changed_at: float) -> TaskStatus:
     status = TaskStatus(state=STATES.get(record.state, TaskState.TASK_STATE_WORKING))
-    if record.finished_at:
-        status.timestamp.FromDatetime(record.finished_at)
+    status.timestamp.FromDatetime(moment(changed_at))
     if record.state not in ("queued", "running", "succeeded"):
         parts = Part(text=in_words(record)), part_of(msgspec.to_builtins(in_brief(record)))
         name = record.hold.hold_id if record.hold else record.state

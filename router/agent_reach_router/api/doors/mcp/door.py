@@ -13,7 +13,6 @@ from itertools import islice
 from typing import Any
 
 import anyio
-import msgspec
 from aiohttp import web
 from mcp import MCPError, types
 from mcp.server import Server, ServerRequestContext
@@ -31,6 +30,7 @@ from agent_reach.server.exchange import Exchange
 from agent_reach_router.api.doors import json_rpc
 from agent_reach_router.api.doors.desk import Desk
 from agent_reach_router.api.doors.mcp import asgi, schemas, tools
+from agent_reach_router.api.doors.mcp.arguments import unquoted
 from agent_reach_router.api.doors.menu import WAIT, Item, Menus
 from agent_reach_router.gateway.gateway import Asked, Gateway
 
@@ -60,7 +60,7 @@ class McpDoor:
         try:
             message = await exchange.body(object)
         except InvalidRequest as refusal:
-            return json_rpc.unreadable(refusal)
+            return json_rpc.unreadable(refusal, {"code": refusal.code})
         response, body = web.StreamResponse(), codec.to_json(message)
         may_be_slow = False  # only then a stream, whose events some clients limit in size
         match message:
@@ -117,7 +117,7 @@ class McpDoor:
         self, context: Context, item: Item, arguments: dict[str, Any]
     ) -> types.CallToolResult:
         engine, identity = self._desk.engine, _exchange(context).identity
-        task = Task(**item.wanted, payload=schemas.payload_of(arguments, item.input_schema))
+        task = Task(**item.wanted, payload=_payload(context, item, arguments))
         with anyio.CancelScope(shield=True):  # a task that is committed must also be started
             record = await self._submit(context, task)
         try:
@@ -130,7 +130,7 @@ class McpDoor:
             if context.protocol_version in MODERN_PROTOCOL_VERSIONS and not engine.stopping:
                 self._desk.cancel_soon(record.task_id, identity)
             raise
-        return tools.task_result(await self._desk.shown(record, identity))
+        return tools.task_result(await self._desk.shown(record, identity), item)
 
     async def _submit(self, context: Context, task: Task) -> TaskRecord:
         exchange, traceparent = _exchange(context), _traceparent(context)
@@ -158,8 +158,8 @@ class McpDoor:
         self, context: Context, item: Item, arguments: dict[str, Any]
     ) -> types.CallToolResult:
         """A call cannot be taken back, so a cancel ends only the wait for it."""
-        exchange = _exchange(context)
-        body = {"action": item.action, "params": arguments} if item.action else arguments
+        exchange, params = _exchange(context), _payload(context, item, arguments)
+        body = {"action": item.action, "params": params} if item.action else params
         asked = Asked(exchange.identity, item.id, body, None, _traceparent(context))
         with anyio.CancelScope(shield=True):
             call, _ = await self._gateway.reach(asked, exchange.settings)
@@ -175,10 +175,8 @@ class McpDoor:
             await self._gateway.reach(asked, exchange.settings)
 
     async def _wait(self, exchange: Exchange, arguments: dict[str, Any]) -> types.CallToolResult:
-        try:
-            awaited = msgspec.convert(arguments, tools.Awaited)
-        except msgspec.ValidationError as error:
-            raise codec.refusal(error) from None
+        schema, limits = tools.WAIT_TOOL.input_schema, exchange.settings.limits
+        awaited = codec.convert(unquoted(arguments, schema, limits.max_nesting), tools.Awaited)
         with contextlib.suppress(NotFound):
             record = (await self._desk.load(awaited.id, exchange.identity)).record
             record = await self._desk.engine.wait(record, FINAL, awaited.wait_sec, fresh=False)
@@ -195,6 +193,11 @@ def _exchange(context: Context) -> Exchange:
     assert context.request is not None
     exchange: Exchange = context.request.state.exchange
     return exchange
+
+
+def _payload(context: Context, item: Item, arguments: dict[str, Any]) -> Any:
+    payload = schemas.payload_of(arguments, item.input_schema)
+    return unquoted(payload, item.input_schema, _exchange(context).settings.limits.max_nesting)
 
 
 def _traceparent(context: Context) -> str:

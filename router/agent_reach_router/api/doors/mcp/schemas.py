@@ -1,12 +1,19 @@
-"""A payload's schema as a tool's, which must be of an object or it spoils the whole list."""
+"""A payload's schema as a tool's.
+
+That must be of an object, or it spoils the whole list. And for a union at its root, some model
+APIs refuse every request that offers the tool.
+"""
 
 from typing import Any
 from urllib.parse import unquote
 
 from agent_reach.protocol.manifest import JsonSchema
+from agent_reach_router.api.doors.mcp.schema_types import SchemaTypes, referred
 
-# The one argument of a tool whose payload cannot be an object.
+# The one argument of a tool whose payload is not plainly an object.
 _WRAPPER = "payload"
+_REFUSED_AT_ROOT = {"anyOf", "oneOf", "allOf", "enum", "const", "not"}
+_DEFINITIONS = "$defs", "definitions"
 
 _HOLD_VALUES = {"const", "default", "enum", "examples"}
 _HOLD_NAMED_SCHEMAS = {
@@ -18,82 +25,67 @@ _HOLD_NAMED_SCHEMAS = {
     "patternProperties",
     "properties",
 }
-_MAX_STEPS = 100
 
 
 def for_tool(schema: JsonSchema) -> dict[str, Any]:
     root = _spelt_out(schema)
-    if not _may_be_object(root):
-        inner = _republished(root, f"#/properties/{_WRAPPER}")
-        dialect = {"$schema": inner.pop("$schema")} if "$schema" in inner else {}
-        return {
-            **dialect,
-            "type": "object",
-            "properties": {_WRAPPER: inner},
-            "required": [_WRAPPER],
-        }
+    if _needs_wrapper(root):
+        return _wrapped(root)
     root = dict(_republished(root, "#"))
-    if "properties" not in root and isinstance(referred := _referred(root, root), dict):
+    if "properties" not in root and isinstance(target := referred(root, root), dict):
         # Models are shown the root's own properties, and schemas made from a class have none.
-        root |= {key: referred[key] for key in ("properties", "required") if key in referred}
+        root |= {key: target[key] for key in ("properties", "required") if key in target}
     properties = {name: _spelt_out(each) for name, each in root.get("properties", {}).items()}
     return root | {"type": "object", "properties": properties}
 
 
 def payload_of(arguments: dict[str, Any], schema: JsonSchema) -> Any:
-    is_wrapped = not _may_be_object(_spelt_out(schema))
-    return arguments.get(_WRAPPER, arguments) if is_wrapped else arguments
+    """An object that could have been wrapped is also taken as it is."""
+    root = _spelt_out(schema)
+    if _WRAPPER not in arguments or not _needs_wrapper(root):
+        return arguments
+    return arguments if len(arguments) > 1 and _may_be_object(root) else arguments[_WRAPPER]
 
 
 def _spelt_out(schema: JsonSchema) -> dict[str, Any]:
     return schema if isinstance(schema, dict) else {} if schema else {"not": {}}
 
 
+def _needs_wrapper(root: dict[str, Any]) -> bool:
+    target = referred(root, root)
+    keywords = root.keys() | (target.keys() if isinstance(target, dict) else set())
+    return bool(keywords & _REFUSED_AT_ROOT) or not _may_be_object(root)
+
+
 def _may_be_object(root: dict[str, Any]) -> bool:
-    """Yes, unless the types that it names show otherwise."""
-    pending: list[Any] = [root]
-    for _ in range(_MAX_STEPS):
-        if not pending:
-            return False
-        match pending.pop():
-            case {"type": kinds}:
-                if "object" in kinds:
-                    return True
-            case {"enum": list(values)}:
-                pending += ({"const": value} for value in values if isinstance(value, dict))
-            case {"const": value} if not isinstance(value, dict):
-                pass
-            case {"anyOf": list(choices)} | {"oneOf": list(choices)}:
-                pending += choices
-            case {"$ref": _} as schema:
-                pending.append(_referred(schema, root))
-            case _:
-                return True
-    return True
+    return "object" in SchemaTypes(root).allowed_by(root)
 
 
-def _referred(schema: dict[str, Any], root: dict[str, Any]) -> Any:
-    """What its `$ref` names, if that is a path of keys from the root."""
-    start, *steps = unquote(schema.get("$ref", "")).split("/")
-    found: Any = root if start == "#" else None
-    for step in steps:
-        key = step.replace("~1", "/").replace("~0", "~")
-        found = found.get(key) if isinstance(found, dict) else None
-    return found
+def _wrapped(root: dict[str, Any]) -> dict[str, Any]:
+    """Definitions stay at the root, which is the one place where some clients look for them."""
+    inner = _republished(root, f"#/properties/{_WRAPPER}")
+    lifted = ["$schema"] if _has_own_base(root) else ["$schema", *_DEFINITIONS]
+    outer = {key: inner.pop(key) for key in lifted if key in inner}
+    return outer | {"type": "object", "properties": {_WRAPPER: inner}, "required": [_WRAPPER]}
+
+
+def _has_own_base(schema: dict[str, Any]) -> bool:
+    """Then references below it start there, wherever it stands."""
+    return not str(schema.get("$id", "#")).startswith("#")
 
 
 def _republished(schema: Any, base: str) -> Any:
-    """A copy whose references start at `base`, and that asks for no argument in a header."""
+    """A copy that asks for no argument in a header, and finds all but its definitions at `base`."""
     if isinstance(schema, list):
         return [_republished(each, base) for each in schema]
     if not isinstance(schema, dict):
         return schema
-    if not str(schema.get("$id", "#")).startswith("#"):
-        base = "#"  # references below it start there, wherever it stands
+    base = "#" if _has_own_base(schema) else base
     copy: dict[str, Any] = {}
     for key, value in schema.items():
         if key == "$ref" and isinstance(value, str) and value.partition("/")[0] == "#":
-            copy[key] = base + value[1:]
+            is_definition = unquote(value)[2:].partition("/")[0] in _DEFINITIONS
+            copy[key] = value if is_definition else base + value[1:]
         elif key in _HOLD_NAMED_SCHEMAS and isinstance(value, dict):
             copy[key] = {name: _republished(each, base) for name, each in value.items()}
         elif key != "x-mcp-header":

@@ -13,11 +13,13 @@ from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id
 from agent_reach.protocol.tasks import FINAL, Event, TaskRecord
-from agent_reach_router.api.doors.content import File, content_of
+from agent_reach.server.schemas import Schema
+from agent_reach_router.api.doors.content import File, content_of, without_files
 from agent_reach_router.api.doors.desk import in_brief, in_words
 from agent_reach_router.api.doors.json_rpc import as_text
-from agent_reach_router.api.doors.mcp import schemas
+from agent_reach_router.api.doors.mcp import outputs, schemas
 from agent_reach_router.api.doors.menu import WAIT, Item
+from agent_reach_router.transports.connector import ATTACHED
 
 _META_KEY = "agent-reach/record"
 _URI = re.compile("[A-Za-z][A-Za-z0-9+.-]*:[!-~]+")
@@ -41,22 +43,24 @@ WAIT_TOOL = types.Tool(
 
 
 def tool(name: str, item: Item) -> types.Tool:
-    """It has no `outputSchema`, which clients enforce: after a handoff, another skill answers."""
     hints = types.ToolAnnotations(read_only_hint=item.is_read, idempotent_hint=item.idempotent)
     return types.Tool(
         name=name,
         title=item.title,
         description=item.description,
         input_schema=schemas.for_tool(item.input_schema),
+        output_schema=_output_schema(item),
         annotations=hints if item.kind == "target" else None,
         _meta={"agent-reach/output_schema": item.output_schema} if item.kind == "skill" else None,
     )
 
 
-def task_result(record: TaskRecord) -> types.CallToolResult:
+def task_result(record: TaskRecord, item: Item | None = None) -> types.CallToolResult:
+    """`item` is the tool that was called, unless that is the one for waiting."""
     brief = in_brief(record)
     if record.state == "succeeded":
-        return _success(record.output, brief)
+        promised = item.common_output if item and _output_schema(item) else None
+        return _success(record.output, brief, promised)
     words = in_words(record)
     return _error(words if record.state in FINAL else _unfinished(words, record.task_id), brief)
 
@@ -120,16 +124,24 @@ class _Numbered(msgspec.Struct):
     message: str | None = None
 
 
-def _success(value: Any, brief: dict[str, Any]) -> types.CallToolResult:
-    meta = {_META_KEY: msgspec.to_builtins(brief)}
+def _output_schema(item: Item) -> dict[str, Any] | None:
+    return outputs.for_tool(item.common_output.document) if item.common_output else None
+
+
+def _success(
+    value: Any, brief: dict[str, Any], promised: Schema | None = None
+) -> types.CallToolResult:
+    result = types.CallToolResult(content=[], _meta={_META_KEY: msgspec.to_builtins(brief)})
     if content := content_of(value):
         texts = filter(None, map(as_text, [content.text, *content.data]))
-        blocks = [*map(_text, texts), *map(_file, content.files)]
-        return types.CallToolResult(content=blocks, _meta=meta)
-    structured = value if isinstance(value, dict) else {"result": value}
-    return types.CallToolResult(
-        content=[_text(as_text(value))], structured_content=structured, _meta=meta
-    )
+        result.content = [*map(_text, texts), *map(_file, content.files)]
+        if not promised and ATTACHED not in value:
+            return result  # some clients show a model nothing else if there is structured content
+        value = without_files(value)
+    else:
+        result.content = [_text(as_text(value))]
+    result.structured_content = outputs.structured(value, promised)
+    return result
 
 
 def _file(file: File) -> types.ContentBlock:
