@@ -11,6 +11,8 @@ from agent_reach_router.journal.script import Row, Script, Sql
 
 # Counting reads every row that it counts.
 _MAX_COUNT = 10_000
+# A time that was shown to a client has been rounded to this.
+_ROUNDING_SEC = 1e-6
 # Every change adds an event.
 _CHANGED_AT = """coalesce(finished_at, (SELECT at FROM events WHERE events.task_id = tasks.task_id
                                         ORDER BY seq DESC LIMIT 1), created_at)"""
@@ -71,5 +73,5 @@ def _conditions(family: Family) -> tuple[str, Row]:
         within = " OR ".join("task_id BETWEEN ? AND ?" for _ in ranges)
         tests.append((f"({within})", [end for ends in ranges for end in ends]))
     if family.changed_since is not None:
-        tests.append((f"{_CHANGED_AT} >= ?", [family.changed_since]))
+        tests.append((f"{_CHANGED_AT} >= ?", [family.changed_since - _ROUNDING_SEC]))
     return " AND ".join(test for test, _ in tests), [each for _, values in tests for each in values]

@@ -1,6 +1,7 @@
 """A2A's methods over the journal. Each gives its results one by one, and None while it waits."""
 
 import contextlib
+import copy
 from collections.abc import AsyncGenerator, Callable
 from datetime import UTC
 from typing import Any
@@ -182,7 +183,7 @@ class _Visit:
             )
         task = messages.task_of(request, self._rpc.params, self._exchange)
         record, is_new = await self._desk.submit(task, self._exchange, self._exchange.traceparent())
-        return await self._shown(record), is_new
+        return await self._shown(copy.copy(record)), is_new  # its driver goes on changing it
 
     async def _follow(self, task_id: str, updates: views.Updates, seen: int) -> Results:
         async with contextlib.aclosing(self._desk.follow(task_id, seen)) as steps:
