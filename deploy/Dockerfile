@@ -1,6 +1,6 @@
 # From the top of the repository: docker build -f deploy/Dockerfile -t agent-reach .
 FROM python:3.11-slim AS build
-ARG EXTRAS=postgres,redis,otel
+ARG EXTRAS=postgres,redis,otel,mcp,a2a
 COPY . /src
 RUN python -m venv /opt/agent-reach \
  && /opt/agent-reach/bin/pip install --no-cache-dir "/src[${EXTRAS}]"

@@ -64,7 +64,7 @@ class Courier:
         """Each receiver has its own loop, so that a slow one holds up no other."""
         loops: dict[str, asyncio.Task[None]] = {}
         jobs = Jobs()
-        async with open_session() as session:
+        async with open_session(ssl=self._config.current.tls.trust or True) as session:
             try:
                 while True:
                     loops = {url: loop for url, loop in loops.items() if not loop.done()}

@@ -1,6 +1,7 @@
 """What only a real process shows: signals, pipes, a terminal and what is imported."""
 
 import contextlib
+import json
 import os
 import pty
 import signal
@@ -140,3 +141,12 @@ def test_the_manual_has_every_command_and_exit_code():
             assert f"`{words}" in page
             assert max(map(len, run(*words.split(), "--help").stdout.splitlines())) <= 80
     assert [code for code in Exit if f"\n| {code} |" not in page] == []
+
+
+@pytest.mark.parametrize("encoding", ["ascii", "cp1252", "utf-16"])
+@pytest.mark.parametrize("output", [{"name": "Zoë 写"}, "Zoë 写"])
+def test_piped_output_is_utf_8_whatever_the_locale(cluster, worker, monkeypatch, encoding, output):
+    monkeypatch.setenv("PYTHONIOENCODING", encoding)
+    with start(cluster, "submit", "echo", "-p", json.dumps(output)) as process:
+        shown = process.communicate()[0].decode()
+    assert (shown.strip() if isinstance(output, str) else json.loads(shown)) == output

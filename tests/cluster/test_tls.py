@@ -1,8 +1,12 @@
 """TLS between all parties, under an authority of the operator's own."""
 
 import aiohttp
+import jwt
 import pytest
 import trustme
+from aiohttp import web
+from aiohttp.test_utils import TestServer
+from cryptography.hazmat.primitives.asymmetric import ed25519
 
 from agent_reach import AgentRuntime, AsyncClient, Hop, Task, Unavailable
 from agent_reach.net import tls
@@ -113,3 +117,33 @@ def test_unusable_files_are_named_with_the_cause(ours, tmp_path, key, words):
     ours.issue("other")
     with pytest.raises(AgentReachError, match=f"(?i){key}.*{words}"):
         AgentRuntime(cert_file=cert_file, key_file=str(tmp_path / "ours" / key))
+
+
+async def test_the_authority_is_trusted_for_an_issuer_a_webhook_and_a_target(ours, monkeypatch):
+    key, seen = ed25519.Ed25519PrivateKey.generate(), []
+    keys = {"keys": [jwt.get_algorithm_by_name("EdDSA").to_jwk(key.public_key(), as_dict=True)]}
+
+    async def answer(request):
+        seen.append(request.path)
+        return web.json_response(keys)
+
+    app = web.Application()
+    app.router.add_route("*", "/{path}", answer)
+    server = TestServer(app)
+    await server.start_server(ssl=tls.serving(**ours.issue("127.0.0.1")))
+    monkeypatch.delenv("AGENT_REACH_CA_FILE")
+    settings = {
+        "tls": {"ca_file": ours.ca_file},
+        "agents": [{"id": "ann", "allowed_targets": ["inside"]}],
+        "jwt": {"issuer": "us", "audience": "us", "jwks_url": str(server.make_url("/keys"))},
+        "webhooks": [{"url": str(server.make_url("/hook")), "secret": "hush"}],
+        "targets": [{"id": "inside", "base_url": str(server.make_url("/target"))}],
+    }
+    token = jwt.encode({"iss": "us", "aud": "us", "sub": "ann", "exp": 2**32}, key, "EdDSA")
+
+    async with server, Cluster(settings) as cluster, cluster.async_client(token) as client:
+        await client.reach("inside")
+        await client.submit_task(Task(tags=["nobody"]))
+        await until(lambda: "/hook" in seen)
+
+    assert seen == ["/keys", "/target", "/hook"]

@@ -1,4 +1,4 @@
-"""Replies whose headers are larger, or more, than aiohttp reads by itself."""
+"""The headers that go to a target, and replies with more than aiohttp reads by itself."""
 
 import pytest
 
@@ -22,3 +22,13 @@ async def test_a_reply_is_read_up_to_a_bound_on_its_headers(gateway, outside, co
     api = await gateway((await outside(reply(b"{}", **headers))).target())
 
     assert (await api.reach())["state"] == state
+
+
+@pytest.mark.parametrize(("quotes", "spelling"), [(False, "{}"), (True, '"{}"')])
+async def test_the_idempotency_key_is_bare_unless_a_target_wants_the_drafts_string(
+    gateway, outside, quotes, spelling
+):
+    system = await outside()
+    call = await (await gateway(system.target(quote_idempotency_key=quotes))).reach()
+
+    assert system.seen[0].headers["Idempotency-Key"] == spelling.format(call["call_id"])

@@ -40,7 +40,7 @@ class _LetGo(Exception):
 
 class Deliveries:
     def __init__(self, store: CallStore, config: Config) -> None:
-        self.pools = Pools()
+        self.pools = Pools(config.current.tls.trust)
         # Each gives its call as it ended, or None if that is for another router to say.
         self.running: dict[str, asyncio.Task[Call | None]] = {}
         # No further request is then begun, because one that is cut off becomes `unknown`.
@@ -196,7 +196,10 @@ class Deliveries:
             if isinstance(verdict, OverQuota):
                 return withheld("rate_limited", access.over_limit(verdict).detail)
         traceparent = tracing.child(progress.traceparent, call.record.call_id)
-        headers = {"Idempotency-Key": call.record.call_id, **tracing.outward(traceparent)}
+        key = (
+            f'"{call.record.call_id}"' if plan.target.quote_idempotency_key else call.record.call_id
+        )
+        headers = {"Idempotency-Key": key, **tracing.outward(traceparent)}
         self.sending[call.record.call_id] = "perhaps_applied"
         outcome = await pool.send(plan, headers, settings.limits.max_nesting)
         self.sending[call.record.call_id] = outcome.effect

@@ -8,6 +8,7 @@ import asyncio
 import base64
 import contextlib
 import re
+import ssl
 from collections.abc import Container
 from typing import Any
 
@@ -57,12 +58,12 @@ def withheld(code: str, detail: str) -> Outcome:
 
 
 class Pool:
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, trust: ssl.SSLContext | None) -> None:
         self.target = target
         self.circuit = Circuit(target.breaker)
         self.calls = 0  # that are here: sending, queued or between attempts
         self._queued = 0
-        self._session = open_session()
+        self._session = open_session(ssl=trust or True)
         self._connections = asyncio.Semaphore(target.max_connections)
         self._proxy = with_sendable_login(target.proxy) if target.proxy else None
         self._headers = dict(target.headers)
@@ -183,7 +184,8 @@ class Pool:
 class Pools:
     """A reload that changes a target gives it a new pool. The old one closes once it is idle."""
 
-    def __init__(self) -> None:
+    def __init__(self, trust: ssl.SSLContext | None) -> None:
+        self._trust = trust
         self._current: dict[str, Pool] = {}
         self._outdated: set[Pool] = set()
 
@@ -201,7 +203,7 @@ class Pools:
         if pool is None or (pool.target is not target and pool.target != target):
             if pool is not None:
                 self._outdated.add(pool)
-            pool = self._current[target.id] = Pool(target)
+            pool = self._current[target.id] = Pool(target, self._trust)
         pool.target = target
         pool.calls += 1
         return pool

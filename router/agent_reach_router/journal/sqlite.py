@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _BUSY_TIMEOUT_SEC = 5
 _MAX_CHUNK = 64
+_OLDEST_VERSION = 3, 35  # the first with RETURNING
 _PASSING_FAULTS = "SQLITE_BUSY", "SQLITE_FULL"
 
 
@@ -36,6 +37,9 @@ class Sqlite:
 
     async def open(self) -> None:
         """The file is ours alone, and is made when it is first used."""
+        if sqlite3.sqlite_version_info < _OLDEST_VERSION:
+            detail = f"this Python has SQLite {sqlite3.sqlite_version}, and the journal needs 3.35"
+            raise Misconfigured("journal_unavailable", f"{detail}; use a newer one, or PostgreSQL")
 
     async def read(self, script: Script[T]) -> T:
         return await self._run(script, self._readers, "BEGIN")
@@ -103,6 +107,7 @@ class Sqlite:
         try:
             _switch_to_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
+            connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
             connection.execute("PRAGMA temp_store = MEMORY")
             connection.execute("PRAGMA wal_autocheckpoint = 4000")
             connection.execute("PRAGMA journal_size_limit = 67108864")

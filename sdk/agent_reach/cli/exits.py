@@ -34,7 +34,8 @@ class Failure(click.ClickException):
 @contextlib.contextmanager
 def without_tracebacks() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+        encoding = None if sys.stdout.isatty() else "utf-8"  # what is piped must lose nothing
+        sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")
     try:
         yield
     except AgentReachError as error:

@@ -26,6 +26,18 @@ _DEFAULT_FILE = Path("server.yaml")
 )
 def serve(config: Path | None, only: launcher.Only, workers: int) -> None:
     """Run the registry and the router until SIGTERM or Ctrl-C."""
+    if workers > 1 and only == "registry":
+        raise click.UsageError("--workers is for routers; registries have `peers`")
+    if config is None and _DEFAULT_FILE.exists():
+        config = _DEFAULT_FILE
+    try:
+        launcher.check_platform()
+        _run(config, only, workers)
+    except AgentReachError as error:
+        raise click.ClickException(error.detail) from None
+
+
+def _run(config: Path | None, only: launcher.Only, workers: int) -> None:
     # Here, because Windows has neither, and can still run the other commands.
     import resource
 
@@ -35,11 +47,4 @@ def serve(config: Path | None, only: launcher.Only, workers: int) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     with contextlib.suppress(ValueError):  # macOS refuses "unlimited"
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    if workers > 1 and only == "registry":
-        raise click.UsageError("--workers is for routers; registries have `peers`")
-    if config is None and _DEFAULT_FILE.exists():
-        config = _DEFAULT_FILE
-    try:
-        uvloop.run(launcher.run_until_signalled(config, only, workers))
-    except AgentReachError as error:
-        raise click.ClickException(error.detail) from None
+    uvloop.run(launcher.run_until_signalled(config, only, workers))

@@ -61,7 +61,7 @@ class Config:
         if self._verifier is None or self._verifier.settings != jwt:
             from agent_reach.server.jwts import Verifier
 
-            self._verifier = Verifier(jwt, self._changed)
+            self._verifier = Verifier(jwt, self.current.tls.trust, self._changed)
         return self._verifier
 
     def reload(self, by: str) -> None:

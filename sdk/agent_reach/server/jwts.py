@@ -2,6 +2,7 @@
 
 import asyncio
 import math
+import ssl
 import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -53,8 +54,11 @@ class VerifiedJwt(NamedTuple):
 
 
 class Verifier:
-    def __init__(self, settings: "Jwt", on_keys_changed: Callable[[], None]) -> None:
+    def __init__(
+        self, settings: "Jwt", trust: ssl.SSLContext | None, on_keys_changed: Callable[[], None]
+    ) -> None:
         self.settings = settings
+        self._trust = trust
         self._on_keys_changed = on_keys_changed
         self._keys: dict[str | None, jwt.PyJWK] = {}
         self._fetched_at = -math.inf
@@ -108,7 +112,7 @@ class Verifier:
         try:
             async with (
                 asyncio.timeout(5),
-                open_session() as session,
+                open_session(ssl=self._trust or True) as session,
                 session.get(url, raise_for_status=True) as response,
             ):
                 body = await read_bounded(response.content, _MAX_KEY_SET_BYTES)

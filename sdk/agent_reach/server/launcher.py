@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import gc
+import platform
 import secrets
 import signal
 import socket
@@ -50,9 +51,16 @@ def _log_fatal(error: AgentReachError) -> None:
     log.warning("journal_lost", detail=error.detail)
 
 
+def check_platform() -> None:
+    if platform.system() == "Windows":
+        detail = "the services need Linux or macOS; on Windows, run them in WSL or a container"
+        raise AgentReachError("unsupported_platform", detail)
+
+
 @contextlib.asynccontextmanager
 async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[str, str]]:
     """Run the services for the length of the block, which gets their URLs by name."""
+    check_platform()
     async with _running(checked_config(settings, None, only), only, None) as urls:
         yield urls
 

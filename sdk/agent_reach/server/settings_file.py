@@ -18,9 +18,10 @@ import yaml
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.server.settings import Settings
 from agent_reach.server.settings.sections import MAYBE_PATH, PATH, SECRET, BadValue, Section
+from agent_reach.server.variables import expand, without_lookalikes
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_VARIABLE = re.compile(r"\$(\$?)\{([^}]*)(\}?)")
+_PLAIN_TAG = re.compile(r"tag:yaml.org,2002:(str|int|float|bool|null|timestamp|value|map|seq)")
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 _CONSTANT: Any = bool | int | float
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
@@ -76,6 +77,8 @@ def _is_path(folder: Path, name: str) -> bool:
 def _hint(problem: str, content: bytes) -> str:
     if "got '{'" in problem:
         return "; inside [ ] or { }, put ${VAR} in quotes"
+    if "'@'" in problem or "'%'" in problem:
+        return "; put the value in quotes"
     if "'\\t'" in problem:
         return "; indent with spaces, not tabs"
     if (at := content.find(":\N{NO-BREAK SPACE}".encode())) >= 0:
@@ -93,6 +96,7 @@ class _Reader:
 
     def read(self, node: yaml.Node, kind: Any, path: str) -> Any:
         self._seen[path] = node
+        self._check_tag(node, path)
         kind = _without_none(kind)
         if get_origin(kind) is tuple:
             if isinstance(node, yaml.ScalarNode) and "," in self._text(node, path):
@@ -117,6 +121,8 @@ class _Reader:
         prefix = f"{path}." if path else ""
         values = {}
         for key, (key_node, value) in self._pairs(node, path, _folded).items():
+            if key.startswith("x-"):  # as in Compose, a place for anchors
+                continue
             if key not in fields:
                 nearest = difflib.get_close_matches(key, fields, n=1, cutoff=0)[0]
                 self._fail(key_node, path, f"unknown key {key!r}; the nearest is {nearest!r}")
@@ -172,8 +178,8 @@ class _Reader:
         return merged | own
 
     def _scalar(self, node: yaml.Node, kind: Any, path: str) -> Any:
-        text = self._text(node, path)
         base, *marks = get_args(kind) if get_origin(kind) is Annotated else (kind,)
+        text = self._text(node, path, marks)
         if not text.strip() or (node.tag == _NULL and SECRET in marks):
             self._fail(node, path, "is empty")
         if PATH in marks or (MAYBE_PATH in marks and _is_path(self._folder, text)):
@@ -198,26 +204,32 @@ class _Reader:
                 return choice
         self._fail(node, path, f"expected {' or '.join(choices)}, not {text!r}")
 
-    def _text(self, node: yaml.Node, path: str) -> str:
+    def _text(self, node: yaml.Node, path: str, marks: list[Any] | None = None) -> str:
+        """`marks` are those of a setting's own value."""
         if not isinstance(node, yaml.ScalarNode):
             hint = "; put an expression that starts with { or [ in quotes" * path.startswith(
                 "flows"
             )
             self._fail(node, path, f"expected a single value{hint}")
 
-        def substitute(match: re.Match[str]) -> str:
-            if match[1]:
-                return match[0][1:]
-            if not match[3]:
-                self._fail(node, path, "has a `${` with no `}`; write `$${` to mean it as it is")
-            if match[2] not in self._environ:
-                self._fail(node, path, f"the environment variable {match[2]} is not set")
-            return self._environ[match[2]].strip()
-
-        text = _VARIABLE.sub(substitute, node.value)
+        self._check_tag(node, path)
+        text = node.value
+        try:
+            if marks is not None:
+                is_path = PATH in marks or MAYBE_PATH in marks
+                text = without_lookalikes(text, is_secret=SECRET in marks, is_path=is_path)
+            text = expand(text, self._environ, is_secret=SECRET in (marks or ()))
+        except ValueError as error:
+            self._fail(node, path, str(error))
         if _NOT_TEXT.search(text):
             self._fail(node, path, "holds a character that is not text")
         return text
+
+    def _check_tag(self, node: yaml.Node, path: str) -> None:
+        """The tag is not quoted, as it may be a password that starts with `!`."""
+        if not _PLAIN_TAG.fullmatch(node.tag):
+            advice = "write ${NAME} to read the environment, or put the text in quotes"
+            self._fail(node, path, f"YAML tags, which start with !, are not read; {advice}")
 
     def _fail(self, node: yaml.Node, path: str, detail: str) -> NoReturn:
         where = f"{self._name}, line {node.start_mark.line + 1}"

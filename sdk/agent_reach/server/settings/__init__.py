@@ -28,6 +28,7 @@ from agent_reach.server.settings.sections import (
     Secret,
     Section,
     Unstated,
+    check_not_absent,
     check_tokens,
     check_unique,
     check_urls,
@@ -198,6 +199,8 @@ class Identity(Section, frozen=True):
     def __post_init__(self) -> None:
         check_tokens("token", self.token or "")
         check_tokens("tokens", *self.tokens)
+        check_not_absent("token", self.token or "")
+        check_not_absent("tokens", *self.tokens)
         if hash_token("") in self.token_hashes:
             raise BadValue("token_sha256", "is the hash of an empty token")
         if self.rate_limit:
@@ -240,6 +243,7 @@ class Webhook(Section, frozen=True):
 
     def __post_init__(self) -> None:
         check_urls("url", self.url)
+        check_not_absent("secret", self.secret)
         try:
             _ = self.key
         except ValueError:
@@ -255,7 +259,7 @@ class Webhook(Section, frozen=True):
 
 class Settings(Section, frozen=True, dict=True):
     version: Literal[1] = 1
-    data_dir: str = ".agent-reach"
+    data_dir: FilePath = ".agent-reach"
     service_token: Secret | None = None
     registry: RegistrySettings = field(default_factory=RegistrySettings)
     router: RouterSettings = field(default_factory=RouterSettings)
@@ -273,6 +277,7 @@ class Settings(Section, frozen=True, dict=True):
 
     def __post_init__(self) -> None:
         check_tokens("service_token", self.service_token or "")
+        check_not_absent("service_token", self.service_token or "")
         check_unique("agents", "id", [identity.id for identity in self.agents])
         check_unique("webhooks", "url", [webhook.url for webhook in self.webhooks])
         check_unique("targets", "id", [target.id for target in self.targets])

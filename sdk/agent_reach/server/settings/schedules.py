@@ -6,7 +6,7 @@ from datetime import UTC, datetime, tzinfo
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from cronsim import CronSim, CronSimError
+from cronsim import CronSim
 from msgspec import Meta
 
 from agent_reach.protocol import codec
@@ -14,6 +14,7 @@ from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.names import Name, Seconds
 from agent_reach.protocol.tasks import Task
+from agent_reach.server.settings import cron
 from agent_reach.server.settings.flows import check_known
 from agent_reach.server.settings.sections import BadValue, Section
 
@@ -33,16 +34,19 @@ class Schedule(Section, frozen=True, dict=True):
     enabled: bool = True
 
     def __post_init__(self) -> None:
-        try:
-            CronSim(self.cron, datetime.now(self.zone))
-        except CronSimError as error:
-            detail = f"{str(error).lower()}; expected minute, hour, day, month and weekday"
-            raise BadValue("cron", detail) from None
+        _ = self.zone, self.expression
         request = self.request
         if request.task_id is not None:
             raise BadValue("task.task_id", "each firing gets an id of its own")
         if bool(request.tags or request.skill_id or request.intent) == bool(request.flow):
             raise BadValue("task", "needs tags, a skill_id or an intent; or else a flow alone")
+
+    @cached_property
+    def expression(self) -> str:
+        try:
+            return cron.normalised(self.cron)
+        except ValueError as error:
+            raise BadValue("cron", str(error)) from None
 
     @cached_property
     def zone(self) -> tzinfo:
@@ -66,7 +70,7 @@ class Schedule(Section, frozen=True, dict=True):
 
     def due_after(self, unix_sec: float) -> Iterator[float]:
         """The due times, each later than the last, also where the clocks go back."""
-        for each in CronSim(self.cron, datetime.fromtimestamp(unix_sec, self.zone)):
+        for each in CronSim(self.expression, datetime.fromtimestamp(unix_sec, self.zone)):
             if each.timestamp() > unix_sec:
                 unix_sec = each.timestamp()
                 yield unix_sec

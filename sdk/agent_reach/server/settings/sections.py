@@ -49,6 +49,12 @@ def check_tokens(key: str, *tokens: str) -> None:
         raise BadValue(key, "a token goes in an HTTP header, so it must be ASCII without spaces")
 
 
+def check_not_absent(key: str, *secrets: str) -> None:
+    """A script that finds no value often prints a word for that."""
+    if any(each.lower() in ("null", "none", "nil", "undefined") for each in secrets):
+        raise BadValue(key, "is a word for a missing value, which anyone could guess")
+
+
 def check_unique(section: str, key: str, values: Iterable[str]) -> None:
     first: dict[str, int] = {}
     for index, value in enumerate(values):

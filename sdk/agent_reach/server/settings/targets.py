@@ -128,6 +128,7 @@ class Target(Section, frozen=True, dict=True):
     breaker: Breaker | None = None
     dedupe_window_ms: MillisecondsOrZero = 0
     idempotent: bool = False
+    quote_idempotency_key: bool = False
     fallback: Name | None = None
     default_result: Any = UNSET
     redact: tuple[str, ...] = ()

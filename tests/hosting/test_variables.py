@@ -1,0 +1,148 @@
+"""server.yaml as people write it who know Compose and cron."""
+
+from datetime import UTC, datetime
+from itertools import islice
+
+import pytest
+
+from agent_reach.server.settings_file import SettingsError, parse
+
+ENVIRON = {"SET": "value", "EMPTY": "", "BOT_TOKEN": "s3cret", "MY-VAR": "odd", "LOST": "undefined"}
+SECRETS = [
+    "agents:\n- id: bot\n  token: {}",
+    "agents:\n- id: bot\n  tokens:\n  - {}",
+    "service_token: {}",
+    "webhooks:\n- url: http://127.0.0.1:1\n  secret: {}",
+]
+
+
+def read(text):
+    return parse(text.encode(), "server.yaml", ENVIRON)
+
+
+@pytest.mark.parametrize(
+    ("typed", "value"),
+    [
+        ("${SET:-other}", "value"),
+        ("${UNSET:-http://a:1/b?c=d}", "http://a:1/b?c=d"),
+        ("${EMPTY:-other}", "other"),
+        ("a${EMPTY-other}", "a"),
+        ("${UNSET-other}", "other"),
+        ("${UNSET:-${ALSO:-${SET}}}!", "value!"),
+        ("${SET:-${UNSET}}", "value"),
+        ("${SET:?needed}", "value"),
+        ("a${SET:+b}${EMPTY:+c}${EMPTY+d}${UNSET+e}", "abd"),
+        ("${UNSET:-{x}}y", "{x}y"),
+        ("${MY-VAR}", "odd"),
+        ("$${SET} costs $5 and pa$$word", "${SET} costs $5 and pa$$word"),
+        ("$$SET", "$SET"),
+    ],
+)
+def test_variables_work_as_in_compose(typed, value):
+    text = f"jwt: {{issuer: '{typed}', audience: us, jwks_url: 'http://127.0.0.1:1'}}"
+    assert read(text).jwt.issuer == value
+
+
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ("${UNSET:?ask the team}", "UNSET is not set: ask the team"),
+        ("${EMPTY:?}", "EMPTY is empty"),
+        ("${SET/a/b}", "expected \\$\\{NAME\\}"),
+        ("${{ secrets.KEY }}", "expected \\$\\{NAME\\}"),
+        ("${UNSET:-${SET}", "no `}`"),
+        ("$HOME/reach", "write \\$\\{HOME\\}"),
+    ],
+)
+def test_a_variable_that_will_not_do_is_named(typed, said):
+    with pytest.raises(SettingsError, match=f"line 1: data_dir: .*{said}"):
+        read(f"data_dir: '{typed}'")
+
+
+@pytest.mark.parametrize("place", SECRETS)
+@pytest.mark.parametrize(
+    ("typed", "said"),
+    [
+        ("$BOT_TOKEN", "${BOT_TOKEN}"),
+        ("$UNSET", "${UNSET}"),
+        ("$bot_token", "${NAME}"),
+        ("'%BOT_TOKEN%'", "${BOT_TOKEN}"),
+        ("$(BOT_TOKEN)", "${BOT_TOKEN}"),
+        ("$env:BOT_TOKEN", "${BOT_TOKEN}"),
+        ("os.environ/BOT_TOKEN", "${BOT_TOKEN}"),
+        ("'{{BOT_TOKEN}}'", "${BOT_TOKEN}"),
+        ("<your-token>", "placeholder"),
+        ("!env BOT_TOKEN", "YAML tags"),
+        ("!!binary czNjcmV0", "YAML tags"),
+        ("bot-${EMPTY}", "EMPTY is empty"),
+        ("${BOT-TOKEN}", "not set"),
+        ("${UNSET:-}", "is empty"),
+        ("${LOST}", "anyone could guess"),
+    ],
+)
+def test_no_mistake_makes_a_guessable_token(place, typed, said):
+    with pytest.raises(SettingsError) as refusal:
+        read(place.format(typed))
+    assert said in refusal.value.detail
+
+
+@pytest.mark.parametrize("typed", ["$2b$12$abc", "pa$$word", "a$B", "x$", "50%OFF%", "!!str 0123"])
+def test_a_password_may_hold_signs(typed):
+    assert read(SECRETS[0].format(typed)).agents[0].token == typed.removeprefix("!!str ")
+
+
+@pytest.mark.parametrize("typed", ["!hunter2", "$hunter2"])
+def test_a_refusal_does_not_show_what_may_be_a_password(typed):
+    with pytest.raises(SettingsError) as refusal:
+        read(SECRETS[0].format(typed))
+    assert "hunter2" not in refusal.value.detail
+
+
+def test_an_extension_block_holds_anchors():
+    settings = read(
+        "x-common: &common {timeout_ms: 7, headers: {X-Team: '${SET}'}}\n"
+        "x-unused: ${UNSET}\n"
+        "targets:\n- {<<: *common, id: a, base_url: 'http://127.0.0.1:1'}"
+    )
+    assert (settings.targets[0].timeout_ms, settings.targets[0].headers) == (7, {"X-Team": "value"})
+
+
+def schedule(cron):
+    return read(f"schedules:\n- {{id: s, cron: '{cron}', task: {{tags: [a]}}}}").schedules[0]
+
+
+@pytest.mark.parametrize(
+    ("cron", "expected"),
+    [
+        ("@daily", ["Sat 05 00:00", "Sun 06 00:00", "Mon 07 00:00"]),
+        (" @Hourly", ["Fri 04 13:00", "Fri 04 14:00", "Fri 04 15:00"]),
+        ("@weekly", ["Sun 06 00:00", "Sun 13 00:00", "Sun 20 00:00"]),
+        ("@monthly", ["Fri 01 00:00", "Sat 01 00:00", "Tue 01 00:00"]),
+        ("0 9 * * MON-SUN", ["Sat 05 09:00", "Sun 06 09:00", "Mon 07 09:00"]),
+        ("0 9 * * saturday-sunday", ["Sat 05 09:00", "Sun 06 09:00", "Sat 12 09:00"]),
+        ("0 9 * * 6-0", ["Sat 05 09:00", "Sun 06 09:00", "Sat 12 09:00"]),
+        ("0 9 * * SUN-SUN", ["Sun 06 09:00", "Sun 13 09:00", "Sun 20 09:00"]),
+        ("0 9 ? * MON", ["Mon 07 09:00", "Mon 14 09:00", "Mon 21 09:00"]),
+        ("0 0 9 15 * ?", ["Tue 15 09:00", "Fri 15 09:00", "Sat 15 09:00"]),
+        ("*/60 * * * *", ["Fri 04 13:00", "Fri 04 14:00", "Fri 04 15:00"]),
+    ],
+)
+def test_cron_is_read_as_people_write_it(cron, expected):
+    due = schedule(cron).due_after(datetime(2036, 1, 4, 12, tzinfo=UTC).timestamp())
+    assert [f"{datetime.fromtimestamp(at, UTC):%a %d %H:%M}" for at in islice(due, 3)] == expected
+
+
+@pytest.mark.parametrize(
+    ("cron", "said"),
+    [
+        ("*/90 * * * *", "minute is 60 at most"),
+        ("0 */36 * * *", "hour is 24 at most"),
+        ("0 0 */45 * *", "day is 31 at most"),
+        ("@reboot", "one of @yearly"),
+        ("0 0 9 ? * 2", "name the weekday"),
+        ("0 12 * * ? *", "bad month"),
+    ],
+)
+def test_cron_that_would_not_do_what_it_says_is_refused(cron, said):
+    with pytest.raises(SettingsError, match=said):
+        schedule(cron)
