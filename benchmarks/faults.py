@@ -33,7 +33,7 @@ from benchmarks.servers import Postgres
 LEASE_SEC, TTL_SEC = 1, 2
 SETTINGS = {
     "registry": {"ttl_sec": TTL_SEC},
-    "router": {"lease_sec": LEASE_SEC, "max_attempts": 5},
+    "router": {"lease_sec": LEASE_SEC, "max_attempts": 5, "retry_backoff_sec": 0.1},
 }
 ACTIONS = {  # of the counting target
     "create": {"path": "?action=create"},
@@ -177,12 +177,7 @@ def the_audit_log_agrees_with_the_target(evidence):
     for call_id in applied - evidence.calls.keys():
         yield f"{call_id} was applied, and is not on record"
     for call_id, call in evidence.calls.items():
-        # An idempotent call can fail after attempts that did arrive.
-        is_open_question = call.state == "unknown" or (call.state, call.action) == (
-            "failed",
-            "update",
-        )
-        if not is_open_question and (call_id in applied) != (call.state == "delivered"):
+        if call.state != "unknown" and (call_id in applied) != (call.state == "delivered"):
             yield f"{call_id} is {call.state}; applied: {call_id in applied}"
 
 
@@ -194,7 +189,7 @@ def nothing_is_paid_without_approval(evidence):
 
 
 def no_process_breaks(evidence):
-    events = "task_crashed", "call_crashed", "request_failed", "upkeep_failed", "commit_failed"
+    events = "task_crashed", "call_crashed", "request_failed", "loop_failed", "commit_failed"
     signs = [*(f'"{event}"' for event in events), "Traceback"]
     return (line[:2000] for line in evidence.logs.splitlines() if any(s in line for s in signs))
 

@@ -47,11 +47,10 @@ async def test_a_router_dials_only_what_lies_in_its_networks(site, host, transpo
     )
     runtime.skill("work")(lambda: "done")
     await site.enter(runtime)
-    once = {"max_attempts": 1}
-    strict = await site.router(registry, agent_networks=["127.0.0.2/32"], router=once)
+    strict = await site.router(registry, agent_networks=["127.0.0.2/32"])
     lenient = await site.router(registry, agent_networks=["127.0.0.0/8"])
 
-    refused = await strict.api.run("work")
-    assert ending(refused) == ("failed", "unreachable")
+    refused = await strict.api.run("work", timeout_sec=1)
+    assert ending(refused) == ("timed_out", "task_timeout")
     assert "is not in the agent_networks" in refused["error"]["detail"]
     assert (await lenient.api.run("work"))["output"] == "done"

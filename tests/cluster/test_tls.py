@@ -90,13 +90,13 @@ async def test_an_agent_with_the_wrong_certificate_gets_no_hop(
         else ours.issue("elsewhere.example")
     )
     registry = await site.registry()
-    router = await site.router(registry, tls={"ca_file": ours.ca_file}, router={"max_attempts": 1})
+    router = await site.router(registry, tls={"ca_file": ours.ca_file})
     runtime = AgentRuntime(registry=registry.url, transport=transport, **files)
     runtime.skill(work)
     await site.enter(runtime)
 
-    error = (await router.api.run("work"))["error"]
-    assert error["code"] == "unreachable"
+    error = (await router.api.run("work", timeout_sec=1))["error"]
+    assert "unreachable" in error["detail"]
     assert "certificate is not trusted" in error["detail"] and fault in error["detail"]
 
 

@@ -86,7 +86,7 @@ def test_identities_can_share_keys_through_an_anchor():
         ("registry: {health_weights: {load: 1}}", "must add up to 1, not 1.75"),
         ("service_token: ${UNSET}", "the environment variable UNSET is not set"),
         ("service_token: ${TOKEN", "service_token: has a `${` with no `}`"),
-        ("service_token: ${BLANK}", "service_token: is empty"),
+        ("service_token: ${BLANK}", "BLANK is empty"),
         ("service_token:", "service_token: is empty"),
         ("service_token: null", "service_token: is empty"),
         ("service_token: s3cret s3cret", "service_token: a token goes in an HTTP header"),

@@ -39,7 +39,7 @@ def read(text):
     ],
 )
 def test_variables_work_as_in_compose(typed, value):
-    text = f"jwt: {{issuer: '{typed}', audience: us, jwks_url: 'http://127.0.0.1:1'}}"
+    text = f"agents: [{{id: a}}]\njwt: {{issuer: '{typed}', audience: us, jwks_url: 'http://127.0.0.1:1'}}"
     assert read(text).jwt.issuer == value
 
 

@@ -264,5 +264,5 @@ async def test_a_takeover_sends_nothing_to_an_instance_that_has_left_the_zone(
     endpoint = str(agent.server.make_url("/"))
     register(cluster, "work", instance_id=agent.instance_id, endpoint=endpoint, zone="outside")
     async with router() as second:
-        assert ending(await second.final(task_id)) == ("failed", "connection_lost")
+        assert ending(await second.final(task_id)) == ("unrouted", "unrouted")
     assert len(agent.requests) == 1

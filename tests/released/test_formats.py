@@ -67,13 +67,14 @@ async def test_a_released_data_dir_opens_whole_and_its_work_goes_on(name, tmp_pa
         [kept] = (await Calls(http, cluster.registry_url).send("GET", "/v1/agents"))["items"]
         assert (kept["agent_id"], kept["state"]) == ("parked", "drained")
         await agents.add("last", done("carried on"))
+        await agents.add("slow", done("at last"))
 
         await api.decide(await api.get("held"), "approve")
         await api.decide(await api.get("run"), "deny")
 
         assert (await api.final("held"))["output"] == "carried on"
         assert states(await api.final("run")) == {"open": "compensated", "last": "pending"}
-        assert (await api.final("cut-off"))["attempts"][0]["error"]["code"] == "connection_lost"
+        assert (await api.final("cut-off"))["output"] == "at last"
         assert (await calls.reach(request_id="once"))["deduplicated"]
         assert requests(system) == ["DELETE /tickets/7"]
         await agents.close()

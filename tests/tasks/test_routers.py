@@ -4,12 +4,16 @@ import asyncio
 import contextlib
 import sqlite3
 import threading
+from functools import partial
 
 import pytest
 
 from agent_reach import Hop
+from agent_reach.protocol.hops import HandedOff, Next
 from agent_reach_router.journal import sqlite
 from agent_reach_router.journal.journal import open_database
+from agent_reach_router.tasks import hops
+from agent_reach_router.tasks.run import Run
 from benchmarks.ports import free_port
 from tests.tasks.stage import (
     Gate,
@@ -178,3 +182,21 @@ async def test_retention_removes_all_of_a_finished_task_and_nothing_that_is_stil
             for table in ("tasks", "events", "task_labels"):
                 left = await database.read(sql(f"SELECT task_id FROM {table}"))
                 assert {row[0] for row in left} == {"live", "part", "held"}
+
+
+@pytest.mark.journals("sqlite")
+async def test_an_answer_that_was_overtaken_is_not_taken_for_a_later_hops(api, agents, monkeypatch):
+    """As on a router that froze with an answer in hand, while another carried the task on."""
+    give_back = Run._give_back_waits
+
+    async def overtaken(run, **options):
+        if run.entry.progress.hop == 1:
+            await run._change(partial(hops.settle, HandedOff(Next(["second"]), "on")))
+            await run._find_slot()
+        await give_back(run, **options)
+
+    monkeypatch.setattr(Run, "_give_back_waits", overtaken)
+    await agents.add("first", handoff("second", "on"))
+    await agents.add("second")
+
+    assert story(await api.run("first")) == [("first", "handoff"), ("second", "done")]

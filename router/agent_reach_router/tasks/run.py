@@ -288,7 +288,8 @@ class Run:
                 parts.slots.free(slot)
                 await self._save_notes()
                 await self._give_back_waits()
-                await self._change(partial(hops.settle, outcome, excuses=excuses))
+                if self._is_ours and self.entry.is_flying(flight.hop_token):  # as last committed
+                    await self._change(partial(hops.settle, outcome, excuses=excuses))
                 self._poked |= excuses.was_waiting  # for what may still hold its clock
             elif self.entry.record.state == "timed_out":  # so it needed at least this long
                 offer.health.observe(max(time.monotonic() - began, offer.health.time_needed_sec))
