@@ -146,3 +146,16 @@ def test_cron_is_read_as_people_write_it(cron, expected):
 def test_cron_that_would_not_do_what_it_says_is_refused(cron, said):
     with pytest.raises(SettingsError, match=said):
         schedule(cron)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"),
+    [
+        ("x-a:\N{NO-BREAK SPACE}&a\n  timeout_ms: 1\ntargets: [{<<: a}]", "no-break space"),
+        ("```yaml\nregistry:\n```", "Markdown"),
+        ("schedules:\n- cron: @daily", "in quotes"),
+    ],
+)
+def test_what_was_pasted_in_is_named(text, said):
+    with pytest.raises(SettingsError, match=said):
+        read(text)

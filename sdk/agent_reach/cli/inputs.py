@@ -44,6 +44,11 @@ def _parse(content: bytes, source: str, hint: str = "") -> Any:
         return json.loads(
             content, parse_float=_finite, parse_constant=_finite, object_pairs_hook=_unique
         )
+    except json.JSONDecodeError as error:
+        found = repr(error.doc[error.pos :][:3]) if error.doc[error.pos :].strip() else "the end"
+        raise Failure(
+            Exit.USAGE, f"{source} is not valid JSON: {error}, at {found}{hint}"
+        ) from None
     except (ValueError, RecursionError) as error:
         raise Failure(Exit.USAGE, f"{source} is not valid JSON: {error}{hint}") from None
 

@@ -53,6 +53,8 @@ def parse(content: bytes, name: str, environ: Mapping[str, str], folder: Path = 
             return Settings()
         settings: Settings = _Reader(name, environ, folder).read(root, Settings, "")
         return settings
+    except SettingsError as error:
+        raise SettingsError(error.detail + _hint("", content)) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = f"{error.problem}{_hint(str(error.problem), content)}"
@@ -77,6 +79,8 @@ def _is_path(folder: Path, name: str) -> bool:
 def _hint(problem: str, content: bytes) -> str:
     if "got '{'" in problem:
         return "; inside [ ] or { }, put ${VAR} in quotes"
+    if content.lstrip().startswith(b"```"):
+        return "; remove Markdown's ``` lines"
     if "'@'" in problem or "'%'" in problem:
         return "; put the value in quotes"
     if "'\\t'" in problem:
