@@ -31,6 +31,19 @@ def provider_says_retry_after():
     return _provider_down(30, trouble="defers")
 
 
+def provider_down_during_long_hops():
+    """Hops take 1 to 20 s, so many from before a 20 s outage succeed well into it."""
+    with shop() as (site, done):
+        for _ in range(3):
+            site.agent(max_concurrency=16)
+        site.ends(site.submit(1, "order"))
+        task_ids = [site.submit(1, "order", for_sec=1 + each % 20)[0] for each in range(200)]
+        site.provider_down.touch()
+        time.sleep(20)
+        site.provider_down.unlink()
+        return site.tally(task_ids, done)
+
+
 def bad_payloads():
     """200 tasks whose payloads always raise are queued before 200 good ones."""
     with shop() as (site, done):
@@ -163,6 +176,7 @@ DAYS = [
     provider_down_for_60_sec,
     provider_down_and_router_killed,
     provider_says_retry_after,
+    provider_down_during_long_hops,
     bad_payloads,
     only_replica_killed,
     only_replica_redeployed,

@@ -4,14 +4,17 @@ import asyncio
 
 import pytest
 
-from agent_reach import CallError, Conflict, Hop
+from agent_reach import CallError, Conflict, Hop, Task
 from agent_reach.caller import reach
 from tests.gateway.stage import QUICK, Gate, hang_up, status
 from tests.tasks.stage import ending
 
 
-async def test_three_attempts_are_three_requests_through_every_layer(gateway, outside):
-    system = await outside(status(429))
+@pytest.mark.parametrize(("code", "requests"), [(422, 1), (500, 1), (429, 9)])
+async def test_a_hop_is_retried_for_its_call_only_if_the_target_was_busy(
+    gateway, outside, code, requests
+):
+    system = await outside(status(code))
     api = await gateway(system.target(retry=QUICK))
 
     @api.cluster.agent().skill
@@ -19,7 +22,7 @@ async def test_three_attempts_are_three_requests_through_every_layer(gateway, ou
         hop.reach("tickets", "create")
 
     task = await api.tasks.run("work")
-    assert (ending(task), len(system.seen)) == (("failed", "call_failed"), 3)
+    assert (ending(task), len(system.seen)) == (("failed", "call_failed"), requests)
     with pytest.raises(CallError):
         await api.cluster.async_client().reach("tickets", "create")
     assert len(system.seen) == 6
@@ -92,3 +95,24 @@ async def test_an_operator_decides_calls_with_the_blocking_client(gateway, outsi
         assert client.get_call(lost.call_id).interventions[-1].note == "done by hand"
 
     await asyncio.to_thread(operate)
+
+
+@pytest.mark.journals("sqlite")
+async def test_a_provider_behind_the_gateway_is_waited_out_too(gateway, outside):
+    is_down = False
+    system = await outside(lambda request: status(429 if is_down else 200)(request))
+    api = await gateway(system.target(retry={"max_attempts": 1}), router={"retry_backoff_sec": 0.2})
+    client = api.cluster.async_client()
+
+    @api.cluster.agent().skill
+    async def ask(hop: Hop):
+        await hop.areach("tickets", "create")
+
+    await client.submit_task(Task(skill_id="ask"))
+    is_down = True
+    records = asyncio.gather(*(client.submit_task(Task(skill_id="ask")) for _ in range(8)))
+    await asyncio.sleep(1.5)
+    is_down = False
+
+    assert {each.state for each in await records} == {"succeeded"}
+    assert [each.state for each in await client.list_calls()] == ["delivered"] * 9

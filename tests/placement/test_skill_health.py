@@ -20,7 +20,7 @@ def fail(health, *pairs, usable="ab", now=0):
 
 def working():
     health = SkillHealth("work")
-    health.succeeded(1)
+    health.succeeded(1, now=0)
     return health
 
 
@@ -47,19 +47,41 @@ def test_a_skill_that_never_worked_is_probed_at_its_tasks_cost():
     assert (health.is_failing, health.is_in_outage) == (True, False)
 
 
-@pytest.mark.parametrize("end", [lambda it: it.succeeded(1), lambda it: it.forget("1")])
+@pytest.mark.parametrize("end", [lambda it: it.succeeded(1, now=2), lambda it: it.forget("1")])
 def test_it_ends_with_one_success_or_when_few_failing_tasks_are_left(end):
     health = fail(working(), "1a", "2b", "3a")
     end(health)
-    assert not health.is_failing
+    assert not health.is_failing and not health.is_in_outage
 
 
 def test_a_minutes_outage_is_probed_about_once_a_second():
     health, now = fail(working(), "1a", "2b", "3a"), 0
     while now < 60:
-        health.probed(1000, now)
+        health.probed(100, 100, now)
         now = fail(health, "1a", now=now).next_probe_at
     assert 60 <= health.probes <= 70
+
+
+def test_a_long_queue_is_swept_well_within_the_default_deadline():
+    health, now = fail(working(), "1a", "2b", "3a"), 0
+    for untried in range(500, 100, -1):
+        health.probed(500, untried, now)
+        now = fail(health, "1a", now=now).next_probe_at
+    assert now < 250
+
+
+def test_a_hop_from_before_an_outage_does_not_end_it():
+    health = fail(working(), "1a", "2b", "3a", now=10)
+    health.succeeded(15, now=20)
+    assert (health.is_failing, health.is_in_outage) == (False, True)
+    assert fail(health, "4a", now=20).is_failing
+
+
+def test_tasks_with_short_deadlines_do_not_make_a_skill_seem_slow():
+    health = working()
+    for _ in range(5000):
+        health.was_cut_off(0.1)
+    assert health.time_needed_sec == pytest.approx(1.2)
 
 
 def test_pauses_grow_are_jittered_and_have_a_ceiling():

@@ -18,6 +18,7 @@ from tests.tasks.stage import (
     failed,
     identities,
     note,
+    resolved,
     silence,
     until,
 )
@@ -59,10 +60,35 @@ class Provider:
         return failed() if self.is_down else done()
 
 
+class HangUp(web.Response):
+    async def prepare(self, request):
+        request.transport.abort()
+        raise asyncio.CancelledError
+
+
+class Crashing:
+    """A crash drops every hop that is in flight."""
+
+    def __init__(self):
+        self.in_flight = set()
+
+    def crash(self):
+        for each in self.in_flight:
+            each.cancel()
+        self.in_flight.clear()
+
+    async def run(self, work):
+        self.in_flight.add(job := asyncio.ensure_future(work))
+        await asyncio.wait([job])
+        self.in_flight.discard(job)
+        return HangUp() if job.cancelled() else job.result()
+
+
 async def in_outage(api, agents, **task):
     provider = Provider()
     for _ in range(3):
         await agents.add("work", provider)
+    await agents.add("work", runtime={"zone": "elsewhere"}, input_schema={"type": "string"})
     await api.run("work")
     provider.is_down = True
     return provider, await asyncio.gather(*(api.start("work", **task) for _ in range(30)))
@@ -249,11 +275,14 @@ async def test_a_full_queue_still_takes_the_sub_tasks_of_accepted_work_and_first
     assert (await worker.request(2))["payload"] == "begun"
 
 
-async def test_only_so_many_handlers_wait_on_one_instance(api, agents):
+@pytest.mark.settings({"agents": TWO_CALLERS})
+async def test_only_so_many_of_one_identitys_handlers_wait_on_an_instance(api, agents):
     async def parent(request):
-        return done((await delegate(api, request, "work"))[1]["state"])
+        if request["payload"] == "plain":
+            return done()
+        return done((await delegate(api.as_("boss"), request, "work"))[1]["state"])
 
-    gate = Gate()
+    gate, api = Gate(), api.as_("flood")
     await agents.add("work", gate)
     boss = await agents.add("boss", parent, **one_at_a_time(8))
     api.session.connector._limit = 0
@@ -262,33 +291,17 @@ async def test_only_so_many_handlers_wait_on_one_instance(api, agents):
     await asyncio.sleep(0.5)
 
     assert len(boss.requests) <= 128 + 8
+    assert (await api.as_("modest").run("boss", payload="plain"))["state"] == "succeeded"
     gate.set()
     assert {(await api.final(each))["output"] for each in task_ids} == {"succeeded"}
 
 
 async def test_a_payload_that_kills_its_process_fails_alone(api, agents):
-    class Process:
-        """Poison drops every hop that is in flight there."""
-
-        def __init__(self):
-            self.in_flight = set()
-
+    class Process(Crashing):
         async def __call__(self, request):
-            fate = asyncio.get_running_loop().create_future()
-            self.in_flight.add(fate)
             if request["payload"] == "poison":
-                await asyncio.sleep(0.05)
-                for each in self.in_flight:
-                    each.set_result(None)
-                self.in_flight.clear()
-            await asyncio.wait([fate], timeout=0.3)
-            self.in_flight.discard(fate)
-            return HangUp() if fate.done() else done()
-
-    class HangUp(web.Response):
-        async def prepare(self, request):
-            request.transport.abort()
-            raise asyncio.CancelledError
+                asyncio.get_running_loop().call_later(0.05, self.crash)
+            return await self.run(asyncio.sleep(0.3, done()))
 
     await agents.add("work", Process())
     others = await start_all(api, 6, "work")
@@ -328,11 +341,31 @@ async def test_the_default_deadline_gives_way_to_a_hops_own_timeout(api, agents)
         await asyncio.sleep(1)
         return done()
 
-    await agents.add("work", slowly, timeout_sec=60)
+    await agents.add("work", slowly, timeout_sec=60, **one_at_a_time())
 
-    records = await asyncio.gather(api.run("work"), api.run("work", timeout_sec=0.5))
+    records = await asyncio.gather(*(api.run("work", timeout_sec=it) for it in (None, None, 0.5)))
 
-    assert [each["state"] for each in records] == ["succeeded", "timed_out"]
+    assert [each["state"] for each in records] == ["succeeded", "succeeded", "timed_out"]
+
+
+@pytest.mark.settings({"router": {"task_timeout_sec": 0.3}})
+@pytest.mark.parametrize(
+    "answer",
+    [
+        failed(),
+        {"status": "retry_later", "after_sec": 0},
+        lambda: web.Response(status=503, headers={"Agent-Reach-Handed-Back": "true"}),
+        HangUp,
+    ],
+)
+async def test_a_hop_that_ends_badly_after_the_default_deadline_is_run_again(api, agents, answer):
+    async def slowly(request):
+        await asyncio.sleep(0.5)
+        return await resolved(answer)
+
+    await agents.add("work", slowly, echo, avg_duration_sec=30)
+
+    assert (await api.run("work"))["state"] == "succeeded"
 
 
 @pytest.mark.settings({"router": {"task_timeout_sec": 1}})
@@ -372,3 +405,71 @@ async def test_streamed_text_is_bounded_by_its_size_and_not_by_its_pieces(api, a
     assert await arrives_of(many) == ("".join(many), [])
     text, cuts = await arrives_of(large)
     assert (len(text) <= 4000, cuts) == (True, [{"limit": "limits.max_note_bytes"}])
+
+
+async def test_a_parent_and_its_sub_task_that_met_three_crashes_both_finish(api, agents):
+    process, gate = Crashing(), Gate()
+
+    async def work(request):
+        if request["payload"] == "child":
+            return await gate(request)
+        reply = await delegate(api, request, "work", payload="child", task_id="child")
+        return done(reply[1]["state"])
+
+    await agents.add("work", lambda request: process.run(work(request)))
+    task_id = await api.start("work")
+    for _ in range(3):
+        await until(lambda: len(process.in_flight) == 2)
+        process.crash()
+    gate.set()
+
+    assert (await api.final(task_id))["output"] == "succeeded"
+
+
+@pytest.mark.settings({"agents": TWO_CALLERS})
+async def test_one_identitys_bad_payloads_do_not_starve_anothers_task(api, agents):
+    flood, modest = api.as_("flood"), api.as_("modest")
+    agent = await agents.add("work", lambda it: failed() if it["payload"] == "bad" else done())
+    await modest.run("work")
+    await asyncio.gather(*(flood.start("work", payload="bad") for _ in range(50)))
+
+    task_id = await modest.start("work")
+    before = len(agent.requests)
+    await asyncio.gather(*(flood.start("work", payload="bad") for _ in range(5)))
+
+    assert await states(modest, [task_id]) == {"succeeded"}
+    assert [each["task_id"] for each in agent.requests].index(task_id) <= before + 2
+
+
+async def test_a_fallback_that_comes_during_an_outage_takes_the_queue(api, agents):
+    _, task_ids = await in_outage(api, agents, fallback_tags=["spare"])
+    await waits_for(api, task_ids[-1], "skill_failing")
+
+    await agents.add("spare")
+
+    assert await states(api, task_ids) == {"succeeded"}
+
+
+@pytest.mark.parametrize("code", ["rejected", "unreachable", "retry_later"])
+async def test_an_agents_own_code_is_not_taken_for_the_routers(api, agents, code):
+    async def parent(request):
+        await delegate(api, request, "pay", task_id="payment")
+        return failed() | {"error": {"code": code, "detail": ""}}
+
+    pay = await agents.add("pay", failed(False) | {"error": {"code": code}}, at_most_once=True)
+    boss = await agents.add("boss", parent)
+
+    assert ending(await api.run("boss")) == ("failed", code)
+    assert (len(pay.requests), len(boss.requests)) == (1, 3)
+
+
+async def test_a_sub_task_that_no_agent_ever_answers_does_not_wait_for_ever(
+    api, agents, monkeypatch
+):
+    monkeypatch.setattr("agent_reach_router.tasks.waiting.REMEMBERED_SEC", 0.2)
+    boss = await agents.add("boss", silence)
+    await api.start("boss")
+
+    _, child = await delegate(api, await boss.request(), "nobody", wait=0, on_unrouted="wait")
+
+    await until(lambda: api.events(child["task_id"], "clock_started"))

@@ -70,7 +70,7 @@ def routers_rule(entry, random):
     if not demands or random.random() < 0.05:
         return partial(hops.find_nobody, [])
     if random.random() < 0.1:
-        return partial(hops.wait, Waiting("agents_busy", "", "x", None, moment(0)), True)
+        return partial(hops.wait, Waiting("agents_busy", "", "x", None, moment(0)), OFFERS[0])
     return partial(hops.dispatch, random.choice(demands), random.choice(OFFERS))
 
 

@@ -71,7 +71,7 @@ class OverviewApi:
         return Page([self._status(each, states[each.id]) for each in targets.values()])
 
     async def queues(self, exchange: Exchange) -> Page[Queue]:
-        failing = {key: each for key, each in self._fleet.health.items() if each.is_failing}
+        failing = {each.skill_id: each for each in self._fleet.health.values() if each.is_failing}
         waits = Counter({(skill_id, "skill_failing"): 0 for skill_id in failing})
         waits.update((each.wanted, each.reason) for each in self._slots.tickets)
         queues = [

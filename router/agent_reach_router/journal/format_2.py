@@ -87,6 +87,7 @@ def _rewrite_task(task_id: str) -> Script[None]:
         record.update(hold=hold | {"kind": _HOLD_KINDS.get(record["state"], "approval")})
     if is_placed := record["state"] in ("queued", "running", "awaiting_approval", "paused"):
         progress.update(has_fitted=True)
+        record.update(attempts=list(map(_with_cost, record["attempts"] or ())))
     root, levels = yield from _place_of(task)
     if levels:
         record.update(root_task_id=root.record["task_id"])
@@ -110,6 +111,10 @@ def _rewrite_task(task_id: str) -> Script[None]:
         if other is None or other.record["error"]:  # one that is open or has succeeded counts first
             old.record.update(retried_as=task_id)
             yield from _save(old)
+
+
+def _with_cost(attempt: dict[str, Any]) -> dict[str, Any]:
+    return attempt | {"counts": (attempt["error"] or {}).get("code") != "unreachable"}
 
 
 def _rewrite_call(call_id: str) -> Script[None]:

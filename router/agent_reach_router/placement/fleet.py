@@ -39,7 +39,8 @@ class Fleet:
         self.members: dict[str, Member] = {}
         self.profiles: dict[Profile, set[Offer]] = {}
         self.arrivals = 0  # grows whenever an instance comes or changes
-        self.health: WeakValueDictionary[str, SkillHealth] = WeakValueDictionary()  # by skill_id
+        # One for the offers that can stand in for each other.
+        self.health: WeakValueDictionary[object, SkillHealth] = WeakValueDictionary()
         self.ttl_sec = 0.0
         self.region: str | None = None  # a router is in that of its registry
         self._by_tag: dict[str, set[Offer]] = {}
@@ -97,10 +98,11 @@ class Fleet:
         ):
             self._losses.popitem(last=False)
 
-    def usable_instances(self, skill_id: str) -> Iterator[str]:
-        for offer in (each for group in self.lookup((), skill_id) for each in group.offers):
+    def usable_instances(self, health: SkillHealth) -> Iterator[str]:
+        for offer in (each for group in self.lookup((), health.skill_id) for each in group.offers):
             member = offer.member
-            if not (member.is_down or member.is_silent or member.instance.drained):
+            is_out = member.is_down or member.is_silent or member.instance.drained
+            if offer.health is health and not is_out:
                 yield offer.instance_id
 
     def apply(self, delta: Delta, now: float) -> bool:
@@ -199,9 +201,10 @@ class Fleet:
             except (ValueError, KeyError) as error:
                 log.warning("skill_ignored", skill_id=skill.skill_id, detail=str(error))
                 continue
-            health = self.health.setdefault(skill.skill_id, SkillHealth(skill.skill_id))
-            health.next_probe_at = 0  # this one may be the cure
             who, tags = (member, manifest.agent_id, instance_id), manifest.tags_of(skill)
+            kind = skill.skill_id, tags, skill.input_schema, manifest.runtime.zone
+            health = self.health.setdefault(kind, SkillHealth(skill.skill_id))
+            health.next_probe_at = 0  # this one may be the cure
             self._index(Offer(*who, skill, tags, schemas[0], schemas[1], health))
         self._unindex(outdated.values())
         self._lose((outdated[key] for key in outdated.keys() - member.offers.keys()), now)

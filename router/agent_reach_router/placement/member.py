@@ -22,6 +22,7 @@ _LONGEST_BUSY_SEC = 2.0
 _LONGEST_RETRY_AFTER_SEC = 60.0
 # A handler that waits has no slot, but keeps its memory and perhaps a thread.
 _MAX_PARKED, _MAX_PARKED_FOR_PEOPLE = 128, 1000
+_PARKED_FOR_ANYONE = 8  # so that one identity's trees do not shut out another's
 FOR_A_PERSON = -1
 
 
@@ -32,8 +33,9 @@ class Member:
     score: Score = field(default_factory=Score)
     in_flight: int = 0  # this router's hops there
     # Those whose handlers wait: for sub-tasks, by the depth of their own tasks, or FOR_A_PERSON.
-    parked: Counter[int] = field(default_factory=Counter)
-    suspects: int = 0  # those that may be what crashes their instances
+    # Each is counted under its identity, and under None.
+    parked: Counter[tuple[int, str | None]] = field(default_factory=Counter)
+    suspects: int = 0  # those at work that may be what crashes their instances
     dispatches: int = 0
     is_down: bool = False  # the last hop could not reach it
     is_silent: bool = False  # it answers no ping
@@ -44,7 +46,9 @@ class Member:
     _pause_ends_at: float = 0.0  # as `ejected_until`, but a probe does not move it
     _busy_sec: float = 0.0
 
-    def has_room(self, now: float, depth: int = 0, max_suspects: int | None = None) -> bool:
+    def has_room(
+        self, now: float, depth: int, identity_id: str | None, max_suspects: int | None
+    ) -> bool:
         """Each depth has its own bound on waiting handlers, so the deepest can always finish."""
         limit = self.instance.manifest.runtime.max_concurrency
         if self.in_flight >= limit or now < self.busy_until or self.is_out(now):
@@ -52,9 +56,15 @@ class Member:
         if max_suspects is not None and self.suspects >= max_suspects:
             return False
         return not self.parked or (
-            self.parked[depth] < max(2 * limit, _MAX_PARKED)
-            and (depth > 0 or self.parked[FOR_A_PERSON] < max(2 * limit, _MAX_PARKED_FOR_PEOPLE))
+            self._may_park(depth, identity_id, max(2 * limit, _MAX_PARKED))
+            and (
+                depth > 0
+                or self._may_park(FOR_A_PERSON, identity_id, max(2 * limit, _MAX_PARKED_FOR_PEOPLE))
+            )
         )
+
+    def _may_park(self, kind: int, identity_id: str | None, most: int) -> bool:
+        return self.parked[kind, None] < most or self.parked[kind, identity_id] < _PARKED_FOR_ANYONE
 
     def is_out(self, now: float) -> bool:
         return self.is_silent or (self.is_down and now < self.ejected_until)

@@ -41,6 +41,7 @@ class Demand(Struct, frozen=True):
     # Whether ejected and stalled instances will do when there is no other.
     last_resort: bool = True
     depth: int = 0  # of its task in its tree
+    identity_id: str | None = None  # whose task it is, where there are identities
     max_suspects: int | None = None  # on one instance, if this hop is one
     is_probe: bool = False  # it may go to a skill that is failing
     away_sec: float = 0.0  # for how long a skill that has left is still waited for
@@ -122,7 +123,9 @@ def awaited_offer(fleet: Fleet, demand: Demand, since: float, now: float) -> Off
 
 def _has_room(offer: Offer, demand: Demand, now: float) -> bool:
     is_open = demand.is_probe or not offer.health.is_failing
-    return is_open and offer.member.has_room(now, demand.depth, demand.max_suspects)
+    return is_open and offer.member.has_room(
+        now, demand.depth, demand.identity_id, demand.max_suspects
+    )
 
 
 def _scan(

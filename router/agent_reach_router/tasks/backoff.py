@@ -5,7 +5,7 @@ from random import Random
 
 from agent_reach.protocol.tasks import Attempt
 
-SHORTEST_SEC = 0.05  # that a handler can ask for
+_SHORTEST_SEC = 0.05  # that a handler can ask for
 _LONGEST_SEC = 60
 # After failures that cost nothing, a task soon stands in line again, where it can be a probe.
 _MAX_FREE_DOUBLINGS = 3
@@ -21,8 +21,14 @@ def failures(tried: Sequence[Attempt], *, on_fallback: bool) -> list[Attempt]:
         for each in tried
         if each.status in ("failed", "timed_out")
         and (each.matched_by == "fallback_tags") == on_fallback
-        and not (each.error and each.error.code in ("unreachable", "retry_later"))
+        and not was_put_off(each)
     ]
+
+
+def was_put_off(attempt: Attempt) -> bool:
+    """An agent may give its own failure such a code, but that one counts."""
+    code = attempt.error and attempt.error.code
+    return not attempt.counts and code in ("unreachable", "retry_later")
 
 
 def spent(tried: Sequence[Attempt], *, on_fallback: bool) -> int:
@@ -48,6 +54,11 @@ def pause_sec(failed: Sequence[Attempt], first_sec: float, random: Random) -> fl
     doublings = max(counted, min(len(failed), _MAX_FREE_DOUBLINGS + 1), 1) - 1
     grown_sec = min(first_sec * 2.0 ** min(doublings, 32), max(_LONGEST_SEC, first_sec))
     return grown_sec * random.uniform(1, 1.5)
+
+
+def deferral_sec(asked_sec: float, tried: Sequence[Attempt], random: Random) -> float:
+    """A handler that keeps asking for no pause gets a growing one, to spare the journal."""
+    return max(asked_sec * random.uniform(1, 1.1), _SHORTEST_SEC * 1.25 ** min(len(tried) - 1, 20))
 
 
 def _is_crash(attempt: Attempt) -> bool:

@@ -248,11 +248,19 @@ class Entry:
             (self.stop_clock if stopped else self.start_clock)(now)
             self.tell("clock_stopped" if stopped else "clock_started", {}, now)
 
-    def land(self, status: AttemptStatus, error: Error | None, now: float, **more: Any) -> None:
-        """End the attempt in flight."""
+    def land(
+        self,
+        status: AttemptStatus,
+        error: Error | None,
+        now: float,
+        *,
+        is_put_off: bool = False,
+        **more: Any,
+    ) -> None:
+        """End the attempt in flight. One that `is_put_off` has done nothing, and costs nothing."""
         attempt = self.record.attempts[-1]
         attempt.status, attempt.error = status, error
-        may_run_again = error and error.code in ("rejected", "unreachable", "retry_later")
+        attempt.counts, may_run_again = not is_put_off, is_put_off or status == "rejected"
         if (flight := self.progress.flight) and flight.at_most_once and not may_run_again:
             self.progress.is_final_word = status != "handoff"
         attempt.duration_ms = round(max(now - attempt.started_at.timestamp(), 0) * 1000, 3)

@@ -43,17 +43,21 @@ async def recall(journal: Journal, offer: Offer) -> None:
 def learn(
     follower: Follower, offer: Offer, task_id: str, outcome: Outcome, took_sec: float, now: float
 ) -> None:
-    """A rejection, a busy answer, a hand-back, a deferral or a target's fault is no failure."""
+    """A rejection, a busy answer, a deferral or a target's fault is not the instance's."""
     member = offer.member
     match outcome:
         case Done() | HandedOff():
             member.answered()
-            offer.health.succeeded(took_sec)
+            offer.health.succeeded(took_sec, now)
             tally = follower.outcomes[offer.instance_id]
             tally.succeeded += 1
             if (declared_sec := offer.skill.avg_duration_sec) and took_sec > declared_sec:
                 tally.slowness += 1 - declared_sec / took_sec
             return None
+        case Failed(error=Error(code="call_failed") as error, retryable=True):
+            usable = follower.fleet.usable_instances(offer.health)
+            offer.health.failed(task_id, offer.instance_id, error, usable, now)
+            return member.answered()
         case Rejected() | Deferred() | Failed(error=Error(code="call_failed")):
             return member.answered()
         case Mishap(code="busy" | "handed_back"):
@@ -67,7 +71,7 @@ def learn(
             error, is_skills_fault = Error(*outcome[:2]), outcome.code in _FAULTS_OF_THE_SKILL
             member.failed(now, unreachable=outcome.code == "unreachable")
     if is_skills_fault:
-        usable = follower.fleet.usable_instances(offer.skill.skill_id)
+        usable = follower.fleet.usable_instances(offer.health)
         offer.health.failed(task_id, offer.instance_id, error, usable, now)
     follower.outcomes[offer.instance_id].failed += 1
     who = {"agent_id": offer.agent_id, "instance_id": offer.instance_id}

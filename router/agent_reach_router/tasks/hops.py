@@ -13,7 +13,7 @@ from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.tasks import Attempt, Error, Hold, Reason, Waiting
+from agent_reach.protocol.tasks import Attempt, AttemptStatus, Error, Hold, Reason, Waiting
 from agent_reach.server.schemas import Schema
 from agent_reach.server.settings import Settings
 from agent_reach_router.placement.member import Offer
@@ -57,7 +57,8 @@ def reason_to_hold(entry: Entry, demand: Demand, offer: Offer) -> tuple[Move, st
 def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now: float) -> None:
     """Start an attempt at the offer, unless a person must look first."""
     record, progress, skill = entry.record, entry.progress, offer.skill
-    progress.has_fitted |= demand.matched_by != "fallback_tags" and not demand.suggested
+    if demand.matched_by != "fallback_tags" and not demand.suggested:
+        _fit(skill, entry, now)
     if why := reason_to_hold(entry, demand, offer):
         pending = routing.to_be_sent(entry, demand.payload)
         if why[0] == "ask_approval":  # as the agent will get it, once the flag is cleared
@@ -91,12 +92,13 @@ def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now
     entry.tell("attempt_started", placement, now)
 
 
-def wait(why: Waiting, has_fitted: bool, entry: Entry, settings: Settings, now: float) -> None:
+def wait(why: Waiting, fitting: Offer | None, entry: Entry, settings: Settings, now: float) -> None:
     said = entry.record.waiting_for
     if not said or (said.reason, said.wanted) != (why.reason, why.wanted):
         entry.move("wait")
         entry.record.waiting_for = why
-        entry.progress.has_fitted |= has_fitted
+        if fitting:
+            _fit(fitting.skill, entry, now)
         data = {"reason": why.detail, "code": why.reason, "agent_id": why.agent_id}
         entry.tell("queued", data, now)
 
@@ -217,6 +219,8 @@ def settle(
             _defer(outcome, flight, entry, settings, now)
         case Mishap():
             _recover(outcome, excuses, flight, entry, settings, now)
+    if flight.timeout_sec and not (isinstance(outcome, Mishap) and outcome.code == "busy"):
+        _make_up_for(entry, settings)
     pause_if_requested(entry, settings, now)
 
 
@@ -246,7 +250,6 @@ def _hand_off(
     entry.land("handoff", None, now)
     if entry.is_held_by_call:
         entry.release(now)
-    _make_up_for(flight, entry, now)
     data = {"next": answer.next, "context_change": change, "context_bytes": size}
     entry.tell("handoff", data, now)
     progress.visits.append(_visit(attempt.skill_id, entry.payload_of(flight)))
@@ -272,12 +275,12 @@ def _reject(answer: Rejected, entry: Entry, settings: Settings, now: float) -> N
 
 
 def _defer(answer: Deferred, flight: Flight, entry: Entry, settings: Settings, now: float) -> None:
-    entry.land("failed", Error("retry_later", answer.detail), now)
-    entry.record.attempts[-1].counts, random = False, Random(flight.hop_token)
+    entry.land("failed", Error("retry_later", answer.detail), now, is_put_off=True)
+    random = Random(flight.hop_token)
     if answer.after_sec is None:
         pause_sec = backoff.pause_sec(entry.round, settings.router.retry_backoff_sec, random)
     else:
-        pause_sec = max(answer.after_sec * random.uniform(1, 1.1), backoff.SHORTEST_SEC)
+        pause_sec = backoff.deferral_sec(answer.after_sec, entry.round, random)
     entry.progress.not_before = now + pause_sec
     _trim_attempts(entry)
 
@@ -294,7 +297,8 @@ def _recover(
     if mishap.code == "handed_back":
         entry.land("handed_back", error, now)
     else:
-        entry.land("timed_out" if mishap.code == "hop_timeout" else "failed", error, now)
+        status: AttemptStatus = "timed_out" if mishap.code == "hop_timeout" else "failed"
+        entry.land(status, error, now, is_put_off=mishap.code == "unreachable")
     if flight.at_most_once and mishap.code != "unreachable":
         reason = f"an at_most_once hop may have started, and did not finish: {mishap.detail}"
         _ask_person(reason, entry, settings, now)
@@ -315,17 +319,26 @@ def _try_again(
     attempt.counts = counts
     if not routing.demands(entry, settings):
         return entry.finish("fail", attempt.error, now)
-    if counts:
-        _make_up_for(flight, entry, now)
     failed = backoff.failures(entry.round, on_fallback=attempt.matched_by == "fallback_tags")
     first_sec, random = settings.router.retry_backoff_sec, Random(flight.hop_token)
     entry.progress.not_before = now + backoff.pause_sec(failed, first_sec, random)
     return _trim_attempts(entry)
 
 
-def _make_up_for(flight: Flight, entry: Entry, now: float) -> None:
-    """A hop that was allowed to outlast the default deadline leaves the next its time."""
-    if flight.timeout_sec and not entry.is_firm and entry.remaining_sec(now) <= 0:
+def _fit(skill: Skill[str], entry: Entry, now: float) -> None:
+    """The hop has found its skill. The default deadline lasts as long as that may take."""
+    if not entry.progress.has_fitted and skill.timeout_sec and not entry.is_firm:
+        entry.progress.deadline += max(skill.timeout_sec - entry.remaining_sec(now), 0)
+    entry.progress.has_fitted = True
+
+
+def _make_up_for(entry: Entry, settings: Settings) -> None:
+    """The default deadline does not count an attempt that had a timeout of its own. Attempts that
+    cost nothing have no other bound, so it counts those once there have been several.
+    """
+    free = sum(not each.counts for each in entry.round)
+    is_owed = entry.record.attempts[-1].counts or free <= settings.router.max_attempts
+    if is_owed and not entry.is_firm:
         entry.progress.deadline += (entry.record.attempts[-1].duration_ms or 0) / 1000
 
 

@@ -41,9 +41,10 @@ def demands(entry: Entry, settings: Settings) -> list[Demand]:
     if task.policy != "health" or task.affinity_key:
         task = replace(task, task_id=entry.record.task_id, context=entry.record.context)
         found = [_preferring(each, task, settings) for each in found]
-    if progress.depth or any(each.intent for each in found):
+    if progress.depth or settings.agents or any(each.intent for each in found):
         away_sec = REMEMBERED_SEC if entry.is_accepted else settings.router.route_timeout_grace
-        found = [replace(each, depth=progress.depth, away_sec=away_sec) for each in found]
+        whose = {"depth": progress.depth, "identity_id": entry.record.identity_id}
+        found = [replace(each, **whose, away_sec=away_sec) for each in found]
     if not tried:
         return found
     history = {
@@ -130,7 +131,7 @@ def _may_use(identity_id: str | None, settings: Settings) -> tuple[str, ...]:
 
 def _reflects_on_instance(attempt: Attempt) -> bool:
     """Whether an instance can be reached is its own state, and says nothing of this hop."""
-    return not attempt.error or attempt.error.code not in ("rejected", "unreachable", "retry_later")
+    return attempt.status != "rejected" and not backoff.was_put_off(attempt)
 
 
 def _last_to_reject(entry: Entry) -> str:

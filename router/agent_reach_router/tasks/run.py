@@ -24,7 +24,6 @@ from agent_reach.server.settings import Settings
 from agent_reach_router.follower import Follower
 from agent_reach_router.journal import task_reads
 from agent_reach_router.placement.explain import explain
-from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import MatcherFailed
 from agent_reach_router.placement.member import FOR_A_PERSON, Offer
 from agent_reach_router.placement.place import Demand
@@ -192,12 +191,6 @@ class Run:
             )
         if (wait := waiting.for_agent(entry, demands, fleet, settings, now)) is None:
             return await self._change(partial(hops.find_nobody, explain(fleet, demands, now)))
-        if entry.has_yet_to_start_clock:  # and would otherwise wait for ever
-            if (
-                left_sec := entry.record.created_at.timestamp() + REMEMBERED_SEC - time.time()
-            ) <= 0:
-                return await self._change(hops.start_clock)
-            wait = wait._replace(until=now + left_sec)
         return await self._queue(demands, (), wait)
 
     async def _queue(
@@ -208,11 +201,15 @@ class Run:
         wanted = waiting.wanted_in_words(entry, wait.offer)
         who, rank = entry.record.identity_id, waiting.rank(entry)
         ticket = Ticket(demands, who, rank, self._bell.ring, wait.reason, wanted, len(entry.round))
-        if not entry.progress.clock_stopped_at:
-            ticket.expires_at = time.monotonic() + entry.remaining_sec(time.time())
+        if candidates and entry.wanted.fallback_tags and demands[0].last_resort:
+            others = routing.demands(entry, self._parts.config.current)
+            if demands[0].matched_by != "fallback_tags":
+                ticket.rather = [each for each in others if each.matched_by == "fallback_tags"]
         self._ticket, ticket.arrivals = ticket, self._arrivals
         self._parts.slots.join(ticket, candidates)
         await self._say_why(wait, has_fitted=bool(candidates))
+        if not self.entry.progress.clock_stopped_at:
+            ticket.expires_at = time.monotonic() + self.entry.remaining_sec(time.time())
 
     async def _say_why(self, wait: Wait, *, has_fitted: bool = False) -> None:
         self._wait, now = wait, time.time()
@@ -226,7 +223,7 @@ class Run:
             moment(now),
             moment(self.entry.progress.not_before) if is_timed else None,
         )
-        await self._change(partial(hops.wait, told, has_fitted))
+        await self._change(partial(hops.wait, told, wait.offer if has_fitted else None))
 
     def _check_room(self, others_matching: int) -> None:
         """Only a new tree is turned away."""
@@ -241,7 +238,10 @@ class Run:
         if ticket.waiting and ticket.reason != self._wait.reason:
             return await self._say_why(self._wait._replace(reason=ticket.reason))
         if ticket.waiting:
-            await self._sleep_until(self._wait.until)
+            if (patience_sec := waiting.patience_sec(self.entry, time.time())) <= 0:
+                self._let_go()
+                return await self._change(hops.start_clock)
+            await self._sleep_until(min(self._wait.until, time.monotonic() + patience_sec))
         in_time = self.entry.remaining_sec(time.time()) > 0
         if ticket.slot and in_time and not self._poked:
             self._ticket = None
@@ -256,7 +256,8 @@ class Run:
     async def _dispatch(self, demand: Demand, slot: Slot) -> None:
         self._slot = slot
         await self._change(partial(hops.dispatch, demand, slot.offer))
-        if not self.entry.progress.flight or not self._is_ours:
+        is_begun = self.entry.progress.flight and self._is_ours
+        if not is_begun or self.entry.record.attempts[-1].instance_id != slot.offer.instance_id:
             self._let_go()
 
     async def _fly(self, flight: Flight) -> None:
@@ -291,8 +292,8 @@ class Run:
                 if self._is_ours and self.entry.is_flying(flight.hop_token):  # as last committed
                     await self._change(partial(hops.settle, outcome, excuses=excuses))
                 self._poked |= excuses.was_waiting  # for what may still hold its clock
-            elif self.entry.record.state == "timed_out":  # so it needed at least this long
-                offer.health.observe(max(time.monotonic() - began, offer.health.time_needed_sec))
+            elif self.entry.record.state == "timed_out":
+                offer.health.was_cut_off(time.monotonic() - began)
         except BaseException:
             channel.detach(flight.hop_token, over=False)
             raise

@@ -64,6 +64,7 @@ class Ticket:
     reason: WaitReason
     wanted: str  # in words
     failures: int = 0
+    rather: Sequence[Demand] = ()  # a fallback that it would take, were there one
     expires_at: float = math.inf  # monotonic
     arrivals: int = 0  # the fleet's count, when its candidates were looked for
     is_late: bool = False  # it would probably run out of time, so it goes only where no other can
@@ -136,6 +137,7 @@ class Slots:
         if not slot.held:
             slot.held = True
             slot.offer.member.in_flight += 1
+            slot.offer.member.suspects += slot.is_suspect
             self._running[slot.offer.agent_id, slot.identity_id] += 1
 
     def park(self, slot: Slot, kind: int) -> None:
@@ -143,12 +145,10 @@ class Slots:
         if slot.parked_as != kind:
             self._unpark(slot)
             slot.parked_as = kind
-            slot.offer.member.parked[kind] += 1
+            slot.offer.member.parked.update([(kind, None), (kind, slot.identity_id)])
             self._vacate(slot)
 
     def free(self, slot: Slot) -> None:
-        slot.offer.member.suspects -= slot.is_suspect
-        slot.is_suspect = False
         self._unpark(slot)
         self._vacate(slot)
 
@@ -181,13 +181,15 @@ class Slots:
 
     def _unpark(self, slot: Slot) -> None:
         if slot.parked_as is not None:
-            _decrease(slot.offer.member.parked, slot.parked_as)
+            for whose in (None, slot.identity_id):
+                _decrease(slot.offer.member.parked, (slot.parked_as, whose))
             slot.parked_as = None
 
     def _vacate(self, slot: Slot) -> None:
         if slot.held:
             slot.held, member = False, slot.offer.member
             member.in_flight -= 1
+            member.suspects -= slot.is_suspect
             _decrease(self._running, (slot.offer.agent_id, slot.identity_id))
             if self._lines:
                 self._serve([key for key in self._lines if member in key.members])
@@ -204,7 +206,9 @@ class Slots:
         """No slot is given out until all stand in line again, so that it is done fairly."""
         lines, self._lines, self._left, self._regrouping = self._lines, {}, 0, None
         for ticket in [each for line in lines.values() for each in line.tickets if each.waiting]:
-            if placement := self._place(ticket.demands[0]):
+            if not any(map(self._place, ticket.rather)) and (
+                placement := self._place(ticket.demands[0])
+            ):
                 self._line_up(ticket, placement.busy or [placement.offer])
             else:
                 self._call(ticket, None)
@@ -239,7 +243,7 @@ class Slots:
                 continue
             heapq.heappop(heap)
             if placement and not head.is_late and _is_late(head, placement.offer):
-                head.is_late, head.rank = True, (-head.expires_at,)
+                head.is_late, head.rank = True, (head.rank[0], -head.expires_at)
                 heapq.heappush(heap, head)
             elif head.waiting:
                 self._call(head, placement)
@@ -258,17 +262,20 @@ class Slots:
         )
 
     def _probe(self, health: SkillHealth, now: float) -> None:
-        """With a task that has failed least: the newest and any one by turns, as a run of bad
-        payloads may stand anywhere in the queue.
+        """For each identity in turn, with a task that has failed least: the newest and any one by
+        turns, as a run of bad payloads may stand anywhere in the queue.
         """
-        waiters = list(self._waiting_for(health))
-        fewest = min((each.failures for each in waiters), default=0)
-        if fresh := [each for each in waiters if each.failures == fewest]:
+        if waiters := list(self._waiting_for(health)):
+            identities = sorted({each.identity_id for each in waiters})
+            lap, turn = divmod(health.probes, len(identities))
+            own = [each for each in waiters if each.identity_id == identities[turn]]
+            fewest = min(each.failures for each in own)
+            fresh = [each for each in own if each.failures == fewest]
             newest = max(fresh, key=lambda each: each.rank[-1])
-            ticket = self._random.choice(fresh) if health.probes % 2 else newest
+            ticket = self._random.choice(fresh) if lap % 2 else newest
             placement = self._place(replace(ticket.demands[0], is_probe=True))
             if placement and not placement.busy:
-                health.probed(len(waiters), now)
+                health.probed(len(waiters), sum(not each.failures for each in waiters), now)
                 self._call(ticket, placement)
                 self._left += 1
             else:

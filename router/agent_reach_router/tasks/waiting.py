@@ -59,12 +59,20 @@ def for_agent(
 
 def for_backoff(entry: Entry, demand: Demand, offer: Offer, now: float) -> WaitReason | None:
     """While the next attempt is not due. The first move to another healthy instance always is."""
-    last_error = entry.record.attempts[-1].error
-    if last_error and last_error.code == "retry_later":
+    last = entry.record.attempts[-1]
+    if backoff.was_put_off(last) and last.error and last.error.code == "retry_later":
         return "retry_later"
     failed = backoff.failures(entry.round, on_fallback=demand.matched_by == "fallback_tags")
     is_fresh = offer.instance_id not in demand.tried and not offer.is_doubtful(now)
     return None if is_fresh and len(failed) <= 1 else "backoff"
+
+
+def patience_sec(entry: Entry, now: float) -> float:
+    """Until a sub-task's clock starts without an attempt, as it must if none will ever be made."""
+    told = entry.record.waiting_for
+    if not entry.has_yet_to_start_clock or told is None or told.reason == "agents_busy":
+        return math.inf
+    return told.since.timestamp() + REMEMBERED_SEC - now
 
 
 def wanted_in_words(entry: Entry, offer: Offer | None) -> str:

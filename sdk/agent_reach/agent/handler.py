@@ -103,13 +103,13 @@ def _raised(error: BaseException) -> Answer:
 
 
 def failure(error: BaseException) -> Failed:
-    """Retryable, unless a call has failed, or a router has refused what it would refuse again."""
+    """Retryable, unless a target or a router has refused what it would refuse again."""
     detail = f"{type(error).__name__}: {error}"
     is_call = isinstance(error, CallError)
     is_refusal = isinstance(error, AgentReachError) and error.status in (413, 422)
     return Failed(
         Error("call_failed" if is_call else "handler_error", _text(detail, _MAX_DETAIL)),
-        retryable=not (is_call or is_refusal),
+        retryable=error.may_pass if isinstance(error, CallError) else not is_refusal,
         traceback=_text(_traceback(error)[-_MAX_TRACEBACK:], _MAX_TRACEBACK),
     )
 

@@ -155,8 +155,14 @@ class CallError(AgentReachError):
 
     For `request_id_reused`, `call` is the record of the call that has the name.
 
-    Left uncaught in a handler, it fails the task without another attempt: the gateway has already
-    retried as far as is safe.
+    Left uncaught in a handler, it fails the task without another attempt, unless it `may_pass`.
     """
 
     call: CallRecord | None = None
+
+    @property
+    def may_pass(self) -> bool:
+        """The target was busy or away, and did nothing, so it is safe to ask again later."""
+        if self.call is None:
+            return self.status == 429
+        return self.call.state == "failed" and self.code != "request_id_reused"
