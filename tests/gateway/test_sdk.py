@@ -25,7 +25,7 @@ async def test_a_hop_is_retried_for_its_call_only_if_the_target_was_busy(
     assert (ending(task), len(system.seen)) == (("failed", "call_failed"), requests)
     with pytest.raises(CallError):
         await api.cluster.async_client().reach("tickets", "create")
-    assert len(system.seen) == 6
+    assert len(system.seen) == requests + min(requests, 3)
 
 
 async def test_a_call_error_carries_the_record_and_check_false_returns_it(gateway, outside):
