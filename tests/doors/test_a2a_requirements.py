@@ -230,6 +230,8 @@ async def test_13_3_anyone_learns_how_to_sign_in_and_then_sees_their_skills(
     assert old.supports_authenticated_extended_card
     assert b"greet" not in public.body
     assert [each.id for each in own.skills] == ["greet"]
+    barred = rpc(cluster, "SendMessage", asking("fire"), token="app").json["result"]["task"]
+    assert (state_of(barred), "not_permitted" in str(barred)) == ("REJECTED", True)
     assert rpc(cluster, "GetExtendedAgentCard", {}).problem == (401, "unauthenticated")
 
 

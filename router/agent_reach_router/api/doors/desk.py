@@ -1,5 +1,6 @@
 """What both doors do with tasks, on behalf of whoever knocks."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator
@@ -12,6 +13,7 @@ from agent_reach.server.exchange import Exchange
 from agent_reach.server.settings import Identity
 from agent_reach_router.api import timeline
 from agent_reach_router.journal import task_families, task_reads
+from agent_reach_router.journal.pages import Position
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.entry import Entry
@@ -24,6 +26,7 @@ class Desk:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._jobs = Jobs()
+        self._listing = asyncio.Lock()
 
     @property
     def is_closing(self) -> bool:
@@ -49,6 +52,13 @@ class Desk:
     async def shown(self, record: TaskRecord, identity: Identity) -> TaskRecord:
         is_own = record.identity_id == identity.id
         return await self.engine.store.shown(record, with_result=is_own)
+
+    async def page(
+        self, family: task_families.Family, before: Position | None, size: int
+    ) -> task_families.Listing:
+        """One at a time: a page can take long, and tasks need the journal's readers too."""
+        async with self._listing:
+            return await self.engine.store.journal.read(task_families.page(family, before, size))
 
     async def changed_at(self, record: TaskRecord) -> float:
         if record.finished_at:

@@ -157,8 +157,7 @@ class _Visit:
             id_ranges=messages.id_ranges(request.context_id) if request.context_id else (),
             changed_since=request.status_timestamp_after.ToDatetime(UTC).timestamp() or None,
         )
-        script = task_families.page(family, position_of(request.page_token), size)
-        listing = await self._desk.engine.store.journal.read(script)
+        listing = await self._desk.page(family, position_of(request.page_token), size)
         settings, with_output = self._exchange.settings, request.include_artifacts
         yield types.ListTasksResponse(
             tasks=[
