@@ -265,3 +265,13 @@ async def test_a_run_has_one_retry_because_a_second_would_count_on_what_that_has
     assert (await api.act(first, "retry", task_id="again"))["task_id"] == second
     assert (await api.act(second, "retry"))["state"] == "succeeded"
     assert [each.method for each in system.seen] == ["POST", "DELETE", "POST", "DELETE", "POST"]
+
+
+async def test_a_step_that_is_throttled_is_sent_again_and_nothing_is_undone(site, outside):
+    system = await outside({"number": 1}, *[status(429)] * 4, {"number": 2})
+    target = system.target(retry={"max_attempts": 1})
+    api = await site(ticket("first"), ticket("second", "first"), targets=[target])
+
+    run = await api.run(flow="plan")
+
+    assert (run["state"], requests(system)) == ("succeeded", ["POST /tickets"] * 6)

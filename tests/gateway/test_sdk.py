@@ -10,12 +10,12 @@ from tests.gateway.stage import QUICK, Gate, hang_up, status
 from tests.tasks.stage import ending
 
 
-@pytest.mark.parametrize(("code", "requests"), [(422, 1), (500, 1), (429, 9)])
-async def test_a_hop_is_retried_for_its_call_only_if_the_target_was_busy(
+@pytest.mark.parametrize(("code", "requests"), [(422, 1), (500, 1), (502, 9)])
+async def test_a_hop_is_retried_for_its_call_only_if_the_target_did_nothing_and_may_yet(
     gateway, outside, code, requests
 ):
     system = await outside(status(code))
-    api = await gateway(system.target(retry=QUICK))
+    api = await gateway(system.target(retry=QUICK | {"statuses": [502]}))
 
     @api.cluster.agent().skill
     def work(hop: Hop):
@@ -101,7 +101,9 @@ async def test_an_operator_decides_calls_with_the_blocking_client(gateway, outsi
 async def test_a_provider_behind_the_gateway_is_waited_out_too(gateway, outside):
     is_down = False
     system = await outside(lambda request: status(429 if is_down else 200)(request))
-    api = await gateway(system.target(retry={"max_attempts": 1}), router={"retry_backoff_sec": 0.2})
+    api = await gateway(
+        system.target(retry={"max_attempts": 1}), router={"retry_backoff_sec": 0.05}
+    )
     client = api.cluster.async_client()
 
     @api.cluster.agent().skill
@@ -110,9 +112,9 @@ async def test_a_provider_behind_the_gateway_is_waited_out_too(gateway, outside)
 
     await client.submit_task(Task(skill_id="ask"))
     is_down = True
-    records = asyncio.gather(*(client.submit_task(Task(skill_id="ask")) for _ in range(8)))
-    await asyncio.sleep(1.5)
+    records = asyncio.gather(*(client.submit_task(Task(skill_id="ask")) for _ in range(2)))
+    await asyncio.sleep(0.8)
     is_down = False
 
     assert {each.state for each in await records} == {"succeeded"}
-    assert [each.state for each in await client.list_calls()] == ["delivered"] * 9
+    assert [each.state for each in await client.list_calls()] == ["delivered"] * 3

@@ -12,9 +12,9 @@ from agent_reach_router.tasks import backoff
 ERROR = Error("broke")
 
 
-def fail(health, *pairs, usable="ab", now=0):
+def fail(health, *pairs, usable="ab", now=0, has_worked=True):
     for task_id, instance_id in pairs:
-        health.failed(task_id, instance_id, ERROR, usable, now)
+        health.failed(task_id, instance_id, ERROR, usable, now, has_worked=has_worked)
     return health
 
 
@@ -42,8 +42,8 @@ def test_an_outage_is_several_tasks_failing_on_every_instance(failures, is_outag
     assert fail(working(), *failures).is_in_outage == is_outage
 
 
-def test_a_skill_that_never_worked_is_probed_at_its_tasks_cost():
-    health = fail(SkillHealth("work"), "1a", "2b", "3a")
+def test_a_skill_that_fails_only_where_it_never_worked_is_probed_at_its_tasks_cost():
+    health = fail(working(), "1a", "2b", "3a", has_worked=False)
     assert (health.is_failing, health.is_in_outage) == (True, False)
 
 

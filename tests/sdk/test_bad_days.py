@@ -2,7 +2,11 @@
 
 import asyncio
 import threading
+import urllib.request
+from types import SimpleNamespace
 
+import aiohttp
+import httpx2
 import pytest
 
 from agent_reach import Fail, Hop, RetryLater, Task
@@ -10,6 +14,7 @@ from agent_reach.testing import Cluster
 from benchmarks.bad_days.site import outside, wire_to
 from benchmarks.ports import free_port
 from benchmarks.processes import wait_until
+from tests.gateway.stage import Outside, status
 
 
 def test_fail_ends_the_task_with_no_further_attempt(cluster, run, transport):
@@ -123,3 +128,61 @@ def test_a_held_call_stands_while_its_agent_is_away():
             cluster.agent("payer").skill(pay)
             client.approve(held.task_id, held.hold.hold_id)
             assert (client.wait(held.task_id).state, system.seen) == ("succeeded", [1])
+
+
+class RateLimitError(Exception):
+    """In the shape of the model clients' own."""
+
+    status_code = 429
+
+    def __init__(self, headers):
+        self.response = SimpleNamespace(headers=headers)
+
+
+def by_urllib(url):
+    urllib.request.urlopen(url)
+
+
+def by_httpx(url):
+    httpx2.get(url).raise_for_status()
+
+
+def by_aiohttp(url):
+    async def get():
+        async with aiohttp.ClientSession() as session, asyncio.TaskGroup() as group:
+            group.create_task(session.get(url, raise_for_status=True))
+
+    asyncio.run(get())
+
+
+def by_a_framework(url):
+    raise RuntimeError("the model call failed") from RateLimitError({})
+
+
+@pytest.mark.parametrize("ask", [by_urllib, by_httpx, by_aiohttp, by_a_framework])
+async def test_a_lone_task_outlasts_a_providers_429(cluster, ask):
+    provider, client = Outside([status(429)]), cluster.async_client()
+
+    def work(hop: Hop):
+        if hop.attempt < 6:
+            ask(provider.url)
+
+    async with provider.server:
+        await asyncio.to_thread(lambda: cluster.agent().skill(work))
+        record = await client.submit_task(Task(skill_id="work"))
+
+    assert (record.state, len(record.attempts)) == ("succeeded", 6)
+
+
+def test_a_providers_retry_after_is_kept_to_and_at_most_once_still_holds(agent, client, run):
+    def ask():
+        raise RateLimitError({"retry-after": "30"})
+
+    agent.skill("plain")(ask)
+    agent.skill("once", at_most_once=True)(ask)
+
+    task_id = client.submit_task(Task(skill_id="plain"), wait=0).task_id
+    waiting = wait_until(lambda: client.get_task(task_id).waiting_for)
+
+    assert (waiting.until - waiting.since).total_seconds() > 20
+    assert (run("once").state, len(run("once").attempts)) == ("failed", 1)

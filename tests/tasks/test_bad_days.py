@@ -138,6 +138,23 @@ async def test_a_task_whose_time_runs_out_in_an_outage_carries_the_last_error(ap
     assert all("the last error was broke" in each["detail"] for each in errors)
 
 
+@pytest.mark.settings({"router": {"retry_backoff_sec": 0.2}})
+async def test_a_redeployment_during_an_outage_is_not_taken_for_a_bug(api, agents):
+    provider = Provider()
+    old = await agents.add("work", provider)
+    await api.run("work")
+    provider.is_down = True
+    task_ids = await asyncio.gather(*(api.start("work") for _ in range(5)))
+    await old.request(5)
+
+    await agents.remove(old)
+    await agents.add("work", provider)
+    await asyncio.sleep(1.5)
+    provider.is_down = False
+
+    assert await states(api, task_ids) == {"succeeded"}
+
+
 async def test_payloads_that_always_raise_neither_fail_nor_starve_good_ones(api, agents):
     await agents.add("work", lambda it: failed() if it["payload"] == "bad" else done())
     await api.run("work")
@@ -148,7 +165,10 @@ async def test_payloads_that_always_raise_neither_fail_nor_starve_good_ones(api,
     assert "succeeded" not in {(await api.get(each))["state"] for each in bad}
 
 
-async def test_a_skill_that_has_never_worked_fails_its_tasks(api, agents):
+async def test_a_deployment_with_a_bug_fails_its_tasks(api, agents):
+    old = await agents.add("work")
+    await api.run("work")
+    await agents.remove(old)
     agent = await agents.add("work", failed())
 
     assert await states(api, await start_all(api, 20, "work")) == {"failed"}

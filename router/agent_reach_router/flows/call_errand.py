@@ -1,6 +1,8 @@
 """A piece of work as a call through the gateway."""
 
+import asyncio
 import contextlib
+import random
 from collections.abc import Collection
 from functools import partial
 
@@ -19,6 +21,7 @@ from agent_reach_router.tasks.flow_state import Answer
 
 _DISCARD = partial(decisions.discard, "its flow's hold was resolved", "router")
 _LOOK_AGAIN_SEC = 1
+_LONGEST_PAUSE_SEC = 20
 
 
 class CallErrand(Errand):
@@ -36,6 +39,11 @@ class CallErrand(Errand):
         if call.record.hold and not self._is_wanted and self._is_own(call):
             call = await self._change(call, partial(decisions.drop_hold, TASK_ENDED))
         was_in_doubt, call = call.is_in_doubt, await self._follow(call)
+        pause_sec = self._config.current.router.retry_backoff_sec
+        while call.record.was_throttled and self._is_wanted and not self._piece.is_undo:
+            await asyncio.sleep(pause_sec * random.uniform(1, 1.5))
+            pause_sec = min(2 * pause_sec, _LONGEST_PAUSE_SEC)
+            call = await self._follow(await self._begin(partial(self._reach, request_id)))
         did_not_arrive = was_in_doubt and call.record.effect == "not_applied"
         if did_not_arrive and self._is_wanted and not self._is_own(call):
             return await self._carry()

@@ -6,7 +6,7 @@ from itertools import islice
 
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.tasks import Reason
-from agent_reach_router.placement.fleet import Fleet
+from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
 from agent_reach_router.placement.place import Demand, ruled_out
 
 _MAX_REASONS = 50
@@ -28,7 +28,9 @@ def explain(fleet: Fleet, demands: Iterable[Demand], now: float) -> list[Reason]
 def _reasons(fleet: Fleet, demand: Demand, now: float) -> Iterator[Reason]:
     groups = fleet.lookup(demand.tags, demand.skill_id)
     if not groups and (demand.tags or demand.skill_id or not demand.doubts):
-        yield Reason("no_match", _no_match(fleet, demand))
+        has_left = fleet.lost_at(demand.tags, demand.skill_id, now - REMEMBERED_SEC) is not None
+        advice = '; one has left lately, and on_unrouted="wait" would wait for it' * has_left
+        yield Reason("no_match", _no_match(fleet, demand) + advice)
     yield from demand.doubts
     for group in groups:
         errors = group.input_schema.errors(demand.payload)

@@ -37,6 +37,7 @@ class Member:
     parked: Counter[tuple[int, str | None]] = field(default_factory=Counter)
     suspects: int = 0  # those at work that may be what crashes their instances
     dispatches: int = 0
+    has_done: set[str] = field(default_factory=set)  # the skills that have worked there
     is_down: bool = False  # the last hop could not reach it
     is_silent: bool = False  # it answers no ping
     ejected_until: float = 0.0

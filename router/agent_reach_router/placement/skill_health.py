@@ -29,6 +29,7 @@ class SkillHealth:
 
     skill_id: str
     is_failing: bool = False  # so its queue waits
+    # On one of the instances that it now fails on. New ones may have brought a bug.
     has_worked: bool = False
     was_looked_up: bool = False  # in the journal, for whether it has worked
     last_error: Error | None = None
@@ -59,12 +60,13 @@ class SkillHealth:
         return self._is_failing_everywhere and len(self._failing_tasks) >= _SEVERAL_TASKS
 
     def succeeded(self, took_sec: float, now: float) -> None:
-        self.has_worked, self._mean_sec = True, self._mean_sec or took_sec
+        self._mean_sec = self._mean_sec or took_sec
         self._observe(took_sec)
         self.is_failing = False  # the next failure will say whether it was too soon
         if now - took_sec >= self._failing_since:
             self.probes, self._pause_sec = 0, 0.0
             self._failing_since, self._is_failing_everywhere = math.inf, False
+            self.has_worked = self.was_looked_up = False
             self._failing_tasks.clear()
             self._failing_instances.clear()
 
@@ -78,9 +80,17 @@ class SkillHealth:
         self._mean_sec += (took_sec - self._mean_sec) / 8
 
     def failed(
-        self, task_id: str, instance_id: str, error: Error, usable: Iterable[str], now: float
+        self,
+        task_id: str,
+        instance_id: str,
+        error: Error,
+        usable: Iterable[str],
+        now: float,
+        *,
+        has_worked: bool,
     ) -> None:
         """`usable` are the instances that could have taken the hop."""
+        self.has_worked |= has_worked
         self.last_error, self._failing_since = error, min(self._failing_since, now)
         self._failing_tasks.add(task_id)
         if len(self._failing_instances) < _ENOUGH_INSTANCES:

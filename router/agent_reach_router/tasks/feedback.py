@@ -12,7 +12,7 @@ from agent_reach_router.follower import Follower
 from agent_reach_router.journal import task_reads
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.task_reads import TaskFilter
-from agent_reach_router.placement.fleet import REMEMBERED_SEC
+from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.tasks.store import agent_label
 from agent_reach_router.transports.channel import Mishap, Outcome
@@ -21,7 +21,7 @@ _FAULTS_OF_THE_SKILL = ("bad_reply", "hop_timeout")
 _RECALLED_TASKS = 100
 
 
-async def recall(journal: Journal, offer: Offer) -> None:
+async def recall(journal: Journal, fleet: Fleet, offer: Offer) -> None:
     """A router that starts during an outage has seen no success, but the journal has."""
     health = offer.health
     if health.is_failing and not health.has_worked and not health.was_looked_up:
@@ -33,8 +33,11 @@ async def recall(journal: Journal, offer: Offer) -> None:
         with contextlib.suppress(Unavailable):
             rows, _ = await journal.read(task_reads.page(where, _RECALLED_TASKS))
             health.was_looked_up = True
+            instance_ids = set(fleet.usable_instances(health))
             health.has_worked |= any(
-                each.skill_id == health.skill_id and each.status in ("done", "handoff")
+                each.skill_id == health.skill_id
+                and each.instance_id in instance_ids
+                and each.status in ("done", "handoff")
                 for stored, _ in rows
                 for each in codec.from_json(stored, TaskRecord).attempts
             )
@@ -48,15 +51,15 @@ def learn(
     match outcome:
         case Done() | HandedOff():
             member.answered()
+            member.has_done.add(offer.skill.skill_id)
             offer.health.succeeded(took_sec, now)
             tally = follower.outcomes[offer.instance_id]
             tally.succeeded += 1
             if (declared_sec := offer.skill.avg_duration_sec) and took_sec > declared_sec:
                 tally.slowness += 1 - declared_sec / took_sec
             return None
-        case Failed(error=Error(code="call_failed") as error, retryable=True):
-            usable = follower.fleet.usable_instances(offer.health)
-            offer.health.failed(task_id, offer.instance_id, error, usable, now)
+        case Failed(error=Error(code="call_failed"), retryable=True):
+            _skill_failed(follower.fleet, offer, task_id, outcome.error, outcome, now)
             return member.answered()
         case Rejected() | Deferred() | Failed(error=Error(code="call_failed")):
             return member.answered()
@@ -71,8 +74,16 @@ def learn(
             error, is_skills_fault = Error(*outcome[:2]), outcome.code in _FAULTS_OF_THE_SKILL
             member.failed(now, unreachable=outcome.code == "unreachable")
     if is_skills_fault:
-        usable = follower.fleet.usable_instances(offer.health)
-        offer.health.failed(task_id, offer.instance_id, error, usable, now)
+        _skill_failed(follower.fleet, offer, task_id, error, outcome, now)
     follower.outcomes[offer.instance_id].failed += 1
     who = {"agent_id": offer.agent_id, "instance_id": offer.instance_id}
     log.warning("attempt_failed", task_id=task_id, **who, error=error.code)
+
+
+def _skill_failed(
+    fleet: Fleet, offer: Offer, task_id: str, error: Error, outcome: Outcome, now: float
+) -> None:
+    is_throttled = isinstance(outcome, Failed) and outcome.retry_after_sec is not None
+    has_worked = is_throttled or offer.skill.skill_id in offer.member.has_done
+    usable = fleet.usable_instances(offer.health)
+    offer.health.failed(task_id, offer.instance_id, error, usable, now, has_worked=has_worked)

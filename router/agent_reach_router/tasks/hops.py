@@ -111,7 +111,7 @@ def give_back(waited_sec: float, stops: bool, entry: Entry, settings: Settings, 
     """The time for which a parent has waited for sub-tasks, and may go on waiting."""
     if entry.progress.flight:
         entry.progress.deadline += waited_sec
-        entry.tell("clock_set_back", {"sec": round(waited_sec, 3)}, now)
+        entry.tell("deadline_extended", {"sec": round(waited_sec, 3)}, now)
         if stops:
             entry.set_clock(now, stopped=True)
 
@@ -214,7 +214,10 @@ def settle(
             if not outcome.retryable or flight.at_most_once:
                 entry.finish("fail", outcome.error, now)
             else:
-                _try_again(flight, entry, settings, now, counts=not excuses.is_outage)
+                counts = not excuses.is_outage and outcome.retry_after_sec is None
+                _try_again(flight, entry, settings, now, counts=counts)
+                asked_at = now + (outcome.retry_after_sec or 0)
+                entry.progress.not_before = max(entry.progress.not_before, asked_at)
         case Deferred():
             _defer(outcome, flight, entry, settings, now)
         case Mishap():

@@ -281,7 +281,7 @@ class Run:
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
                 outcome, now = hops.checked(outcome, offer.output_schema), time.monotonic()
                 feedback.learn(parts.follower, offer, task_id, outcome, now - began, now)
-                await feedback.recall(parts.store.journal, offer)
+                await feedback.recall(parts.store.journal, parts.follower.fleet, offer)
                 had_company = taken_over or slot.has_had_company
                 excuses = Excuses(offer.health.is_in_outage, had_company, not slot.held)
                 if offer.health.last_error and offer.health not in self._failed_at:

@@ -13,7 +13,7 @@ from agent_reach_router.tasks.entry import Entry
 
 _DETAILS: dict[WaitReason, str] = {
     "agents_busy": "every agent for {wanted} is busy",
-    "agent_away": "no agent for {wanted} is taking work, and one was until lately",
+    "agent_away": "the agent for {wanted} has left or is drained, and no live one fits this hop",
     "agent_unreachable": "no agent for {wanted} is answering",
     "skill_failing": "{wanted} is failing on every instance, so single tasks probe it",
     "no_agent": "no agent fits {wanted} yet",

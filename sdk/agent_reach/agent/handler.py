@@ -1,6 +1,7 @@
 """A user's function as a skill: run it for a hop, and turn what it does into an answer."""
 
 import asyncio
+import contextlib
 import inspect
 import traceback
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 
 import msgspec
 
+from agent_reach.agent import throttling
 from agent_reach.agent.hop import (
     Fail,
     Handoff,
@@ -111,7 +113,14 @@ def failure(error: BaseException) -> Failed:
         Error("call_failed" if is_call else "handler_error", _text(detail, _MAX_DETAIL)),
         retryable=error.may_pass if isinstance(error, CallError) else not is_refusal,
         traceback=_text(_traceback(error)[-_MAX_TRACEBACK:], _MAX_TRACEBACK),
+        retry_after_sec=_asked_pause_sec(error),
     )
+
+
+def _asked_pause_sec(error: BaseException) -> float | None:
+    with contextlib.suppress(Exception):  # its attributes may be properties, and raise
+        return throttling.asked_pause_sec(error)
+    return None
 
 
 def _traceback(error: BaseException) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from msgspec import UNSET, Meta, Struct, field
 
-from agent_reach.protocol.effects import Effect, classify
+from agent_reach.protocol.effects import THROTTLED, Effect, classify
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id, Name
 from agent_reach.protocol.tasks import Error, Hold, Words
@@ -109,6 +109,12 @@ class CallRecord(Struct, kw_only=True):
     @property
     def name(self) -> str:
         return f"{self.target_id}:{self.action}" if self.action else self.target_id
+
+    @property
+    def was_throttled(self) -> bool:
+        """It has failed only because its target said "not now"."""
+        statuses = [each.status for each in self.attempts if each.status]
+        return self.state == "failed" and any(each in THROTTLED for each in statuses[-1:])
 
     @property
     def failure(self) -> Error | None:

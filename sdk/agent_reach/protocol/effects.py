@@ -9,6 +9,9 @@ from typing import Literal
 
 Effect = Literal["not_applied", "perhaps_applied", "refused", "applied"]
 
+# The statuses that say "not now". Some model providers use 529.
+THROTTLED = 429, 503, 529
+
 
 def classify(
     status: int,

@@ -77,6 +77,8 @@ class Failed(Struct, tag_field="status", tag="failed"):
     error: Error
     retryable: bool = False
     traceback: str | None = None
+    # Set if something that the handler needs has said "not now". Then it costs no attempt.
+    retry_after_sec: Annotated[float, Meta(ge=0, le=YEAR_SEC)] | None = None
 
 
 class Deferred(Struct, tag_field="status", tag="retry_later"):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from agent_reach.protocol.errors import Conflict
-from agent_reach.server import log, settings_file
-from agent_reach.server.omissions import Omissions
+from agent_reach.server import log, settings_file, truncation
+from agent_reach.server.omissions import WAIT_FOR_KEY_SEC, Omissions
 from agent_reach.server.settings import Settings
 from agent_reach.server.settings_file import SettingsError
 
@@ -72,7 +72,7 @@ class Config:
         try:
             settings = settings_file.load(self._path, may_be_empty=False)
             self._check(settings)
-            if _breaks_off(self._tried or b"", self._taken or b""):
+            if truncation.ends_in_mid_line(self._tried or b"", self._taken or b""):
                 raise SettingsError(f"{self._path} ends in mid-line; is it still being written?")
         except SettingsError as error:
             log.warning("reload_refused", by=by, detail=error.detail)
@@ -89,13 +89,23 @@ class Config:
 
     async def keep_current(self) -> None:
         """Looking at the content, unlike a file watcher, also follows symlinks that are swapped."""
-        seen = None
+        seen, due_at = None, 0.0
         while self._path is not None:
             content = await asyncio.to_thread(self._content)
-            if content and content == seen != self._tried:
-                self.try_reload("a change of the file")
+            if content and content != self._tried:
+                if content != seen:
+                    due_at = time.monotonic() + await self._patience_sec(content)
+                elif time.monotonic() >= due_at:
+                    self.try_reload("a change of the file")
             seen, self.current = content, self.omissions.in_force(time.time())
             await asyncio.sleep(_LOOK_EVERY_SEC)
+
+    async def _patience_sec(self, content: bytes) -> float:
+        if not await asyncio.to_thread(truncation.ends_in_mid_entry, content, self._taken or b""):
+            return 0
+        detail = "its last entry has lost its end; if that is meant, SIGHUP applies it at once"
+        log.warning("reload_postponed", for_sec=WAIT_FOR_KEY_SEC, detail=detail)
+        return WAIT_FOR_KEY_SEC
 
     def _changed(self) -> None:
         for callback in self.on_change:
@@ -119,10 +129,3 @@ class Config:
                 raise SettingsError(
                     f"{key} has changed, which takes a restart; nothing was reloaded"
                 )
-
-
-def _breaks_off(content: bytes, before: bytes) -> bool:
-    """Half of a URL, a path or a secret is valid too."""
-    last, lines = content.rpartition(b"\n")[2], before.splitlines()
-    is_unended = bool(last.strip()) and before.endswith(b"\n") and last not in lines
-    return is_unended and any(line.startswith(last) for line in lines)

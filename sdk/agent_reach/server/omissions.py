@@ -98,5 +98,6 @@ def _entries(settings: Settings) -> dict[_Entry, set[str]]:
         entries["target", target.id] = keys | {f"headers.{name}" for name in target.headers}
         for name, action in (target.actions or {}).items():
             keys = given(path=action.path, method=action.method != "POST")
+            keys |= given(approval=action.approval_required, schema=action.params_schema)
             entries["action", target.id, name] = keys
     return entries
