@@ -49,7 +49,7 @@ class Figures:
 
 
 class Outside(ThreadingHTTPServer):
-    """Stands in for every target. It answers 503 while it `is_down`."""
+    """Stands in for every target. It answers 502, and does nothing, while it `is_down`."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _OutsideHandler)
@@ -61,9 +61,8 @@ class _OutsideHandler(BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if not (is_down := self.server.is_down):
             self.server.accepted.append((self.path, json.loads(body or b"null")))
-        self.send_response_only(503 if is_down else 200)
+        self.send_response_only(502 if is_down else 200)
         self.send_header("Content-Type", "application/json")
-        self.send_header("Retry-After", "0")  # or a 503 would leave the call in doubt
         self.end_headers()
         self.wfile.write(b'{"ok": false}' if is_down else b'{"ok": true}')
 
@@ -127,7 +126,8 @@ class Office:
         return self.client.reach("payments", "pay_out", {"amount": 4200}, wait=0, check=False)
 
     def _own_settings(self):
-        url, quick = f"http://127.0.0.1:{self.outside.server_port}", {"backoff_ms": 1}
+        url = f"http://127.0.0.1:{self.outside.server_port}"
+        quick = {"backoff_ms": 1, "statuses": [502]}
         actions = {
             "warehouse": {"query": {"method": "GET", "path": "/sales/{week}"}},
             "mail": {"send": {"path": "/messages"}},
@@ -152,7 +152,8 @@ class Office:
         ]
         identities.append({"id": "on-call", "token": token_of("on-call"), "roles": ["operator"]})
         plans = yaml.safe_load(PLANS)
-        return {"targets": targets, **plans} | ({"agents": identities} if self._guarded else {})
+        settings = {"targets": targets, "router": {"retry_backoff_sec": 0.01}, **plans}
+        return settings | ({"agents": identities} if self._guarded else {})
 
     def _hire(self):
         researcher, analyst, auditor, writer, mailer, billing, help_desk = (

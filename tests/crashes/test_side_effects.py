@@ -120,7 +120,7 @@ def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
         "retry": {"backoff_ms": 1, "max_attempts": 2, "statuses": [LISTED]},
         "actions": {"pay": {}},
     }
-    router = {"journal": journal_url, "lease_sec": 1, "max_attempts": 8}
+    router = {"journal": journal_url, "lease_sec": 1, "max_attempts": 8, "retry_backoff_sec": 0.02}
     with Deployment({"targets": [target], "router": router}, routers=2) as site:
         told = Ledger(site.dir / "told")
         agents = [site.python("-m", "tests.crashes.fickle_agent", told.path) for _ in "12"]

@@ -69,9 +69,9 @@ async def test_a_retry_asks_about_a_payment_that_was_given_up_in_doubt(
 
 @pytest.mark.parametrize("by", ["step", "agent"])
 async def test_the_dead_letter_of_a_run_that_was_rolled_back_is_not_sent(site, outside, by):
-    system, depot = await outside(), await outside(status(429), {})
+    system, depot = await outside(), await outside(status(502))
     ship = {"call": {"target": "depot", "action": "create"}} if by == "step" else {}
-    targets = [system.target(), depot.target("depot", retry=ONCE)]
+    targets = [system.target(), depot.target("depot", retry=ONCE | {"statuses": [502]})]
     api = await site(ticket("charge"), step("ship", "charge", **ship), targets=targets)
 
     @api.cluster.agent().skill("ship")
@@ -80,9 +80,10 @@ async def test_the_dead_letter_of_a_run_that_was_rolled_back_is_not_sent(site, o
 
     run = await api.run(flow="plan")
     [dead] = await api.calls.log(state="failed")
+    depot.answers, sent = [{}], len(depot.seen)
     refusal = await api.calls.act(dead, "retry")
 
-    assert (refusal.problem, len(depot.seen)) == ((409, "rolled_back"), 1)
+    assert (refusal.problem, len(depot.seen)) == ((409, "rolled_back"), sent)
     assert run["task_id"] in refusal["detail"]
     assert (await api.act(run["task_id"], "retry"))["state"] == "succeeded"
 

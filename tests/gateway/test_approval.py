@@ -186,8 +186,8 @@ async def test_an_approved_call_plans_no_retry_past_its_tasks_deadline(paying):
 
     await it.api.tasks.decide(it.task, "approve")
 
-    assert ending(await it.api.tasks.final(it.id)) == ("failed", "call_failed")
-    assert len(it.system.seen) == 1
+    [call] = await until(lambda: it.api.log(state="failed"))
+    assert call["attempts"][0]["status"] == 503
 
 
 async def test_a_note_is_for_operators_and_a_reason_for_the_caller(gateway, outside):

@@ -231,7 +231,7 @@ async def test_a_reload_between_attempts_holds_an_approved_call_again(api, set_t
     await api.send("POST", f"/v1/calls/{held['call_id']}/approve", body, wait=0)
     await system.has_seen(1)
 
-    await set_targets(system.target(actions={"pay": {"path": "/gifts"}}))
+    await set_targets(system.target(actions={"pay": {"path": "/gifts", "approval_required": True}}))
     gate.set()
 
     async def hold():

@@ -60,8 +60,8 @@ async def test_a_handler_waits_out_a_short_rate_limit_but_not_a_long_one(gateway
         return [(await hop.areach(target_id, "search")).data["number"] for _ in "12"]
 
     assert (await api.tasks.run("twice", payload={"target_id": "tickets"}))["output"] == [1, 2]
-    rare = await api.tasks.run("twice", payload={"target_id": "rare"})
-    assert ending(rare) == ("failed", "call_failed") and "rate_limit" in rare["error"]["detail"]
+    rare = await api.tasks.run("twice", payload={"target_id": "rare"}, timeout_sec=1)
+    assert rare["state"] == "timed_out" and "rate_limit" in rare["error"]["detail"]
 
 
 async def test_a_call_that_outlasts_a_poll_is_followed_not_sent_again(
