@@ -19,7 +19,7 @@ from pathlib import Path
 import aiohttp
 
 from agent_reach import Client, Router, Task
-from agent_reach.server.settings.placement import IntentSettings
+from agent_reach_hosting.settings.placement import IntentSettings
 from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.placement.member import Profile
 from benchmarks.load import rate

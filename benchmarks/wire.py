@@ -13,7 +13,7 @@ class Trap:
     """Springs on the one connection that sends `marks` in turn."""
 
     marks: tuple
-    mishap: str  # "request lost", "reply lost" or "sender frozen"
+    failure: str  # "request lost", "reply lost" or "sender frozen"
     sprung: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -56,8 +56,8 @@ class Wire:
     def flow(self):
         self._flowing.set()
 
-    def trap(self, mishap, *marks):
-        self._trap = Trap(marks, mishap)
+    def trap(self, failure, *marks):
+        self._trap = Trap(marks, failure)
         return self._trap.sprung
 
     def _connect(self, reader, writer):
@@ -85,9 +85,9 @@ class Wire:
             if trap and seen == len(trap.marks):
                 self._trap = None
                 trap.sprung.set()
-                if trap.mishap != "request lost":
+                if trap.failure != "request lost":
                     writer.write(data)
-                if trap.mishap == "sender frozen":
+                if trap.failure == "sender frozen":
                     await asyncio.Event().wait()
                 return
             writer.write(data)

@@ -11,7 +11,7 @@ from benchmarks.servers import Postgres, find_program
 QUICK_RETRIES = {"retry_backoff_sec": 0.01}
 ON_BOTH_DATABASES = "tasks", "gateway", "flows"
 
-pytest.register_assert_rewrite("tests.tasks.stage", "tests.gateway.stage")
+pytest.register_assert_rewrite("tests.router.tasks.stage", "tests.router.gateway.stage")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

@@ -11,10 +11,10 @@ from yarl import URL
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AccessDenied, invalid_field
 from agent_reach.protocol.manifest import JsonSchema, Manifest, Runtime
-from agent_reach.server import networks
-from agent_reach.server.access import check_acts_as
-from agent_reach.server.schemas import Schema, field_error, shorten
-from agent_reach.server.settings import Identity, Settings, allows
+from agent_reach_hosting import networks
+from agent_reach_hosting.access import check_acts_as
+from agent_reach_hosting.schemas import Schema, field_error, shorten
+from agent_reach_hosting.settings import Identity, Settings, allows
 
 EXTERNAL_PREFIX = "external:"  # of the instance_id
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from agent_reach.protocol.snapshot import Outcomes, Score
-from agent_reach.server.settings import HealthWeights
+from agent_reach_hosting.settings import HealthWeights
 
 _HALF_LIFE_SEC = 30
 # Every instance is credited with this many good attempts. So a new one starts healthy, and one

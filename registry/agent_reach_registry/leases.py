@@ -8,7 +8,7 @@ from collections.abc import ItemsView
 from dataclasses import dataclass, field
 
 from agent_reach.protocol.manifest import Report
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_registry.health import TrackRecord
 
 # Heartbeats are jittered by 30%, and need a moment to arrive.

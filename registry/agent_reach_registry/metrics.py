@@ -1,6 +1,6 @@
 """What a registry counts."""
 
-from agent_reach.server.metrics import Metrics, Series
+from agent_reach_hosting.metrics import Metrics, Series
 
 ALL = Metrics()
 

@@ -15,9 +15,9 @@ from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.snapshot import Delta, Outcomes, check_schemas
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.fleets import read_fleet
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.fleets import read_fleet
 from agent_reach_registry import metrics
 from agent_reach_registry.peer_view import PeerView
 from agent_reach_registry.registry import Registry

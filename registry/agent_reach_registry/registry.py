@@ -22,10 +22,10 @@ from agent_reach.protocol.snapshot import (
     check_schemas,
     digests_of,
 )
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.fleets import read_fleet
-from agent_reach.server.soft_state import SoftStateFile
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.fleets import read_fleet
+from agent_reach_hosting.soft_state import SoftStateFile
 from agent_reach_registry import drains, metrics, sign_outs
 from agent_reach_registry.admission import EXTERNAL_PREFIX
 from agent_reach_registry.catalog import Catalog
@@ -151,7 +151,7 @@ class Registry:
             metrics.instances[state,].set(count)
 
     async def delta(self, since: int | None, wait_sec: float, *, for_peer: bool) -> Delta:
-        """What a follower at version `since` lacks, waiting for news if there is none.
+        """What a registry at version `since` lacks, waiting for news if there is none.
 
         A peer is told only of this registry's own instances, so that none goes round in a circle.
         A router that will not wait is about to say `unrouted`, so it needs the peers' latest too.

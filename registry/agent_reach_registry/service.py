@@ -6,8 +6,8 @@ from aiohttp import web
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.server.config import Config
-from agent_reach.server.routes import Route
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.routes import Route
 from agent_reach_registry import metrics
 from agent_reach_registry.api import RegistryApi
 from agent_reach_registry.console.views import Console

@@ -1,7 +1,7 @@
 """What a router counts. A histogram's `_count` is also the counter of what it times."""
 
 from agent_reach.protocol.tasks import FINAL
-from agent_reach.server.metrics import Metrics, Series
+from agent_reach_hosting.metrics import Metrics, Series
 
 ALL = Metrics()
 

@@ -8,7 +8,7 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from agent_reach.protocol import codec
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 
 REDACTED = "[redacted]"
 

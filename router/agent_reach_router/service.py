@@ -15,15 +15,15 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.tasks import WaitReason
-from agent_reach.server.config import Config
-from agent_reach.server.routes import Route
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.routes import Route
+from agent_reach_hosting.settings import Settings
 from agent_reach_router import metrics
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
-from agent_reach_router.api.doors import FrontDoors
 from agent_reach_router.api.express import ExpressApi
 from agent_reach_router.api.overview import OverviewApi
+from agent_reach_router.api.protocols import FrontDoors
 from agent_reach_router.api.schedules import ScheduleApi
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
@@ -31,7 +31,6 @@ from agent_reach_router.external.probers import Probers
 from agent_reach_router.flows.errands import Parts
 from agent_reach_router.flows.run import FlowRun
 from agent_reach_router.flows.schedules import Scheduler
-from agent_reach_router.follower import Follower
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.upkeep import CallUpkeep
 from agent_reach_router.journal import traffic
@@ -40,13 +39,14 @@ from agent_reach_router.journal.script import Misconfigured
 from agent_reach_router.placement import policies
 from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import Index
+from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks.chooser import Chooser
 from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.maintenance import Upkeep
 from agent_reach_router.tasks.recall import recall
-from agent_reach_router.tasks.upkeep import Upkeep
 from agent_reach_router.transports.channels import Channels
 from agent_reach_router.transports.connectors import Connectors
-from agent_reach_router.webhooks import Courier
+from agent_reach_router.webhooks import WebhookDispatcher
 
 _OPEN_AGAIN_SEC = 0.5
 
@@ -73,31 +73,31 @@ class RouterService:
         self._config = config
         self._on_fatal = on_fatal
         self._journal = Journal(open_database(settings.journal, data_dir, settings.lease_sec))
-        self._follower = Follower(registry, data_dir, self._fleet_changed)
-        chooser = Chooser(config, self._follower)  # it may raise, so before any session opens
+        self._registry = RegistryWatcher(registry, data_dir, self._fleet_changed)
+        chooser = Chooser(config, self._registry)  # it may raise, so before any session opens
         self._connectors = Connectors(config, lambda token: recall(self._engine.store, token))
         self._probers = Probers(config, self._connectors, registry)
         self._channels = Channels(config, self._connectors)
         self._engine: Engine = Engine(
-            config, self._journal, self._follower, chooser, self._channels
+            config, self._journal, self._registry, chooser, self._channels
         )
-        self._upkeep = Upkeep(self._engine, self._follower, config)
+        self._upkeep = Upkeep(self._engine, self._registry, config)
         self._gateway = Gateway(self._engine, config)
         self._engine.flow_driver = partial(FlowRun, Parts(config, self._engine, self._gateway))
         self._scheduler = Scheduler(self._engine, config)
         self._express = ExpressApi(self._engine, config)
-        self._doors = FrontDoors(self._engine, self._gateway, self._follower, config)
+        self._doors = FrontDoors(self._engine, self._gateway, self._registry, config)
         self._jobs = Jobs()
 
     def routes(self) -> list[Route]:
         return [
             *TaskApi(self._engine, self._gateway, self._config.omissions).routes(),
             *CallApi(self._gateway, self._engine.store, self._config).routes(),
-            *OverviewApi(self._gateway, self._engine.slots, self._follower.fleet).routes(),
+            *OverviewApi(self._gateway, self._engine.slots, self._registry.fleet).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
             *self._express.routes(),
             *TimelineApi(self._engine).routes(),
-            *DiscoveryApi(self._engine, self._follower).routes(),
+            *DiscoveryApi(self._engine, self._registry).routes(),
             *self._doors.routes(),
         ]
 
@@ -117,8 +117,8 @@ class RouterService:
         self._gateway.store.open(self._config.current)
         is_open = await _is_done(self._journal.open)
         await self._probers.start()
-        await self._follower.start()
-        self._jobs.supervise(self._channels.keep_tidy, self._follower.fleet.members.__contains__)
+        await self._registry.start()
+        self._jobs.supervise(self._channels.keep_tidy, self._registry.fleet.members.__contains__)
         self._jobs.repeat(self._measure_own)
         if not (is_open and await _is_done(self._start_on_journal)):
             self._jobs.supervise(self._wait_for_journal)
@@ -148,7 +148,7 @@ class RouterService:
         await self._probers.close()
         await self._channels.close()
         await self._connectors.close()
-        await self._follower.close()
+        await self._registry.close()
         await self._gateway.store.close()
         await self._journal.close()
 
@@ -165,7 +165,7 @@ class RouterService:
         await self._upkeep.start()
         CallUpkeep(self._gateway, self._config).start(self._jobs)
         self._jobs.repeat(self._fire_schedules)
-        Courier(self._journal, self._config).start(self._jobs)
+        WebhookDispatcher(self._journal, self._config).start(self._jobs)
 
     async def _fire_schedules(self) -> float:
         return await self._scheduler.tick(time.time())
@@ -175,15 +175,15 @@ class RouterService:
         now, pools = time.monotonic(), self._gateway.deliveries.pools
         metrics.tasks_in_flight.set(len(self._engine.runs))
         metrics.tasks_queued.set(self._engine.slots.waiting)
-        self._follower.fleet.forget_losses(now - REMEMBERED_SEC)
+        self._registry.fleet.forget_losses(now - REMEMBERED_SEC)
         waits = Counter(each.reason for each in self._engine.slots.tickets)
         for reason in get_args(WaitReason):
             metrics.tasks_waiting[reason,].set(waits[reason])
         metrics.skills_failing.set(
-            sum(each.is_failing for each in self._follower.fleet.health.values())
+            sum(each.is_failing for each in self._registry.fleet.health.values())
         )
-        metrics.known_instances.set(len(self._follower.fleet.members))
-        metrics.snapshot_age.set(now - self._follower.heard_at)
+        metrics.known_instances.set(len(self._registry.fleet.members))
+        metrics.snapshot_age.set(now - self._registry.heard_at)
         metrics.journal_up.set(self._journal.fault is None)
         target_ids = {
             *self._config.current.targets_by_id,

@@ -16,9 +16,9 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.names import moment, new_id
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings import Settings, Webhook
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings import Settings, Webhook
 from agent_reach_router.journal import outbox
 from agent_reach_router.journal.journal import Journal
 
@@ -51,7 +51,7 @@ def signed_headers(key: bytes, message: outbox.Message, now: float) -> dict[str,
     }
 
 
-class Courier:
+class WebhookDispatcher:
     def __init__(self, journal: Journal, config: Config) -> None:
         self._journal = journal
         self._config = config

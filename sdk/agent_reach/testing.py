@@ -13,7 +13,8 @@ from agent_reach.agent.runtime import AgentRuntime
 from agent_reach.caller.blocking import Client
 from agent_reach.caller.client import AsyncClient
 from agent_reach.net.threads import LoopThread
-from agent_reach.server import launcher, settings_file
+from agent_reach_cli import launcher
+from agent_reach_hosting import settings_file
 
 __all__ = ["Cluster"]
 

@@ -6,8 +6,8 @@ import pytest
 from click.testing import CliRunner
 
 from agent_reach import Handoff, Reject
-from agent_reach.cli import main
 from agent_reach.testing import Cluster
+from agent_reach_cli import main
 
 # Markup, a colour, a window title, a C1 code, a carriage return and a change of direction.
 NASTY = "[bold]x[/] \x1b[31m \x1b]0;t\x07 \x9b2J \r \u202e :smile:"

@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_reach.cli.escapes import compact_json, exact_json
+from agent_reach_cli.escapes import compact_json, exact_json
 
 values = st.recursive(
     st.none() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
-from agent_reach.cli import shapes
+from agent_reach_cli import shapes
 from benchmarks.ports import free_port
 from tests.cli.conftest import run
 

@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from agent_reach import Task
-from agent_reach.cli import main
-from agent_reach.cli.exits import Exit
+from agent_reach_cli import main
+from agent_reach_cli.exits import Exit
 from benchmarks.processes import ROOT, wait_until
 from tests.cli.conftest import run
 from tests.docs.running import AGENT_REACH, output_of
@@ -122,9 +122,9 @@ def test_another_service_at_the_url_is_one_line(cluster, target):
 def test_help_loads_no_command_and_a_listing_loads_no_server():
     script = """
 import sys
-from agent_reach.cli import main
+from agent_reach_cli import main
 main(["--help"], standalone_mode=False)
-assert not [name for name in sys.modules if name.startswith(("rich", "agent_reach.cli.commands"))]
+assert not [name for name in sys.modules if name.startswith(("rich", "agent_reach_cli.commands"))]
 for command in ("agents", "approve", "calls", "drain", "inbox", "route", "submit", "tasks"):
     main([command, "--help"], standalone_mode=False)
 assert not [name for name in sys.modules if name.startswith(("agent_reach.server", "agent_reach_"))]

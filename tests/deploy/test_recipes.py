@@ -17,12 +17,12 @@ import yaml
 
 from agent_reach import AgentRuntime, Client, Task
 from agent_reach.protocol.errors import AccessDenied
-from agent_reach.server.settings import RouterSettings
-from agent_reach.server.settings.targets import Target
+from agent_reach_hosting.settings import RouterSettings
+from agent_reach_hosting.settings.targets import Target
 from benchmarks.ports import free_port
 from benchmarks.processes import ROOT, Process, wait_until
 from tests.docs.running import AGENT_REACH
-from tests.telemetry.scraping import scrape
+from tests.system.telemetry.scraping import scrape
 
 DEPLOY = ROOT / "deploy"
 TOKENS = {f"{name}_TOKEN": f"{name}-secret" for name in ("SERVICE", "OPERATOR", "METRICS")}

@@ -7,7 +7,7 @@ import sys
 
 from benchmarks.processes import ROOT, Process
 
-AGENT_REACH = [sys.executable, "-c", "from agent_reach.cli import main; main()"]
+AGENT_REACH = [sys.executable, "-c", "from agent_reach_cli import main; main()"]
 
 
 def output_of(args, env=None, cwd=ROOT):

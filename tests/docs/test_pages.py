@@ -9,9 +9,9 @@ import msgspec
 import pytest
 import yaml
 
-from agent_reach.server import settings_file
-from agent_reach.server.settings import Settings
-from agent_reach.server.settings.sections import Section
+from agent_reach_hosting import settings_file
+from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings.sections import Section
 from agent_reach_router.tasks.lifecycle import MOVES
 from benchmarks.processes import ROOT
 from tests.docs.running import output_of

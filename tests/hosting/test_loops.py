@@ -9,8 +9,8 @@ from agent_reach_registry.leases import Leases
 from agent_reach_router.journal import outbox, task_reads
 from agent_reach_router.placement.fleet import Fleet
 from tests.hosting.wire import NOWHERE
+from tests.router.tasks.stage import until
 from tests.sdk.fleet import instances
-from tests.tasks.stage import until
 
 
 def raising(error):

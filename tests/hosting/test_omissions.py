@@ -5,11 +5,11 @@ import asyncio
 import pytest
 import yaml
 
-from agent_reach.server.config import Config
-from agent_reach.server.omissions import WAIT_FOR_ENTRY_SEC, WAIT_FOR_KEY_SEC, Omissions
-from agent_reach.server.settings_file import load, parse
-from agent_reach.server.truncation import ends_in_mid_entry
-from tests.tasks.stage import until
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.omissions import WAIT_FOR_ENTRY_SEC, WAIT_FOR_KEY_SEC, Omissions
+from agent_reach_hosting.settings_file import load, parse
+from agent_reach_hosting.truncation import ends_in_mid_entry
+from tests.router.tasks.stage import until
 
 TARGET = {"id": "t", "base_url": "http://127.0.0.1:1", "actions": {"a": {"path": "/a"}}}
 HOOK = {"url": "http://127.0.0.1:1", "secret": "s"}

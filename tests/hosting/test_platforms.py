@@ -14,7 +14,7 @@ AS_ON_WINDOWS = """
 import platform, sys
 platform.system = lambda: "Windows"
 sys.modules.update(resource=None, uvloop=None, fcntl=None)
-from agent_reach.cli import main
+from agent_reach_cli import main
 main()
 """
 

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server import launcher
-from agent_reach.server.settings_file import parse
+from agent_reach_cli import launcher
+from agent_reach_hosting.settings_file import parse
 from benchmarks.ports import free_port
 from benchmarks.processes import Process, wait_until
 from tests.hosting.wire import NOWHERE, answering, register, send, send_raw

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
-from agent_reach.server.config import Config
-from agent_reach.server.settings import Settings
-from agent_reach.server.settings_file import SettingsError, load, parse
-from tests.tasks.stage import until
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings_file import SettingsError, load, parse
+from tests.router.tasks.stage import until
 
 ENVIRON = {"TOKEN": "s3cret\n", "PORT": "9000", "BLANK": "", "TRICKY": "a:#[b]${PORT}"}
 OWN_FILE = Path(__file__).parents[2] / "server.yaml"

@@ -5,7 +5,7 @@ from itertools import islice
 
 import pytest
 
-from agent_reach.server.settings_file import SettingsError, parse
+from agent_reach_hosting.settings_file import SettingsError, parse
 
 ENVIRON = {"SET": "value", "EMPTY": "", "BOT_TOKEN": "s3cret", "MY-VAR": "odd", "LOST": "undefined"}
 SECRETS = [

@@ -4,8 +4,8 @@ import stat
 import pytest
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server.soft_state import SoftStateFile
 from agent_reach.testing import Cluster
+from agent_reach_hosting.soft_state import SoftStateFile
 from tests.hosting.wire import beat, listed, register, route, skill
 
 

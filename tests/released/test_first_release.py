@@ -17,7 +17,7 @@ from agent_reach.testing import Cluster
 from benchmarks.ports import free_port
 from benchmarks.processes import Process
 from tests.docs.running import output_of
-from tests.gateway.stage import Outside
+from tests.router.gateway.stage import Outside
 
 HERE = Path(__file__).parent
 STORY = [sys.executable, HERE / "story.py"]

@@ -16,9 +16,9 @@ import aiohttp
 import pytest
 
 from agent_reach.testing import Cluster
-from tests.flows.stage import requests, states, step, ticket
-from tests.gateway.stage import Calls, Outside, hang_up
-from tests.tasks.stage import PlainAgents, done, failed, handoff, silence
+from tests.router.flows.stage import requests, states, step, ticket
+from tests.router.gateway.stage import Calls, Outside, hang_up
+from tests.router.tasks.stage import PlainAgents, done, failed, handoff, silence
 
 FORMATS = Path(__file__).with_name("formats")
 # The fixtures are made in the year 2100, so that their holds and deadlines stay open.

@@ -13,13 +13,13 @@ from aiohttp.test_utils import RawTestServer
 
 from agent_reach import AsyncClient, Hop, Router, Task
 from agent_reach.protocol import codec
-from agent_reach.server.soft_state import _sealed
 from agent_reach.testing import Cluster
+from agent_reach_hosting.soft_state import _sealed
 from benchmarks.ports import free_port
 from tests.cli.conftest import run
-from tests.console.visitor import Visitor
-from tests.gateway.stage import Outside
 from tests.hosting.wire import listed, manifest, offer, route, send
+from tests.registry.console.visitor import Visitor
+from tests.router.gateway.stage import Outside
 
 WORDS = {"state", "status", "kind", "effect", "matched_by", "breaker", "outcome", "on_unrouted"}
 # Values that are the user's own, or whose keys are names.
@@ -156,16 +156,16 @@ def routed(cluster):
     return [tag for tag in ("good", "exotic", "broken") if route(cluster, tags=[tag])["skill_id"]]
 
 
-@pytest.mark.parametrize("follower", ["router", "peer"])
-async def test_one_unreadable_instance_does_not_spoil_a_snapshot(cluster, http, follower, caplog):
+@pytest.mark.parametrize("registry", ["router", "peer"])
+async def test_one_unreadable_instance_does_not_spoil_a_snapshot(cluster, http, registry, caplog):
     await asyncio.to_thread(add_three, cluster)
     async with rewriting(http, cluster.registry_url, later_fleet) as url:
         settings = {"router": {"registry_urls": [url]}}
         async with Cluster(
-            {"registry": {"peers": [url]}} if follower == "peer" else settings
+            {"registry": {"peers": [url]}} if registry == "peer" else settings
         ) as it:
             assert await asyncio.to_thread(routed, it) == ["good"]
-            if follower == "peer":
+            if registry == "peer":
                 assert (await asyncio.to_thread(listed, it)).keys() == {"good", "exotic"}
     assert "instance_ignored" in caplog.text
 

@@ -13,8 +13,8 @@ import msgspec
 
 import agent_reach
 from agent_reach import testing
-from agent_reach.cli import main
-from agent_reach.server.settings import Settings
+from agent_reach_cli import main
+from agent_reach_hosting.settings import Settings
 from tests.docs.test_pages import keys_and_defaults
 
 RECORDED = Path(__file__).with_name("surface.txt")

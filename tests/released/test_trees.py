@@ -19,8 +19,8 @@ from agent_reach.testing import Cluster
 from agent_reach_router.journal.journal import open_database
 from agent_reach_router.journal.migrations import MIGRATIONS
 from agent_reach_router.journal.script import Sql, SqlValues
-from tests.gateway.stage import Outside, hang_up, status
-from tests.tasks.stage import until
+from tests.router.gateway.stage import Outside, hang_up, status
+from tests.router.tasks.stage import until
 
 FIXTURE = Path(__file__).with_name("formats") / "trees" / "1.zip"
 AHEAD_SEC = 4_102_444_800 - time.time()

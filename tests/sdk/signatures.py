@@ -8,7 +8,7 @@ import msgspec
 
 from agent_reach.agent.signature import signature_of
 from agent_reach.protocol import codec
-from agent_reach.server.schemas import Schema
+from agent_reach_hosting.schemas import Schema
 
 REFUSED = "refused"
 

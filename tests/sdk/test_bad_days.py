@@ -14,7 +14,7 @@ from agent_reach.testing import Cluster
 from benchmarks.bad_days.site import outside, wire_to
 from benchmarks.ports import free_port
 from benchmarks.processes import wait_until
-from tests.gateway.stage import Outside, status
+from tests.router.gateway.stage import Outside, status
 
 
 def test_fail_ends_the_task_with_no_further_attempt(cluster, run, transport):

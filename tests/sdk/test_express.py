@@ -11,7 +11,7 @@ from agent_reach_router.api import express
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.journal.journal import Journal
 from benchmarks.processes import Deployment
-from tests.tasks.stage import Gate, PlainAgents, identities, until
+from tests.router.tasks.stage import Gate, PlainAgents, identities, until
 
 MANY = 40
 

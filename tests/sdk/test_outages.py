@@ -8,12 +8,13 @@ import yaml
 
 from agent_reach import AccessDenied, AgentReachError, AgentRuntime, AsyncClient, Hop, Task
 from agent_reach.net import remote
-from agent_reach.server import launcher, settings_file
-from agent_reach.server.config import Config
 from agent_reach.testing import Cluster
+from agent_reach_cli import launcher
+from agent_reach_hosting import settings_file
+from agent_reach_hosting.config import Config
 from benchmarks.wire import Wire
-from tests.gateway.stage import Outside
-from tests.tasks.stage import identities, until
+from tests.router.gateway.stage import Outside
+from tests.router.tasks.stage import identities, until
 
 
 @pytest.fixture

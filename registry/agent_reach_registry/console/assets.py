@@ -8,7 +8,7 @@ from aiohttp import web
 
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import new_id
-from agent_reach.server.exchange import Exchange
+from agent_reach_hosting.exchange import Exchange
 from agent_reach_registry.console.formats import FILTERS
 
 HEADERS = {

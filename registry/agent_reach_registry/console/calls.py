@@ -11,7 +11,7 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.legible import revealed
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.overview import TargetStatus
-from agent_reach.server.exchange import Query
+from agent_reach_hosting.exchange import Query
 from agent_reach_registry.console.assets import HEADERS
 from agent_reach_registry.console.tasks import PERIODS, Period, start_of
 from agent_reach_registry.console.visit import Visit

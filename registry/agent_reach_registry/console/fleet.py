@@ -15,9 +15,9 @@ from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.overview import Queue
 from agent_reach.protocol.snapshot import Findings, Score
-from agent_reach.server import log
-from agent_reach.server.exchange import Query
-from agent_reach.server.settings import HealthWeights
+from agent_reach_hosting import log
+from agent_reach_hosting.exchange import Query
+from agent_reach_hosting.settings import HealthWeights
 from agent_reach_registry.console.outline import outline
 from agent_reach_registry.console.visit import Visit
 from agent_reach_registry.health import TREND_SAMPLES, Health, mean_trend, with_sample

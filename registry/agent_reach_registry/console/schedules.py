@@ -5,7 +5,7 @@ from aiohttp import web
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.schedules import ScheduleRecord
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach.server.exchange import Query
+from agent_reach_hosting.exchange import Query
 from agent_reach_registry.console.visit import Visit, address
 
 _PAGE = 20

@@ -18,9 +18,9 @@ from cryptography.fernet import Fernet, InvalidToken
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AccessDenied, InvalidRequest
-from agent_reach.server.origins import is_https
-from agent_reach.server.settings import Settings
-from agent_reach.server.soft_state import SoftStateFile
+from agent_reach_hosting.origins import is_https
+from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.soft_state import SoftStateFile
 from agent_reach_registry.registry import Registry
 from agent_reach_registry.sign_outs import SESSION_SEC, has_ended
 

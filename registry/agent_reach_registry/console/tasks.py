@@ -10,7 +10,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import FINAL, Event, State, StepRecord, TaskRecord
-from agent_reach.server.exchange import Query
+from agent_reach_hosting.exchange import Query
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.layout import Layout, lay_out
 from agent_reach_registry.console.visit import Visit, address

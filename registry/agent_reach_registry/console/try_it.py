@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.tasks import Decision, Task, TaskRecord
-from agent_reach.server.exchange import Query
+from agent_reach_hosting.exchange import Query
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.outline import starter
 from agent_reach_registry.console.visit import Visit, address, convert

@@ -8,12 +8,12 @@ from aiohttp import web
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import AccessDenied, AgentReachError
-from agent_reach.server import log
-from agent_reach.server.access import bearer_token, check_role, grant_for, identify
-from agent_reach.server.config import Config
-from agent_reach.server.exchange import Exchange
-from agent_reach.server.routes import Route
-from agent_reach.server.settings import Identity
+from agent_reach_hosting import log
+from agent_reach_hosting.access import bearer_token, check_role, grant_for, identify
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.routes import Route
+from agent_reach_hosting.settings import Identity
 from agent_reach_registry.console import assets, calls, inbox, schedules, tasks, traffic_map
 from agent_reach_registry.console.fleet import FleetPages
 from agent_reach_registry.console.sessions import Sessions

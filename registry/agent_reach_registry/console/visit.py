@@ -16,8 +16,8 @@ from agent_reach.net.http import TooLarge, read_bounded
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest, invalid_field
-from agent_reach.server.exchange import Exchange
-from agent_reach.server.settings import Identity
+from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.settings import Identity
 from agent_reach_registry.console.sessions import FormGuard
 
 T = TypeVar("T")

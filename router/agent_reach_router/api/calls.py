@@ -22,15 +22,15 @@ from agent_reach.protocol.calls import (
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import Denial, Verdict
-from agent_reach.server.access import ANY_IDENTITY, OPERATOR, identify
-from agent_reach.server.config import Config
-from agent_reach.server.exchange import Exchange, Limit, Query, Wait
-from agent_reach.server.routes import Reply, Route, Signature
+from agent_reach_hosting.access import ANY_IDENTITY, OPERATOR, identify
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.exchange import Exchange, Limit, Query, Wait
+from agent_reach_hosting.routes import Reply, Route, Signature
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
 from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import audit, decisions
 from agent_reach_router.gateway.call import Call
-from agent_reach_router.gateway.gateway import Asked, Gateway
+from agent_reach_router.gateway.gateway import Gateway, IncomingCall
 from agent_reach_router.gateway.store import no_such_call
 from agent_reach_router.journal import call_reads
 from agent_reach_router.tasks.store import Store
@@ -105,7 +105,7 @@ class CallApi:
             call = audit.new_call(*who, {}, blank, None, traceparent, settings, time.time())
             await self._gateway.record_refusal(call, refusal, settings)
             raise
-        asked = Asked(
+        asked = IncomingCall(
             identity, target_id, body, request.headers.get("Idempotency-Key"), traceparent
         )
         call, is_repeat = await self._gateway.reach(asked, settings)

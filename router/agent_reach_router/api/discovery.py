@@ -8,13 +8,13 @@ from msgspec import Meta
 
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import Candidate, Decision, Task
-from agent_reach.server.access import CALLER
-from agent_reach.server.exchange import Exchange, Limit, Query
-from agent_reach.server.routes import Route
+from agent_reach_hosting.access import CALLER
+from agent_reach_hosting.exchange import Exchange, Limit, Query
+from agent_reach_hosting.routes import Route
 from agent_reach_router.flows import rules
-from agent_reach_router.follower import Follower
 from agent_reach_router.placement.member import Offer
-from agent_reach_router.placement.place import Demand, ruled_out
+from agent_reach_router.placement.place import PlacementRequest, ruled_out
+from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks import requests, routing
 from agent_reach_router.tasks.engine import Engine
 
@@ -26,9 +26,9 @@ class CandidateQuery(Query):
 
 
 class DiscoveryApi:
-    def __init__(self, engine: Engine, follower: Follower) -> None:
+    def __init__(self, engine: Engine, registry: RegistryWatcher) -> None:
         self._engine = engine
-        self._follower = follower
+        self._registry = registry
 
     def routes(self) -> list[Route]:
         return [
@@ -46,10 +46,10 @@ class DiscoveryApi:
 
     async def candidates(self, exchange: Exchange, query: CandidateQuery) -> Page[Candidate]:
         """The offers with all the tags that the caller's tasks could go to."""
-        await self._follower.catch_up()
-        self._follower.check_ready()
-        fleet, now = self._follower.fleet, time.monotonic()
-        demand = Demand(query.tag, None, None, "tags", may_use=exchange.identity.may_use)
+        await self._registry.catch_up()
+        self._registry.check_ready()
+        fleet, now = self._registry.fleet, time.monotonic()
+        demand = PlacementRequest(query.tag, None, None, "tags", may_use=exchange.identity.may_use)
         offers = (
             (offer for group in fleet.lookup(query.tag) for offer in group.offers)
             if query.tag

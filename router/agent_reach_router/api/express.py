@@ -13,10 +13,10 @@ from agent_reach.protocol import codec, frames
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.tasks import AT_REST, Task
-from agent_reach.server.access import CALLER
-from agent_reach.server.config import Config
-from agent_reach.server.exchange import Exchange
-from agent_reach.server.routes import Route
+from agent_reach_hosting.access import CALLER
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.routes import Route
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.engine import Engine
 

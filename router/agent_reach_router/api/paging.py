@@ -4,7 +4,7 @@ import contextlib
 import math
 
 from agent_reach.protocol.errors import invalid_field
-from agent_reach.server.exchange import Query, Wait
+from agent_reach_hosting.exchange import Query, Wait
 from agent_reach_router.journal.pages import Position
 
 

@@ -8,10 +8,10 @@ from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import Page, moment
 from agent_reach.protocol.schedules import Firing, ScheduleRecord
 from agent_reach.protocol.tasks import AT_REST, TaskRecord
-from agent_reach.server.access import OPERATOR
-from agent_reach.server.exchange import Exchange, Limit, Query
-from agent_reach.server.routes import Reply, Route
-from agent_reach.server.settings.schedules import Schedule
+from agent_reach_hosting.access import OPERATOR
+from agent_reach_hosting.exchange import Exchange, Limit, Query
+from agent_reach_hosting.routes import Reply, Route
+from agent_reach_hosting.settings.schedules import Schedule
 from agent_reach_router.api.paging import WaitQuery
 from agent_reach_router.api.tasks import reply_with
 from agent_reach_router.flows.schedules import Scheduler

@@ -24,10 +24,10 @@ from agent_reach.protocol.tasks import (
     TaskRecord,
     Verdict,
 )
-from agent_reach.server.access import AGENT, CALLER, OPERATOR, check_acts_as
-from agent_reach.server.exchange import Exchange, Limit, Query
-from agent_reach.server.omissions import Omissions
-from agent_reach.server.routes import Reply, Route
+from agent_reach_hosting.access import AGENT, CALLER, OPERATOR, check_acts_as
+from agent_reach_hosting.exchange import Exchange, Limit, Query
+from agent_reach_hosting.omissions import Omissions
+from agent_reach_hosting.routes import Reply, Route
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
 from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import decisions
@@ -38,7 +38,6 @@ from agent_reach_router.journal.task_writes import Rider
 from agent_reach_router.tasks import hops, masking, requests, retries
 from agent_reach_router.tasks.delegations import Delegations
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.store import (
     TaskExists,
     agent_label,
@@ -46,6 +45,7 @@ from agent_reach_router.tasks.store import (
     schedule_label,
     tag_label,
 )
+from agent_reach_router.tasks.stored_task import Entry, Rule
 
 _WIND_UP_SEC = 5
 

@@ -12,9 +12,9 @@ from agent_reach.protocol.errors import Unavailable, invalid_field
 from agent_reach.protocol.hops import Note, PostedNote
 from agent_reach.protocol.names import Page, moment
 from agent_reach.protocol.tasks import Event
-from agent_reach.server.access import AGENT, CALLER
-from agent_reach.server.exchange import Exchange, Limit, Query
-from agent_reach.server.routes import Route
+from agent_reach_hosting.access import AGENT, CALLER
+from agent_reach_hosting.exchange import Exchange, Limit, Query
+from agent_reach_hosting.routes import Route
 from agent_reach_router.api.tasks import own_attempt, visible_task
 from agent_reach_router.journal import task_reads
 from agent_reach_router.redaction import without_texts
@@ -98,7 +98,7 @@ async def follow(
             if not timeline.more:
                 if timeline.finished:
                     return
-                await watch.bell.wait(KEEPALIVE_SEC)
+                await watch.wakeup.wait(KEEPALIVE_SEC)
 
 
 async def _page(

@@ -8,17 +8,17 @@ import asyncio
 import contextlib
 import time
 
-from agent_reach.net.bell import Bell
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, path
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest, NotFound
 from agent_reach.protocol.manifest import JsonSchema, Manifest, Registration, default_heartbeat_sec
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.snapshot import MAX_REMARK, Findings, Probe
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings.external import ExternalAgent
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_router.external import manifests
 from agent_reach_router.transports.connector import Connector, Fault
 from agent_reach_router.transports.connectors import Connectors
@@ -99,7 +99,7 @@ class _Prober:
         self._sent: Manifest[JsonSchema] | None = None
         self._refused: tuple[Manifest[JsonSchema], str] | None = None
         self._is_withdrawn = False
-        self._news = Bell()
+        self._news = Wakeup()
         self._probing = jobs.supervise(self._keep_probing)
         jobs.supervise(self._keep_reporting)
 
@@ -113,7 +113,7 @@ class _Prober:
         """A report that is under way ends first, or it could land after the withdrawal."""
         self._is_withdrawn = True
         self._probing.cancel()
-        self._news.ring()
+        self._news.set()
 
     async def _keep_probing(self) -> None:
         retry_sec = _FIRST_RETRY_SEC
@@ -124,7 +124,7 @@ class _Prober:
                 log.warning("external_down", agent_id=self._entry.agent_id, detail=self._fault)
             elif was and not self._fault:
                 log.info("external_up", agent_id=self._entry.agent_id)
-            self._news.ring()
+            self._news.set()
             interval_sec = self._entry.probe_interval_sec
             await asyncio.sleep(min(retry_sec, interval_sec) if self._fault else interval_sec)
             retry_sec = min(2 * retry_sec, interval_sec) if self._fault else _FIRST_RETRY_SEC
@@ -151,7 +151,7 @@ class _Prober:
                 await self._report()
                 in_touch = True
             except AgentReachError as error:
-                if in_touch and error.code != "unreachable":  # the follower says that already
+                if in_touch and error.code != "unreachable":  # the registry says that already
                     agent_id = self._entry.agent_id
                     log.warning("external_not_listed", agent_id=agent_id, detail=error.detail)
                 in_touch = False

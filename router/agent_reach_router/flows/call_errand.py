@@ -9,14 +9,14 @@ from functools import partial
 from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallState
 from agent_reach.protocol.errors import Conflict
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.settings.flows import CallWork
+from agent_reach_hosting.settings.flows import CallWork
 from agent_reach_router.flows import pieces, rules
 from agent_reach_router.flows.errands import Errand, Result, stopping, whole
 from agent_reach_router.flows.pieces import Done, Failure
 from agent_reach_router.gateway import decisions
 from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.decisions import CallRule
-from agent_reach_router.gateway.gateway import TASK_ENDED, Asked, Within, origin_in
+from agent_reach_router.gateway.gateway import TASK_ENDED, IncomingCall, Within, origin_in
 from agent_reach_router.tasks.flow_state import Answer
 
 _DISCARD = partial(decisions.discard, "its flow's hold was resolved", "router")
@@ -109,7 +109,9 @@ class CallErrand(Errand):
             "request_id": request_id,
             "task_id": run.record.task_id,
         }
-        asked = Asked(rules.submitter(run, settings), work.target, body, None, run.traceparent)
+        asked = IncomingCall(
+            rules.submitter(run, settings), work.target, body, None, run.traceparent
+        )
         within = Within(
             origin_in(run, pieces.level_of(run, piece), step=piece.lasting_name),
             self._left_sec,

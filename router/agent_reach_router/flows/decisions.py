@@ -8,13 +8,13 @@ from agent_reach.protocol.calls import CallResolution
 from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import FINAL, Error, Resolution, Verdict
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.flows import pieces, rules
 from agent_reach_router.gateway.call import Call
 from agent_reach_router.tasks import hops, requests, retries
-from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.flow_state import Answer, FlowState
 from agent_reach_router.tasks.store import Store
+from agent_reach_router.tasks.stored_task import Entry
 
 _MAX_EARLIER_RUNS = 100
 

@@ -16,17 +16,17 @@ from typing import Any, NamedTuple, TypeVar
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, Conflict, Unavailable
 from agent_reach.protocol.tasks import Error
-from agent_reach.server import log
-from agent_reach.server.config import Config
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
 from agent_reach_router.flows import pieces, rules
 from agent_reach_router.flows.pieces import Done, Failure, Piece
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import side_effects, task_reads
 from agent_reach_router.journal.script import Script
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.flow_state import Question
 from agent_reach_router.tasks.store import RETRY_SEC
+from agent_reach_router.tasks.stored_task import Entry, Rule
 
 T = TypeVar("T")
 

@@ -5,14 +5,14 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from agent_reach.protocol.tasks import Error, Reason
-from agent_reach.server.settings import Settings, expressions
-from agent_reach.server.settings.flows import Step, Work
+from agent_reach_hosting.settings import Settings, expressions
+from agent_reach_hosting.settings.flows import Step, Work
 from agent_reach_router import redaction
 from agent_reach_router.gateway import holds
 from agent_reach_router.journal.side_effects import Level
 from agent_reach_router.redaction import Mask
-from agent_reach_router.tasks.entry import Entry, attempt_id
 from agent_reach_router.tasks.lifecycle import Move
+from agent_reach_router.tasks.stored_task import Entry, attempt_id
 
 
 class Done(NamedTuple):

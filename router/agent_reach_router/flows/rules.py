@@ -5,16 +5,16 @@ from typing import Any
 
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import FINAL, Error, Hold, Reason, StepRecord, StepState
-from agent_reach.server.access import ANYONE
-from agent_reach.server.settings import Identity, Settings, allows, expressions
-from agent_reach.server.settings.flows import Flow, Step
+from agent_reach_hosting.access import ANYONE
+from agent_reach_hosting.settings import Identity, Settings, allows, expressions
+from agent_reach_hosting.settings.flows import Flow, Step
 from agent_reach_router.flows import pieces
 from agent_reach_router.flows.pieces import Done, Failure
 from agent_reach_router.gateway import holds
 from agent_reach_router.gateway.access import may_call
 from agent_reach_router.redaction import Mask, names_at, texts_under
-from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.flow_state import Answer, FlowState, Question, Undo
+from agent_reach_router.tasks.stored_task import Entry
 
 _MAX_ITEMS_SHOWN = 100
 

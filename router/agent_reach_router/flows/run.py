@@ -6,22 +6,22 @@ from collections.abc import Coroutine, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from agent_reach.net.bell import Bell
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.tasks import Error, StepRecord
-from agent_reach.server.settings import Settings
-from agent_reach.server.settings.flows import Step
+from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings.flows import Step
 from agent_reach_router.flows import pieces, rules
 from agent_reach_router.flows.call_errand import CallErrand
 from agent_reach_router.flows.errands import Parts, Result
 from agent_reach_router.flows.pieces import Done, Failure, Piece
 from agent_reach_router.flows.task_errand import TaskErrand
 from agent_reach_router.journal import task_reads
-from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.flow_state import Ending
 from agent_reach_router.tasks.store import RETRY_SEC
+from agent_reach_router.tasks.stored_task import Entry, Rule
 
 
 class _News(NamedTuple):
@@ -37,7 +37,7 @@ class FlowRun:
         self.entry = entry
         self._parts = parts
         self._store = parts.engine.store
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._poked = entry.revision > 0
         self._posted: list[Rule] = []
         self._workers: dict[tuple[str, str], asyncio.Task[None]] = {}  # by step and its state
@@ -45,7 +45,7 @@ class FlowRun:
 
     def poke(self) -> None:
         self._poked = True
-        self._bell.ring()
+        self._wakeup.set()
 
     async def admit(self) -> None:
         self.entry = await self._store.change(self.entry, rules.begin)
@@ -59,7 +59,7 @@ class FlowRun:
                     await self._commit()
                 if self._is_ours:
                     await self._staff()
-                    await self._bell.wait(self._sleep_sec)
+                    await self._wakeup.wait(self._sleep_sec)
         finally:
             for worker in self._workers.values():
                 worker.cancel()
@@ -83,7 +83,7 @@ class FlowRun:
                 rule(entry, settings, now)
 
         self._posted.append(unless_outdated)
-        self._bell.ring()
+        self._wakeup.set()
 
     async def _catch_up(self) -> None:
         """Every commit of a sub-task pokes the run, which is read again only if it has changed."""

@@ -13,10 +13,10 @@ from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.schedules import TASK_ID_PREFIX
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings import Settings
-from agent_reach.server.settings.schedules import Schedule
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings.schedules import Schedule
 from agent_reach_router.journal import firings
 from agent_reach_router.journal.firings import FiringRow
 from agent_reach_router.journal.script import Script

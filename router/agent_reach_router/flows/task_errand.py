@@ -14,8 +14,8 @@ from agent_reach_router.flows.pieces import Done, Failure
 from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.task_writes import Rider
 from agent_reach_router.tasks import requests, retries
-from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.lifecycle import Move
+from agent_reach_router.tasks.stored_task import Entry
 
 _ENDS_THE_RUN_WITH: dict[State, Move] = {
     "unrouted": "find_nobody",

@@ -1,8 +1,8 @@
 """Step 1, access: whether this identity may call this target, and how often."""
 
 from agent_reach.protocol.errors import AccessDenied, NotFound, Unavailable
-from agent_reach.server.settings import Identity, Settings, allows
-from agent_reach.server.settings.targets import Target, parse_rate
+from agent_reach_hosting.settings import Identity, Settings, allows
+from agent_reach_hosting.settings.targets import Target, parse_rate
 from agent_reach_router.gateway.call import Call
 from agent_reach_router.journal.quotas import OverQuota, Quota
 

@@ -13,7 +13,7 @@ from agent_reach.protocol.calls import CallRecord, CallRequest, Result
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_router import redaction
 from agent_reach_router.gateway.call import Call, Origin, Progress
 from agent_reach_router.gateway.execution import Outcome

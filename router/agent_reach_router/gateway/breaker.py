@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from agent_reach.server.settings.targets import Breaker
+from agent_reach_hosting.settings.targets import Breaker
 
 
 @dataclass(slots=True)

@@ -17,7 +17,7 @@ from agent_reach.protocol.calls import (
 from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Denial, Error, Verdict
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.gateway import access, holds, retry_policy
 from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.execution import Outcome

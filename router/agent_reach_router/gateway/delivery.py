@@ -17,9 +17,9 @@ from agent_reach.net.jobs import Jobs, is_cancelled
 from agent_reach.protocol.effects import Effect
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.tasks import Error
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings import Settings
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.gateway import access, audit, holds, retry_policy, rules
 from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.execution import Outcome, Pool, Pools, withheld

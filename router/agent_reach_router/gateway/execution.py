@@ -28,7 +28,7 @@ from agent_reach.protocol.calls import Result
 from agent_reach.protocol.effects import Effect, classify, is_redirect
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.settings.targets import Target
+from agent_reach_hosting.settings.targets import Target
 from agent_reach_router.gateway.breaker import Circuit
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.redaction import REDACTED, without_texts

@@ -17,9 +17,9 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallRequest, CallResolution, CallRetry, CallState
 from agent_reach.protocol.errors import AgentReachError, Conflict, NotFound, Unavailable, reused
 from agent_reach.protocol.tasks import FINAL, Error, Verdict
-from agent_reach.server.access import check_acts_as
-from agent_reach.server.config import Config
-from agent_reach.server.settings import Identity, Settings
+from agent_reach_hosting.access import check_acts_as
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings import Identity, Settings
 from agent_reach_router.gateway import access, audit, claims, decisions, holds, repeats, rules
 from agent_reach_router.gateway.call import Call, Origin
 from agent_reach_router.gateway.claims import Claim, Found, Rivals
@@ -34,7 +34,7 @@ from agent_reach_router.journal.side_effects import Level
 from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks import hop_tokens
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.entry import Entry
+from agent_reach_router.tasks.stored_task import Entry
 
 TASK_ENDED = Error("task_ended", "its task ended before anyone had decided")
 HOP_ENDED = Error("hop_ended", "its hop ended before anyone had decided")
@@ -50,7 +50,7 @@ _MAX_JOINED = 16
 _PASSING_REFUSALS = {"rate_limited": 429, "target_busy": 429, "switched_off": 503}
 
 
-class Asked(NamedTuple):
+class IncomingCall(NamedTuple):
     """A request to `/reach`, as it came."""
 
     identity: Identity
@@ -88,7 +88,7 @@ class Gateway:
         self._to_review: dict[str, bool] = {}  # trees under review, and whether to look again
 
     async def reach(
-        self, asked: Asked, settings: Settings, within: Within | None = None
+        self, asked: IncomingCall, settings: Settings, within: Within | None = None
     ) -> tuple[Call, bool]:
         """Claim a call and set it going, or find the one that it repeats. Also says which.
 
@@ -281,7 +281,7 @@ class Gateway:
         return Within(origin, left_sec, entry.attempt_traceparent, mask)
 
     async def _check_settings(
-        self, asked: Asked, action: str | None, origin: Origin, now: float
+        self, asked: IncomingCall, action: str | None, origin: Origin, now: float
     ) -> None:
         """A task's call waits for what a reload has left out, as a queued one does."""
         if cutoff := self._config.omissions.cutoff(asked.target_id, action, asked.identity.id, now):
@@ -438,7 +438,7 @@ def _replayed(refused: Call) -> Unavailable:
     return Unavailable(error.code, error.detail, status=status, retry_after_sec=3600)
 
 
-def _read(asked: Asked) -> CallRequest:
+def _read(asked: IncomingCall) -> CallRequest:
     body = asked.body
     if asked.idempotency_key and body.get("request_id") is None:
         body = body | {"request_id": asked.idempotency_key.encode(errors="replace").decode()}

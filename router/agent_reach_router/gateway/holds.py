@@ -12,8 +12,8 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import Hold, HoldKind
-from agent_reach.server.settings import Settings
-from agent_reach.server.settings.targets import Target
+from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings.targets import Target
 from agent_reach_router import redaction
 from agent_reach_router.gateway import audit, rules
 from agent_reach_router.gateway.call import Call

@@ -13,8 +13,8 @@ from agent_reach.protocol.calls import CallAttempt, Result
 from agent_reach.protocol.effects import Effect, is_redirect
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.settings import Settings
-from agent_reach.server.settings.targets import Retry
+from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings.targets import Retry
 from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.execution import Outcome
 

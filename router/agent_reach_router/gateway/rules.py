@@ -10,7 +10,7 @@ from yarl import URL
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest
 from agent_reach.protocol.errors import FieldError, InvalidRequest, NotFound, invalid_field
-from agent_reach.server.settings.targets import PLACEHOLDER, Action, Target
+from agent_reach_hosting.settings.targets import PLACEHOLDER, Action, Target
 
 _KEPT_IN_PATHS = "/%:@!$&'()*+,;="
 _MAX_URL_BYTES = 16 * 1024

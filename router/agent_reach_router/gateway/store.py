@@ -11,8 +11,8 @@ from agent_reach.net import tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
 from agent_reach.protocol.errors import NotFound, Unavailable, missing_extra
-from agent_reach.server import log
-from agent_reach.server.settings import Settings
+from agent_reach_hosting import log
+from agent_reach_hosting.settings import Settings
 from agent_reach_router import metrics, webhooks
 from agent_reach_router.gateway import audit, claims
 from agent_reach_router.gateway.call import Call

@@ -8,7 +8,7 @@ from functools import partial
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import Conflict, NotFound
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.config import Config
+from agent_reach_hosting.config import Config
 from agent_reach_router.gateway import decisions
 from agent_reach_router.gateway.decisions import CallRule
 from agent_reach_router.gateway.gateway import TASK_ENDED, Gateway

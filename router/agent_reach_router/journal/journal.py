@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from msgspec import Struct
 
 from agent_reach.protocol.errors import Unavailable, missing_extra
-from agent_reach.server import log
+from agent_reach_hosting import log
 from agent_reach_router import metrics
 from agent_reach_router.journal.migrations import migrate
 from agent_reach_router.journal.script import MAX_BATCH, Database, InDoubt, Misconfigured, Script

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import asyncpg
 
-from agent_reach.net.bell import Bell
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.names import new_id
 from agent_reach_router.journal.migrations import TABLES
@@ -73,7 +73,7 @@ class Postgres:
         self._groups = 0
         self._pools: dict[_Use, asyncpg.Pool[Any]] = {}
         self._unsent_news: set[str] = set()
-        self._has_news = Bell()
+        self._has_news = Wakeup()
         # A router that freezes in mid-transaction loses its locks by the time it loses its lease.
         self._silence_sec = max(lease_sec, 1)
         settings = {
@@ -115,7 +115,7 @@ class Postgres:
             except FAULTS as error:
                 raise InDoubt(unavailable(error).detail, result) from None
         self._unsent_news.update(each for each in subjects if each.startswith("task "))
-        self._has_news.ring()
+        self._has_news.set()
         return result
 
     async def was_committed(self) -> bool:

@@ -13,7 +13,7 @@ from redis.asyncio import BlockingConnectionPool, Redis
 from redis.exceptions import RedisError
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.server import log
+from agent_reach_hosting import log
 from agent_reach_router.journal.call_writes import Key
 from agent_reach_router.journal.quotas import OverQuota, Quota
 

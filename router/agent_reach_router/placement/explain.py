@@ -7,7 +7,7 @@ from itertools import islice
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.tasks import Reason
 from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
-from agent_reach_router.placement.place import Demand, ruled_out
+from agent_reach_router.placement.place import PlacementRequest, ruled_out
 
 _MAX_REASONS = 50
 _MAX_NAMES_TO_COMPARE = 500
@@ -20,12 +20,12 @@ DETAILS = {
 }
 
 
-def explain(fleet: Fleet, demands: Iterable[Demand], now: float) -> list[Reason]:
+def explain(fleet: Fleet, demands: Iterable[PlacementRequest], now: float) -> list[Reason]:
     reasons = (each for demand in demands for each in _reasons(fleet, demand, now))
     return list(islice(_distinct(reasons), _MAX_REASONS))
 
 
-def _reasons(fleet: Fleet, demand: Demand, now: float) -> Iterator[Reason]:
+def _reasons(fleet: Fleet, demand: PlacementRequest, now: float) -> Iterator[Reason]:
     groups = fleet.lookup(demand.tags, demand.skill_id)
     if not groups and (demand.tags or demand.skill_id or not demand.doubts):
         has_left = fleet.lost_at(demand.tags, demand.skill_id, now - REMEMBERED_SEC) is not None
@@ -47,7 +47,7 @@ def _reasons(fleet: Fleet, demand: Demand, now: float) -> Iterator[Reason]:
                     yield Reason("schema_mismatch", str(error), *who, error.pointer)
 
 
-def _no_match(fleet: Fleet, demand: Demand) -> str:
+def _no_match(fleet: Fleet, demand: PlacementRequest) -> str:
     if not demand.tags and not demand.skill_id:
         return "there is no skill to match the intent with, or router.intent.matcher is none"
     if demand.skill_id and not fleet.lookup([], demand.skill_id):

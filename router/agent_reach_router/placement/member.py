@@ -10,7 +10,7 @@ from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.snapshot import Instance, Score
 from agent_reach.protocol.tasks import Candidate
-from agent_reach.server.schemas import Schema
+from agent_reach_hosting.schemas import Schema
 from agent_reach_router.placement.skill_health import SkillHealth
 
 _FAILURES_TO_EJECT = 5

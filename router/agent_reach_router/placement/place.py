@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from msgspec import Struct
 
 from agent_reach.protocol.tasks import MatchedBy, Reason
-from agent_reach.server.settings import allows
+from agent_reach_hosting.settings import allows
 from agent_reach_router.placement.fleet import Fleet, Group
 from agent_reach_router.placement.member import Offer, Profile
 from agent_reach_router.placement.policies import Preference
@@ -24,7 +24,7 @@ _SAMPLE = 8
 _CROWDED = 16
 
 
-class Demand(Struct, frozen=True):
+class PlacementRequest(Struct, frozen=True):
     """What one hop needs."""
 
     tags: Sequence[str]
@@ -61,7 +61,7 @@ class Placement(NamedTuple):
     busy: Sequence[Offer] = ()
 
 
-def place(fleet: Fleet, demand: Demand, now: float, random: Random) -> Placement | None:
+def place(fleet: Fleet, demand: PlacementRequest, now: float, random: Random) -> Placement | None:
     groups = fleet.lookup(demand.tags, demand.skill_id)
     fitting = [group for group in groups if group.input_schema.accepts(demand.payload)]
     if demand.preference:
@@ -74,7 +74,7 @@ def place(fleet: Fleet, demand: Demand, now: float, random: Random) -> Placement
     return _scan(fleet, fitting, demand, now, random)
 
 
-def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
+def ruled_out(offer: Offer, demand: PlacementRequest, now: float) -> str | None:
     """The policy step. Gives the code of the reason, if there is one."""
     instance, skill_id = offer.member.instance, offer.skill.skill_id
     if not allows(demand.may_use, skill_id):
@@ -92,7 +92,7 @@ def ruled_out(offer: Offer, demand: Demand, now: float) -> str | None:
     return None
 
 
-def last_seen_at(fleet: Fleet, demand: Demand, since: float) -> float | None:
+def last_seen_at(fleet: Fleet, demand: PlacementRequest, since: float) -> float | None:
     """When the demand's last offer left, if that was after `since`: it may only be restarting."""
 
     def counts(offer: Offer) -> bool:
@@ -105,7 +105,7 @@ def last_seen_at(fleet: Fleet, demand: Demand, since: float) -> float | None:
     return fleet.lost_at(demand.tags, demand.skill_id, since, counts)
 
 
-def awaited_offer(fleet: Fleet, demand: Demand, since: float, now: float) -> Offer | None:
+def awaited_offer(fleet: Fleet, demand: PlacementRequest, since: float, now: float) -> Offer | None:
     """One that would take the hop, had it not left after `since`, or been drained."""
 
     def would_fit(offer: Offer) -> bool:
@@ -121,7 +121,7 @@ def awaited_offer(fleet: Fleet, demand: Demand, since: float, now: float) -> Off
     return next(filter(would_fit, chain(drained, lost)), None)
 
 
-def _has_room(offer: Offer, demand: Demand, now: float) -> bool:
+def _has_room(offer: Offer, demand: PlacementRequest, now: float) -> bool:
     is_open = demand.is_probe or not offer.health.is_failing
     return is_open and offer.member.has_room(
         now, demand.depth, demand.identity_id, demand.max_suspects
@@ -129,7 +129,7 @@ def _has_room(offer: Offer, demand: Demand, now: float) -> bool:
 
 
 def _scan(
-    fleet: Fleet, fitting: list[Group], demand: Demand, now: float, random: Random
+    fleet: Fleet, fitting: list[Group], demand: PlacementRequest, now: float, random: Random
 ) -> Placement | None:
     """Look at every offer. It is better to wait for a good one than to take a doubtful one."""
 

@@ -18,8 +18,8 @@ from typing import NamedTuple
 from agent_reach.protocol.errors import AgentReachError, invalid_field
 from agent_reach.protocol.snapshot import Score
 from agent_reach.protocol.tasks import Candidate, Task
-from agent_reach.server import log
-from agent_reach.server.settings import Settings
+from agent_reach_hosting import log
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement.member import Offer
 
 Policy = Callable[[Task, list[Candidate]], Iterable[Candidate]]

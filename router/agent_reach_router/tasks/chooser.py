@@ -7,46 +7,46 @@ go to a lesser match. That last wait is dropped while the registry is silent.
 
 import time
 
-from agent_reach.server.config import Config
-from agent_reach_router.follower import Follower
+from agent_reach_hosting.config import Config
 from agent_reach_router.placement import policies
 from agent_reach_router.placement.intent.intents import Intents
-from agent_reach_router.placement.place import Demand, Placement
+from agent_reach_router.placement.place import Placement, PlacementRequest
+from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks.slots import Slots
 
 # The first demand that can be placed, or else all of them, as their intents have left them.
-Choice = tuple[Demand, Placement] | list[Demand]
+Choice = tuple[PlacementRequest, Placement] | list[PlacementRequest]
 
 
 class Chooser:
-    def __init__(self, config: Config, follower: Follower) -> None:
+    def __init__(self, config: Config, registry: RegistryWatcher) -> None:
         """Raises if a policy or the matcher in the settings cannot be loaded."""
         policies.load_named(config.current)
-        self.slots = Slots(follower.fleet)
-        self.intents = Intents(config, follower.fleet)
-        self._follower = follower
-        self._asked_at = follower.heard_at  # when the last finished catch-up began
+        self.slots = Slots(registry.fleet)
+        self.intents = Intents(config, registry.fleet)
+        self._registry = registry
+        self._asked_at = registry.heard_at  # when the last finished catch-up began
 
-    def at_once(self, demands: list[Demand]) -> Choice | None:
+    def at_once(self, demands: list[PlacementRequest]) -> Choice | None:
         """The usual case: tags or a skill_id settle it."""
         if not demands or (demands[0].intent and self.intents.has_say(demands[0])):
             return None
         placement = self.slots.place(demands[0])
         return (demands[0], placement) if placement else None
 
-    async def choose(self, demands: list[Demand]) -> Choice:
-        follower = self._follower
-        is_silent = follower.heard_at < self._asked_at
-        if demands and (is_silent or follower.fleet.lookup(demands[0].tags, demands[0].skill_id)):
+    async def choose(self, demands: list[PlacementRequest]) -> Choice:
+        registry = self._registry
+        is_silent = registry.heard_at < self._asked_at
+        if demands and (is_silent or registry.fleet.lookup(demands[0].tags, demands[0].skill_id)):
             choice = await self._first_to_fit(demands[:1])
             if not isinstance(choice, list):
                 return choice
         asked_at = time.monotonic()
-        await follower.catch_up()
+        await registry.catch_up()
         self._asked_at = asked_at
         return await self._first_to_fit(demands)
 
-    async def _first_to_fit(self, demands: list[Demand]) -> Choice:
+    async def _first_to_fit(self, demands: list[PlacementRequest]) -> Choice:
         unmet = []
         for demand in demands:
             if self.intents.has_say(demand):

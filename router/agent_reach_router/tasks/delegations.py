@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from agent_reach.protocol.errors import Conflict, reused
 from agent_reach.protocol.hops import Delegation
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.journal import operations, side_effects, task_writes
 from agent_reach_router.journal.operations import Operation
 from agent_reach_router.journal.script import Script, Sql
@@ -18,8 +18,8 @@ from agent_reach_router.journal.side_effects import Level
 from agent_reach_router.journal.task_writes import Rider
 from agent_reach_router.tasks import requests, retries
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.entry import Entry
 from agent_reach_router.tasks.store import TaskExists
+from agent_reach_router.tasks.stored_task import Entry
 
 # Makes a new task go on from an old one. Raises Conflict if that cannot be done.
 CarryOver = Callable[[Entry, Entry, float], None]

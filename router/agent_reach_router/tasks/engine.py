@@ -4,26 +4,26 @@ import time
 from collections.abc import Callable, Collection
 from typing import Protocol
 
-from agent_reach.net.bell import Bell
 from agent_reach.net.jobs import Jobs
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
 from agent_reach.protocol.hops import Note
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import FINAL, Decision, Error, State, TaskRecord
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings import Settings
-from agent_reach_router.follower import Follower
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.task_writes import Reminder
 from agent_reach_router.placement.explain import explain
-from agent_reach_router.placement.place import Demand
+from agent_reach_router.placement.place import PlacementRequest
+from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks import requests
 from agent_reach_router.tasks.chooser import Chooser
-from agent_reach_router.tasks.entry import Entry, Rule
 from agent_reach_router.tasks.run import Parts, Run
 from agent_reach_router.tasks.store import Store, TaskExists
+from agent_reach_router.tasks.stored_task import Entry, Rule
 from agent_reach_router.transports.channels import Channels
 
 
@@ -46,22 +46,22 @@ class Engine:
         self,
         config: Config,
         journal: Journal,
-        follower: Follower,
+        registry: RegistryWatcher,
         chooser: Chooser,
         channels: Channels,
     ) -> None:
         self.store = Store(journal, config, new_id(), self._committed)
         self.slots = chooser.slots
         self.runs: dict[str, Driver] = {}
-        self.ended_early = Bell()  # rung when a task may have left sub-tasks behind
+        self.ended_early = Wakeup()  # rung when a task may have left sub-tasks behind
         self.stopping = False
-        self._parts = Parts(config, self.store, follower, self.slots, channels, chooser)
+        self._parts = Parts(config, self.store, registry, self.slots, channels, chooser)
         self._jobs = Jobs()
 
     def check_ready(self) -> None:
         if self.stopping:
             raise Unavailable("stopping", "the router is stopping")
-        self._parts.follower.check_ready()
+        self._parts.registry.check_ready()
 
     async def start(self, entry: Entry) -> TaskRecord:
         """Commit a new task, or raise TaskExists."""
@@ -105,9 +105,9 @@ class Engine:
         deadline = None if timeout_sec is None else time.monotonic() + timeout_sec
         with watchers.watch(task_id, every_event=False) as watch:
             if not fresh or watchers.closing:
-                watch.bell.ring()
+                watch.wakeup.set()
             while True:
-                await watch.bell.wait(deadline and deadline - time.monotonic())
+                await watch.wakeup.wait(deadline and deadline - time.monotonic())
                 told, watch.record = watch.record, None
                 record = told or (await self.store.load(task_id)).record
                 out_of_time = deadline is not None and time.monotonic() >= deadline
@@ -130,15 +130,15 @@ class Engine:
             self._launch(self._driver_for(entry))
         return entry.record
 
-    async def decide(self, demands: list[Demand]) -> Decision:
+    async def decide(self, demands: list[PlacementRequest]) -> Decision:
         """Where a hop would go, without committing or reserving anything."""
         chosen = await self._parts.chooser.choose(demands)
         if not isinstance(chosen, list):
             demand, offer = chosen[0], chosen[1].offer
             who = offer.agent_id, offer.skill.skill_id, offer.instance_id
             return Decision("routed", *who, demand.matched_by, demand.score_at(offer))
-        self._parts.follower.check_ready()
-        reasons = explain(self._parts.follower.fleet, chosen, time.monotonic())
+        self._parts.registry.check_ready()
+        reasons = explain(self._parts.registry.fleet, chosen, time.monotonic())
         return Decision("unrouted", reasons=reasons)
 
     async def attempt_in_flight(self, task_id: str, hop_token: str) -> Entry:
@@ -198,7 +198,7 @@ class Engine:
         if record.parent_task_id:
             self.poke(record.parent_task_id)
         if record.state in FINAL and record.state != "succeeded":
-            self.ended_early.ring()
+            self.ended_early.set()
 
 
 def _crashed(entry: Entry, settings: Settings, now: float) -> None:

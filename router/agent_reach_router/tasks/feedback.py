@@ -7,15 +7,15 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected
 from agent_reach.protocol.tasks import Error, TaskRecord
-from agent_reach.server import log
-from agent_reach_router.follower import Follower
+from agent_reach_hosting import log
 from agent_reach_router.journal import task_reads
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.task_reads import TaskFilter
 from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
 from agent_reach_router.placement.member import Offer
+from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks.store import agent_label
-from agent_reach_router.transports.channel import Mishap, Outcome
+from agent_reach_router.transports.channel import Outcome, TransportError
 
 _FAULTS_OF_THE_SKILL = ("bad_reply", "hop_timeout")
 _RECALLED_TASKS = 100
@@ -44,7 +44,12 @@ async def recall(journal: Journal, fleet: Fleet, offer: Offer) -> None:
 
 
 def learn(
-    follower: Follower, offer: Offer, task_id: str, outcome: Outcome, took_sec: float, now: float
+    registry: RegistryWatcher,
+    offer: Offer,
+    task_id: str,
+    outcome: Outcome,
+    took_sec: float,
+    now: float,
 ) -> None:
     """A rejection, a busy answer, a deferral or a target's fault is not the instance's."""
     member = offer.member
@@ -53,29 +58,29 @@ def learn(
             member.answered()
             member.has_done.add(offer.skill.skill_id)
             offer.health.succeeded(took_sec, now)
-            tally = follower.outcomes[offer.instance_id]
+            tally = registry.outcomes[offer.instance_id]
             tally.succeeded += 1
             if (declared_sec := offer.skill.avg_duration_sec) and took_sec > declared_sec:
                 tally.slowness += 1 - declared_sec / took_sec
             return None
         case Failed(error=Error(code="call_failed"), retryable=True):
-            _skill_failed(follower.fleet, offer, task_id, outcome.error, outcome, now)
+            _skill_failed(registry.fleet, offer, task_id, outcome.error, outcome, now)
             return member.answered()
         case Rejected() | Deferred() | Failed(error=Error(code="call_failed")):
             return member.answered()
-        case Mishap(code="busy" | "handed_back"):
+        case TransportError(code="busy" | "handed_back"):
             return member.was_busy(now, outcome.retry_after_sec)
         case Failed(error=error, retryable=is_skills_fault):
             if is_skills_fault:
                 member.failed(now, unreachable=False)
             else:  # the handler has spoken of this task alone
                 member.answered()
-        case Mishap():
+        case TransportError():
             error, is_skills_fault = Error(*outcome[:2]), outcome.code in _FAULTS_OF_THE_SKILL
             member.failed(now, unreachable=outcome.code == "unreachable")
     if is_skills_fault:
-        _skill_failed(follower.fleet, offer, task_id, error, outcome, now)
-    follower.outcomes[offer.instance_id].failed += 1
+        _skill_failed(registry.fleet, offer, task_id, error, outcome, now)
+    registry.outcomes[offer.instance_id].failed += 1
     who = {"agent_id": offer.agent_id, "instance_id": offer.instance_id}
     log.warning("attempt_failed", task_id=task_id, **who, error=error.code)
 

@@ -5,7 +5,7 @@ from typing import Any
 from msgspec import UNSET, Struct
 
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.settings.flows import Flow
+from agent_reach_hosting.settings.flows import Flow
 from agent_reach_router.tasks.lifecycle import Move
 
 

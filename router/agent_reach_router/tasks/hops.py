@@ -14,15 +14,15 @@ from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejecte
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Attempt, AttemptStatus, Error, Hold, Reason, Waiting
-from agent_reach.server.schemas import Schema
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.schemas import Schema
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement.member import Offer
-from agent_reach_router.placement.place import Demand
+from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import backoff, context, routing
-from agent_reach_router.tasks.entry import Approval, Entry, Flight
 from agent_reach_router.tasks.hop_tokens import new_hop_token
 from agent_reach_router.tasks.lifecycle import Move
-from agent_reach_router.transports.channel import Mishap, Outcome
+from agent_reach_router.tasks.stored_task import Approval, Entry, Flight
+from agent_reach_router.transports.channel import Outcome, TransportError
 
 _VISITS_THAT_MAKE_A_LOOP = 3
 # The record keeps this many of a hop's attempts that cost nothing. The timeline has them all.
@@ -40,7 +40,7 @@ class Excuses(NamedTuple):
 _NO_EXCUSES = Excuses()
 
 
-def reason_to_hold(entry: Entry, demand: Demand, offer: Offer) -> tuple[Move, str] | None:
+def reason_to_hold(entry: Entry, demand: PlacementRequest, offer: Offer) -> tuple[Move, str] | None:
     """Why a person must look before this hop goes to this offer, if one must."""
     progress, skill = entry.progress, offer.skill
     if progress.visits:
@@ -54,7 +54,9 @@ def reason_to_hold(entry: Entry, demand: Demand, offer: Offer) -> tuple[Move, st
     return None
 
 
-def dispatch(demand: Demand, offer: Offer, entry: Entry, settings: Settings, now: float) -> None:
+def dispatch(
+    demand: PlacementRequest, offer: Offer, entry: Entry, settings: Settings, now: float
+) -> None:
     """Start an attempt at the offer, unless a person must look first."""
     record, progress, skill = entry.record, entry.progress, offer.skill
     if demand.matched_by != "fallback_tags" and not demand.suggested:
@@ -220,9 +222,9 @@ def settle(
                 entry.progress.not_before = max(entry.progress.not_before, asked_at)
         case Deferred():
             _defer(outcome, flight, entry, settings, now)
-        case Mishap():
+        case TransportError():
             _recover(outcome, excuses, flight, entry, settings, now)
-    if flight.timeout_sec and not (isinstance(outcome, Mishap) and outcome.code == "busy"):
+    if flight.timeout_sec and not (isinstance(outcome, TransportError) and outcome.code == "busy"):
         _make_up_for(entry, settings)
     pause_if_requested(entry, settings, now)
 
@@ -289,26 +291,31 @@ def _defer(answer: Deferred, flight: Flight, entry: Entry, settings: Settings, n
 
 
 def _recover(
-    mishap: Mishap, excuses: Excuses, flight: Flight, entry: Entry, settings: Settings, now: float
+    failure: TransportError,
+    excuses: Excuses,
+    flight: Flight,
+    entry: Entry,
+    settings: Settings,
+    now: float,
 ) -> None:
-    error = Error(mishap.code, mishap.detail)
-    if mishap.code == "busy":  # no attempt was made after all
+    error = Error(failure.code, failure.detail)
+    if failure.code == "busy":  # no attempt was made after all
         entry.tell("busy", {"instance_id": entry.record.attempts[-1].instance_id}, now)
         entry.record.attempts.pop()
         return entry.end_flight(now)
     is_isolated = backoff.max_suspects(entry.round) == 1
-    if mishap.code == "handed_back":
+    if failure.code == "handed_back":
         entry.land("handed_back", error, now)
     else:
-        status: AttemptStatus = "timed_out" if mishap.code == "hop_timeout" else "failed"
-        entry.land(status, error, now, is_put_off=mishap.code == "unreachable")
-    if flight.at_most_once and mishap.code != "unreachable":
-        reason = f"an at_most_once hop may have started, and did not finish: {mishap.detail}"
+        status: AttemptStatus = "timed_out" if failure.code == "hop_timeout" else "failed"
+        entry.land(status, error, now, is_put_off=failure.code == "unreachable")
+    if flight.at_most_once and failure.code != "unreachable":
+        reason = f"an at_most_once hop may have started, and did not finish: {failure.detail}"
         _ask_person(reason, entry, settings, now)
-    elif mishap.code in ("unreachable", "handed_back"):
+    elif failure.code in ("unreachable", "handed_back"):
         entry.record.attempts[-1].counts = False
         _trim_attempts(entry)
-    elif mishap.code == "connection_lost":
+    elif failure.code == "connection_lost":
         is_excused = excuses.was_waiting or (excuses.had_company and not is_isolated)
         _try_again(flight, entry, settings, now, counts=not is_excused)
     else:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.tasks import Error, TaskRecord
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_router import redaction
 from agent_reach_router.journal.script import Row
 from agent_reach_router.redaction import Mask

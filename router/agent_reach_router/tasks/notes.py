@@ -4,7 +4,7 @@ import time
 
 from agent_reach.protocol.hops import Note, join_text
 from agent_reach_router.journal.task_writes import EventRow
-from agent_reach_router.tasks.entry import Entry
+from agent_reach_router.tasks.stored_task import Entry
 
 BATCH_SEC = 0.05
 # Only reached while the journal is away.

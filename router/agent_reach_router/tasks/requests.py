@@ -21,11 +21,11 @@ from agent_reach.protocol.tasks import (
     TaskRecord,
     Verdict,
 )
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.journal.side_effects import Level
 from agent_reach_router.placement import policies
 from agent_reach_router.tasks import context, hops
-from agent_reach_router.tasks.entry import Approval, Entry, Progress
+from agent_reach_router.tasks.stored_task import Approval, Entry, Progress
 
 
 def check_task(task: Task, settings: Settings) -> None:

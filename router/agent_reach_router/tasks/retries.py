@@ -7,10 +7,10 @@ from msgspec.structs import replace
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AccessDenied, Conflict
 from agent_reach.protocol.tasks import FINAL
-from agent_reach.server.settings import Identity, allows
+from agent_reach_hosting.settings import Identity, allows
 from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.script import Script
-from agent_reach_router.tasks.entry import Entry
+from agent_reach_router.tasks.stored_task import Entry
 
 
 def check_may_retry(old: Entry, by: Identity) -> None:

@@ -7,15 +7,15 @@ from msgspec.structs import replace
 
 from agent_reach.protocol.hops import HopRequest, Next, Rejection
 from agent_reach.protocol.tasks import Attempt, MatchedBy, Task
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement import policies
 from agent_reach_router.placement.fleet import REMEMBERED_SEC
-from agent_reach_router.placement.place import Demand
+from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import backoff, context
-from agent_reach_router.tasks.entry import Entry, Flight
+from agent_reach_router.tasks.stored_task import Entry, Flight
 
 
-def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[Demand]:
+def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[PlacementRequest]:
     found = _own_and_fallback(task, task.payload, task.zone, may_use)
     found = [replace(each, away_sec=settings.router.route_timeout_grace) for each in found]
     if task.policy != "health" or task.affinity_key:
@@ -24,7 +24,7 @@ def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[De
     return found
 
 
-def demands(entry: Entry, settings: Settings) -> list[Demand]:
+def demands(entry: Entry, settings: Settings) -> list[PlacementRequest]:
     """The ways to place the present hop, best first. None if its attempts are used up."""
     progress, task, tried = entry.progress, entry.record.request, entry.round
     may_use = _may_use(progress.acting_id, settings)
@@ -97,17 +97,19 @@ def hop_request(entry: Entry, flight: Flight, now: float) -> HopRequest:
 
 def _own_and_fallback(
     wanted: Task | Next, payload: Any, zone: str | None, may_use: tuple[str, ...]
-) -> list[Demand]:
+) -> list[PlacementRequest]:
     matched_by: MatchedBy = "skill_id" if wanted.skill_id else "tags"
     intent = None if wanted.skill_id else wanted.intent
-    own = Demand(wanted.tags, wanted.skill_id, payload, matched_by, zone, may_use, intent=intent)
+    own = PlacementRequest(
+        wanted.tags, wanted.skill_id, payload, matched_by, zone, may_use, intent=intent
+    )
     if not wanted.fallback_tags:
         return [own]
-    fallback = Demand(wanted.fallback_tags, None, payload, "fallback_tags", zone, may_use)
+    fallback = PlacementRequest(wanted.fallback_tags, None, payload, "fallback_tags", zone, may_use)
     return [replace(own, last_resort=False), fallback, own]
 
 
-def _preferring(demand: Demand, task: Task, settings: Settings) -> Demand:
+def _preferring(demand: PlacementRequest, task: Task, settings: Settings) -> PlacementRequest:
     """A policy sees the task as if it had been submitted for this hop."""
     at_hop = replace(
         task,

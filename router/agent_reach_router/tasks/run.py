@@ -12,32 +12,32 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from agent_reach.net.bell import Bell
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.hops import Note
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error, Waiting
-from agent_reach.server.config import Config
-from agent_reach.server.settings import Settings
-from agent_reach_router.follower import Follower
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.journal import task_reads
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.intent.index import MatcherFailed
 from agent_reach_router.placement.member import FOR_A_PERSON, Offer
-from agent_reach_router.placement.place import Demand
+from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
+from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks import feedback, hops, routing, waiting
 from agent_reach_router.tasks.chooser import Choice, Chooser
-from agent_reach_router.tasks.entry import Entry, Flight, Rule
 from agent_reach_router.tasks.hops import Excuses
 from agent_reach_router.tasks.notes import NoteBuffer
 from agent_reach_router.tasks.slots import Slot, Slots, Ticket, reason_to_wait
 from agent_reach_router.tasks.store import RETRY_SEC, Store
+from agent_reach_router.tasks.stored_task import Entry, Flight, Rule
 from agent_reach_router.tasks.waiting import Wait
-from agent_reach_router.transports.channel import Mishap, Outcome
+from agent_reach_router.transports.channel import Outcome, TransportError
 from agent_reach_router.transports.channels import Channels
 
 # What takes longer is waited for in the queue. What is quicker is spared that commit.
@@ -53,7 +53,7 @@ class Parts(NamedTuple):
 
     config: Config
     store: Store
-    follower: Follower
+    registry: RegistryWatcher
     slots: Slots
     channels: Channels
     chooser: Chooser
@@ -63,7 +63,7 @@ class Run:
     def __init__(self, parts: Parts, entry: Entry) -> None:
         self.entry = entry
         self._parts = parts
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         # A run that starts from the journal has yet to learn about the task's sub-tasks.
         self._poked = entry.revision > 0
         self._matching: asyncio.Task[Choice] | None = None
@@ -79,16 +79,16 @@ class Run:
     def poke(self) -> None:
         """Someone else has changed the task, or one of its sub-tasks or held calls."""
         self._poked = True
-        self._bell.ring()
+        self._wakeup.set()
 
     def on_note(self, note: Note) -> None:
         if self._notes.due_at is None:
-            self._bell.ring()
+            self._wakeup.set()
         self._notes.add(note)
 
     def on_outcome(self, outcome: Outcome) -> None:
         self._outcome = outcome
-        self._bell.ring()
+        self._wakeup.set()
 
     async def admit(self) -> None:
         """Take a new task as far as its first commit, which is usually its first attempt too."""
@@ -132,7 +132,7 @@ class Run:
                 choice = await self._matched(self._matching)
             else:
                 demands = routing.demands(entry, settings)
-                self._arrivals = parts.follower.fleet.arrivals
+                self._arrivals = parts.registry.fleet.arrivals
                 choice = parts.chooser.at_once(demands) or await self._choose(demands)
         except (PolicyFailed, MatcherFailed) as error:
             return await self._change(partial(hops.cannot_place, Error(error.code, error.detail)))
@@ -156,7 +156,7 @@ class Run:
         slot = parts.slots.take(offer, entry.record.identity_id, is_suspect=is_suspect)
         return await self._dispatch(demand, slot)
 
-    async def _choose(self, demands: list[Demand]) -> Choice | None:
+    async def _choose(self, demands: list[PlacementRequest]) -> Choice | None:
         """A match goes on beside the run, so that the task can be seen, cancelled and timed out."""
         chooser = self._parts.chooser
         if not any(each.intent for each in demands):
@@ -165,7 +165,7 @@ class Run:
         await asyncio.wait([matching], timeout=_QUICK_MATCH_SEC)
         if not matching.done():
             self._check_room(chooser.intents.waiting - 1)
-            matching.add_done_callback(lambda _: self._bell.ring())
+            matching.add_done_callback(lambda _: self._wakeup.set())
             await self._say_why(Wait("matching"))
         return None
 
@@ -179,11 +179,11 @@ class Run:
         placement = self._parts.slots.place(choice[0])  # others may have taken the room since
         return (choice[0], placement) if placement else None
 
-    async def _find_nobody(self, demands: list[Demand], settings: Settings) -> None:
-        entry, fleet, now = self.entry, self._parts.follower.fleet, time.monotonic()
+    async def _find_nobody(self, demands: list[PlacementRequest], settings: Settings) -> None:
+        entry, fleet, now = self.entry, self._parts.registry.fleet, time.monotonic()
         if fleet.epoch is None and entry.revision:  # it was approved or resumed here
             return await self._sleep_until(now + RETRY_SEC)
-        self._parts.follower.check_ready()
+        self._parts.registry.check_ready()
         omissions = self._parts.config.omissions
         if omissions.has_just_lost("identity", entry.progress.acting_id, time.time()):
             return await self._queue(
@@ -194,13 +194,13 @@ class Run:
         return await self._queue(demands, (), wait)
 
     async def _queue(
-        self, demands: list[Demand], candidates: Sequence[Offer] | None, wait: Wait
+        self, demands: list[PlacementRequest], candidates: Sequence[Offer] | None, wait: Wait
     ) -> None:
         entry = self.entry
         self._check_room(self._parts.chooser.intents.waiting)
         wanted = waiting.wanted_in_words(entry, wait.offer)
         who, rank = entry.record.identity_id, waiting.rank(entry)
-        ticket = Ticket(demands, who, rank, self._bell.ring, wait.reason, wanted, len(entry.round))
+        ticket = Ticket(demands, who, rank, self._wakeup.set, wait.reason, wanted, len(entry.round))
         if candidates and entry.wanted.fallback_tags and demands[0].last_resort:
             others = routing.demands(entry, self._parts.config.current)
             if demands[0].matched_by != "fallback_tags":
@@ -253,7 +253,7 @@ class Run:
         elif not ticket.waiting or time.monotonic() >= self._wait.until:
             self._let_go()
 
-    async def _dispatch(self, demand: Demand, slot: Slot) -> None:
+    async def _dispatch(self, demand: PlacementRequest, slot: Slot) -> None:
         self._slot = slot
         await self._change(partial(hops.dispatch, demand, slot.offer))
         is_begun = self.entry.progress.flight and self._is_ours
@@ -265,7 +265,9 @@ class Run:
         parts, taken_over = self._parts, self._slot is None
         slot = self._slot = self._slot or await self._find_again()
         if slot is None:
-            lost = Mishap("connection_lost", "the instance left while the task changed routers")
+            lost = TransportError(
+                "connection_lost", "the instance left while the task changed routers"
+            )
             return await self._change(partial(hops.settle, lost, excuses=Excuses(was_waiting=True)))
         offer, task_id = slot.offer, self.entry.record.task_id
         channel = parts.channels.to(offer.member.instance, offer.member.set_silent)
@@ -277,11 +279,15 @@ class Run:
             channel.run(request, self, may_repeat=not flight.at_most_once)
         try:
             if outcome := await self._await_outcome(flight, slot):
-                if taken_over and isinstance(outcome, Mishap) and outcome.code == "unreachable":
+                if (
+                    taken_over
+                    and isinstance(outcome, TransportError)
+                    and outcome.code == "unreachable"
+                ):
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
                 outcome, now = hops.checked(outcome, offer.output_schema), time.monotonic()
-                feedback.learn(parts.follower, offer, task_id, outcome, now - began, now)
-                await feedback.recall(parts.store.journal, parts.follower.fleet, offer)
+                feedback.learn(parts.registry, offer, task_id, outcome, now - began, now)
+                await feedback.recall(parts.store.journal, parts.registry.fleet, offer)
                 had_company = taken_over or slot.has_had_company
                 excuses = Excuses(offer.health.is_in_outage, had_company, not slot.held)
                 if offer.health.last_error and offer.health not in self._failed_at:
@@ -301,10 +307,10 @@ class Run:
         return self._let_go()
 
     async def _find_again(self) -> Slot | None:
-        attempt, follower = self.entry.record.attempts[-1], self._parts.follower
-        if attempt.instance_id not in follower.fleet.members:
-            await follower.catch_up()
-        member = follower.fleet.members.get(attempt.instance_id)
+        attempt, registry = self.entry.record.attempts[-1], self._parts.registry
+        if attempt.instance_id not in registry.fleet.members:
+            await registry.catch_up()
+        member = registry.fleet.members.get(attempt.instance_id)
         offer = member.offers.get(attempt.skill_id) if member else None
         if offer is None or not offer.is_in(self.entry.record.request.zone):
             return None  # it has left, or has registered again in another zone
@@ -332,7 +338,9 @@ class Run:
                 await self._save_notes()
                 await self._change(hops.time_out)
             elif hop_left_sec <= 0 and (hop_left_sec := await self._since_progress(flight)) <= 0:
-                return Mishap("hop_timeout", f"no answer within {flight.timeout_sec:g} seconds")
+                return TransportError(
+                    "hop_timeout", f"no answer within {flight.timeout_sec:g} seconds"
+                )
             else:
                 due_at = now + (_QUICK_WAITS_SEC if is_owed_time else math.inf)
                 due_at = now + hop_left_sec if is_working else due_at
@@ -404,11 +412,11 @@ class Run:
                 await asyncio.sleep(RETRY_SEC)
 
     async def _sleep_until(self, monotonic: float) -> None:
-        """Or until the bell rings, or the task's time is up."""
+        """Or until the wakeup rings, or the task's time is up."""
         timeout_sec = monotonic - time.monotonic()
         if not self.entry.progress.clock_stopped_at:
             timeout_sec = min(timeout_sec, self.entry.time_left_sec(time.time()))
-        await self._bell.wait(None if timeout_sec == math.inf else timeout_sec)
+        await self._wakeup.wait(None if timeout_sec == math.inf else timeout_sec)
 
     def _let_go(self) -> None:
         if self._matching is not None:

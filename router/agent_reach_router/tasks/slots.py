@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from agent_reach.protocol.tasks import WaitReason
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.member import Member, Offer
-from agent_reach_router.placement.place import Demand, Placement, place
+from agent_reach_router.placement.place import Placement, PlacementRequest, place
 from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
 
@@ -57,14 +57,14 @@ class Ticket:
     and while it still waits, if the reason for that has.
     """
 
-    demands: Sequence[Demand]  # one, unless it has no candidates
+    demands: Sequence[PlacementRequest]  # one, unless it has no candidates
     identity_id: str
     rank: tuple[float, ...]  # the lowest goes first
     call: Callable[[], None]
     reason: WaitReason
     wanted: str  # in words
     failures: int = 0
-    rather: Sequence[Demand] = ()  # a fallback that it would take, were there one
+    rather: Sequence[PlacementRequest] = ()  # a fallback that it would take, were there one
     expires_at: float = math.inf  # monotonic
     arrivals: int = 0  # the fleet's count, when its candidates were looked for
     is_late: bool = False  # it would probably run out of time, so it goes only where no other can
@@ -119,7 +119,7 @@ class Slots:
             or (self._waiting_by_identity[identity_id] + 1) * (others + 1) <= limit
         )
 
-    def place(self, demand: Demand) -> Placement | None:
+    def place(self, demand: PlacementRequest) -> Placement | None:
         return place(self._fleet, demand, time.monotonic(), self._random)
 
     def take(self, offer: Offer, identity_id: str, *, is_suspect: bool = False) -> Slot:
@@ -288,7 +288,7 @@ class Slots:
             if health in key.skills:
                 yield from (each for each in line.tickets if each.waiting)
 
-    def _place(self, demand: Demand) -> Placement | None:
+    def _place(self, demand: PlacementRequest) -> Placement | None:
         try:
             return self.place(demand)
         except PolicyFailed:  # whoever freed the slot is not to blame; the task will meet it again

@@ -9,7 +9,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import NotFound, Unavailable
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach.server.config import Config
+from agent_reach_hosting.config import Config
 from agent_reach_router import webhooks
 from agent_reach_router.journal import (
     call_writes,
@@ -22,7 +22,7 @@ from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_writes import Change, EventRow, Notes, Rider, TaskRow
 from agent_reach_router.tasks import masking, telemetry
-from agent_reach_router.tasks.entry import Entry, Progress, Rule
+from agent_reach_router.tasks.stored_task import Entry, Progress, Rule
 from agent_reach_router.tasks.watchers import Watchers
 
 RETRY_SEC = 0.25  # between tries while the journal is away

@@ -2,9 +2,9 @@
 
 from agent_reach.net import tracing
 from agent_reach.protocol.tasks import Attempt, TaskRecord
-from agent_reach.server import log
+from agent_reach_hosting import log
 from agent_reach_router import metrics
-from agent_reach_router.tasks.entry import Entry
+from agent_reach_router.tasks.stored_task import Entry
 
 
 def report(entry: Entry) -> None:

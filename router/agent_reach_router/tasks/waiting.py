@@ -4,12 +4,12 @@ import math
 from typing import NamedTuple
 
 from agent_reach.protocol.tasks import WaitReason
-from agent_reach.server.settings import Settings
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
 from agent_reach_router.placement.member import Offer
-from agent_reach_router.placement.place import Demand, awaited_offer, last_seen_at
+from agent_reach_router.placement.place import PlacementRequest, awaited_offer, last_seen_at
 from agent_reach_router.tasks import backoff
-from agent_reach_router.tasks.entry import Entry
+from agent_reach_router.tasks.stored_task import Entry
 
 _DETAILS: dict[WaitReason, str] = {
     "agents_busy": "every agent for {wanted} is busy",
@@ -32,7 +32,7 @@ class Wait(NamedTuple):
 
 
 def for_agent(
-    entry: Entry, demands: list[Demand], fleet: Fleet, settings: Settings, now: float
+    entry: Entry, demands: list[PlacementRequest], fleet: Fleet, settings: Settings, now: float
 ) -> Wait | None:
     """None if the hop is to be given up, as no live skill fits it."""
     for demand in demands:
@@ -57,7 +57,9 @@ def for_agent(
     return None
 
 
-def for_backoff(entry: Entry, demand: Demand, offer: Offer, now: float) -> WaitReason | None:
+def for_backoff(
+    entry: Entry, demand: PlacementRequest, offer: Offer, now: float
+) -> WaitReason | None:
     """While the next attempt is not due. The first move to another healthy instance always is."""
     last = entry.record.attempts[-1]
     if backoff.was_put_off(last) and last.error and last.error.code == "retry_later":

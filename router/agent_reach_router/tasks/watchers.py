@@ -3,18 +3,18 @@
 from collections.abc import KeysView
 from typing import Self
 
-from agent_reach.net.bell import Bell
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol.tasks import TaskRecord
 
 
 class Watch:
-    """Its bell is rung for the length of a `with` block."""
+    """Its wakeup is rung for the length of a `with` block."""
 
-    __slots__ = ("_all", "_task_id", "bell", "every_event", "record")
+    __slots__ = ("_all", "_task_id", "every_event", "record", "wakeup")
 
     def __init__(self, watches: dict[str, list["Watch"]], task_id: str, every_event: bool) -> None:
         self.every_event = every_event  # or only when the task comes to rest
-        self.bell = Bell()
+        self.wakeup = Wakeup()
         self.record: TaskRecord | None = None  # handed over with a ring, to save a read
         self._all = watches
         self._task_id = task_id
@@ -47,12 +47,12 @@ class Watchers:
     def moved(self, task_id: str) -> None:
         for watch in self._watches.get(task_id, ()):
             if watch.every_event:
-                watch.bell.ring()
+                watch.wakeup.set()
 
     def look_again(self, task_id: str, record: TaskRecord | None = None) -> None:
         for watch in self._watches.get(task_id, ()):
             watch.record = record
-            watch.bell.ring()
+            watch.wakeup.set()
 
     def close(self) -> None:
         self.closing = True

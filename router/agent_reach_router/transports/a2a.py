@@ -14,12 +14,12 @@ from agent_reach.net import tracing
 from agent_reach.protocol.hops import Failed, HopRequest
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings.external import Dial
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.external import Dial
 from agent_reach_router.transports import a2a_card, sdk_http
 from agent_reach_router.transports.a2a_messages import RemoteTask, to_request
-from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Mishap, Outcome
+from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Outcome, TransportError
 from agent_reach_router.transports.connector import CONTENT_SCHEMA, Call, Connector, Fault, Listing
 
 _FIRST_POLL_SEC = 0.05
@@ -54,7 +54,9 @@ class A2aConnector(Connector):
             if call.remote_id is None:
                 return _outcome_of(error)
         if call.remote_id is None:
-            return Mishap("bad_reply", "the agent answered with neither a message nor a task")
+            return TransportError(
+                "bad_reply", "the agent answered with neither a message nor a task"
+            )
         return await self._poll(call.remote_id, task)
 
     async def rejoin(self, call: Call) -> Outcome:
@@ -84,10 +86,10 @@ class A2aConnector(Connector):
                     _, client = self._known or await self._read_card()
                     found = await client.get_task(a2a.GetTaskRequest(id=remote_id))
             except TaskNotFoundError:
-                return Mishap("connection_lost", "the agent has no record of its task")
+                return TransportError("connection_lost", "the agent has no record of its task")
             except Exception as error:
                 if time.monotonic() - heard_at >= _PATIENCE_SEC:
-                    return Mishap("connection_lost", sdk_http.describe(error))
+                    return TransportError("connection_lost", sdk_http.describe(error))
             else:
                 heard_at = time.monotonic()
                 if outcome := task.take(a2a.StreamResponse(task=found)):
@@ -142,4 +144,4 @@ def _outcome_of(error: Exception) -> Outcome:
     if isinstance(error, A2AError) and not isinstance(error, A2AClientError):
         return Failed(Error("a2a_error", str(error)))
     unusable = f"the agent's answer is unusable: {sdk_http.describe(error)}"
-    return sdk_http.network_mishap(error) or Mishap("bad_reply", unusable)
+    return sdk_http.network_error(error) or TransportError("bad_reply", unusable)

@@ -13,7 +13,7 @@ from a2a.types import TaskState
 from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Done, Failed, HopRequest, Note, Rejected
 from agent_reach.protocol.tasks import Error
-from agent_reach_router.transports.channel import Mishap, Outcome, too_large
+from agent_reach_router.transports.channel import Outcome, TransportError, too_large
 from agent_reach_router.transports.connector import REMOTE_TASK_ID, Call, content
 
 # A data part holds every number as a double.
@@ -136,9 +136,9 @@ class RemoteTask:
             case TaskState.TASK_STATE_CANCELED:
                 return Failed(Error("agent_cancelled", text or "it was cancelled at the agent"))
             case TaskState.TASK_STATE_INPUT_REQUIRED:
-                return Mishap("input_required", f"the agent asks for input: {text}")
+                return TransportError("input_required", f"the agent asks for input: {text}")
             case TaskState.TASK_STATE_AUTH_REQUIRED:
-                return Mishap("input_required", f"the agent asks for authorisation: {text}")
+                return TransportError("input_required", f"the agent asks for authorisation: {text}")
         if text and self._told != (progress := {"message": text}):
             self._told = progress
             self._call.note(Note("progress", progress))

@@ -12,7 +12,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import MAX_BODY_HEADER, Answer, HopRequest, Note
 from agent_reach.protocol.manifest import Runtime
-from agent_reach.server.config import Config
+from agent_reach_hosting.config import Config
 from agent_reach_router.transports.agent_clock import AgentClock
 
 CONNECT_TIMEOUT_SEC = 5
@@ -20,7 +20,7 @@ CONNECT_TIMEOUT_SEC = 5
 SILENCE_SEC = 3
 
 
-class Mishap(NamedTuple):
+class TransportError(NamedTuple):
     """An attempt that ended without an answer."""
 
     code: Literal[
@@ -36,14 +36,14 @@ class Mishap(NamedTuple):
     retry_after_sec: float | None = None
 
 
-Outcome = Answer | Mishap
+Outcome = Answer | TransportError
 
-HANDED_BACK = Mishap("handed_back", "the agent stopped before it had finished")
+HANDED_BACK = TransportError("handed_back", "the agent stopped before it had finished")
 
 
-def too_large(max_bytes: int) -> Mishap:
+def too_large(max_bytes: int) -> TransportError:
     detail = f"the agent's answer is larger than limits.max_body_bytes ({max_bytes})"
-    return Mishap("bad_reply", detail)
+    return TransportError("bad_reply", detail)
 
 
 class Listener(Protocol):
@@ -96,9 +96,9 @@ class Channel(ABC):
         except aiohttp.ClientError:
             return False
 
-    def end_all(self, mishap: Mishap) -> None:
+    def end_all(self, failure: TransportError) -> None:
         for hop_token in list(self.listeners):
-            self._end(hop_token, mishap)
+            self._end(hop_token, failure)
 
     def _headers(self) -> dict[str, str]:
         headers = {MAX_BODY_HEADER: str(self._config.current.limits.max_body_bytes)}
@@ -119,4 +119,4 @@ class Channel(ABC):
         try:
             return codec.parse(body, Answer, max_nesting, packed=packed)  # type: ignore[arg-type]  # a union
         except InvalidRequest as error:
-            return Mishap("bad_reply", f"the agent's answer is unusable: {error}")
+            return TransportError("bad_reply", f"the agent's answer is unusable: {error}")

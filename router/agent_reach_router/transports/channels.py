@@ -10,9 +10,9 @@ import aiohttp
 from agent_reach.net.http import open_session
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.snapshot import Instance
-from agent_reach.server import networks
-from agent_reach.server.config import Config
-from agent_reach_router.transports.channel import Channel, Mishap
+from agent_reach_hosting import networks
+from agent_reach_hosting.config import Config
+from agent_reach_router.transports.channel import Channel, TransportError
 from agent_reach_router.transports.connectors import Connectors
 from agent_reach_router.transports.external import ExternalChannel
 from agent_reach_router.transports.http import HttpChannel
@@ -77,6 +77,6 @@ class Channels:
         while channel.listeners:
             if await channel.is_frozen():
                 detail = "the agent has left the registry and does not answer"
-                channel.end_all(Mishap("connection_lost", detail))
+                channel.end_all(TransportError("connection_lost", detail))
             await asyncio.sleep(_CHECK_EVERY_SEC)
         channel.close()

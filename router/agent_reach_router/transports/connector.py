@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
-from agent_reach.server.config import Config
-from agent_reach.server.settings.external import Dial
-from agent_reach_router.transports.channel import Mishap, Outcome
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.external import Dial
+from agent_reach_router.transports.channel import Outcome, TransportError
 from agent_reach_router.transports.redaction import Redactor
 
 # The key under which a `log` note keeps an agent's own id for an attempt.
 REMOTE_TASK_ID = "remote_task_id"
 
-CUT_OFF = Mishap("connection_lost", "the router changed in mid-hop, and cannot ask how it went")
+CUT_OFF = TransportError(
+    "connection_lost", "the router changed in mid-hop, and cannot ask how it went"
+)
 
 # The key under which an output that has a schema of its own holds the files that came with it.
 ATTACHED = "_files"

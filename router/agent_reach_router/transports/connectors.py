@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import missing_extra
-from agent_reach.server.config import Config
-from agent_reach.server.settings.external import ExternalAgent
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_router.transports.connector import Begun, Connector, Fault
 
 _CLASSES = {"a2a": "A2aConnector", "mcp": "McpConnector"}

@@ -19,10 +19,16 @@ from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import Done, Failed, HandedOff, HopRequest, Next, Note, Rejected
 from agent_reach.protocol.manifest import Runtime
 from agent_reach.protocol.tasks import Error
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings.external import ExternalAgent, Onward
-from agent_reach_router.transports.channel import Channel, Listener, Mishap, Outcome, too_large
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.external import ExternalAgent, Onward
+from agent_reach_router.transports.channel import (
+    Channel,
+    Listener,
+    Outcome,
+    TransportError,
+    too_large,
+)
 from agent_reach_router.transports.connector import CUT_OFF, Call, Connector, Fault, Listing
 from agent_reach_router.transports.connectors import Connectors
 
@@ -87,10 +93,10 @@ class ExternalChannel(Channel):
                     call.is_named.set()
                     self._calls.pop(hop_token, None)
         except Fault as fault:
-            outcome = Mishap("unreachable", str(fault))
+            outcome = TransportError("unreachable", str(fault))
         except Exception as error:  # the task must hear of it, or it would wait out its time
             log.error("external_hop_failed", error, agent_id=self._agent_id)
-            outcome = Mishap("bad_reply", f"the answer is unusable: {type(error).__name__}")
+            outcome = TransportError("bad_reply", f"the answer is unusable: {type(error).__name__}")
         finally:
             self._connectors.running_hops[self._agent_id] -= 1
         self._end(hop_token, outcome)
@@ -126,7 +132,7 @@ class ExternalChannel(Channel):
                 listener.on_note(codec.parse(body, Note, self._config.current.limits.max_nesting))
 
     def _vetted(self, outcome: Outcome, connector: Connector) -> Outcome:
-        if isinstance(outcome, Mishap):
+        if isinstance(outcome, TransportError):
             return outcome._replace(detail=connector.redact.text(outcome.detail)[:_MAX_DETAIL])
         body = codec.to_json(connector.redact.data(outcome))
         if len(body) > (max_bytes := self._config.current.limits.max_body_bytes):
@@ -137,7 +143,7 @@ class ExternalChannel(Channel):
 def _on_terms(outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: Listing) -> Outcome:
     name = entry.name_of(hop.skill_id)
     terms = entry.terms_of(name)
-    if isinstance(outcome, Mishap) and outcome.code == "input_required":
+    if isinstance(outcome, TransportError) and outcome.code == "input_required":
         once = listing.is_at_most_once(name) if terms.at_most_once is None else terms.at_most_once
         return outcome if once else Rejected(outcome.detail)  # a retry would only ask again
     if isinstance(outcome, Done) and terms.next:

@@ -15,8 +15,8 @@ from agent_reach_router.transports.channel import (
     SILENCE_SEC,
     Channel,
     Listener,
-    Mishap,
     Outcome,
+    TransportError,
     too_large,
 )
 
@@ -39,7 +39,7 @@ class HttpChannel(Channel):
 
     def fetch(self, hop_token: str, listener: Listener) -> None:
         detail = "the router changed in mid-hop, and over http it cannot ask without starting again"
-        listener.on_outcome(Mishap("connection_lost", detail))
+        listener.on_outcome(TransportError("connection_lost", detail))
 
     def detach(self, hop_token: str, *, over: bool) -> None:
         """The agent sees the connection close, and learns why when it next posts a note."""
@@ -66,9 +66,13 @@ class HttpChannel(Channel):
         try:
             outcome = await self._post(request, max_bytes)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError) as error:
-            outcome = Mishap("unreachable", f"cannot connect to the agent: {describe(error)}")
+            outcome = TransportError(
+                "unreachable", f"cannot connect to the agent: {describe(error)}"
+            )
         except aiohttp.ClientError as error:
-            outcome = Mishap("connection_lost", f"the agent did not answer: {describe(error)}")
+            outcome = TransportError(
+                "connection_lost", f"the agent did not answer: {describe(error)}"
+            )
         except TooLarge:
             outcome = too_large(max_bytes)
         self._end(request.hop_token, outcome)
@@ -94,13 +98,19 @@ class HttpChannel(Channel):
                 return HANDED_BACK
             if response.status in (429, 503):
                 wait_sec = retry_after_sec(response.headers.get("Retry-After"))
-                return Mishap("busy", f"the agent answered HTTP {response.status}", wait_sec)
+                return TransportError(
+                    "busy", f"the agent answered HTTP {response.status}", wait_sec
+                )
             if response.status == 401:  # another process has taken the endpoint over
-                return Mishap("unreachable", "the endpoint refused the instance's auth_token")
+                return TransportError(
+                    "unreachable", "the endpoint refused the instance's auth_token"
+                )
             body = await read_bounded(response.content, max_bytes)
         if response.status != 200:
             if token := self.runtime.auth_token:  # a debug page may quote the request
                 body = body.replace(token.encode(), b"[redacted]")
             excerpt = body[:200].decode(errors="replace")
-            return Mishap("bad_reply", f"the agent answered HTTP {response.status}: {excerpt}")
+            return TransportError(
+                "bad_reply", f"the agent answered HTTP {response.status}: {excerpt}"
+            )
         return self._read_answer(body, packed="msgpack" in response.content_type)

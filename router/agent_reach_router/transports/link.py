@@ -13,9 +13,9 @@ from functools import cached_property
 
 import aiohttp
 
-from agent_reach.net.bell import Bell
 from agent_reach.net.http import describe
 from agent_reach.net.link import LinkEnd
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec, frames
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.frames import Kind
@@ -26,16 +26,18 @@ from agent_reach_router.transports.channel import (
     SILENCE_SEC,
     Channel,
     Listener,
-    Mishap,
+    TransportError,
 )
 
-_MISHAPS: dict[int, Mishap] = {
-    Kind.BUSY: Mishap("busy", "the agent is busy"),
+_MISHAPS: dict[int, TransportError] = {
+    Kind.BUSY: TransportError("busy", "the agent is busy"),
     Kind.HANDED_BACK: HANDED_BACK,
-    Kind.UNKNOWN: Mishap("connection_lost", "the agent has no record of this attempt"),
+    Kind.UNKNOWN: TransportError("connection_lost", "the agent has no record of this attempt"),
 }
-_DROPPED = Mishap("connection_lost", "the link to the agent closed in mid-hop")
-_UNREAD = Mishap("unreachable", "the agent has stopped answering, and had not read this hop")
+_DROPPED = TransportError("connection_lost", "the link to the agent closed in mid-hop")
+_UNREAD = TransportError(
+    "unreachable", "the agent has stopped answering, and had not read this hop"
+)
 _DIAL_FAULTS = aiohttp.ClientError, TimeoutError, ValueError
 _PING_EVERY_SEC = 10
 # A hop goes behind a ping of its own if the last is this old. Until that is answered, it is unread.
@@ -51,14 +53,14 @@ class _Pings:
     def __init__(self, link: LinkEnd) -> None:
         self.sent_at, self.is_out = 0.0, False
         self.behind: set[str] = set()  # the hops that were sent after it
-        self.bell = Bell()
+        self.wakeup = Wakeup()
         self._link = link
 
     def send_if_older_than(self, sec: float) -> None:
         if not self.is_out and (now := time.monotonic()) - self.sent_at >= sec:
             self.sent_at, self.is_out = now, True
             self._link.ping()
-            self.bell.ring()
+            self.wakeup.set()
 
     def answered(self) -> None:
         self.is_out = False
@@ -116,7 +118,9 @@ class LinkChannel(Channel):
         try:
             socket = socket or await self._dial()
         except _DIAL_FAULTS as error:
-            failure = Mishap("unreachable", f"cannot open a link to the agent: {describe(error)}")
+            failure = TransportError(
+                "unreachable", f"cannot open a link to the agent: {describe(error)}"
+            )
         else:
             successor = await self._use(link, socket)
         finally:
@@ -159,7 +163,7 @@ class LinkChannel(Channel):
         while True:
             heard, ping = self._frames_heard, pings.sent_at
             if not pings.is_out:
-                await pings.bell.wait(_PING_EVERY_SEC)
+                await pings.wakeup.wait(_PING_EVERY_SEC)
                 pings.send_if_older_than(_PING_EVERY_SEC)
             await asyncio.sleep(_LOOK_EVERY_SEC)
             is_quiet = pings.is_out and (heard, ping) == (self._frames_heard, pings.sent_at)

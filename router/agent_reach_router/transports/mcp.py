@@ -14,11 +14,11 @@ from pydantic import ValidationError
 from agent_reach.net import tracing
 from agent_reach.protocol.hops import Failed, HopRequest, Note
 from agent_reach.protocol.tasks import Error
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings.external import Dial
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.external import Dial
 from agent_reach_router.transports import mcp_results, sdk_http
-from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Mishap, Outcome
+from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Outcome, TransportError
 from agent_reach_router.transports.connector import (
     CONTENT_SCHEMA,
     Call,
@@ -33,7 +33,7 @@ _MAX_TOOLS = 10_000
 _FIRST_PAUSE_SEC = 0.05
 _LONGEST_PAUSE_SEC = 1.0
 _NOT_STARTED = "busy", "unreachable"
-_SESSION_LOST = Mishap("unreachable", "the server has ended the session")
+_SESSION_LOST = TransportError("unreachable", "the server has ended the session")
 # The SDK gives these a code that many servers use for any error of their own.
 _CUT_OFF = "Connection closed", "SSE stream failed"
 
@@ -91,8 +91,10 @@ class McpConnector(Connector):
                 if isinstance(error, ConnectionClosedError | SessionNotFoundError):
                     session.retire()
                 failure = _of_error(error)
-                if result and isinstance(failure, Mishap) and failure.code in _NOT_STARTED:
-                    return Mishap("connection_lost", failure.detail)  # an earlier round began it
+                if result and isinstance(failure, TransportError) and failure.code in _NOT_STARTED:
+                    return TransportError(
+                        "connection_lost", failure.detail
+                    )  # an earlier round began it
                 return failure
         return mcp_results.outcome_of(result, schema, call)
 
@@ -192,11 +194,13 @@ def _wants_only_time(result: object) -> TypeGuard[mcp.InputRequiredResult]:
 
 def _of_error(error: MCPError | ValidationError) -> Outcome:
     if isinstance(error, ValidationError):
-        return Mishap("bad_reply", f"the tool's result is unusable: {sdk_http.describe(error)}")
+        return TransportError(
+            "bad_reply", f"the tool's result is unusable: {sdk_http.describe(error)}"
+        )
     if isinstance(error, SessionNotFoundError):
         return _SESSION_LOST
     is_cut_off = error.code == mcp.CONNECTION_CLOSED and error.message.startswith(_CUT_OFF)
     if is_cut_off or isinstance(error, ConnectionClosedError):
-        lost = Mishap("connection_lost", f"the server did not answer: {error}")
-        return sdk_http.network_mishap(error) or lost
+        lost = TransportError("connection_lost", f"the server did not answer: {error}")
+        return sdk_http.network_error(error) or lost
     return Failed(Error("mcp_error", error.message))

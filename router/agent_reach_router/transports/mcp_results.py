@@ -7,8 +7,8 @@ import mcp_types as mcp
 from agent_reach.protocol.hops import Done, Failed, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
-from agent_reach.server.schemas import Schema
-from agent_reach_router.transports.channel import Mishap, Outcome
+from agent_reach_hosting.schemas import Schema
+from agent_reach_router.transports.channel import Outcome, TransportError
 from agent_reach_router.transports.connector import ATTACHED, CONTENT_SCHEMA, Call, content
 
 
@@ -30,7 +30,7 @@ def outcome_of(
     if isinstance(result, mcp.InputRequiredResult):
         requests = (result.input_requests or {}).values()
         asked = (getattr(each.params, "message", each.method) for each in requests)
-        return Mishap("input_required", f"the tool asks for input: {'; '.join(asked)}")
+        return TransportError("input_required", f"the tool asks for input: {'; '.join(asked)}")
     text = "\n".join(each.text for each in result.content if isinstance(each, mcp.TextContent))
     if result.is_error:
         return Failed(Error("tool_error", text or "the tool gave no reason"))

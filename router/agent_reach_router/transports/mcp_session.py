@@ -17,8 +17,8 @@ from mcp.client import ClientMiddleware
 from mcp.client.streamable_http import streamable_http_client
 
 from agent_reach.protocol.names import new_id
-from agent_reach.server.config import Config
-from agent_reach.server.settings.external import Dial
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.external import Dial
 from agent_reach_router.transports import sdk_http
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC
 from agent_reach_router.transports.connector import Fault

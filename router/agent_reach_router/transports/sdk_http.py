@@ -12,8 +12,8 @@ from http.cookiejar import CookieJar, DefaultCookiePolicy
 import httpx2
 
 from agent_reach.net.http import KEEPALIVE_SEC, retry_after_sec
-from agent_reach.server.config import Config
-from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Mishap, too_large
+from agent_reach_hosting.config import Config
+from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, TransportError, too_large
 
 _END_OF_EVENT = re.compile(rb"\n\r?\n")
 _NOT_SENT = httpx2.ConnectError, httpx2.ConnectTimeout, httpx2.TooManyRedirects
@@ -25,9 +25,9 @@ _system_trust = cache(ssl.create_default_context)
 class _Stopped(httpx2.TransportError):
     """A reply that the SDK is not to read."""
 
-    def __init__(self, mishap: Mishap) -> None:
-        super().__init__(mishap.detail)
-        self.mishap = mishap
+    def __init__(self, failure: TransportError) -> None:
+        super().__init__(failure.detail)
+        self.failure = failure
 
 
 def open_client(headers: dict[str, str], config: Config) -> httpx2.AsyncClient:
@@ -43,35 +43,37 @@ def open_client(headers: dict[str, str], config: Config) -> httpx2.AsyncClient:
     )
 
 
-def network_mishap(error: BaseException) -> Mishap | None:
+def network_error(error: BaseException) -> TransportError | None:
     """If the network, or a status, is behind the error. Only a POST can have failed to start."""
     for cause in _causes(error):
         if isinstance(cause, httpx2.RequestError):
-            mishap = _of_request(cause)
-            is_later = cause.request.method != "POST" and mishap.code in ("busy", "unreachable")
-            return Mishap("connection_lost", mishap.detail) if is_later else mishap
+            failure = _of_request(cause)
+            is_later = cause.request.method != "POST" and failure.code in ("busy", "unreachable")
+            return TransportError("connection_lost", failure.detail) if is_later else failure
         if isinstance(cause, httpx2.HTTPStatusError):
-            return Mishap("bad_reply", f"the agent answered HTTP {cause.response.status_code}")
+            return TransportError(
+                "bad_reply", f"the agent answered HTTP {cause.response.status_code}"
+            )
     return None
 
 
 def describe(error: BaseException) -> str:
-    if mishap := network_mishap(error):
-        return mishap.detail
+    if failure := network_error(error):
+        return failure.detail
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     return " ".join(str(error).split()) or type(error).__name__
 
 
-def _of_request(error: httpx2.RequestError) -> Mishap:
+def _of_request(error: httpx2.RequestError) -> TransportError:
     if isinstance(error, _Stopped):
-        return error.mishap
+        return error.failure
     why = str(error) or type(error).__name__
     if not isinstance(error, _NOT_SENT):
-        return Mishap("connection_lost", f"the agent did not answer: {why}")
+        return TransportError("connection_lost", f"the agent did not answer: {why}")
     if any(isinstance(each, ConnectionRefusedError) for each in _causes(error)):
         why = "connection refused"
-    return Mishap("unreachable", f"cannot connect to the agent: {why}")
+    return TransportError("unreachable", f"cannot connect to the agent: {why}")
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -92,9 +94,9 @@ class _Transport(httpx2.AsyncHTTPTransport):
 
     async def handle_async_request(self, request: httpx2.Request) -> httpx2.Response:
         response = await super().handle_async_request(request)
-        if mishap := _refusal(response) or _stray_redirect(request, response):
+        if failure := _refusal(response) or _stray_redirect(request, response):
             await response.aclose()
-            raise _Stopped(mishap)
+            raise _Stopped(failure)
         assert isinstance(response.stream, httpx2.AsyncByteStream)
         is_events = response.headers.get("Content-Type", "").startswith("text/event-stream")
         max_bytes = self._config.current.limits.max_body_bytes
@@ -102,21 +104,25 @@ class _Transport(httpx2.AsyncHTTPTransport):
         return response
 
 
-def _refusal(response: httpx2.Response) -> Mishap | None:
+def _refusal(response: httpx2.Response) -> TransportError | None:
     status = response.status_code
     answered = f"the agent answered HTTP {status}"
     if status in (401, 403):
-        return Mishap("unreachable", f"{answered}; check its secret or headers")
+        return TransportError("unreachable", f"{answered}; check its secret or headers")
     if status in (429, 503):
-        return Mishap("busy", answered, retry_after_sec(response.headers.get("Retry-After")))
+        return TransportError(
+            "busy", answered, retry_after_sec(response.headers.get("Retry-After"))
+        )
     if status in (502, 504):
-        return Mishap("connection_lost", answered)
+        return TransportError("connection_lost", answered)
     if response.headers.get("Content-Encoding", "identity").lower() != "identity":
-        return Mishap("bad_reply", "the agent compressed its answer, though it was asked not to")
+        return TransportError(
+            "bad_reply", "the agent compressed its answer, though it was asked not to"
+        )
     return None
 
 
-def _stray_redirect(request: httpx2.Request, response: httpx2.Response) -> Mishap | None:
+def _stray_redirect(request: httpx2.Request, response: httpx2.Response) -> TransportError | None:
     """One that would take the credentials elsewhere, or turn a POST into a GET."""
     if not response.has_redirect_location:
         return None
@@ -125,13 +131,13 @@ def _stray_redirect(request: httpx2.Request, response: httpx2.Response) -> Misha
     try:
         here, there = request.url, request.url.join(response.headers["Location"])
     except httpx2.InvalidURL:
-        return Mishap("bad_reply", f"{answered}, with a Location that is no URL")
+        return TransportError("bad_reply", f"{answered}, with a Location that is no URL")
     schemes = (here.scheme, "https") if here.port is None else (here.scheme,)
     if keeps_method and there.netloc == here.netloc and there.scheme in schemes:
         return None
     shown = there.copy_with(userinfo=b"", query=None, fragment=None)
     detail = f"{answered}, a redirect to {shown}, which is not followed; correct its URL"
-    return Mishap("unreachable" if keeps_method else "bad_reply", detail)
+    return TransportError("unreachable" if keeps_method else "bad_reply", detail)
 
 
 class _Bounded(httpx2.AsyncByteStream):

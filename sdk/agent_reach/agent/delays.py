@@ -9,7 +9,7 @@ an old stamp waits. The wall clock is used because it also runs while the machin
 import time
 from collections.abc import Callable
 
-from agent_reach.net.bell import Bell
+from agent_reach.net.wakeup import Wakeup
 
 MAX_DELAY_SEC = 0.5
 _GIVE_UP_SEC = 30
@@ -24,7 +24,7 @@ class Confirmation:
     """What one delayed hop waits for."""
 
     def __init__(self) -> None:
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self._wanted_at: float | None = None
 
     async def wait(self, ask: Callable[[float], None], is_over: Callable[[], bool]) -> bool:
@@ -37,13 +37,13 @@ class Confirmation:
                 # The answer was delayed too. Allow more, or a path that is slow would never pass.
                 self._wanted_at, allowed_sec = None, allowed_sec * 2
             ask(time.time())
-            await self._bell.wait(left_sec)
+            await self._wakeup.wait(left_sec)
         return False
 
     def give(self, asked_at: float) -> None:
         self._wanted_at = asked_at
-        self._bell.ring()
+        self._wakeup.set()
 
     def wake(self) -> None:
         """The attempt is over, or a router has come or gone."""
-        self._bell.ring()
+        self._wakeup.set()

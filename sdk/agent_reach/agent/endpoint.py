@@ -12,11 +12,11 @@ from collections import deque
 from aiohttp import web
 
 from agent_reach.agent.executions import NOTE_ENVELOPE_BYTES, Executions
-from agent_reach.net.bell import Bell
 from agent_reach.net.http import REQUEST_HEADER_LIMITS, TooLarge, read_bounded
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.link import LinkEnd
 from agent_reach.net.remote import Remote, path
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec, frames
 from agent_reach.protocol.errors import AgentReachError, Conflict
 from agent_reach.protocol.frames import Kind
@@ -58,7 +58,7 @@ class _Post:
         self.notes: deque[bytes] = deque()
         self.needs_confirming = False
         self.reply: web.Response | None = None
-        self.bell = Bell()
+        self.wakeup = Wakeup()
 
     def send(self, kind: Kind, hop_token: str, body: bytes = b"") -> None:
         if kind is Kind.NOTE:
@@ -73,7 +73,7 @@ class _Post:
             self.reply = web.Response(status=503, headers={HANDED_BACK_HEADER: "true"})
         else:
             self.reply = web.Response(status=429)
-        self.bell.ring()
+        self.wakeup.set()
 
     def take_notes(self) -> list[Note]:
         """The oldest notes, with text joined; no more than would fit in one body."""
@@ -166,7 +166,7 @@ class Endpoint:
                     post.needs_confirming = False
                     await self._confirm(hop)
                 else:
-                    await post.bell.wait()
+                    await post.wakeup.wait()
         finally:
             self._executions.detach(post, [hop.hop_token])
         post.reply.headers[CLOCK_HEADER] = str(time.time())

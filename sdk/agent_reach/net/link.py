@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import aiohttp
 
-from agent_reach.net.bell import Bell
+from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import frames
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ _UNHURRIED_SEC = 0.05
 class LinkEnd:
     def __init__(self) -> None:
         self._outgoing: deque[bytes] = deque()
-        self._bell = Bell()
+        self._wakeup = Wakeup()
         self.backlog_bytes = 0
         self.on_pong: Callable[[], None] | None = None  # for a socket that leaves pings to us
         self._wants_ping = False
@@ -28,17 +28,17 @@ class LinkEnd:
     def ping(self) -> None:
         """It leaves ahead of the frames that have not left yet."""
         self._wants_ping = True
-        self._bell.ring()
+        self._wakeup.set()
 
     def send(self, kind: frames.Kind, hop_token: str, body: bytes = b"") -> None:
         self._queue(frames.pack(kind, hop_token, body))
-        self._bell.ring()
+        self._wakeup.set()
 
     def send_unhurried(self, kind: frames.Kind, hop_token: str) -> None:
         """Let the frame ride with the next message, if one leaves soon."""
         self._queue(frames.pack(kind, hop_token, b""))
         if len(self._outgoing) == 1:
-            asyncio.get_running_loop().call_later(_UNHURRIED_SEC, self._bell.ring)
+            asyncio.get_running_loop().call_later(_UNHURRIED_SEC, self._wakeup.set)
 
     async def flushed(self) -> None:
         while self._outgoing:  # noqa: ASYNC110 (only when stopping)
@@ -76,7 +76,7 @@ class LinkEnd:
     ) -> None:
         with contextlib.suppress(ConnectionError):  # the reader sees it too
             while True:
-                await self._bell.wait()
+                await self._wakeup.wait()
                 while self._outgoing or self._wants_ping:
                     if self._wants_ping:
                         self._wants_ping = False

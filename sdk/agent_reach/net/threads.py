@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any, TypeVar
 
-from agent_reach.net.bell import Bell
+from agent_reach.net.wakeup import Wakeup
 
 T = TypeVar("T")
 
@@ -118,7 +118,7 @@ def background() -> LoopThread:
 async def in_thread(function: Callable[[], T]) -> T:
     """With a copy of the context, so what one handler sets never reaches the worker's next."""
     loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-    ended = Bell()
+    ended = Wakeup()
     outcome: Future[T] = Future()
 
     def work() -> None:
@@ -127,7 +127,7 @@ async def in_thread(function: Callable[[], T]) -> T:
         except BaseException as error:
             outcome.set_exception(error)
         with contextlib.suppress(RuntimeError):  # the loop has closed meanwhile
-            loop.call_soon_threadsafe(ended.ring)
+            loop.call_soon_threadsafe(ended.set)
 
     _workers.start(work)
     await ended.wait()

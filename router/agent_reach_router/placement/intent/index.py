@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, Protocol
 
 from agent_reach.protocol.errors import AgentReachError, missing_extra
-from agent_reach.server.settings.placement import IntentSettings
+from agent_reach_hosting.settings.placement import IntentSettings
 from agent_reach_router.placement.intent.lexical import Lexical
 from agent_reach_router.placement.intent.threshold import Scores
 from agent_reach_router.placement.member import Profile

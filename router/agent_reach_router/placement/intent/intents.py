@@ -13,14 +13,14 @@ from random import Random
 from msgspec.structs import replace
 
 from agent_reach.protocol.tasks import MatchedBy, Reason
-from agent_reach.server.config import Config
-from agent_reach.server.settings.placement import IntentSettings
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.placement import IntentSettings
 from agent_reach_router.placement.explain import DETAILS
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.intent.index import Index, Match
 from agent_reach_router.placement.intent.llm import Llm
 from agent_reach_router.placement.member import Offer, Profile
-from agent_reach_router.placement.place import Demand, last_seen_at, place, ruled_out
+from agent_reach_router.placement.place import PlacementRequest, last_seen_at, place, ruled_out
 
 _FEW = 5
 # A skill is close to the best if it has this much of its score.
@@ -45,7 +45,7 @@ class Intents:
     async def close(self) -> None:
         await self._llm.close()
 
-    def has_say(self, demand: Demand) -> bool:
+    def has_say(self, demand: PlacementRequest) -> bool:
         if not demand.intent or self._settings.matcher == "none":
             return False
         if self._fleet.lookup(demand.tags):
@@ -53,7 +53,7 @@ class Intents:
         # Tags whose last agent has only just left are waited for.
         return self._fleet.lost_at(demand.tags, None, time.monotonic() - demand.away_sec) is None
 
-    async def narrow(self, demand: Demand) -> Demand:
+    async def narrow(self, demand: PlacementRequest) -> PlacementRequest:
         """The demand for the skill that its intent asks for, or with the reasons for none."""
         self.waiting += 1
         try:
@@ -61,7 +61,7 @@ class Intents:
         finally:
             self.waiting -= 1
 
-    async def _narrow(self, demand: Demand) -> Demand:
+    async def _narrow(self, demand: PlacementRequest) -> PlacementRequest:
         # A skill that may only be restarting keeps its tasks from the next best.
         lost: dict[Profile, list[Offer]] = defaultdict(list)
         for _, offer in self._fleet.losses(time.monotonic() - demand.away_sec):
@@ -74,8 +74,8 @@ class Intents:
         return await self._stand_in(demand, ranking, threshold, lost)
 
     async def _break_tie(
-        self, demand: Demand, ranking: Iterator[Match], threshold: float
-    ) -> Demand:
+        self, demand: PlacementRequest, ranking: Iterator[Match], threshold: float
+    ) -> PlacementRequest:
         """If the intent does not tell the skills apart, the tags stand."""
         tied = self._tied(demand)
         contenders = (each for each in ranking if each.profile in tied)
@@ -88,11 +88,11 @@ class Intents:
 
     async def _stand_in(
         self,
-        demand: Demand,
+        demand: PlacementRequest,
         ranking: Iterator[Match],
         threshold: float,
         lost: dict[Profile, list[Offer]],
-    ) -> Demand:
+    ) -> PlacementRequest:
         untagged, now = replace(demand, tags=()), time.monotonic()
 
         def barrier(match: Match) -> str | None:
@@ -123,7 +123,7 @@ class Intents:
         rivals = _close_to_best(rivals)
         return await self._pick(untagged, rivals) or replace(demand, doubts=_declined(rivals))
 
-    async def _pick(self, demand: Demand, rivals: list[Match]) -> Demand | None:
+    async def _pick(self, demand: PlacementRequest, rivals: list[Match]) -> PlacementRequest | None:
         """The best of the rivals, unless a language model is there to judge."""
         best, matched_by, llm = rivals[0], self._matched_by, self._settings.llm
         if llm and demand.zone is None and not all(_are_twins(best, each) for each in rivals):
@@ -139,12 +139,12 @@ class Intents:
             namesakes = [each for each in namesakes if _are_twins(best, each)]
         return _only(demand, [best, *namesakes], matched_by)
 
-    def _tied(self, demand: Demand) -> set[Profile]:
+    def _tied(self, demand: PlacementRequest) -> set[Profile]:
         groups = self._fleet.lookup(demand.tags, demand.skill_id)
         fitting = (each for each in groups if each.input_schema.accepts(demand.payload))
         return {profile for group in fitting for profile in group.profiles}
 
-    def _placeable(self, demand: Demand, matches: Iterable[Match]) -> list[Match]:
+    def _placeable(self, demand: PlacementRequest, matches: Iterable[Match]) -> list[Match]:
         """The first few."""
         fleet, now = self._fleet, time.monotonic()
         found = (m for m in matches if place(fleet, _only(demand, [m]), now, self._random))
@@ -159,7 +159,9 @@ class Intents:
         return "embedding" if self._settings.matcher == "embedding" else "lexical"
 
 
-def _only(demand: Demand, matches: list[Match], matched_by: MatchedBy | None = None) -> Demand:
+def _only(
+    demand: PlacementRequest, matches: list[Match], matched_by: MatchedBy | None = None
+) -> PlacementRequest:
     return replace(
         demand,
         skill_id=matches[0].profile.skill_id,

@@ -17,9 +17,9 @@ from yarl import URL
 from agent_reach.net import http
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
-from agent_reach.server import log
-from agent_reach.server.config import Config
-from agent_reach.server.settings.placement import LlmSettings
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.settings.placement import LlmSettings
 from agent_reach_router.placement.intent.index import MAX_TEXT_CHARS
 from agent_reach_router.placement.member import Profile
 

@@ -1,0 +1,130 @@
+"""`agent-reach agents`."""
+
+from collections import Counter
+from itertools import groupby
+from statistics import fmean
+from typing import Any
+
+import click
+from rich.text import Text
+
+from agent_reach_cli import render
+from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli.screen import Screen
+from agent_reach_cli.session import Session, talks_to
+
+Instance = dict[str, Any]  # as the registry lists it
+
+
+@click.command()
+@talks_to("registry")
+@click.argument("agent_id", required=False)
+@click.option("--tag", multiple=True, metavar="TAG", help="Those that have this tag.")
+async def agents(session: Session, agent_id: str | None, tag: tuple[str, ...]) -> None:
+    """List the live agents, or one agent's instances and skills.
+
+    With --json there is one item for each instance, schemas included.
+    """
+    found = await session.items(Instance, "agents", tag=tag)
+    if agent_id is None:
+        return session.answer(found, _fleet)
+    if not (own := [each for each in found if each["agent_id"] == agent_id]):
+        raise Failure(
+            Exit.REFUSED, f"there is no live agent {agent_id}{' with that tag' * bool(tag)}"
+        )
+    return session.answer(own, _agent)
+
+
+def _fleet(screen: Screen, found: list[Instance]) -> None:
+    if not found:
+        return screen.line("No agents found. `agent-reach demo` starts three.")
+    replicas = [list(group) for _, group in groupby(found, lambda each: each["agent_id"])]
+    return screen.table(
+        ["agent", "instances", "health", "load", "skills"],
+        (
+            (
+                group[0]["agent_id"],
+                _states(group),
+                f"{fmean(each['health_score'] for each in group):.2f}",
+                _load(group),
+                ", ".join(_skills(group)),
+            )
+            for group in replicas
+        ),
+    )
+
+
+def _states(group: list[Instance]) -> Text:
+    counts = sorted(Counter(each["state"] for each in group).items())
+    return Text(", ").join(Text.assemble(f"{n} ", render.state(word)) for word, n in counts)
+
+
+def _skills(group: list[Instance]) -> dict[str, dict[str, Any]]:
+    return {skill["skill_id"]: skill for each in group for skill in each["skills"]}
+
+
+def _agent(screen: Screen, group: list[Instance]) -> None:
+    first = group[0]
+    screen.heading(f"Agent {first['agent_id']}")
+    screen.fields([("name", first["display_name"]), ("tags", ", ".join(first["tags"]))])
+    report = first["report"] or {}
+    screen.fields([("fault", report.get("fault"))])
+    screen.fields([("warning", each) for each in report.get("warnings", ())])
+    screen.gap()
+    screen.table(
+        ["instance", "state", "health", "load", "endpoint"],
+        (
+            (
+                each["instance_id"],
+                render.state(each["state"]),
+                f"{each['health_score']:.2f}",
+                _load([each]),
+                each["runtime"]["endpoint"],
+            )
+            for each in group
+        ),
+        cut=False,
+    )
+    for skill_id, skill in _skills(group).items():
+        marks = [mark for mark in ("approval_required", "at_most_once") if skill[mark]]
+        screen.heading(f"Skill {skill_id}")
+        screen.fields(
+            [
+                ("does", skill["description"]),
+                ("tags", ", ".join(skill["tags"])),
+                ("takes", _shape(skill["input_schema"])),
+                ("gives", _shape(skill["output_schema"])),
+                ("marked", ", ".join(marks)),
+            ]
+        )
+
+
+def _shape(schema: Any) -> str:
+    """A schema's top level, as a signature. `?` marks a field that may be left out."""
+    if isinstance(schema, dict) and (fields := schema.get("properties")):
+        required = schema.get("required", [])
+        return ", ".join(
+            f"{name}{'?' * (name not in required)}: {_kind(each)}" for name, each in fields.items()
+        )
+    return _kind(schema)
+
+
+def _kind(schema: Any) -> str:
+    match schema:
+        case {"$ref": str(reference)}:
+            return reference.rpartition("/")[2]
+        case {"enum": list(values)}:
+            return " | ".join(map(render.brief, values))
+        case {"anyOf": list(choices)} | {"oneOf": list(choices)}:
+            return " | ".join(map(_kind, choices))
+        case {"type": str(name)}:
+            return name
+        case {"type": list(names)}:
+            return " | ".join(names)
+    return "nothing" if schema is False else "any"
+
+
+def _load(group: list[Instance]) -> str:
+    """That of a peer's instance is known only at the peer."""
+    levels = [each["load_level"] for each in group if each["load_level"] is not None]
+    return f"{fmean(levels):.0%}" if levels else "-"

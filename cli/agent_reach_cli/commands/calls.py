@@ -1,0 +1,164 @@
+"""`agent-reach calls`."""
+
+from typing import Any, get_args
+
+import click
+from msgspec import UNSET
+
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution, CallState, Remark
+from agent_reach_cli import following, inputs, render, views
+from agent_reach_cli.exits import Exit
+from agent_reach_cli.screen import Screen
+from agent_reach_cli.session import Session, talks_to
+
+_call_id = click.argument("call_id")
+
+
+@click.group(cls=inputs.ListsByDefault)
+def calls() -> None:
+    """Read the audit log of calls to outside systems, and deal with dead letters.
+
+    With no command, list calls; `calls list --help` has the filters.
+    """
+
+
+@calls.command("list")
+@talks_to("router")
+@click.option(
+    "--state", type=click.Choice(get_args(CallState)), metavar="STATE", help="Such as failed."
+)
+@click.option("--identity", "identity_id", metavar="ID", help="Those that this identity made.")
+@click.option("--target", "target_id", metavar="ID", help="Those to this target.")
+@click.option("--task", "task_id", metavar="ID", help="Those made for this task.")
+@inputs.since_option
+@inputs.limit_option(20)
+async def list_calls(session: Session, limit: int, **filters: Any) -> None:
+    """List calls, newest first."""
+    found = await session.items(CallRecord, "calls", limit=limit + 1, **filters)
+    session.answer(session.first(limit, found, "calls"), _table)
+
+
+@calls.command()
+@talks_to("router")
+@_call_id
+async def show(session: Session, call_id: str) -> None:
+    """Show a call, its attempts and its reply."""
+    session.answer(await session.get(CallRecord, "calls", call_id), _show)
+
+
+@calls.command()
+@talks_to("router")
+@_call_id
+@inputs.note_option
+async def retry(session: Session, call_id: str, note: str) -> Exit:
+    """Send a dead letter again.
+
+    If it is `unknown`, the target may have acted already. The exit code is 1 unless the target
+    takes the call.
+    """
+    call = await session.post(CallRecord, "calls", call_id, "retry", body=Remark(note), wait=0)
+    return await following.call(session, call)
+
+
+@calls.command()
+@talks_to("router")
+@_call_id
+@inputs.note_option
+async def discard(session: Session, call_id: str, note: str) -> None:
+    """Give a dead letter up."""
+    call = await session.post(CallRecord, "calls", call_id, "discard", body=Remark(note))
+    session.answer(call, views.title)
+
+
+@calls.command()
+@talks_to("router")
+@_call_id
+@inputs.finding_options
+@inputs.note_option
+async def resolve(
+    session: Session,
+    call_id: str,
+    applied: bool | None,
+    result: str | None,
+    same_as: str | None,
+    note: str,
+) -> None:
+    """Say whether an `unknown` call arrived, or which call a possible repeat is.
+
+    Nothing is sent.
+    """
+    if (applied is None) == (same_as is None):
+        raise click.UsageError("give exactly one of --applied, --not-applied and --same-as")
+    value: Any = UNSET if result is None else inputs.json_argument(result, "--result")
+    body = CallResolution(note, applied, value, same_as)
+    session.answer(
+        await session.post(CallRecord, "calls", call_id, "resolve", body=body), views.title
+    )
+
+
+def _table(screen: Screen, found: list[CallRecord]) -> None:
+    if not found:
+        return screen.line("No calls found.")
+    return screen.table(
+        ["call", "state", "http", "age", "what"],
+        (
+            (
+                call.call_id,
+                render.state(call.state),
+                str((call.result and call.result.status) or ""),
+                render.age(call.created_at),
+                f"{render.destination(call)} by {call.identity_id or 'an unknown token'}",
+            )
+            for call in found
+        ),
+    )
+
+
+def _show(screen: Screen, call: CallRecord) -> None:
+    views.title(screen, call)
+    screen.fields(
+        [
+            ("effect", (call.effect or "").replace("_", " ")),
+            ("same as", call.same_as),
+            ("error", render.error(call.error)),
+            ("to", render.destination(call)),
+            ("served by", call.served_by if call.served_by != call.target_id else None),
+            ("caller", call.identity_id),
+            ("task", call.task_id),
+            ("request id", call.request_id),
+            ("created", render.when(call.created_at)),
+            ("took", render.duration(call.duration_ms)),
+            ("repeats", str(call.repeat_count or "")),
+            *(
+                (each.action, f"by {each.by}, {render.when(each.at)} {each.note}")
+                for each in call.interventions
+            ),
+            *(
+                ("resolve", f"by {each.by}, {render.when(each.at)} {each.note}")
+                for each in call.findings
+            ),
+        ]
+    )
+    if not call.hold and call.state not in DEAD_LETTERS:  # those say below what they would send
+        views.value(screen, "Parameters", call.params)
+        if call.extra:
+            views.value(screen, "Other fields", call.extra)
+    if call.attempts:
+        screen.heading("Attempts")
+        screen.table(
+            ["target", "age", "took", "http", "error"],
+            (
+                (
+                    each.target_id,
+                    render.age(each.started_at),
+                    render.duration(each.duration_ms),
+                    str(each.status or ""),
+                    render.error(each.error),
+                )
+                for each in call.attempts
+            ),
+        )
+    views.reply(screen, call)
+    if call.hold:
+        screen.heading("On hold")
+    views.next_step(screen, call)

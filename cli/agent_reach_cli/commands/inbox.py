@@ -1,0 +1,63 @@
+"""`agent-reach inbox`."""
+
+import click
+from msgspec import Struct
+
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
+from agent_reach.protocol.tasks import TaskRecord
+from agent_reach_cli import inputs, render, views
+from agent_reach_cli.screen import Screen
+from agent_reach_cli.session import Session, talks_to
+
+
+class Inbox(Struct):
+    task_approvals: list[TaskRecord]
+    call_approvals: list[CallRecord]
+    needs_human: list[TaskRecord]
+    dead_letters: list[CallRecord]
+
+
+@click.command()
+@talks_to("router")
+@inputs.limit_option(20, "The most to show of each kind.")
+async def inbox(session: Session, limit: int) -> None:
+    """Show what waits for a person, with exactly what would be sent.
+
+    That is approvals of tasks and of calls, tasks that need a human, and dead letters.
+    """
+
+    async def tasks(state: str) -> list[TaskRecord]:
+        found = await session.items(TaskRecord, "tasks", state=state, limit=limit + 1)
+        return session.first(limit, found, f"{state} tasks")
+
+    async def calls(state: str) -> list[CallRecord]:
+        found = await session.items(CallRecord, "calls", state=state, limit=limit + 1)
+        return session.first(limit, found, f"{state} calls")
+
+    held_tasks, held_calls = await tasks("awaiting_approval"), await calls("awaiting_approval")
+    # A held call holds its task too, and one decision settles both.
+    holds = {call.hold.hold_id for call in held_calls if call.hold}
+    dead = [call for state in sorted(DEAD_LETTERS) for call in await calls(state)]
+    found = Inbox(
+        [task for task in held_tasks if task.hold and task.hold.hold_id not in holds],
+        held_calls,
+        await tasks("needs_human"),
+        sorted(dead, key=lambda call: call.created_at, reverse=True),
+    )
+    session.answer(found, _show)
+
+
+def _show(screen: Screen, found: Inbox) -> None:
+    approvals: list[TaskRecord | CallRecord] = [*found.task_approvals, *found.call_approvals]
+    records = [*approvals, *found.needs_human, *found.dead_letters]
+    if not records:
+        return screen.line("Nothing is waiting for a person.")
+    for record in records:
+        views.case(screen, record)
+        screen.gap()
+        views.choices(screen, record)
+        screen.rule()
+    return screen.line(
+        f"{len(approvals)} to approve, {len(found.needs_human)} to resolve, "
+        f"{render.count(len(found.dead_letters), 'dead letter')}."
+    )

@@ -1,0 +1,40 @@
+"""`agent-reach route`."""
+
+from typing import Any
+
+import click
+
+from agent_reach.protocol.tasks import Decision
+from agent_reach_cli import inputs, render, views
+from agent_reach_cli.exits import Exit
+from agent_reach_cli.screen import Screen
+from agent_reach_cli.session import Session, talks_to
+
+
+@click.command()
+@talks_to("router")
+@inputs.task_options
+async def route(session: Session, **fields: Any) -> Exit:
+    """Explain where a task would go, without running it.
+
+    The exit code is 1 if no agent fits.
+    """
+    decision = await session.post(Decision, "route", body=inputs.task_from(**fields))
+    session.answer(decision, _show)
+    return Exit.OK if decision.state == "routed" else Exit.FAILED
+
+
+def _show(screen: Screen, decision: Decision) -> None:
+    screen.fields(
+        [
+            ("state", render.state(decision.state)),
+            ("agent", decision.agent_id),
+            ("skill", decision.skill_id),
+            ("instance", decision.instance_id),
+            ("matched by", decision.matched_by),
+            ("score", None if decision.score is None else f"{decision.score:.2f}"),
+        ]
+    )
+    if decision.reasons:
+        screen.heading("Ruled out" if decision.state == "routed" else "Why")
+        views.reasons(screen, decision.reasons)

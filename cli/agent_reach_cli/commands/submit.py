@@ -1,0 +1,39 @@
+"""`agent-reach submit`."""
+
+from typing import Any
+
+import click
+
+from agent_reach.caller.client import pinned
+from agent_reach.protocol.tasks import TaskRecord
+from agent_reach_cli import exits, following, inputs
+from agent_reach_cli.exits import Exit
+from agent_reach_cli.session import Session, talks_to
+
+
+@click.command()
+@talks_to("router")
+@inputs.task_options
+@click.option("--id", "task_id", metavar="ID", help="Given again, it joins the same task.")
+@click.option("--timeout", "timeout_sec", type=float, metavar="SECONDS", help="For the whole task.")
+@click.option("--priority", type=int, metavar="N", help="Higher leaves the queue sooner.")
+@click.option(
+    "--on-unrouted",
+    type=click.Choice(["return", "needs_human"]),
+    metavar="WHAT",
+    help="If no agent fits: return, or needs_human.",
+)
+@following.options
+async def submit(session: Session, wait_sec: float | None, quiet: bool, **fields: Any) -> Exit:
+    """Run a task on a skill that has every TAG.
+
+    Progress goes to stderr and the output to stdout. The exit code is 0 if the task succeeded, 1
+    if it ended in another way, and 3 if it is on hold or still running.
+
+    \b
+      agent-reach submit count_words -p '{"text": "to be"}'
+    """
+    task = pinned(inputs.task_from(**fields))
+    exits.if_cut_short(f"to send it again safely, add --id {task.task_id}")
+    record = await session.post(TaskRecord, "tasks", body=task, wait=0)
+    return await following.task(session, record, wait_sec, quiet)

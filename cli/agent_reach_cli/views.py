@@ -1,0 +1,169 @@
+"""The parts of tasks and calls that several commands show."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
+from agent_reach.protocol.tasks import Attempt, Event, Hold, Reason, StepRecord, TaskRecord
+from agent_reach_cli import render
+from agent_reach_cli.escapes import compact_json
+from agent_reach_cli.screen import Screen, styled
+
+_MAX_DETAIL_CHARS = 300
+_VALUE_WIDTH = 78
+_MAX_VALUE_LINES = 20
+_MAX_VALUE_CHARS = 1600
+_MAY_FAIL = ("attempt_finished", "finished", "call", "step_failed")
+
+
+def event(
+    screen: Screen, each: Event, began: datetime, *, whole: bool = False, hops: bool = True
+) -> None:
+    """The columns have fixed widths, so that a timeline can be shown as it grows."""
+    elapsed = render.duration(max((each.at - began).total_seconds(), 0) * 1000)
+    detail = render.summary(each)
+    if not whole and len(detail) > _MAX_DETAIL_CHARS:
+        detail = detail[:_MAX_DETAIL_CHARS] + "…"
+    has_failed = each.type in _MAY_FAIL and each.data.get("error")
+    hop = f"hop {each.hop or '-':<2} " if hops else ""
+    stamp = styled(f"{elapsed:>6}  {hop}", "dim")
+    screen.hanging([stamp, f"{each.type:<16}  "], styled(detail, "red" if has_failed else ""))
+
+
+def attempts(screen: Screen, tried: Sequence[Attempt]) -> None:
+    screen.table(
+        ["hop", "agent", "skill", "status", "took", "result"],
+        (
+            (
+                f"{each.hop}.{each.attempt}" if each.attempt > 1 else str(each.hop),
+                each.agent_id,
+                each.skill_id,
+                render.state(each.status),
+                render.duration(each.duration_ms),
+                _result(each),
+            )
+            for each in tried
+        ),
+    )
+
+
+def _result(attempt: Attempt) -> str:
+    if attempt.error:
+        return attempt.error.detail or attempt.error.code
+    return "" if attempt.status == "running" else render.outline(attempt.output)
+
+
+def steps(screen: Screen, planned: Sequence[StepRecord]) -> None:
+    screen.table(
+        ["step", "needs", "state", "took", "work"],
+        (
+            (
+                each.step_id,
+                ",".join(each.needs) or "-",
+                render.state(each.state),
+                render.took(each.started_at, each.finished_at),
+                f"{each.work}: {each.error.detail}" if each.error else each.work,
+            )
+            for each in planned
+        ),
+    )
+
+
+def reasons(screen: Screen, found: Sequence[Reason]) -> None:
+    for each in found:
+        who = f"{each.agent_id}/{each.skill_id}: " if each.agent_id else ""
+        screen.hanging(["  - "], f"{who}{each.detail} ({each.code})")
+
+
+def value(screen: Screen, heading: str, content: Any, *, whole: bool = True) -> None:
+    text = compact_json(content, _VALUE_WIDTH)
+    start = "\n".join(text[:_MAX_VALUE_CHARS].split("\n")[:_MAX_VALUE_LINES])
+    screen.heading(heading)
+    screen.quote(text if whole else start)
+    if not whole and start != text:
+        screen.line(styled("  … (--full shows the rest)", "dim"))
+
+
+def id_of(record: TaskRecord | CallRecord) -> str:
+    return record.call_id if isinstance(record, CallRecord) else record.task_id
+
+
+def title(screen: Screen, record: TaskRecord | CallRecord) -> None:
+    kind = "Call" if isinstance(record, CallRecord) else "Task"
+    screen.heading(f"{kind} {id_of(record)}  ", render.state(record.state))
+
+
+def case(screen: Screen, record: TaskRecord | CallRecord) -> None:
+    """All that a person needs in order to decide on a hold or a dead letter."""
+    is_call = isinstance(record, CallRecord)
+    title(screen, record)
+    screen.fields(
+        [
+            ("caller", record.identity_id),
+            ("task", record.task_id if is_call else None),
+            ("created", render.when(record.created_at)),
+            ("error", render.error(record.error)),
+            *_hold_fields(record.hold),
+        ]
+    )
+    if isinstance(record, TaskRecord):
+        reasons(screen, record.reasons)
+    _to_be_sent(screen, record)
+
+
+def next_step(screen: Screen, record: TaskRecord | CallRecord) -> None:
+    """The end of a longer account, if a person is needed."""
+    if record.hold or (isinstance(record, CallRecord) and record.state in DEAD_LETTERS):
+        screen.fields(_hold_fields(record.hold))
+        _to_be_sent(screen, record)
+        screen.gap()
+        choices(screen, record)
+
+
+def _hold_fields(hold: Hold | None) -> list[tuple[str, str]]:
+    if hold is None:
+        return []
+    return [
+        ("why", hold.reason),
+        ("hold", f"{hold.hold_id} (expires in {render.age(hold.expires_at)})"),
+    ]
+
+
+def _to_be_sent(screen: Screen, record: TaskRecord | CallRecord) -> None:
+    """None of it is ever cut."""
+    if record.hold:
+        value(screen, "Would send", record.hold.pending)
+    elif isinstance(record, CallRecord):
+        body = {"action": record.action, "params": record.params} | record.extra
+        value(screen, f"A retry would send to {record.target_id}", body)
+        if record.effect == "perhaps_applied":
+            screen.line(styled("The target may have acted already. Look there first.", "yellow"))
+
+
+def choices(screen: Screen, record: TaskRecord | CallRecord) -> None:
+    """The commands that would move it on."""
+    name, hold_id = id_of(record), record.hold.hold_id if record.hold else ""
+    if record.state == "awaiting_approval":
+        screen.command("approve", name, hold_id)
+        screen.command("deny", name, hold_id)
+        for earlier in record.hold.pending.get("may_repeat", ()) if record.hold else ():
+            screen.command("resolve", name, hold_id, options=["--same-as", earlier["call_id"]])
+    elif record.state == "needs_human":
+        screen.command("resolve", name, hold_id)
+        screen.line(styled("    with --output JSON, --tag TAG or --error TEXT", "dim"))
+    elif record.state == "paused":
+        screen.command("tasks", "resume", name)
+    elif isinstance(record, CallRecord) and record.state in DEAD_LETTERS:
+        if record.effect == "perhaps_applied":
+            screen.command("calls", "resolve", name, options=["--applied"])
+            screen.command("calls", "resolve", name, options=["--not-applied"])
+        screen.command("calls", "retry", name)
+        screen.command("calls", "discard", name)
+
+
+def reply(screen: Screen, call: CallRecord) -> None:
+    if call.result:
+        status = call.result.status
+        stand_in = "Default result" if call.state == "degraded" else "Result, as a person gave it"
+        value(screen, f"Reply (HTTP {status})" if status else stand_in, call.data)

@@ -1,0 +1,140 @@
+"""What server.yaml says of agents that speak A2A or MCP."""
+
+from functools import cached_property
+from pathlib import PurePath
+from typing import Annotated, Literal, NamedTuple
+
+import jmespath
+from jmespath.exceptions import JMESPathError
+from msgspec import Meta
+from yarl import URL
+
+from agent_reach.protocol.names import Name, Seconds, Tag
+from agent_reach_hosting.settings import credentials
+from agent_reach_hosting.settings.sections import (
+    BadValue,
+    FilePath,
+    Secret,
+    Section,
+    check_tokens,
+    check_urls,
+)
+
+
+class Onward(Section, frozen=True):
+    """The handoff that an unchanged agent cannot ask for itself."""
+
+    tags: tuple[Tag, ...] = ()
+    skill_id: Name | None = None
+    payload: str | None = None  # JMESPath
+
+    def __post_init__(self) -> None:
+        if not self.tags and not self.skill_id:
+            raise ValueError("needs tags or a skill_id")
+        try:
+            jmespath.compile(self.payload or "output")
+        except JMESPathError as error:
+            raise BadValue("payload", f"is not JMESPath: {str(error).splitlines()[0]}") from None
+
+
+class Terms(Section, frozen=True):
+    """What neither protocol says about a skill. A skill's own terms go before its agent's."""
+
+    tags: tuple[Tag, ...] = ()
+    timeout_sec: Seconds | None = None
+    at_most_once: bool | None = None
+    approval_required: bool | None = None
+    next: Onward | None = None
+
+
+class SkillTerms(Terms, frozen=True):
+    skill_id: Name | None = None
+
+
+class Dial(NamedTuple):
+    """How an external agent is reached. A reload that leaves this alone keeps the connection."""
+
+    protocol: Literal["a2a", "mcp"]
+    url: str | None
+    headers: dict[str, str]
+    command: tuple[str, ...]
+    env: dict[str, str]
+    cwd: str | None
+
+    @property
+    def shown(self) -> str:
+        """For listings. A path, a query or an argument may hold a secret."""
+        if self.url:
+            return str(URL(self.url).origin())
+        return PurePath(self.command[0].split()[0]).name
+
+    @property
+    def secrets(self) -> list[str]:
+        """What must not be passed on, even if the agent sends it back. The longest come first."""
+        sent = [*self.headers.items(), *self.env.items()]
+        for before, argument in zip(self.command, self.command[1:], strict=False):
+            name, is_joined, value = argument.partition("=")
+            if is_joined or before.startswith("-"):
+                sent.append((name, value) if is_joined else (before, argument))
+        url = URL(self.url or "")
+        in_url = *credentials.in_query(url.raw_query_string), *credentials.in_path(url.raw_path)
+        return credentials.to_hunt([*credentials.in_pairs(sent), *in_url])
+
+
+class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):
+    agent_id: Name
+    a2a: str | None = None
+    mcp: str | None = None
+    mcp_command: tuple[str, ...] = ()
+    secret: Secret | None = None
+    headers: dict[str, Secret] = {}
+    env: dict[str, Secret] = {}
+    cwd: FilePath | None = None
+    zone: Name | None = None
+    max_concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 32
+    probe_interval_sec: Seconds = 10
+    only: tuple[str, ...] = ()
+    skills: dict[str, SkillTerms] = {}  # by the name that the agent gives each
+
+    def __post_init__(self) -> None:
+        ways = [key for key in ("a2a", "mcp", "mcp_command") if getattr(self, key)]
+        if len(ways) != 1:
+            raise ValueError("needs exactly one of a2a, mcp and mcp_command")
+        for key in ("secret", "headers") if self.mcp_command else ("env", "cwd"):
+            if getattr(self, key):
+                raise BadValue(key, f"does not go with {ways[0]}")
+        if url := self.a2a or self.mcp:
+            check_urls(ways[0], url)
+            if URL(url).user or URL(url).password:
+                raise BadValue(ways[0], "may not hold credentials; use secret or headers")
+        check_tokens("secret", self.secret or "")
+        for name, value in self.headers.items():
+            credentials.check_header(name, value, bool(self.secret))
+            if not value.isascii() or value != value.strip():  # which the protocols' clients refuse
+                raise BadValue(f"headers.{name}", "must be ASCII, with no space at either end")
+        for name, terms in self.skills.items():
+            if terms.skill_id and (first := self.name_of(terms.skill_id)) != name:
+                raise BadValue(f"skills.{name}.skill_id", f"is given to {first} already")
+
+    @cached_property
+    def dial(self) -> Dial:
+        headers = self.headers | ({"Authorization": f"Bearer {self.secret}"} if self.secret else {})
+        protocol: Literal["a2a", "mcp"] = "a2a" if self.a2a else "mcp"
+        return Dial(protocol, self.a2a or self.mcp, headers, self.mcp_command, self.env, self.cwd)
+
+    def offers(self, name: str) -> bool:
+        return not self.only or name in self.only
+
+    def terms_of(self, name: str) -> SkillTerms:
+        """The skill's own terms, filled in from the agent's. A manifest adds the agent's tags."""
+        own = self.skills.get(name, SkillTerms())
+        terms = {
+            key: getattr(self if getattr(own, key) is None else own, key)
+            for key in Terms.__struct_fields__
+        }
+        return SkillTerms(**terms, skill_id=own.skill_id or name)
+
+    def name_of(self, skill_id: str) -> str:
+        """What the agent itself calls the skill."""
+        renamed = (name for name, terms in self.skills.items() if terms.skill_id == skill_id)
+        return next(renamed, skill_id)

@@ -1,0 +1,249 @@
+"""A2A's methods over the journal. Each gives its results one by one, and None while it waits."""
+
+import contextlib
+import copy
+from collections.abc import AsyncGenerator, Callable
+from datetime import UTC
+from typing import Any
+
+from a2a import types
+from a2a.utils import errors
+from a2a.utils.error_handlers import build_error_details
+from aiohttp import web
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError, Conflict, InvalidRequest, Unavailable
+from agent_reach.protocol.tasks import AT_REST, FINAL, TaskRecord
+from agent_reach_hosting.exchange import Exchange
+from agent_reach_router.api import json_rpc
+from agent_reach_router.api.a2a import card, messages, validation, views
+from agent_reach_router.api.a2a.versions import Result, Rpc, id_of, version_of
+from agent_reach_router.api.paging import cursor_of, position_of
+from agent_reach_router.api.submissions import Desk
+from agent_reach_router.api.timeline import KEEPALIVE_SEC, STREAM_HEADERS
+from agent_reach_router.api.tool_catalog import Item, Menus
+from agent_reach_router.journal import task_families
+from agent_reach_router.tasks import masking
+
+Results = AsyncGenerator[Result | None, None]
+
+_DEFAULT_PAGE_SIZE = 50
+_CONTENT_TYPE_NOT_SUPPORTED = -32005
+
+
+class A2aDoor:
+    def __init__(self, desk: Desk, menus: Menus) -> None:
+        self._desk = desk
+        self._menus = menus
+
+    async def card(self, exchange: Exchange, *, is_signed_in: bool) -> web.Response:
+        menu = await self._menus.of(exchange.identity) if is_signed_in else {}
+        with_old = version_of(exchange.request) != "1.0"
+        return card.response(exchange.request, _card(exchange, menu, with_old=with_old))
+
+    async def answer(self, exchange: Exchange) -> web.StreamResponse:
+        try:
+            body = await exchange.body(object)
+        except InvalidRequest as refusal:
+            return _unreadable(refusal, exchange.request.headers.get("Content-Type"))
+        rpc, reply = Rpc(id_of(body), "", {}), _Reply(exchange.request)
+        with contextlib.suppress(ConnectionError):  # the task goes on without its client
+            try:
+                rpc = Rpc.of(body)
+                # A client of 0.3 reads nothing but a stream, not even an error.
+                reply.is_stream = rpc.is_streamed and rpc.is_old
+                method, request = rpc.read(version_of(exchange.request))
+                visit = _Visit(self._desk, self._menus, exchange, rpc)
+                async with contextlib.aclosing(_HANDLERS[method](visit, request)) as results:
+                    async for result in results:
+                        reply.is_stream = rpc.is_streamed
+                        await reply.send(None if result is None else rpc.answer(result))
+            except errors.A2AError as error:
+                await reply.send(rpc.refusal(error))
+            except AgentReachError as error:
+                if error.status in (403, 429, 503) and not reply.response.prepared:
+                    raise  # A2A leaves these to HTTP
+                await reply.send(rpc.refusal(_in_a2a_terms(error)))
+        return reply.response
+
+
+class _Reply:
+    """Clients give up on silence, so a wait sends comments in a stream, and spaces before JSON."""
+
+    def __init__(self, request: web.Request) -> None:
+        self.response = web.StreamResponse(headers=STREAM_HEADERS)
+        self.is_stream = False
+        self._request = request
+
+    async def send(self, message: bytes | None) -> None:
+        if not self.response.prepared:
+            if not self.is_stream:
+                self.response.content_type = codec.JSON
+            await self.response.prepare(self._request)
+        if self.is_stream:
+            await self.response.write(b"data: %b\n\n" % message if message else b":\n\n")
+        else:
+            await self.response.write(message or b" ")
+
+
+class _Visit:
+    def __init__(self, desk: Desk, menus: Menus, exchange: Exchange, rpc: Rpc) -> None:
+        self._desk = desk
+        self._menus = menus
+        self._exchange = exchange
+        self._rpc = rpc
+
+    async def send_message(self, request: types.SendMessageRequest) -> Results:
+        record, fresh = await self._submit(request)
+        while not request.configuration.return_immediately:
+            record = await self._desk.engine.wait(record, AT_REST, KEEPALIVE_SEC, fresh=fresh)
+            if record.state in AT_REST or self._desk.is_closing:
+                break
+            fresh = False
+            yield None
+        yield types.StreamResponse(task=await self._task(await self._shown(record)))
+
+    async def stream_message(self, request: types.SendMessageRequest) -> Results:
+        record, _ = await self._submit(request)
+        updates = views.Updates(record)
+        yield updates.as_submitted()
+        if record.state in AT_REST:
+            for update in updates.at_rest(record, await self._desk.changed_at(record)):
+                yield update
+            return
+        async with contextlib.aclosing(self._follow(record.task_id, updates, 0)) as results:
+            async for result in results:
+                yield result
+
+    async def subscribe(self, request: types.SubscribeToTaskRequest) -> Results:
+        """On a task that is held, it waits for the decision and what follows."""
+        updates, seen = views.Updates(await self._load_open(request.id)), 0
+        async with contextlib.aclosing(self._desk.history(request.id)) as pages:
+            async for events in pages:
+                updates.catch_up(events)
+                seen = events[-1].seq if events else seen
+        record = await self._load_open(request.id)  # so that it is no older than those events
+        yield updates.as_it_stands(record, await self._desk.changed_at(record))
+        async with contextlib.aclosing(self._follow(record.task_id, updates, seen)) as results:
+            async for result in results:
+                yield result
+
+    async def get_task(self, request: types.GetTaskRequest) -> Results:
+        yield await self._task(await self._load(request.id))
+
+    async def extended_card(self, request: types.GetExtendedAgentCardRequest) -> Results:
+        if not self._exchange.settings.agents:
+            raise errors.UnsupportedOperationError("with no identities, the public card has it all")
+        menu = await self._menus.of(self._exchange.identity)
+        yield _card(self._exchange, menu, with_old=self._rpc.is_old)
+
+    async def cancel_task(self, request: types.CancelTaskRequest) -> Results:
+        try:
+            record = await self._desk.cancel(request.id, self._exchange.identity)
+        except Conflict as conflict:
+            raise errors.TaskNotCancelableError(conflict.detail) from None
+        yield await self._task(await self._shown(record))
+
+    async def list_tasks(self, request: types.ListTasksRequest) -> Results:
+        identity = self._exchange.identity
+        size = request.page_size or _DEFAULT_PAGE_SIZE
+        states = [ours for ours, theirs in views.STATES.items() if theirs == request.status]
+        if request.status and not states:
+            yield types.ListTasksResponse(page_size=size)
+            return
+        family = task_families.Family(
+            identity_id=None if "operator" in identity.roles else identity.id,
+            states=states,
+            id_ranges=messages.id_ranges(request.context_id) if request.context_id else (),
+            changed_since=request.status_timestamp_after.ToDatetime(UTC).timestamp() or None,
+        )
+        listing = await self._desk.page(family, position_of(request.page_token), size)
+        settings, with_output = self._exchange.settings, request.include_artifacts
+        yield types.ListTasksResponse(
+            tasks=[
+                views.task(masking.listed(row, settings), changed_at, with_output=with_output)
+                for row, changed_at in listing.records
+            ],
+            next_page_token=cursor_of(listing.next),
+            page_size=size,
+            total_size=listing.total,
+        )
+
+    async def _submit(self, request: types.SendMessageRequest) -> tuple[TaskRecord, bool]:
+        if request.configuration.HasField("task_push_notification_config"):
+            raise errors.PushNotificationNotSupportedError
+        if request.message.task_id:
+            record = await self._load(request.message.task_id)
+            if request.message.context_id not in ("", messages.context_id_of(record)):
+                raise errors.InvalidParamsError("the contextId is not that of the task")
+            raise errors.UnsupportedOperationError(
+                f"the task is {record.state}, and takes no further messages: an operator decides "
+                "a hold, and subscribing waits for that. For a new task, leave out the taskId"
+            )
+        task = messages.task_of(request, self._rpc.params, self._exchange)
+        record, is_new = await self._desk.submit(task, self._exchange, self._exchange.traceparent())
+        return await self._shown(copy.copy(record)), is_new  # its driver goes on changing it
+
+    async def _follow(self, task_id: str, updates: views.Updates, seen: int) -> Results:
+        async with contextlib.aclosing(self._desk.follow(task_id, seen)) as steps:
+            async for step in steps:
+                if isinstance(step, list):
+                    news = [update for event in step for update in updates.of_event(event)]
+                elif step.state in AT_REST:
+                    changed_at = await self._desk.changed_at(step)
+                    news = list(updates.at_rest(await self._shown(step), changed_at))
+                else:
+                    detail = "the router is stopping; subscribe to the task again"
+                    raise Unavailable("stopping", detail)
+                for update in news:
+                    yield update
+                if not news:
+                    yield None
+
+    async def _task(self, record: TaskRecord) -> types.Task:
+        return views.task(record, await self._desk.changed_at(record))
+
+    async def _load_open(self, task_id: str) -> TaskRecord:
+        record = await self._load(task_id)
+        if record.state in FINAL:
+            raise errors.UnsupportedOperationError("the task has ended; get it instead")
+        return record
+
+    async def _load(self, task_id: str) -> TaskRecord:
+        return await self._shown((await self._desk.load(task_id, self._exchange.identity)).record)
+
+    async def _shown(self, record: TaskRecord) -> TaskRecord:
+        return await self._desk.shown(record, self._exchange.identity)
+
+
+_HANDLERS: dict[str, Callable[[_Visit, Any], Results]] = {
+    "SendMessage": _Visit.send_message,
+    "SendStreamingMessage": _Visit.stream_message,
+    "SubscribeToTask": _Visit.subscribe,
+    "GetTask": _Visit.get_task,
+    "CancelTask": _Visit.cancel_task,
+    "ListTasks": _Visit.list_tasks,
+    "GetExtendedAgentCard": _Visit.extended_card,
+}
+
+
+def _card(exchange: Exchange, menu: dict[str, Item], *, with_old: bool) -> dict[str, Any]:
+    is_open = not exchange.settings.agents
+    return card.document(exchange.request, menu.items(), is_open=is_open, with_old=with_old)
+
+
+def _unreadable(refusal: InvalidRequest, media_type: str | None) -> web.Response:
+    """A body that is JSON is read whatever its type, so that `curl -d` works."""
+    about = {"code": refusal.code}
+    if refusal.code == "malformed_body" and media_type and not validation.is_json(media_type):
+        details = build_error_details(errors.ContentTypeNotSupportedError(data=about))
+        return json_rpc.unreadable(refusal, details, _CONTENT_TYPE_NOT_SUPPORTED)
+    return json_rpc.unreadable(refusal, build_error_details(errors.InvalidRequestError(data=about)))
+
+
+def _in_a2a_terms(error: AgentReachError) -> errors.A2AError:
+    if error.code == "unknown_task":
+        return errors.TaskNotFoundError(error.detail)
+    is_callers_fault = error.status < 500 and not isinstance(error, Unavailable)
+    kind = errors.InvalidParamsError if is_callers_fault else errors.InternalError
+    return kind(error.detail, {"code": error.code})

@@ -1,0 +1,109 @@
+"""The fleet as one MCP server and one A2A agent.
+
+A door keeps nothing of its own. It turns a request into a task or a call, and reads the answer off
+the journal, so any router can serve any request.
+"""
+
+import asyncio
+import importlib
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from aiohttp import web
+
+from agent_reach.protocol.errors import missing_extra
+from agent_reach_hosting.access import ANY_IDENTITY, CALLER, admit
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.origins import refuse_foreign
+from agent_reach_hosting.routes import Route, Signature
+from agent_reach_router.api.submissions import Desk
+from agent_reach_router.api.tool_catalog import Menus
+from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.registry_watcher import RegistryWatcher
+from agent_reach_router.tasks.engine import Engine
+
+if TYPE_CHECKING:
+    from agent_reach_router.api.a2a.server import A2aDoor
+    from agent_reach_router.api.mcp.server import McpDoor
+
+
+class FrontDoors:
+    def __init__(
+        self, engine: Engine, gateway: Gateway, registry: RegistryWatcher, config: Config
+    ) -> None:
+        self._desk = Desk(engine)
+        self._menus = Menus(registry, config)
+        self._gateway = gateway
+        self._config = config
+        self._imported: set[str] = set()
+
+    def routes(self) -> list[Route]:
+        json_rpc = Route(
+            "POST",
+            "/mcp",
+            ANY_IDENTITY,
+            self.mcp,
+            "The fleet as an MCP server",
+            (200, 202, 400, 413),
+            other_media=("text/event-stream",),
+            shown=Signature(None, dict, dict),
+        )
+        a2a = json_rpc._replace(
+            path="/a2a", audience=CALLER, handler=self.a2a, summary="The fleet as an A2A agent"
+        )
+        return [
+            json_rpc,
+            a2a,
+            # Clients add a slash to a base URL, and many follow no redirect.
+            *(each._replace(path=f"{each.path}/", summary="") for each in (json_rpc, a2a)),
+            Route(
+                "GET",
+                "/.well-known/agent-card.json",
+                "public",
+                self.card,
+                "The fleet's A2A card. With identities, it has skills only for a caller's token",
+                shown=Signature(None, None, dict),
+            ),
+        ]
+
+    async def mcp(self, exchange: Exchange) -> web.StreamResponse:
+        await self._import("mcp")
+        return await self._mcp_door.answer(exchange)
+
+    async def a2a(self, exchange: Exchange) -> web.StreamResponse:
+        await self._import("a2a")
+        return await self._a2a_door.answer(exchange)
+
+    async def card(self, exchange: Exchange) -> web.Response:
+        """Anyone may learn how to sign in. A wrong token is refused, not taken for none."""
+        request, settings = exchange.request, exchange.settings
+        refuse_foreign(request, settings)
+        if is_signed_in := not settings.agents or "Authorization" in request.headers:
+            exchange = Exchange(request, await admit(request, CALLER, self._config), settings)
+        await self._import("a2a")
+        return await self._a2a_door.card(exchange, is_signed_in=is_signed_in)
+
+    async def close(self) -> None:
+        await self._desk.close()
+
+    async def _import(self, extra: str) -> None:
+        """An SDK takes about a second to import, so that waits for its first use, in a thread."""
+        if extra not in self._imported:
+            try:
+                await asyncio.to_thread(importlib.import_module, f"{__package__}.{extra}.server")
+            except ImportError:
+                raise missing_extra(extra) from None
+            self._imported.add(extra)
+
+    @cached_property
+    def _mcp_door(self) -> "McpDoor":
+        from agent_reach_router.api.mcp.server import McpDoor
+
+        return McpDoor(self._desk, self._menus, self._gateway)
+
+    @cached_property
+    def _a2a_door(self) -> "A2aDoor":
+        from agent_reach_router.api.a2a.server import A2aDoor
+
+        return A2aDoor(self._desk, self._menus)

@@ -1,0 +1,138 @@
+"""What both doors do with tasks, on behalf of whoever knocks."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from functools import partial
+
+from agent_reach.net.jobs import Jobs
+from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.tasks import HELD, Event, Task, TaskRecord
+from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.settings import Identity
+from agent_reach_router.api import timeline
+from agent_reach_router.journal import task_families, task_reads
+from agent_reach_router.journal.pages import Position
+from agent_reach_router.tasks import requests
+from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.store import no_such_task
+from agent_reach_router.tasks.stored_task import Entry
+
+_MAX_REASONS_IN_WORDS = 10
+
+
+class Desk:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self._jobs = Jobs()
+        self._listing = asyncio.Lock()
+
+    @property
+    def is_closing(self) -> bool:
+        """Then every wait ends at once, and its task goes on at another router."""
+        return self.engine.store.watchers.closing
+
+    async def submit(
+        self, task: Task, exchange: Exchange, traceparent: str
+    ) -> tuple[TaskRecord, bool]:
+        """Also says whether the task is new."""
+        who, settings = exchange.identity.id, exchange.settings
+        return await self.engine.submit(
+            requests.new_task(task, who, traceparent, settings, time.time())
+        )
+
+    async def load(self, task_id: str, identity: Identity) -> Entry:
+        """To a caller, someone else's task does not exist."""
+        entry = await self.engine.store.load(task_id)
+        if "operator" not in identity.roles and entry.record.identity_id != identity.id:
+            raise no_such_task(task_id)
+        return entry
+
+    async def shown(self, record: TaskRecord, identity: Identity) -> TaskRecord:
+        is_own = record.identity_id == identity.id
+        return await self.engine.store.shown(record, with_result=is_own)
+
+    async def page(
+        self, family: task_families.Family, before: Position | None, size: int
+    ) -> task_families.Listing:
+        """One at a time: a page can take long, and tasks need the journal's readers too."""
+        async with self._listing:
+            return await self.engine.store.journal.read(task_families.page(family, before, size))
+
+    async def changed_at(self, record: TaskRecord) -> float:
+        if record.finished_at:
+            return record.finished_at.timestamp()
+        found = await self.engine.store.journal.read(task_families.changed_at(record.task_id))
+        return found or record.created_at.timestamp()
+
+    async def cancel(self, task_id: str, identity: Identity) -> TaskRecord:
+        rule = partial(requests.cancel, f"cancelled by {identity.id}")
+        return await self.engine.change(await self.load(task_id, identity), rule)
+
+    def cancel_soon(self, task_id: str, identity: Identity) -> None:
+        """For a client that wants no answer, so it does not matter if the task has ended."""
+
+        async def cancel() -> None:
+            with contextlib.suppress(AgentReachError):
+                await self.cancel(task_id, identity)
+
+        self._jobs.spawn(cancel())
+
+    async def history(self, task_id: str) -> AsyncGenerator[list[Event], None]:
+        """The timeline so far, in pages."""
+        store = self.engine.store
+        last = (await store.journal.read(task_reads.last_seqs([task_id]))).get(task_id, 0)
+        async with contextlib.aclosing(timeline.follow(store, task_id, 0)) as pages:
+            async for events in pages:
+                yield [event for event in events if event.seq <= last]
+                if not events or events[-1].seq >= last:
+                    return
+
+    async def follow(
+        self, task_id: str, seen: int = 0
+    ) -> AsyncGenerator[list[Event] | TaskRecord, None]:
+        """The timeline until the task next comes to rest, and last its record.
+
+        Silence gives empty lists. If the router stops first, the record is as it stands.
+        """
+        store = self.engine.store
+        async with contextlib.aclosing(timeline.follow(store, task_id, seen)) as pages:
+            async for events in pages:
+                yield events
+                if any(event.type == "held" for event in events):
+                    record = (await store.load(task_id)).record
+                    if record.state in HELD:  # or it has been decided already
+                        yield record
+                        return
+        yield (await store.load(task_id)).record
+
+    async def close(self) -> None:
+        await self._jobs.stop()
+
+
+def in_words(record: TaskRecord) -> str:
+    """Why a task has no result, for a model or a person to act on."""
+    lines = [f"The task {record.task_id} is {record.state}"]
+    if record.hold:
+        lines[0] += f": {record.hold.reason}"
+    elif record.error:
+        code = "" if record.error.code == record.state else f" ({record.error.code})"
+        lines[0] += f"{code}: {record.error.detail}"
+    for reason in record.reasons[:_MAX_REASONS_IN_WORDS]:
+        who = f"{reason.skill_id} of {reason.agent_id}: " if reason.agent_id else ""
+        lines.append(f"- {who}{reason.detail}")
+    return "\n".join(lines)
+
+
+def in_brief(record: TaskRecord) -> dict[str, object]:
+    """The same for a program. The fields are those of the record."""
+    hold = record.hold and {
+        "hold_id": record.hold.hold_id,
+        "reason": record.hold.reason,
+        "expires_at": record.hold.expires_at,
+    }
+    told = {"error": record.error, "hold": hold, "reasons": record.reasons}
+    return {"task_id": record.task_id, "state": record.state} | {
+        key: value for key, value in told.items() if value
+    }

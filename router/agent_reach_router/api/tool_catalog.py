@@ -1,0 +1,169 @@
+"""All that can be asked for, each under a name that every client takes.
+
+Names do not depend on who asks. What server.yaml declares is named first, so an agent cannot take
+over an action's name by registering a skill.
+"""
+
+import re
+import time
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.manifest import JsonSchema
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.schemas import Schema
+from agent_reach_hosting.settings import Identity, Settings, allows
+from agent_reach_hosting.settings.targets import PLACEHOLDER, Action, Target
+from agent_reach_router.gateway.access import may_call
+from agent_reach_router.placement.fleet import Fleet
+from agent_reach_router.placement.member import Offer
+from agent_reach_router.registry_watcher import RegistryWatcher
+
+# The name of the MCP door's own tool.
+WAIT = "wait_for_result"
+
+_UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
+_MAX_NAME = 64
+
+
+class Item(Struct, frozen=True):
+    kind: Literal["skill", "flow", "target"]
+    id: str
+    description: str
+    input_schema: JsonSchema
+    output_schema: JsonSchema = True
+    common_output: Schema | None = None  # if all who offer the skill have the same
+    action: str | None = None  # of a target that has actions
+    tags: Sequence[str] = ()
+    examples: Sequence[str] = ()
+    is_read: bool = False
+    idempotent: bool = False
+
+    @property
+    def title(self) -> str:
+        return f"{self.id}:{self.action}" if self.action else self.id
+
+    @property
+    def wanted(self) -> dict[str, Any]:
+        """The field of a task that asks for this skill or flow."""
+        return {"flow" if self.kind == "flow" else "skill_id": self.id}
+
+    def is_for(self, identity: Identity) -> bool:
+        if self.kind == "target":
+            return may_call(identity, self.id, self.action)
+        may_submit = "caller" in identity.roles or "operator" in identity.roles
+        return may_submit and allows(identity.may_use, self.id)
+
+
+class Menus:
+    """Keeps the menu until the fleet or the settings change."""
+
+    def __init__(self, registry: RegistryWatcher, config: Config) -> None:
+        self._registry = registry
+        self._config = config
+        self._made_from: tuple[object, ...] = ()
+        self._items: dict[str, Item] = {}
+
+    async def of(self, identity: Identity) -> dict[str, Item]:
+        """By name, in order."""
+        await self._registry.catch_up()
+        return {name: item for name, item in self._current().items() if item.is_for(identity)}
+
+    async def find(self, name: str) -> Item | None:
+        """Whoever may use it. A skill that has only just left is found, as it may be restarting."""
+        if name not in self._current():
+            await self._registry.catch_up()
+        if item := self._current().get(name):
+            return item
+        since = time.monotonic() - self._config.current.router.route_timeout_grace
+        has_just_left = self._registry.fleet.lost_at([], name, since) is not None
+        return Item("skill", name, "", True) if has_just_left else None
+
+    def _current(self) -> dict[str, Item]:
+        fleet, settings = self._registry.fleet, self._config.current
+        made_from = settings, fleet.epoch, fleet.version, len(fleet.members)
+        if made_from != self._made_from:
+            self._items = named([*_declared(settings), *_skills(fleet)])
+            self._made_from = made_from
+        return self._items
+
+
+def named(items: Iterable[Item]) -> dict[str, Item]:
+    """An item whose own name is unsafe or taken gets a digest after what can be kept of it."""
+    found: dict[str, Item] = {}
+    for item in items:
+        name = own = f"{item.id}__{item.action}" if item.action else item.id
+        while name in found or name == WAIT or len(name) > _MAX_NAME or _UNSAFE.search(name):
+            stem = _UNSAFE.sub("_", own).strip("_")[: _MAX_NAME - 9] or item.kind
+            name = f"{stem}_{codec.digest([name, item.kind, item.title])[:8]}"
+        found[name] = item
+    return dict(sorted(found.items()))
+
+
+def _declared(settings: Settings) -> Iterator[Item]:
+    for target in settings.targets:
+        if target.enabled and target.actions is None:
+            description = f"Send the arguments to the outside system {target.id}."
+            yield Item("target", target.id, description, True, idempotent=target.idempotent)
+        elif target.enabled and target.actions:
+            yield from (_action(target, *each) for each in target.actions.items())
+    for flow in settings.flows:
+        schema = flow.schema.document if flow.schema else True
+        yield Item("flow", flow.id, flow.description or flow.id, schema)
+
+
+def _action(target: Target, name: str, action: Action) -> Item:
+    path = action.path.partition("?")[0]  # a fixed query may hold a key
+    schema = dict(action.params_schema) if isinstance(action.params_schema, dict) else {}
+    if in_path := PLACEHOLDER.findall(path):
+        implied = {each: {"type": "string"} for each in in_path}
+        schema["properties"] = implied | schema.get("properties", {})
+        schema["required"] = list(dict.fromkeys([*in_path, *schema.get("required", [])]))
+    description = schema.get("description") or f"The action {name} of {target.id}."
+    return Item(
+        "target",
+        target.id,
+        _with_approval(description, action.approval_required),
+        schema,
+        action=name,
+        is_read=action.is_read,
+        idempotent=action.is_read or action.idempotent or target.idempotent,
+    )
+
+
+def _skills(fleet: Fleet) -> Iterator[Item]:
+    """One item for each input schema that a skill has. Every router finds the same order."""
+    offers = [
+        offer
+        for member in fleet.members.values()
+        if not member.instance.drained
+        for offer in member.offers.values()
+    ]
+    outputs = {(each.skill.skill_id, each.skill.output_schema) for each in offers}
+    output_counts = Counter(skill_id for skill_id, _ in outputs)
+    distinct = {
+        (each.skill.skill_id, each.agent_id, each.skill.input_schema): each for each in offers
+    }
+    first: dict[tuple[str, str], Offer] = {}
+    for (skill_id, _, schema), offer in sorted(distinct.items()):
+        first.setdefault((skill_id, schema), offer)
+    for offer in first.values():
+        skill = offer.skill
+        yield Item(
+            "skill",
+            skill.skill_id,
+            _with_approval(skill.description or skill.skill_id, skill.approval_required),
+            offer.input_schema.document,
+            offer.output_schema.document,
+            offer.output_schema if output_counts[skill.skill_id] == 1 else None,
+            tags=sorted(offer.tags),
+            examples=skill.examples,
+        )
+
+
+def _with_approval(description: str, is_required: bool) -> str:
+    return f"{description}\n\nA person must approve each use." if is_required else description

@@ -1,4 +1,0 @@
-from tests.tasks.conftest import agents, api, router, routers_journal  # noqa: F401
-
-# isort: split
-from tests.gateway.conftest import exits, gateway, outside  # noqa: F401

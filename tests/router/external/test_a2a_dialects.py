@@ -1,0 +1,125 @@
+"""A2A agents that do things in their own way, and what the router owes to any agent."""
+
+import pytest
+from a2a.helpers import new_task_from_user_message, new_text_part
+from a2a.server.tasks import TaskUpdater
+from starlette.responses import RedirectResponse
+
+from tests.router.external.servers import Planner, a2a_app, card_of
+
+CARD = "/.well-known/agent-card.json"
+SKILL = {"id": "plan", "name": "Plan", "tags": None, "examples": None, "security": None}
+UNSET = dict.fromkeys(["url", "preferredTransport", "additionalInterfaces", "securitySchemes"])
+NEW = {"protocolBinding": "JSONRPC", "protocolVersion": "1.0"}
+
+
+@pytest.mark.parametrize(
+    ("version", "changes", "path"),
+    [
+        ("0.3.0", {"url": None}, ""),
+        ("0.3.0", UNSET | {"supportedInterfaces": None, "skills": [SKILL]}, CARD),
+        ("0.3.0", {"preferredTransport": "jsonrpc", "security": "none", "provider": "us"}, ""),
+        ("1.0", {"supportedInterfaces": [NEW | {"url": None}], "capabilities": None}, CARD),
+        ("1.0", {"supportedInterfaces": None, "supported_interfaces": [NEW]}, ""),
+    ],
+    ids=["no url", "nulls", "odd fields", "no interface url", "snake case"],
+)
+async def test_a_card_need_not_be_perfect(fleet, start_planner, version, changes, path):
+    planner = await start_planner(version=version)
+    planner.card.update(changes)
+    await fleet.add_router(planner.entry | {"a2a": planner.site.url + path})
+
+    result = await fleet.run("plan", "to Oslo")
+
+    assert (result.state, result.output) == ("succeeded", {"text": "heard to Oslo"})
+    assert planner.site.requests[-1][2]["a2a-version"] == version[:3]
+
+
+async def test_json_that_is_no_card_is_a_fault(fleet, planner):
+    planner.card.clear()
+    planner.card["detail"] = "Not found"
+    await fleet.add_router(planner.entry)
+
+    agent = await fleet.agent("planner", lambda agent: agent["report"]["fault"])
+
+    assert "no name, no skills and no url" in agent["report"]["fault"]
+
+
+class Writer(Planner):
+    """The message's text is its artifact: a slash between chunks, and a bar between parts."""
+
+    async def execute(self, context, event_queue):
+        self.messages.append(context.tenant)
+        await event_queue.enqueue_event(new_task_from_user_message(context.message))
+        task = TaskUpdater(event_queue, context.task_id, context.context_id)
+        for number, chunk in enumerate(context.get_user_input().split("/")):
+            parts = list(map(new_text_part, chunk.split("|")))
+            await task.add_artifact(parts, "answer", append=number > 0)
+        await task.complete()
+
+
+@pytest.mark.parametrize("streaming", [True, False])
+async def test_text_parts_are_lines_and_a_streams_chunks_are_not(fleet, new_site, streaming):
+    site = new_site()
+    await site.start(a2a_app(Writer(), card_of(site.url, streaming=streaming)))
+    await fleet.add_router({"agent_id": "writer", "a2a": site.url})
+    cases = {
+        "First point.|Second point.": "First point.\nSecond point.",
+        "One\n|Two|Three": "One\nTwo\nThree",
+        "It/ is/ rain/ing": "It is raining",
+        "/".join("今天下雨" * 4): "今天下雨" * 4,
+    }
+    cases |= {"rain/ing": "raining"} if streaming else {}
+
+    assert {each: (await fleet.run("plan", each)).output["text"] for each in cases} == cases
+
+
+async def test_the_first_interface_that_can_be_used_is_and_with_its_tenant(fleet, new_site):
+    site, writer = new_site(), Writer()
+    interfaces = [
+        NEW | {"url": "127.0.0.1:1", "protocolBinding": "GRPC"},
+        NEW | {"url": f"{site.url}/rpc", "tenant": "shop"},
+        NEW | {"url": site.url, "protocolBinding": "HTTP+JSON"},
+    ]
+    await site.start(a2a_app(writer, card_of("") | {"supportedInterfaces": interfaces}, "/rpc"))
+    await fleet.add_router({"agent_id": "writer", "a2a": site.url})
+
+    await fleet.run("plan", "hello")
+
+    assert (writer.messages, site.requests[-1][1]) == (["shop"], "/rpc")
+
+
+async def test_redirects_within_the_origin_are_followed_with_the_credentials(fleet, new_site):
+    site, planner = new_site(), Planner()
+    await site.start(a2a_app(planner, card_of(f"{site.url}/rpc"), "/rpc/", card_name="moved.json"))
+    moved = RedirectResponse("/.well-known/moved.json", 301)
+    site.intercept = lambda method, path, headers: path == CARD and moved
+    await fleet.add_router({"agent_id": "planner", "a2a": site.url, "secret": "a-long-secret"})
+
+    result = await fleet.run("plan", "to Oslo")
+
+    assert (result.output, len(planner.messages)) == ({"text": "heard to Oslo"}, 1)
+    assert [path for _, path, _ in site.requests[-2:]] == ["/rpc", "/rpc/"]
+    assert site.requests[-1][2]["authorization"] == "Bearer a-long-secret"
+
+
+@pytest.mark.parametrize(
+    ("status", "where", "state", "cause"),
+    [
+        (307, "elsewhere", "timed_out", "which is not followed"),
+        (308, "/", "timed_out", "redirects"),
+        (302, "/login", "needs_human", "HTTP 302, a redirect to"),
+    ],
+)
+async def test_other_redirects_are_named_and_ask_a_person_only_if_it_may_have_begun(
+    fleet, planner, new_site, status, where, state, cause
+):
+    elsewhere = await new_site().start(a2a_app(Planner(), planner.card))
+    redirect = RedirectResponse(where.replace("elsewhere", elsewhere.url), status)
+    planner.site.intercept = lambda method, *_: method == "POST" and redirect
+    await fleet.add_router(planner.entry)
+
+    result = await fleet.run("plan", "to Oslo", timeout_sec=0.6)
+
+    assert (result.state, elsewhere.requests) == (state, [])
+    assert cause in result.attempts[0].error.detail

@@ -1,0 +1,206 @@
+"""Random flows on two routers: failures, lost replies, holds, takeovers, cancels and retries."""
+
+import asyncio
+import os
+from collections import defaultdict
+from contextvars import ContextVar
+from random import Random
+from typing import NamedTuple
+
+import pytest
+
+from agent_reach import Unavailable
+from agent_reach.testing import Cluster
+from agent_reach_router.flows.run import FlowRun
+from agent_reach_router.journal import task_reads
+from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.script import Sql
+from tests.router.gateway.stage import Calls, hang_up, status
+from tests.router.tasks.stage import PlainAgents, done, failed, until
+
+SEED, STORIES = int(os.environ.get("STORY_SEED", 1)), 16
+FINAL = {"succeeded", "failed", "denied", "cancelled"}
+ACTIONS = {"do": {"path": "/"}, "ask": {"path": "/", "approval_required": True}}
+
+
+class Deed(NamedTuple):
+    step: str
+    item: int
+    undoes: int | None  # the number of an earlier deed
+    task_id: str | None
+
+
+def random_work(random, content):
+    if random.random() < 0.4:
+        return {"tags": ["work"], "payload": content}
+    action = "ask" if random.random() < 0.2 else "do"
+    return {"call": {"target": "world", "action": action, "params": content}}
+
+
+def random_flow(random, flow_id):
+    steps = []
+    for name in "abcde"[: random.randint(2, 5)]:
+        step = {"id": name, "needs": [each["id"] for each in steps if random.random() < 0.5]}
+        if random.random() < 0.3:
+            step |= {"for_each": "`[0, 1, 2]`", "max_concurrency": random.randint(1, 3)}
+        who = f"flow: '{flow_id}', step: '{name}', item: {'item' if 'for_each' in step else '`0`'}"
+        if random.random() < 0.7:
+            step["compensate"] = random_work(random, f"{{{who}, undoes: steps.{name}}}")
+        step["approval_required"] = random.random() < 0.15
+        steps.append(step | random_work(random, f"{{{who}}}"))
+    return {"id": flow_id, "steps": steps}
+
+
+class World:
+    """Where work takes effect. It answers with the deed's number."""
+
+    def __init__(self, random):
+        self.random = random
+        self.deeds = defaultdict(list)
+
+    def do(self, asked, task_id=None):
+        deeds = self.deeds[asked["flow"]]
+        deeds.append(Deed(asked["step"], asked["item"], asked.get("undoes"), task_id))
+        return len(deeds) - 1
+
+    def number_of(self, asked):
+        deeds, wanted = self.deeds[asked["flow"]], (asked["step"], asked["item"])
+        return max(number for number, deed in enumerate(deeds) if deed[:2] == wanted)
+
+    async def on_call(self, request):
+        asked, luck = await request.json(), self.random.random()
+        await asyncio.sleep(self.random.random() / 50)
+        if luck < 0.1:
+            return status(422)(request)
+        number = self.do(asked)
+        return hang_up(request) if luck < 0.2 else number
+
+    async def on_hop(self, request):
+        await asyncio.sleep(self.random.random() / 50)
+        if self.random.random() < 0.1:
+            return failed(False)
+        return done(self.do(request["payload"], request["task_id"]))
+
+
+@pytest.fixture
+def bad_luck(monkeypatch):
+    """The journal now and then fails a run, and routers take held runs from each other."""
+    random, is_in_run = Random(SEED), ContextVar("is_in_run", default=False)
+    drive, read, write = FlowRun.drive, Journal.read, Journal.write_batched
+
+    async def marked(run):
+        is_in_run.set(True)
+        await drive(run)
+
+    def flaky(method):
+        def maybe(*args):
+            if is_in_run.get() and random.random() < 0.01:
+                raise Unavailable("journal_unavailable", "bad luck", retry_after_sec=0.01)
+            return method(*args)
+
+        return maybe
+
+    def abandoned(router_id):
+        others = "SELECT task_id, owner FROM tasks WHERE owner <> ? AND hold_until IS NOT NULL"
+        return (yield Sql(others, (router_id,)))
+
+    monkeypatch.setattr(FlowRun, "drive", marked)
+    monkeypatch.setattr(Journal, "read", flaky(read))
+    monkeypatch.setattr(Journal, "write_batched", flaky(write))
+    monkeypatch.setattr(Journal, "has_been_up_for", lambda *_: True)
+    monkeypatch.setattr(task_reads, "abandoned", abandoned)
+
+
+async def see_through(task_id, routers, world, random):
+    """As a truthful operator who now and then says no, on whichever router."""
+    handled = set()
+
+    async def has_ended():
+        api = random.choice(routers)
+        run = await api.tasks.get(task_id)
+        hold, luck = run["hold"], random.random()
+        if run["state"] in FINAL:
+            return run
+        if luck < 0.03:
+            action = "cancel" if luck < 0.015 else "pause"
+            meddlings.append(asyncio.create_task(api.tasks.call("POST", f"/{task_id}/{action}")))
+        if not hold or hold["hold_id"] in handled:
+            return await asyncio.sleep(0.03)
+        pending, body = hold["pending"], {"hold_id": hold["hold_id"]}
+        action = "deny" if luck > 0.85 else "approve"
+        if run["state"] == "paused":
+            action, body = "resume", None
+        elif run["state"] == "needs_human":
+            asked, action = pending.get("params") or pending["payload"], "resolve"
+            handled.add(hold["hold_id"])
+            was_done = pending.get("effect") == "perhaps_applied"
+            body["output"] = world.number_of(asked) if was_done else world.do(asked)
+        elif "call_id" in pending and random.random() < 0.5:
+            await api.act(pending, action, **body)
+            return None
+        meddlings.append(asyncio.create_task(api.tasks.call("POST", f"/{task_id}/{action}", body)))
+
+    meddlings = []
+    run = await until(has_ended)
+    assert {code for code, _ in await asyncio.gather(*meddlings)} <= {200, 409}
+    assert (run["error"] or {}).get("code") not in ("internal_error", "compensation_failed")
+    return run
+
+
+async def check(flow, run, deeds, api):
+    steps, standing, ever = {each["id"]: each for each in flow["steps"]}, {}, set()
+
+    def earlier(name):
+        return {each for need in steps[name]["needs"] for each in (need, *earlier(need))}
+
+    for number, (name, item, undoes, task_id) in enumerate(deeds):
+        if task_id and (await api.tasks.get(task_id))["state"] == "cancelled":
+            continue  # it was cut off, and a flow undoes only what has finished
+        if undoes is not None:
+            assert standing.pop((name, item)) == undoes
+            assert not [each for each, _ in standing if name in earlier(each)], "last first"
+        elif "compensate" in steps[name]:
+            assert standing.setdefault((name, item), number) == number, "done twice"
+        elif not any("compensate" in steps[each] for each in earlier(name)):
+            assert (name, item) not in ever, "done twice"
+            ever.add((name, item))
+    whole = {
+        (name, item)
+        for name, step in steps.items()
+        for item in range(3 if "for_each" in step else 1)
+        if "compensate" in step
+    }
+    assert set(standing) == (whole if run["state"] == "succeeded" else set())
+
+
+async def test_each_effect_stands_in_a_run_that_succeeded_or_is_undone_once(
+    outside, exits, http, journal_url, tmp_path, bad_luck, caplog
+):
+    random = Random(SEED)
+    world, flows = World(random), [random_flow(random, f"f{n}") for n in range(STORIES)]
+    system = await outside(world.on_call)
+    target = system.target("world", actions=ACTIONS, breaker={"failures": 1000})
+    settings = {"data_dir": str(tmp_path), "flows": flows, "targets": [target]}
+    own = {"journal": journal_url}
+    first = await exits.enter_async_context(Cluster(settings | {"router": own}))
+    own = own | {"registry_urls": [first.registry_url]}
+    second = await exits.enter_async_context(Cluster(settings | {"router": own}))
+    routers = [Calls(http, each.router_url) for each in (first, second)]
+    agents = PlainAgents(http, first.registry_url)
+    exits.push_async_callback(agents.close)
+    await agents.add("work", world.on_hop, runtime={"max_concurrency": 100})
+
+    async def tell(flow):
+        task_id = await random.choice(routers).tasks.start(flow=flow["id"])
+        for is_last in (False, True):
+            run = await see_through(task_id, routers, world, random)
+            await check(flow, run, world.deeds[flow["id"]], routers[0])
+            if is_last or run["state"] == "succeeded":
+                return
+            retry = await random.choice(routers).tasks.ok("POST", f"/{task_id}/retry", {}, wait=0)
+            task_id = retry["task_id"]
+
+    await asyncio.gather(*map(tell, flows))
+
+    assert any(deed.undoes is not None for deeds in world.deeds.values() for deed in deeds)
+    assert "task_crashed" not in caplog.text

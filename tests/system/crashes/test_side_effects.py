@@ -1,0 +1,169 @@
+"""Random trees against a target that counts. `TREES` and `SEED` in the environment give more."""
+
+import contextlib
+import json
+import os
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from random import Random
+
+import pytest
+
+from agent_reach import AgentReachError, Client, Task
+from agent_reach.protocol.tasks import FINAL
+from benchmarks.processes import Deployment, Ledger, wait_until
+
+TREES, SEED = int(os.environ.get("TREES", 24)), int(os.environ.get("SEED", 1))
+LISTED = 599
+# A status, or None to hang up; and whether the target has acted by then.
+TRUTHFUL = [(200, True)] * 8 + [
+    (303, True),
+    *((each, False) for each in (429, "503 later", LISTED)),
+]
+TRUTHFUL += [(422, False), (307, False), (308, False)]
+DOUBTFUL = [(each, acts) for each in (None, 500, 503, 520, 301, 302) for acts in (True, False)]
+
+
+class Bank(ThreadingHTTPServer):
+    """It pays for every request that it acts on, and ignores Idempotency-Key."""
+
+    request_queue_size = 512
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Teller)
+        self.paid, self.seen, self.given = [], Counter(), set()
+        self.answers = TRUTHFUL * 2 + DOUBTFUL
+
+    def handle_error(self, request, client_address):
+        """A router was killed."""
+
+    def has_paid(self, call_id):
+        return any(key == call_id for _, key in self.paid)
+
+
+class Teller(BaseHTTPRequestHandler):
+    def do_POST(self):
+        bank = self.server
+        deed = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["deed"]
+        bank.seen[deed] += 1
+        status, acts = Random(f"{SEED} {deed} {bank.seen[deed]}").choice(bank.answers)
+        bank.given.add((status, acts))
+        if acts:
+            bank.paid.append((deed, self.headers["Idempotency-Key"]))
+        if status is not None:
+            self.send_response_only(503 if status == "503 later" else status)
+            if status == "503 later":
+                self.send_header("Retry-After", "0")
+            self.end_headers()
+
+
+def plan(name, style, chance, depth=0):
+    """A `named` plan is faithful, but may die half way; so it names each call after its deed."""
+    items = []
+    for number in range(chance.randint(2, 3)):
+        if depth < 2 and chance.random() < 0.4:
+            below = plan(f"{name}.{number}", style, chance, depth + 1)
+            items.append(below | {"key": chance.choice([None, f"part {number}"])})
+        else:
+            deed = f"{name}.{number}"
+            names = [deed] if style == "named" else [deed, f"payment {number}", None]
+            items.append({"deed": deed, "name": chance.choice(names)})
+    return {"id": name, "style": style, "items": items}
+
+
+class Operator:
+    """Looks at the bank's books, and says what is true."""
+
+    def __init__(self, client, bank):
+        self.client, self.bank, self.held, self._first_seen = client, bank, {}, {}
+
+    def settle(self):
+        for call in self.client.list_calls(state="unknown", limit=1000):
+            seen_at = self._first_seen.setdefault((call.call_id, call.attempt_count), time.time())
+            if time.time() > seen_at + 0.5:  # a dead router's request may still be on its way
+                with contextlib.suppress(AgentReachError):
+                    self.client.resolve_call(call.call_id, applied=self.bank.has_paid(call.call_id))
+        for call in self.client.list_calls(state="awaiting_approval", limit=1000):
+            self.held[call.call_id] = call.params["deed"]
+            with contextlib.suppress(AgentReachError):
+                self._decide(call)
+
+    def _decide(self, call):
+        for earlier in call.hold.pending["may_repeat"]:
+            if earlier["params"]["deed"] == call.params["deed"]:
+                try:
+                    return self.client.resolve_call(call.call_id, same_as=earlier["call_id"])
+                except AgentReachError as error:
+                    if error.code not in ("wrong_state", "invalid_request"):  # it did nothing
+                        raise
+        self.client.approve_call(call.call_id, call.hold.hold_id)
+
+    def see_through(self, tasks):
+        def are_over():
+            self.settle()
+            return all(self.client.get_task(each.task_id).state in FINAL for each in tasks)
+
+        wait_until(are_over, timeout=60 + 2 * TREES, every=0.2)
+        return [self.client.get_task(each.task_id) for each in tasks]
+
+
+@pytest.mark.timeout(240 + 10 * TREES)
+@pytest.mark.journals("sqlite", "postgres")
+def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
+    chance, bank = Random(SEED), Bank()
+    threading.Thread(target=bank.serve_forever, daemon=True).start()
+    target = {
+        "id": "bank",
+        "base_url": f"http://127.0.0.1:{bank.server_port}",
+        "retry": {"backoff_ms": 1, "max_attempts": 2, "statuses": [LISTED]},
+        "actions": {"pay": {}},
+    }
+    router = {"journal": journal_url, "lease_sec": 1, "max_attempts": 8, "retry_backoff_sec": 0.02}
+    with Deployment({"targets": [target], "router": router}, routers=2) as site:
+        told = Ledger(site.dir / "told")
+        agents = [site.python("-m", "tests.system.crashes.fickle_agent", told.path) for _ in "12"]
+        wait_until(lambda: len(site.instances()) == 2, timeout=60)
+        client = Client(site.router_urls)
+        operator = Operator(client, bank)
+
+        def start(style, count):
+            plans = [plan(f"{style}-{chance.getrandbits(32)}", style, chance) for _ in range(count)]
+            tasks = [Task(skill_id="work", payload={"plan": each, "words": 0}) for each in plans]
+            return [client.submit_task(each, wait=0) for each in tasks]
+
+        tasks, started = [], len(agents)
+        for victim in (site.routers[0], agents[0], site.routers[1], agents[1]):
+            tasks += start("fickle", TREES // 4) + start("named", TREES // 8)
+            time.sleep(chance.uniform(0, 0.3))
+            operator.settle()
+            victim.kill()
+            victim.start()
+            started += victim in agents
+            wait_until(lambda: len(site.instances()) == started, timeout=60)  # noqa: B023 (awaited)
+        failed = [each for each in operator.see_through(tasks) if each.state != "succeeded"]
+        operator.see_through([client.retry(each.task_id, wait=0) for each in failed])
+        met_doubt = bank.given & set(DOUBTFUL)
+
+        bank.answers = TRUTHFUL  # a call in doubt holds its unnamed neighbours, and rightly
+        faithful = operator.see_through(start("faithful", TREES // 2))
+        calls = client.list_calls(limit=100_000)
+        believed = set(told.counts())
+        logs = "".join(each.log for each in site.routers)
+    bank.shutdown()
+
+    assert [
+        deed for deed, times in Counter(deed for deed, _ in bank.paid).items() if times > 1
+    ] == []
+    assert len(believed) > TREES and believed - {deed for deed, _ in bank.paid} == set()
+    for call in calls:
+        if call.state in ("delivered", "failed", "denied") and not call.same_as:
+            assert (call.effect == "applied") == bank.has_paid(call.call_id), call
+    assert [deed for deed in operator.held.values() if not deed.startswith("fickle")] == []
+    assert {each.state for each in faithful} == {"succeeded"}
+    assert "Traceback" not in logs
+    # The run has met what it is about.
+    assert len(met_doubt) >= 6 and bank.given >= set(TRUTHFUL)
+    assert any(call.same_as for call in calls) and any(call.findings for call in calls)
+    assert sum(call.repeat_count for call in calls) > TREES
