@@ -5,7 +5,6 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 from pathlib import Path
 from typing import get_args
 
@@ -14,6 +13,7 @@ from aiohttp import web
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import AgentReachError, Unavailable
+from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import WaitReason
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.routes import Route
@@ -27,23 +27,22 @@ from agent_reach_router.api.protocols import FrontDoors
 from agent_reach_router.api.schedules import ScheduleApi
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
+from agent_reach_router.durable.maintenance import Maintenance
 from agent_reach_router.external.probers import Probers
-from agent_reach_router.flows.errands import Parts
-from agent_reach_router.flows.run import FlowRun
+from agent_reach_router.flows import run as flows
 from agent_reach_router.flows.schedules import Scheduler
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.gateway.upkeep import CallUpkeep
-from agent_reach_router.journal import traffic
+from agent_reach_router.journal import quotas, traffic
 from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.journal.script import Misconfigured
 from agent_reach_router.placement import policies
 from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.registry_watcher import RegistryWatcher
-from agent_reach_router.tasks.chooser import Chooser
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.maintenance import Upkeep
-from agent_reach_router.tasks.recall import recall
+from agent_reach_router.tasks.hop_run import HopRun, HopServices
+from agent_reach_router.tasks.placer import Placer
+from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.transports.channels import Channels
 from agent_reach_router.transports.connectors import Connectors
 from agent_reach_router.webhooks import WebhookDispatcher
@@ -74,16 +73,15 @@ class RouterService:
         self._on_fatal = on_fatal
         self._journal = Journal(open_database(settings.journal, data_dir, settings.lease_sec))
         self._registry = RegistryWatcher(registry, data_dir, self._fleet_changed)
-        chooser = Chooser(config, self._registry)  # it may raise, so before any session opens
-        self._connectors = Connectors(config, lambda token: recall(self._engine.store, token))
+        placer = Placer(config, self._registry)  # it may raise, so before any session opens
+        self._connectors = Connectors(config)
         self._probers = Probers(config, self._connectors, registry)
         self._channels = Channels(config, self._connectors)
-        self._engine: Engine = Engine(
-            config, self._journal, self._registry, chooser, self._channels
-        )
-        self._upkeep = Upkeep(self._engine, self._registry, config)
-        self._gateway = Gateway(self._engine, config)
-        self._engine.flow_driver = partial(FlowRun, Parts(config, self._engine, self._gateway))
+        tasks = TaskStore(self._journal, config, router_id=new_id())
+        self._gateway = Gateway(tasks)
+        hops = HopServices(self._registry, placer, self._channels)
+        self._engine: Engine = Engine(tasks, hops, flows.driver(self._gateway))
+        self._maintenance = Maintenance(self._engine, self._gateway.deliveries)
         self._scheduler = Scheduler(self._engine, config)
         self._express = ExpressApi(self._engine, config)
         self._doors = FrontDoors(self._engine, self._gateway, self._registry, config)
@@ -132,7 +130,7 @@ class RouterService:
         deadline, runs = time.monotonic() + timeout_sec, self._engine.runs.values()
         self._engine.stopping = True
         while time.monotonic() < deadline:
-            if all(isinstance(run, FlowRun) for run in runs):
+            if not any(isinstance(run, HopRun) for run in runs):
                 break  # a flow loses nothing by changing routers
             await asyncio.sleep(0.02)
         if timeout_sec:
@@ -144,7 +142,7 @@ class RouterService:
     async def close(self) -> None:
         await self._doors.close()
         await self._jobs.stop()
-        await self._upkeep.close()
+        await self._maintenance.close()
         await self._probers.close()
         await self._channels.close()
         await self._connectors.close()
@@ -162,10 +160,15 @@ class RouterService:
             self._on_fatal(error)
 
     async def _start_on_journal(self) -> None:
-        await self._upkeep.start()
-        CallUpkeep(self._gateway, self._config).start(self._jobs)
+        await self._maintenance.start()
+        self._jobs.repeat(self._gateway.deliveries.tidy)
+        self._jobs.repeat(self._remove_stale_quota_marks)
         self._jobs.repeat(self._fire_schedules)
         WebhookDispatcher(self._journal, self._config).start(self._jobs)
+
+    async def _remove_stale_quota_marks(self) -> float:
+        await self._journal.write(quotas.remove_stale(), "retention")
+        return 3600
 
     async def _fire_schedules(self) -> float:
         return await self._scheduler.tick(time.time())
@@ -176,7 +179,7 @@ class RouterService:
         metrics.tasks_in_flight.set(len(self._engine.runs))
         metrics.tasks_queued.set(self._engine.slots.waiting)
         self._registry.fleet.forget_losses(now - REMEMBERED_SEC)
-        waits = Counter(each.reason for each in self._engine.slots.tickets)
+        waits = Counter(each.reason for each in self._engine.slots.entries)
         for reason in get_args(WaitReason):
             metrics.tasks_waiting[reason,].set(waits[reason])
         metrics.skills_failing.set(

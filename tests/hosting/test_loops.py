@@ -6,7 +6,7 @@ import pytest
 
 from agent_reach.agent.executions import Executions
 from agent_reach_registry.leases import Leases
-from agent_reach_router.journal import outbox, task_reads
+from agent_reach_router.journal import outbox, records
 from agent_reach_router.placement.fleet import Fleet
 from tests.hosting.wire import NOWHERE
 from tests.router.tasks.stage import until
@@ -27,7 +27,7 @@ def raising(error):
         ("registry", Leases, "lapsed", KeyError),
         ("router", Fleet, "apply", KeyError),
         ("router", outbox, "any_due", asyncio.CancelledError),
-        ("router", task_reads, "held_too_long", KeyError),
+        ("router", records, "due", KeyError),
     ],
 )
 async def test_a_loop_that_dies_is_logged_shown_and_started_again(

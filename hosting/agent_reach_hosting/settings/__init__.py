@@ -179,6 +179,7 @@ class Limits(Section, frozen=True):
     max_events: Positive = 10_000
     max_note_bytes: Positive = 64 * 1024 * 1024
     max_for_each_items: Positive = 10_000
+    max_step_output_bytes: Positive = 64 * 1024 * 1024
     # Past the 60 seconds for which common proxies keep an idle connection.
     client_timeout_sec: Seconds = 75
 

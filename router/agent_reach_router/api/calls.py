@@ -1,5 +1,6 @@
 """Making calls, reading the audit log, and operators' decisions on calls."""
 
+import dataclasses
 import time
 from datetime import datetime
 from functools import partial
@@ -29,11 +30,10 @@ from agent_reach_hosting.routes import Reply, Route, Signature
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
 from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import audit, decisions
-from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.gateway import Gateway, IncomingCall
-from agent_reach_router.gateway.store import no_such_call
+from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal import call_reads
-from agent_reach_router.tasks.store import Store
+from agent_reach_router.tasks.store import TaskStore
 
 _STATUSES: dict[CallState, int] = {
     "delivered": 200,
@@ -63,7 +63,7 @@ class CallQuery(Query):
 
 
 class CallApi:
-    def __init__(self, gateway: Gateway, tasks: Store, config: Config) -> None:
+    def __init__(self, gateway: Gateway, tasks: TaskStore, config: Config) -> None:
         self._tasks = tasks
         self._gateway = gateway
         self._config = config
@@ -109,7 +109,8 @@ class CallApi:
             identity, target_id, body, request.headers.get("Idempotency-Key"), traceparent
         )
         call, is_repeat = await self._gateway.reach(asked, settings)
-        record = audit.without_notes((await self._gateway.wait(call, ["running"], wait_sec)).record)
+        call = await self._gateway.wait(call, ["running"], wait_sec, fresh=not is_repeat)
+        record = audit.without_notes(call.record)
         headers = {CALL_ID_HEADER: record.call_id}
         status = _STATUSES.get(record.state, 202)  # a later version's router may have written it
         return Reply(replace(record, deduplicated=is_repeat), status, headers)
@@ -121,13 +122,13 @@ class CallApi:
         if hop_token := exchange.request.headers.get(HOP_TOKEN_HEADER):
             is_caller |= await self._gateway.is_for_attempt(call, hop_token, identity)
         if not is_caller and "operator" not in identity.roles:
-            raise no_such_call(exchange.path("id"))
+            raise self._gateway.store.not_found(exchange.path("id"))
         call = await self._gateway.wait(call, OPEN, query.wait)
         if hop_token and call.record.same_as and call.record.failure:
             call = await self._gateway.wait(
                 await self._gateway.original_of(call), OPEN, min(query.wait, 5)
             )
-            call.record.deduplicated = True
+            call = dataclasses.replace(call, record=replace(call.record, deduplicated=True))
         record = (
             call.record if is_caller and query.as_caller else audit.shown(call, exchange.settings)
         )
@@ -149,7 +150,7 @@ class CallApi:
         since = query.since.timestamp() if query.since else None
         script = call_reads.page(equal, since, position_of(query.cursor), query.limit)
         stored, last = await self._gateway.store.journal.read(script)
-        items = [audit.shown(Call.of(each), exchange.settings) for each in stored]
+        items = [audit.shown(StoredCall.of(each), exchange.settings) for each in stored]
         if "operator" not in identity.roles:
             items = [audit.without_notes(each) for each in items]
         return Page(items, cursor_of(last))
@@ -188,7 +189,9 @@ class CallApi:
         call = await self._gateway.change(exchange.path("id"), rule)
         return await self._outcome(exchange, call, wait_sec)
 
-    async def _outcome(self, exchange: Exchange, call: Call, wait_sec: float | None) -> CallRecord:
-        """If the call has been sent off, the answer waits for what comes of it."""
+    async def _outcome(
+        self, exchange: Exchange, call: StoredCall, wait_sec: float | None
+    ) -> CallRecord:
+        """If the call has been enqueued, the answer waits for what comes of it."""
         call = await self._gateway.wait(call, ["running"], wait_sec)
         return audit.shown(call, exchange.settings)

@@ -91,10 +91,12 @@ class ExpressApi:
         settings = self._config.current
         if len(body) > settings.limits.max_body_bytes:
             return b""
-        task = codec.parse(body, Task, settings.limits.max_nesting)
-        requests.check_id(task.task_id)
-        entry = requests.new_task(task, identity_id, tracing.continued(None), settings, time.time())
-        record, is_new = await self._engine.submit(entry)
+        request = codec.parse(body, Task, settings.limits.max_nesting)
+        requests.check_id(request.task_id)
+        task = requests.new_task(
+            request, identity_id, tracing.continued(None), settings, time.time()
+        )
+        record, is_new = await self._engine.submit(task)
         record = await self._engine.wait(record, AT_REST, _LOOK_AGAIN_SEC, fresh=is_new)
         while record.state not in AT_REST and socket in self._links and not self._engine.stopping:
             record = await self._engine.wait(record, AT_REST, _LOOK_AGAIN_SEC, fresh=False)

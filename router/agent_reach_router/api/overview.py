@@ -74,7 +74,7 @@ class OverviewApi:
         failing = {each.skill_id: each for each in self._fleet.health.values() if each.is_failing}
         live = (skill_id for skill_id in failing if self._fleet.lookup((), skill_id))
         waits = Counter({(skill_id, "skill_failing"): 0 for skill_id in live})
-        waits.update((each.wanted, each.reason) for each in self._slots.tickets)
+        waits.update((each.wanted, each.reason) for each in self._slots.entries)
         queues = [
             Queue(wanted, reason, tasks, failing[wanted].last_error if wanted in failing else None)
             for (wanted, reason), tasks in waits.most_common()

@@ -12,12 +12,12 @@ from agent_reach.protocol.tasks import HELD, Event, Task, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.settings import Identity
 from agent_reach_router.api import timeline
-from agent_reach_router.journal import task_families, task_reads
+from agent_reach_router.journal import records, task_families
 from agent_reach_router.journal.pages import Position
-from agent_reach_router.tasks import requests
+from agent_reach_router.journal.records import TASKS
+from agent_reach_router.tasks import decisions, requests
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.store import no_such_task
-from agent_reach_router.tasks.stored_task import Entry
+from agent_reach_router.tasks.stored_task import StoredTask
 
 _MAX_REASONS_IN_WORDS = 10
 
@@ -42,11 +42,11 @@ class Desk:
             requests.new_task(task, who, traceparent, settings, time.time())
         )
 
-    async def load(self, task_id: str, identity: Identity) -> Entry:
+    async def load(self, task_id: str, identity: Identity) -> StoredTask:
         """To a caller, someone else's task does not exist."""
         entry = await self.engine.store.load(task_id)
         if "operator" not in identity.roles and entry.record.identity_id != identity.id:
-            raise no_such_task(task_id)
+            raise self.engine.store.not_found(task_id)
         return entry
 
     async def shown(self, record: TaskRecord, identity: Identity) -> TaskRecord:
@@ -67,8 +67,8 @@ class Desk:
         return found or record.created_at.timestamp()
 
     async def cancel(self, task_id: str, identity: Identity) -> TaskRecord:
-        rule = partial(requests.cancel, f"cancelled by {identity.id}")
-        return await self.engine.change(await self.load(task_id, identity), rule)
+        rule = partial(decisions.cancel, f"cancelled by {identity.id}")
+        return (await self.engine.change(await self.load(task_id, identity), rule)).record
 
     def cancel_soon(self, task_id: str, identity: Identity) -> None:
         """For a client that wants no answer, so it does not matter if the task has ended."""
@@ -82,7 +82,7 @@ class Desk:
     async def history(self, task_id: str) -> AsyncGenerator[list[Event], None]:
         """The timeline so far, in pages."""
         store = self.engine.store
-        last = (await store.journal.read(task_reads.last_seqs([task_id]))).get(task_id, 0)
+        last = (await store.journal.read(records.versions(TASKS, [task_id]))).get(task_id, 0)
         async with contextlib.aclosing(timeline.follow(store, task_id, 0)) as pages:
             async for events in pages:
                 yield [event for event in events if event.seq <= last]

@@ -28,24 +28,26 @@ from agent_reach_hosting.access import AGENT, CALLER, OPERATOR, check_acts_as
 from agent_reach_hosting.exchange import Exchange, Limit, Query
 from agent_reach_hosting.omissions import Omissions
 from agent_reach_hosting.routes import Reply, Route
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
+from agent_reach_router.durable.store import AlreadyExists
 from agent_reach_router.flows import decisions as runs
-from agent_reach_router.gateway import decisions
+from agent_reach_router.gateway import decisions as call_decisions
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.journal import task_reads, task_writes
+from agent_reach_router.gateway.stored_call import StoredCall
+from agent_reach_router.journal.records import TASKS, Precondition
 from agent_reach_router.journal.task_reads import TaskFilter
-from agent_reach_router.journal.task_writes import Rider
-from agent_reach_router.tasks import hops, masking, requests, retries
-from agent_reach_router.tasks.delegations import Delegations
+from agent_reach_router.operations import table as operations
+from agent_reach_router.operations.operation import Operation
+from agent_reach_router.tasks import decisions, requests, retries
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import (
-    TaskExists,
     agent_label,
-    no_such_task,
     schedule_label,
     tag_label,
 )
-from agent_reach_router.tasks.stored_task import Entry, Rule
+from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
+from agent_reach_router.tasks.subtasks import Subtasks
 
 _WIND_UP_SEC = 5
 
@@ -61,19 +63,19 @@ class TaskQuery(Query):
     cursor: str | None = None
 
 
-async def visible_task(engine: Engine, exchange: Exchange) -> Entry:
+async def visible_task(engine: Engine, exchange: Exchange) -> StoredTask:
     """The task in the path. To a caller, someone else's task does not exist."""
-    entry, identity = await engine.store.load(exchange.path("id")), exchange.identity
-    if "operator" not in identity.roles and entry.record.identity_id != identity.id:
-        raise no_such_task(exchange.path("id"))
-    return entry
+    task, identity = await engine.store.load(exchange.path("id")), exchange.identity
+    if "operator" not in identity.roles and task.record.identity_id != identity.id:
+        raise engine.store.not_found(exchange.path("id"))
+    return task
 
 
-async def own_attempt(engine: Engine, exchange: Exchange, hop_token: str) -> Entry:
+async def own_attempt(engine: Engine, exchange: Exchange, hop_token: str) -> StoredTask:
     """The task in the path, if the sender is the agent that has its present attempt."""
-    entry = await engine.attempt_in_flight(exchange.path("id"), hop_token)
-    check_acts_as(exchange.identity, entry.record.attempts[-1].agent_id)
-    return entry
+    task = await engine.with_attempt(exchange.path("id"), hop_token)
+    check_acts_as(exchange.identity, task.record.attempts[-1].agent_id)
+    return task
 
 
 class TaskApi:
@@ -81,7 +83,7 @@ class TaskApi:
         self._engine = engine
         self._omissions = omissions
         self._gateway = gateway
-        self._delegations = Delegations(engine, runs.carry_over, gateway.review_holds)
+        self._subtasks = Subtasks(engine, gateway.review_holds)
 
     def routes(self) -> list[Route]:
         one, waits = "/v1/tasks/{id}", (200, 202)
@@ -101,10 +103,10 @@ class TaskApi:
 
     async def submit(self, exchange: Exchange, query: WaitQuery, body: Task) -> Reply[TaskRecord]:
         requests.check_id(body.task_id)
-        entry = requests.new_task(
+        task = requests.new_task(
             body, exchange.identity.id, exchange.traceparent(), exchange.settings, time.time()
         )
-        record, is_new = await self._engine.submit(entry)
+        record, is_new = await self._engine.submit(task)
         return await self._result(exchange, record, query.wait, fresh=is_new)
 
     async def delegate(
@@ -114,7 +116,7 @@ class TaskApi:
         if self._omissions.has_just_lost("flow", body.task.flow, time.time()):
             detail = f"server.yaml has just lost the flow {body.task.flow}"
             raise Unavailable("settings_incomplete", detail)
-        record = await self._delegations.delegate(parent, body, query.wait, exchange.settings)
+        record = await self._subtasks.delegate(parent, body, query.wait)
         return reply_with(await self._engine.store.shown(record, with_result=True))
 
     async def retry(self, exchange: Exchange, query: WaitQuery, body: Retry) -> Reply[TaskRecord]:
@@ -129,17 +131,17 @@ class TaskApi:
             chain = await store.with_retries(old)
             runs.check_not_retried(old)
             last = retries.goes_on_from(chain, again=body.again)
-            entry = _retry_of(old, body, exchange)
-            runs.carry_over(last, entry, time.time())
-            entry.record.retry_of = old.record.task_id
+            task = _retry_of(old, body, exchange)
+            self._engine.driver_of(last).carry_over(last, task, time.time())
+            task.record.retry_of = old.record.task_id
             if "operator" in exchange.identity.roles:  # else a person's own routing does not hold
-                entry.progress.acting_id = last.progress.acting_id
-            subjects = [task_writes.subject(each.record.task_id) for each in (old, last)]
-            link = partial(retries.link, [old, last], entry.record.task_id)
+                task.execution.acting_id = last.execution.acting_id
+            subjects = [TASKS.subject(each.id) for each in (old, last)]
+            link = partial(retries.link, [old, last], task.record.task_id)
             if last is chain[-1]:  # else the link stays on the retry that is open or has succeeded
-                entry.precondition = Rider(link, subjects)
-            with contextlib.suppress(TaskExists):  # another retry was quicker
-                record = await self._engine.start(entry)
+                task.precondition = Precondition(link, subjects)
+            with contextlib.suppress(AlreadyExists):  # another retry was quicker
+                record = await self._engine.start(task)
                 return await self._result(exchange, record, query.wait, fresh=True)
 
     async def read(self, exchange: Exchange, query: WaitQuery) -> TaskRecord:
@@ -160,59 +162,65 @@ class TaskApi:
             since=query.since.timestamp() if query.since else None,
             before=position_of(query.cursor),
         )
-        rows, last = await self._engine.store.journal.read(task_reads.page(where, query.limit))
-        return Page([masking.listed(row, exchange.settings) for row in rows], cursor_of(last))
+        store = self._engine.store
+        records, last = await store.journal.read(store.page(where, query.limit))
+        return Page(records, cursor_of(last))
 
     async def cancel(self, exchange: Exchange) -> TaskRecord:
         why = f"cancelled by {exchange.identity.id}"
-        return await self._wound_up(await self._change(exchange, partial(requests.cancel, why)))
+        return await self._wound_up(await self._change(exchange, partial(decisions.cancel, why)))
 
     async def pause(self, exchange: Exchange) -> TaskRecord:
-        return await self._change(exchange, partial(requests.pause, exchange.identity.id))
+        return await self._change(exchange, partial(decisions.pause, exchange.identity.id))
 
     async def resume(self, exchange: Exchange) -> TaskRecord:
-        return await self._change(exchange, partial(requests.resume, exchange.identity.id))
+        return await self._change(exchange, partial(decisions.resume, exchange.identity.id))
 
     async def approve(self, exchange: Exchange, body: Verdict) -> TaskRecord:
-        entry, by = await visible_task(self._engine, exchange), exchange.identity.id
-        if entry.is_held_by_call:
-            await self._gateway.approve(_held_call(entry), body, by)
-            return await self._change(exchange, partial(hops.carry_on, body.hold_id))
-        approve = runs.approve if entry.progress.flow else requests.approve
-        return await self._change(exchange, partial(approve, body, by))
+        held, by = await self._held(exchange, body), exchange.identity.id
+        if held.kind == "call":
+            await self._gateway.approve(held.ref, body, by)
+            return await self._decide(exchange, held, decisions.touch)
+        return await self._decide(exchange, held, partial(decisions.approve, body, by))
 
     async def deny(self, exchange: Exchange, body: Denial) -> TaskRecord:
-        entry, by = await visible_task(self._engine, exchange), exchange.identity.id
-        rule: Rule = partial(requests.deny, body, by)
-        if entry.is_held_by_call:  # then the decision is that call's, and the handler hears it
-            await self._gateway.change(_held_call(entry), partial(decisions.deny, body, by))
-            rule = partial(hops.carry_on, body.hold_id)
-        return await self._wound_up(await self._change(exchange, rule))
+        held, by = await self._held(exchange, body), exchange.identity.id
+        rule: TaskRule = partial(decisions.deny, body, by)
+        if held.kind == "call":  # then the decision is that call's, and the handler hears it
+            await self._gateway.change(held.ref, partial(call_decisions.deny, body, by))
+            rule = decisions.touch
+        return await self._wound_up(await self._decide(exchange, held, rule))
 
     async def resolve(self, exchange: Exchange, body: Resolution) -> TaskRecord:
-        entry, by = await visible_task(self._engine, exchange), exchange.identity.id
-        if finding := await self._finding_in(body, entry):
-            call = await self._gateway.store.load(_held_call(entry))
+        held, by = await self._held(exchange, body), exchange.identity.id
+        call = await self._gateway.store.find(
+            held.hold.pending.get("call_id") if held.hold else None
+        )
+        if call and (finding := _finding_in(body, call)):
             await runs.check_result(call, finding, self._engine.store)
-            await self._gateway.resolve(_held_call(entry), finding, by)
-            return await self._change(exchange, partial(runs.call_settled, body, by))
-        resolve = runs.resolve if entry.progress.flow else requests.resolve
-        return await self._change(exchange, partial(resolve, body, by))
+            await self._gateway.resolve(call.id, finding, by)
+            return await self._decide(exchange, held, partial(decisions.call_settled, body, by))
 
-    async def _finding_in(self, body: Resolution, entry: Entry) -> CallResolution | None:
-        """What the answer says of the call that the hold is about, if that settles the call."""
-        hold = entry.record.hold
-        if hold is None or hold.hold_id != body.hold_id or "call_id" not in hold.pending:
-            return None
-        if body.applied is not None or body.same_as:
-            if body.output is not UNSET or body.tags or body.error is not None:
-                raise invalid_field("", "give applied or same_as without output, tags or error")
-            hold_id = body.hold_id if body.same_as else None
-            return CallResolution(body.note, body.applied, body.result, body.same_as, hold_id)
-        requests.check_resolution(body)
-        call = await self._gateway.store.load(_held_call(entry))
-        is_arrival = body.output is not UNSET and call.is_in_doubt
-        return CallResolution(body.note, True, body.output) if is_arrival else None
+        def resolve(task: StoredTask, settings: Settings, now: float) -> None:
+            self._engine.driver_of(task).resolve(body, by, task, settings, now)
+
+        return await self._decide(exchange, held, resolve)
+
+    async def _held(self, exchange: Exchange, verdict: Verdict) -> Operation:
+        """A hold can be decided at any task of its tree, since it is among the root's `holds`."""
+        record = (await visible_task(self._engine, exchange)).record
+        found = await self._engine.store.journal.read(operations.with_hold(verdict.hold_id))
+        for each in sorted(found, key=lambda each: each.task_id != record.task_id):
+            if record.task_id == each.task_id or record.root_task_id == each.root_task_id:
+                return each
+        raise decisions.hold_over()
+
+    async def _decide(self, exchange: Exchange, held: Operation, rule: TaskRule) -> TaskRecord:
+        store = self._engine.store
+        task = await self._engine.change(await store.load(held.task_id), rule)
+        if task.id != exchange.path("id"):
+            task = await store.load(exchange.path("id"))
+        return await store.shown(task.record)
 
     async def _wound_up(self, record: TaskRecord) -> TaskRecord:
         """A flow is undone before it ends, which is usually quick enough to wait for."""
@@ -224,24 +232,33 @@ class TaskApi:
         self, exchange: Exchange, record: TaskRecord, wait_sec: float | None, *, fresh: bool
     ) -> Reply[TaskRecord]:
         record = await self._engine.wait(record, AT_REST, wait_sec, fresh=fresh)
+        if fresh and wait_sec == 0 and not record.hold and not record.steps:  # nothing is below it
+            return reply_with(record)
         is_own = record.identity_id == exchange.identity.id
         return reply_with(await self._engine.store.shown(record, with_result=is_own))
 
-    async def _change(self, exchange: Exchange, rule: Rule) -> TaskRecord:
-        record = await self._engine.change(await visible_task(self._engine, exchange), rule)
-        return await self._engine.store.shown(record)
+    async def _change(self, exchange: Exchange, rule: TaskRule) -> TaskRecord:
+        task = await self._engine.change(await visible_task(self._engine, exchange), rule)
+        return await self._engine.store.shown(task.record)
 
 
-def _held_call(entry: Entry) -> str:
-    assert entry.record.hold is not None
-    return str(entry.record.hold.pending["call_id"])
+def _finding_in(body: Resolution, call: StoredCall) -> CallResolution | None:
+    """What the answer says of the call that the hold is about, if that settles the call."""
+    if body.applied is not None or body.same_as:
+        if body.output is not UNSET or body.tags or body.error is not None:
+            raise invalid_field("", "give applied or same_as without output, tags or error")
+        hold_id = body.hold_id if body.same_as else None
+        return CallResolution(body.note, body.applied, body.result, body.same_as, hold_id)
+    decisions.check_resolution(body)
+    is_arrival = body.output is not UNSET and call.is_in_doubt
+    return CallResolution(body.note, True, body.output) if is_arrival else None
 
 
-def _retry_of(old: Entry, body: Retry, exchange: Exchange) -> Entry:
-    task, who = replace(old.record.request, task_id=body.task_id), old.record.identity_id
-    entry = requests.new_task(task, who, old.traceparent, exchange.settings, time.time())
-    entry.record.retry_of = old.record.task_id
-    return entry
+def _retry_of(old: StoredTask, body: Retry, exchange: Exchange) -> StoredTask:
+    request, who = replace(old.record.request, task_id=body.task_id), old.record.identity_id
+    task = requests.new_task(request, who, old.traceparent, exchange.settings, time.time())
+    task.record.retry_of = old.record.task_id
+    return task
 
 
 def reply_with(record: TaskRecord) -> Reply[TaskRecord]:

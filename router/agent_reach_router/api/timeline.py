@@ -20,7 +20,7 @@ from agent_reach_router.journal import task_reads
 from agent_reach_router.redaction import without_texts
 from agent_reach_router.tasks import masking
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.store import Store
+from agent_reach_router.tasks.store import TaskStore
 
 # A silent stream gets a comment this often, so that neither proxies nor clients give up on it.
 # The A2A SDK's client has 5 seconds of patience.
@@ -78,13 +78,13 @@ class TimelineApi:
         return response
 
     async def add(self, exchange: Exchange, body: PostedNote) -> None:
-        entry = await own_attempt(self._engine, exchange, body.hop_token)
+        task = await own_attempt(self._engine, exchange, body.hop_token)
         if body.type != "ping":
-            await self._engine.add_note(entry, Note(body.type, body.data))
+            await self._engine.add_note(task, body.hop_token, Note(body.type, body.data))
 
 
 async def follow(
-    store: Store, task_id: str, seen: int, limit: int = 1000, *, with_notes: bool = False
+    store: TaskStore, task_id: str, seen: int, limit: int = 1000, *, with_notes: bool = False
 ) -> AsyncGenerator[list[Event], None]:
     """The events after `seen` as they come, until the task ends or the router stops.
 
@@ -102,7 +102,7 @@ async def follow(
 
 
 async def _page(
-    store: Store, task_id: str, seen: int, limit: int, with_notes: bool
+    store: TaskStore, task_id: str, seen: int, limit: int, with_notes: bool
 ) -> tuple[list[Event], task_reads.Timeline]:
     timeline = await store.journal.read(task_reads.timeline(task_id, seen, limit))
     mask, events = masking.decode(timeline.mask), []

@@ -3,29 +3,31 @@
 from itertools import chain
 from typing import Any
 
-from agent_reach.protocol.names import moment, new_id
-from agent_reach.protocol.tasks import FINAL, Error, Hold, Reason, StepRecord, StepState
+from msgspec.structs import replace
+
+from agent_reach.protocol.names import moment
+from agent_reach.protocol.tasks import Error, Reason, StepRecord, StepState
 from agent_reach_hosting.access import ANYONE
 from agent_reach_hosting.settings import Identity, Settings, allows, expressions
 from agent_reach_hosting.settings.flows import Flow, Step
-from agent_reach_router.flows import pieces
-from agent_reach_router.flows.pieces import Done, Failure
+from agent_reach_router.flows import items, state
+from agent_reach_router.flows.items import Done, Failure, StepItem
+from agent_reach_router.flows.state import Plan, plan_of, step_of
 from agent_reach_router.gateway import holds
 from agent_reach_router.gateway.access import may_call
 from agent_reach_router.redaction import Mask, names_at, texts_under
-from agent_reach_router.tasks.flow_state import Answer, FlowState, Question, Undo
-from agent_reach_router.tasks.stored_task import Entry
+from agent_reach_router.tasks.stored_task import PAUSE, StoredTask
 
 _MAX_ITEMS_SHOWN = 100
 
 
-def submitter(entry: Entry, settings: Settings) -> Identity:
+def submitter(task: StoredTask, settings: Settings) -> Identity:
     """Whose permissions the run has. A schedule without `run_as` may make no call."""
-    acting_id = entry.progress.acting_id
+    acting_id = task.execution.acting_id
     if not settings.agents:
         return ANYONE
     if acting_id is None:
-        return Identity(id=entry.record.identity_id)
+        return Identity(id=task.record.identity_id)
     return settings.identities.get(acting_id) or Identity(id=acting_id, may_use=())
 
 
@@ -39,202 +41,190 @@ def unfit(flow_id: str, payload: Any, identity: Identity, settings: Settings) ->
     return [Reason("schema_mismatch", str(each), pointer=each.pointer) for each in faults]
 
 
-def begin(entry: Entry, settings: Settings, now: float) -> None:
-    record, progress, identity = entry.record, entry.progress, submitter(entry, settings)
-    task, flow_id = record.request, record.request.flow or ""
-    if reasons := unfit(flow_id, task.payload, identity, settings):
+def begin(task: StoredTask, settings: Settings, now: float) -> None:
+    record, execution, identity = task.record, task.execution, submitter(task, settings)
+    request, flow_id = record.request, record.request.flow or ""
+    if reasons := unfit(flow_id, request.payload, identity, settings):
         record.reasons = reasons
-        return entry.finish("find_nobody", Error("unrouted", reasons[0].detail), now)
-    if progress.flow is None:  # else it is a retry
-        progress.flow = FlowState(settings.flows_by_id[flow_id], new_id())
-        record.steps = list(map(pending, progress.flow.definition.steps))
-    flow = progress.flow.definition
+        return task.finish("find_nobody", Error("unrouted", reasons[0].detail), now)
+    if execution.plan is None:  # else it is a retry
+        state.set_plan(task, Plan(settings.flows_by_id[flow_id]))
+        record.steps = list(map(pending, settings.flows_by_id[flow_id].steps))
+    flow = plan_of(task).definition
     for call in flow.calls:  # so that nothing is begun that could not be finished, or undone
         if not may_call(identity, call.target, call.action):
             what = ":".join(filter(None, (call.target, call.action)))
             detail = f"{flow.id} calls {what}, which {identity.id} may not (see allowed_targets)"
-            return entry.finish("fail", Error("target_not_allowed", detail), now)
+            return task.finish("fail", Error("target_not_allowed", detail), now)
     if names := [name for call in flow.calls for name in names_at(call.target, settings)]:
-        progress.mask = (progress.mask or Mask()).widened(names).having_seen(task.payload)
-    if flow.timeout_sec and not task.timeout_sec:
-        inherited = progress.deadline if progress.inherits_deadline else float("inf")
-        progress.deadline, progress.inherits_deadline = min(now + flow.timeout_sec, inherited), True
-    advance(entry, settings, now)
+        execution.mask = (execution.mask or Mask()).widened(names).having_seen(request.payload)
+    if flow.timeout_sec and not request.timeout_sec:
+        inherited = execution.deadline if execution.inherits_deadline else float("inf")
+        execution.deadline = min(now + flow.timeout_sec, inherited)
+        execution.inherits_deadline = True
 
 
 def pending(step: Step) -> StepRecord:
     return StepRecord(step.id, list(step.needs), step.summary)
 
 
-def advance(entry: Entry, settings: Settings, now: float) -> None:
-    """Do whatever can be done without waiting. While the run is held, nothing new starts."""
-    record, run = entry.record, entry.flow
-    if record.state in FINAL:
-        return
+def advance(task: StoredTask, settings: Settings, now: float) -> None:
+    """Do whatever can be done without waiting."""
+    record, execution = task.record, task.execution
     if record.state == "queued":
-        entry.move("dispatch")
-    if entry.is_held_by_call and not entry.has_steps_under_way:
-        entry.release(now)  # the call has ended, sooner than the news of its approval came
-    if run.asking and record.state != "needs_human":
-        answer(Answer(error=Error("hold_expired", "nobody answered in time")), entry)
-        entry.tell("given_up", {}, now)
-    if not run.ending and entry.remaining_sec(now) <= 0:
-        entry.stop("time_out", Error("task_timeout", "the run's time ran out"), now)
-    if record.hold:
+        task.move("dispatch")
+    for hold in task.holds:
+        if hold.kind == "human" and hold.expires_at.timestamp() <= now:
+            task.add_event("given_up", {}, now)
+    task.reconcile(now)
+    if record.finished_at:
         return
-    if run.questions:
-        run.asking, question = next(iter(run.questions.items()))
-        entry.hold("ask_person", question.reason, question.pending, settings, now)
-        return
-    if not run.ending:
-        _go_on(entry, settings, now)
-    if run.ending and not entry.has_steps_under_way:
-        _wind_up(entry, now)
-    if not entry.is_firm and not entry.at_rest:
-        entry.set_clock(now, stopped=_waits_for_subtasks(entry))
+    if not execution.ending and task.remaining_sec(now) <= 0:
+        task.stop("time_out", Error("task_timeout", "the run's time ran out"), now)
+    if not execution.ending:
+        _go_on(task, settings, now)
+    if execution.ending:
+        _wind_up(task, now)
+    if not task.at_rest:
+        has_subtasks = any(each.state == "running" and not each.target_id for each in record.steps)
+        task.set_clock(now, stopped=bool(task.waits.subtasks) if task.is_firm else has_subtasks)
 
 
-def fail(step_id: str, failure: Failure, entry: Entry, settings: Settings, now: float) -> None:
-    """The step stays `running` until it is known which of its pieces took effect."""
-    _, shown = entry.step(step_id)
+def fail(step_id: str, failure: Failure, task: StoredTask, settings: Settings, now: float) -> None:
+    """The step stays `running` until it is known which of its items took effect."""
+    _, shown = step_of(task, step_id)
     if shown.state == "running" and shown.error is None:
         shown.error, error = failure.error, failure.error
-        entry.record.reasons = entry.record.reasons or list(failure.reasons)
-        entry.tell("step_failed", {"step_id": step_id, "error": error}, now)
-        entry.stop(failure.move, Error(error.code, f"step {step_id}: {error.detail}"), now)
+        task.record.reasons = task.record.reasons or list(failure.reasons)
+        task.add_event("step_failed", {"step_id": step_id, "error": error}, now)
+        task.stop(failure.move, Error(error.code, f"step {step_id}: {error.detail}"), now)
+
+
+def check_size(step_id: str, size: int, task: StoredTask, settings: Settings, now: float) -> None:
+    if size > (limit := settings.limits.max_step_output_bytes):
+        detail = f"the outputs of its items are past limits.max_step_output_bytes ({limit})"
+        fail(step_id, Failure("fail", Error("output_too_large", detail)), task, settings, now)
 
 
 def settle(
-    step_id: str, results: list[Done | None], entry: Entry, settings: Settings, now: float
+    step_id: str, results: list[Done | None], task: StoredTask, settings: Settings, now: float
 ) -> None:
-    """End a step. A piece's result is None if it failed, was cancelled or was never begun."""
-    step, shown = entry.step(step_id)
+    """End a step. An item's result is None if it failed, was cancelled or was never begun."""
+    step, shown = step_of(task, step_id)
     if shown.state != "running":
         return None
     outputs = [each.output if each else None for each in results]
     shown.output = outputs if step.for_each else next(iter(outputs), None)
-    if mask := entry.progress.mask:
+    if mask := task.execution.mask:
         quoted = (text for each in results if each for text in each.secrets)
         named = (text for each in outputs for text in texts_under(each, mask.names))
-        entry.progress.mask = mask.widened(texts=chain(named, quoted))
+        task.execution.mask = mask.widened(texts=chain(named, quoted))
     took_effect = [index for index, each in enumerate(results) if each and each.took_effect]
     if step.compensate and took_effect:
-        entry.flow.to_undo.append(Undo(step_id, took_effect))
+        done = task.operation("step", f"step {step_id}", state="completed", ref=step_id)
+        task.put(replace(done, attempt=task.revision, result=took_effect))
     if shown.error or not all(results):
-        return _mark(entry, shown, "failed" if shown.error else "cancelled", now)
-    entry.record.output = shown.output
-    _mark(entry, shown, "succeeded", now)
+        return _mark(task, shown, "failed" if shown.error else "cancelled", now)
+    task.record.output = shown.output
+    _mark(task, shown, "succeeded", now)
 
 
 def settle_undo(
-    step_id: str, error: Error | None, entry: Entry, settings: Settings, now: float
+    step_id: str, error: Error | None, task: StoredTask, settings: Settings, now: float
 ) -> None:
-    _, shown = entry.step(step_id)
+    _, shown = step_of(task, step_id)
     if shown.state == "compensating":
-        entry.flow.to_undo.pop()
+        task.put(replace(state.to_undo(task)[-1], state="cancelled"))
         shown.error = error or shown.error
-        _mark(entry, shown, "compensation_failed" if error else "compensated", now)
+        _mark(task, shown, "compensation_failed" if error else "compensated", now)
 
 
-def ask(name: str, question: Question, entry: Entry, settings: Settings, now: float) -> None:
-    """The same question keeps its hold, so a takeover costs the person nothing."""
-    run, before = entry.flow, entry.flow.questions.get(name)
-    if name not in run.answers and (before is None or before.reason != question.reason):
-        withdraw(name, entry, settings, now)
-        run.questions[name] = question
-        entry.tell("question", {"reason": question.reason}, now)
-
-
-def withdraw(name: str, entry: Entry, settings: Settings, now: float) -> None:
-    """A person has dealt with the dead letter itself, so the question about it is moot."""
-    run = entry.flow
-    if run.questions.pop(name, None):
-        entry.tell("question_withdrawn", {}, now)
-        if run.asking == name:
-            run.asking = None
-            if entry.record.state == "needs_human":  # else the hold has just expired
-                entry.release(now)
-
-
-def answer(given: Answer, entry: Entry) -> None:
-    run = entry.flow
-    assert run.asking is not None
-    del run.questions[run.asking]
-    run.answers[run.asking], run.asking = given, None
-
-
-def follow_waits(
-    subtask_held: bool, call_hold: Hold | None, entry: Entry, settings: Settings, now: float
+def ask(
+    name: str,
+    reason: str,
+    pending: dict[str, Any],
+    call_id: str,
+    task: StoredTask,
+    settings: Settings,
+    now: float,
 ) -> None:
-    """As for a hop: a held call holds the run, and a held sub-task stops its clock."""
-    if entry.is_held_by_call and entry.record.hold != call_hold:
-        entry.release(now)
-    if entry.at_rest:
-        return
-    if call_hold and call_hold.expires_at.timestamp() > now:
-        entry.take_hold("ask_approval", call_hold, now)
-    elif entry.is_firm:
-        entry.set_clock(now, stopped=subtask_held)
+    """The same question keeps its hold, so being polled again costs the person nothing."""
+    before = task.operations.get(key := state.question_key(name))
+    if not state.answer_to(task, name) and not (
+        before and before.hold and before.hold.reason == reason
+    ):
+        withdraw(name, task, settings, now)
+        task.add_event("question", {"reason": reason}, now)
+        task.open_hold(key, "human", reason, pending, settings, now, ref=call_id)
 
 
-def _waits_for_subtasks(entry: Entry) -> bool:
-    return any(each.state == "running" and not each.target_id for each in entry.record.steps)
+def withdraw(name: str, task: StoredTask, settings: Settings, now: float) -> None:
+    """A person has dealt with the dead letter itself, so the question about it is moot."""
+    if (asked := task.operations.get(state.question_key(name))) and asked.hold:
+        task.add_event("question_withdrawn", {}, now)
+        task.close_hold(asked, "cancelled", now)
 
 
-def _go_on(entry: Entry, settings: Settings, now: float) -> None:
-    record, run = entry.record, entry.flow
-    if entry.progress.pause_requested:
-        if not entry.has_steps_under_way:
+def _go_on(task: StoredTask, settings: Settings, now: float) -> None:
+    record, flow, was_held = task.record, plan_of(task).definition, bool(task.record.hold)
+    if task.execution.pause_requested:
+        if not task.has_steps_under_way and not was_held:
             left = [each.step_id for each in record.steps if each.state == "pending"]
-            entry.hold("pause", "paused by request", {"steps": left}, settings, now)
+            task.open_hold(PAUSE, "pause", "paused by request", {"steps": left}, settings, now)
         return None
-    to_approve: dict[str, Any] | None = None
-    for step_id in run.definition.earlier:
+    for step_id in flow.earlier:
         try:
-            asks = _start_if_ready(step_id, entry, settings, now)
-            to_approve = to_approve or asks
+            _start_if_ready(step_id, was_held, task, settings, now)
         except ValueError as error:
-            shown = entry.step(step_id)[1]
-            shown.state = "running"
-            fail(step_id, pieces.bad_expression(error), entry, settings, now)
-            return settle(step_id, [], entry, settings, now)
-    if to_approve:
-        reason = f"the step {to_approve['step_id']} of {run.definition.id} asks for approval"
-        entry.hold("ask_approval", reason, to_approve, settings, now)
-    elif not entry.has_steps_under_way:
-        _succeed(entry, run.definition, now)
+            step_of(task, step_id)[1].state = "running"
+            fail(step_id, items.bad_expression(error), task, settings, now)
+            return settle(step_id, [], task, settings, now)
+    if not task.has_steps_under_way and not record.hold:
+        _succeed(task, flow, now)
 
 
 def _start_if_ready(
-    step_id: str, entry: Entry, settings: Settings, now: float
-) -> dict[str, Any] | None:
-    """Returns what would be sent, if a person must approve that first."""
-    step, shown = entry.step(step_id)
-    if shown.state != "pending":
+    step_id: str, is_held: bool, task: StoredTask, settings: Settings, now: float
+) -> None:
+    """While the run is held, a step starts only if a person has approved it."""
+    (step, shown), approval = (
+        step_of(task, step_id),
+        task.operations.get(state.approval_key(step_id)),
+    )
+    if shown.state != "pending" or (approval and approval.hold):
         return None
-    before = {entry.step(need)[1].state for need in step.needs}
-    if not before <= {"succeeded", "skipped"}:
+    if approval:
+        return _mark(task, shown, "running", now)
+    before = {step_of(task, need)[1].state for need in step.needs}
+    if not before <= {"succeeded", "skipped"} or (is_held and not step.approval_required):
         return None
-    if before == {"skipped"} or not pieces.is_wanted(entry, step):
-        _mark(entry, shown, "skipped", now)
-        return None
+    if before == {"skipped"} or not items.is_wanted(task, step):
+        return _mark(task, shown, "skipped", now)
     limit = settings.limits.max_for_each_items
-    to_do = pieces.to_do(entry, step, at_most=limit + 1)
+    to_do = items.to_do(task, step, at_most=limit + 1)
     if len(to_do) > limit:
         raise ValueError(f"for_each has more than limits.max_for_each_items ({limit}) items")
-    asks = step.approval_required or entry.record.context["approval_required"]
-    if not asks or not to_do or step_id in entry.flow.approved:
-        _mark(entry, shown, "running", now)
-        return None
-    if call := step.call:
-        entry.flow.shown_under[step_id] = holds.rules_digest(call.target, call.action, settings)
-    sent = [pieces.shown(entry, piece, settings) for piece in to_do[:_MAX_ITEMS_SHOWN]]
+    if not to_do or not (step.approval_required or task.record.context["approval_required"]):
+        return _mark(task, shown, "running", now)
+    if step.approval_required or not task.record.hold:  # the context asks only once
+        _ask_for_approval(step, to_do, task, settings, now)
+
+
+def _ask_for_approval(
+    step: Step, to_do: list[StepItem], task: StoredTask, settings: Settings, now: float
+) -> None:
+    sent = [items.shown(task, item, settings) for item in to_do[:_MAX_ITEMS_SHOWN]]
     content = {"item_count": len(to_do), "items": sent} if step.for_each else sent[0]
-    return pieces.addressee(step_id, step) | content
+    pending = items.addressee(step.id, step) | content
+    reason = f"the step {step.id} of {plan_of(task).definition.id} asks for approval"
+    rules = holds.rules_digest(step.call.target, step.call.action, settings) if step.call else ""
+    task.open_hold(
+        state.approval_key(step.id), "approval", reason, pending, settings, now, content=rules
+    )
 
 
-def _succeed(entry: Entry, flow: Flow, now: float) -> None:
-    scope = pieces.scope_of(entry)
+def _succeed(task: StoredTask, flow: Flow, now: float) -> None:
+    scope = items.scope_of(task)
     last = [step.id for step in flow.steps if not any(step.id in each.needs for each in flow.steps)]
     try:
         if flow.output:
@@ -244,26 +234,30 @@ def _succeed(entry: Entry, flow: Flow, now: float) -> None:
         else:
             output = {step_id: scope["steps"][step_id] for step_id in last}
     except ValueError as error:
-        return entry.stop("fail", pieces.bad_expression(error).error, now)
-    entry.record.output = output
-    entry.finish("succeed", None, now)
+        return task.stop("fail", items.bad_expression(error).error, now)
+    task.record.output = output
+    task.finish("succeed", None, now)
 
 
-def _wind_up(entry: Entry, now: float) -> None:
-    run, steps = entry.flow, entry.record.steps
-    assert run.ending is not None
-    if run.to_undo:
-        return _mark(entry, entry.step(run.to_undo[-1].step_id)[1], "compensating", now)
+def _wind_up(task: StoredTask, now: float) -> None:
+    ending, steps = task.execution.ending, task.record.steps
+    for held in [each for each in task.operations.values() if each.hold]:
+        if held.hold and held.hold.kind != "human":
+            task.close_hold(held, "cancelled", now)
+    if ending is None or task.has_steps_under_way:
+        return None
+    if to_undo := state.to_undo(task):
+        return _mark(task, step_of(task, to_undo[-1].ref)[1], "compensating", now)
     if left := [each.step_id for each in steps if each.state == "compensation_failed"]:
-        detail = f"not undone: {', '.join(left)}; the run had ended with {run.ending.error.detail}"
-        return entry.finish("fail", Error("compensation_failed", detail), now)
-    entry.finish(run.ending.move, run.ending.error, now)
+        detail = f"not undone: {', '.join(left)}; the run had ended with {ending.error.detail}"
+        return task.finish("fail", Error("compensation_failed", detail), now)
+    task.finish(ending.move, ending.error, now)
 
 
-def _mark(entry: Entry, shown: StepRecord, state: StepState, now: float) -> None:
-    shown.state = state
-    if state == "running":
+def _mark(task: StoredTask, shown: StepRecord, to: StepState, now: float) -> None:
+    shown.state = to
+    if to == "running":
         shown.started_at = moment(now)
     elif shown.started_at and not shown.finished_at:
         shown.finished_at = moment(now)
-    entry.tell("step", {"step_id": shown.step_id, "state": state}, now)
+    task.add_event("step", {"step_id": shown.step_id, "state": to}, now)

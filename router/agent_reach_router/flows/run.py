@@ -1,188 +1,175 @@
-"""Drives one run: commits what the rules decide, and keeps an errand on each step under way."""
+"""Drives one run: polls the items of the steps under way, and commits what the rules decide."""
 
 import asyncio
+import math
 import time
-from collections.abc import Coroutine, Iterator
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
-from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import CallRecord
-from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.tasks import Error, StepRecord
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings.flows import Step
-from agent_reach_router.flows import pieces, rules
-from agent_reach_router.flows.call_errand import CallErrand
-from agent_reach_router.flows.errands import Parts, Result
-from agent_reach_router.flows.pieces import Done, Failure, Piece
-from agent_reach_router.flows.task_errand import TaskErrand
-from agent_reach_router.journal import task_reads
-from agent_reach_router.tasks.flow_state import Ending
-from agent_reach_router.tasks.store import RETRY_SEC
-from agent_reach_router.tasks.stored_task import Entry, Rule
+from agent_reach_router.durable.store import retry_forever
+from agent_reach_router.flows import decisions, items, rules, state
+from agent_reach_router.flows.call_executor import CallExecutor
+from agent_reach_router.flows.executor import ItemExecutor, Pending
+from agent_reach_router.flows.items import Done, Failure, StepItem
+from agent_reach_router.flows.subtask_executor import SubtaskExecutor
+from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.operations import table as operations
+from agent_reach_router.operations.operation import Blocked
+from agent_reach_router.tasks.engine import Driver, Engine
+from agent_reach_router.tasks.run import TaskRun
+from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
+
+# Letting a run go and taking it up again costs two commits, which quick steps are spared.
+_LINGER_SEC = 1
 
 
-class _News(NamedTuple):
-    """When any of this changes, the workers start again."""
-
-    epoch: int
-    ending: Ending | None
-    answer_count: int
+def driver(gateway: Gateway) -> Driver:
+    return Driver(partial(FlowRun, gateway), rules.advance, decisions.resolve, decisions.carry_over)
 
 
-class FlowRun:
-    def __init__(self, parts: Parts, entry: Entry) -> None:
-        self.entry = entry
-        self._parts = parts
-        self._store = parts.engine.store
-        self._wakeup = Wakeup()
-        self._poked = entry.revision > 0
-        self._posted: list[Rule] = []
-        self._workers: dict[tuple[str, str], asyncio.Task[None]] = {}  # by step and its state
-        self._what_workers_know = _News(-1, None, 0)
-
-    def poke(self) -> None:
-        self._poked = True
-        self._wakeup.set()
+class FlowRun(TaskRun):
+    def __init__(self, gateway: Gateway, engine: Engine, task: StoredTask) -> None:
+        super().__init__(engine.store, task, rules.advance)
+        self._services = engine, gateway
+        self._posted: list[TaskRule] = []
+        self._steps: dict[tuple[str, str], StepExecutor] = {}  # by step and its state
+        self._epoch = self._polled_revision = 0
 
     async def admit(self) -> None:
-        self.entry = await self._store.change(self.entry, rules.begin)
+        await self.commit(rules.begin)
 
     async def drive(self) -> None:
-        try:
-            while self._poked or self._is_ours:
-                if self._poked:
-                    await self._catch_up()
-                if self._is_ours:
-                    await self._commit()
-                if self._is_ours:
-                    await self._staff()
-                    await self._wakeup.wait(self._sleep_sec)
-        finally:
-            for worker in self._workers.values():
-                worker.cancel()
+        while self.is_woken or self.is_ours:
+            await self.refresh()
+            if self.is_ours:
+                await self._take_a_turn()
+
+    async def _take_a_turn(self) -> None:
+        revision = self.stored.revision
+        await self.commit(rules.advance)
+        if not self.is_ours:
+            return
+        pending = await retry_forever(
+            lambda: self._store.journal.read(operations.pending(self.stored.id))
+        )
+        steps, run = self._steps_under_way(), self.stored
+        has_changed, self._polled_revision = run.revision != self._polled_revision, run.revision
+        await asyncio.gather(*(each.poll(run, {} if has_changed else pending) for each in steps))
+        await self.commit(self._take_posted())
+        if self.stored.revision == revision and not any(each.has_room for each in steps):
+            await self._wait(steps, pending)
+
+    async def _wait(self, steps: list["StepExecutor"], pending: dict[str, int]) -> None:
+        """A run that is taken up again polls all its items, so it stays while more are to begin."""
+        run, now = self.stored, time.monotonic()
+        waits = [each.pending for step in steps for each in step.active.values()]
+        until = min((each.until for each in waits), default=math.inf)
+        is_held = all(not each.ref or pending.get(each.ref) == Blocked.HELD for each in waits)
+        may_park = until == math.inf and (is_held or not any(each.has_more for each in steps))
+        if not run.execution.ending and not run.execution.clock_stopped_at:
+            until = min(until, now + run.remaining_sec(time.time()))
+        until = min(until, now + _LINGER_SEC) if may_park else until
+        while not self.is_woken and (left_sec := until - time.monotonic()) > 0:
+            await self._wakeup.wait(None if until == math.inf else left_sec)
+        if may_park and not self.is_woken:
+            await self.commit(partial(_park, run.revision))
+
+    def _steps_under_way(self) -> list["StepExecutor"]:
+        run = self.stored
+        if run.execution.epoch != self._epoch:  # another router may have had it meanwhile
+            self._epoch, self._steps = run.execution.epoch, {}
+        self._steps = {
+            key: self._steps.get(key)
+            or StepExecutor(run, step, shown, self._executor, self._posted.append)
+            for step, shown in zip(
+                state.plan_of(run).definition.steps, run.record.steps, strict=True
+            )
+            if (key := (step.id, shown.state))[1] in ("running", "compensating")
+        }
+        return list(self._steps.values())
+
+    def _executor(self, item: StepItem) -> ItemExecutor:
+        kind = CallExecutor if item.work.call else SubtaskExecutor
+        return kind(*self._services, item, self._posted.append)
+
+    def _take_posted(self) -> TaskRule:
+        posted, self._posted[:] = self._posted[:], []
+
+        def all_of_them(task: StoredTask, settings: Settings, now: float) -> None:
+            for rule in posted:
+                rule(task, settings, now)
+
+        return all_of_them
+
+
+class StepExecutor:
+    """Works through the items of a step, or those that undo it, a few at a time."""
+
+    def __init__(
+        self,
+        run: StoredTask,
+        step: Step,
+        shown: StepRecord,
+        new_executor: Callable[[StepItem], ItemExecutor],
+        post: Callable[[TaskRule], None],
+    ) -> None:
+        self.active: dict[int, ItemExecutor] = {}
+        self._step, self._new_executor, self._post = step, new_executor, post
+        self._is_undo = shown.state == "compensating"
+        if self._is_undo:
+            self._items = items.to_undo(run, step, shown.output, state.to_undo(run)[-1].result)
+        else:
+            self._items = items.to_do(run, step)
+        self._width = 1 if self._is_undo else step.max_concurrency
+        self._results: list[Done | None] = [None] * len(self._items)
+        self._begun = self._output_bytes = 0
+        self._error: Error | None = None
 
     @property
-    def _is_ours(self) -> bool:
-        return self.entry.owner == self._store.router_id
+    def has_more(self) -> bool:
+        return self._begun < len(self._items)
 
     @property
-    def _sleep_sec(self) -> float | None:
-        if self.entry.flow.ending or self.entry.progress.clock_stopped_at:
-            return None
-        return self.entry.remaining_sec(time.time())
+    def has_room(self) -> bool:
+        return self.has_more and len(self.active) < self._width
 
-    def _post(self, rule: Rule) -> None:
-        """A worker from before the run changed hands may have misread what another router did."""
-        epoch = self._what_workers_know.epoch
+    async def poll(self, run: StoredTask, pending: dict[str, int]) -> None:
+        """Items whose work is among the `pending` are left alone, unless the run is ending."""
+        while self.has_room:
+            self.active[self._begun] = self._new_executor(self._items[self._begun])
+            self._begun += 1
+        now, is_ending = time.monotonic(), run.execution.ending and not self._is_undo
+        due = [
+            index
+            for index, each in self.active.items()
+            if is_ending
+            or (each.pending.ref not in pending and not now < each.pending.until < math.inf)
+        ]
+        results = await asyncio.gather(*(self.active[index].poll(run) for index in due))
+        for index, result in zip(due, results, strict=True):
+            if not isinstance(result, Pending):
+                del self.active[index]
+                self._take(index, result)
+        if not self.active and not self.has_more:
+            step_id = self._step.id
+            undone = partial(rules.settle_undo, step_id, self._error)
+            self._post(undone if self._is_undo else partial(rules.settle, step_id, self._results))
 
-        def unless_outdated(entry: Entry, settings: Settings, now: float) -> None:
-            if entry.progress.epoch == epoch:
-                rule(entry, settings, now)
-
-        self._posted.append(unless_outdated)
-        self._wakeup.set()
-
-    async def _catch_up(self) -> None:
-        """Every commit of a sub-task pokes the run, which is read again only if it has changed."""
-        task_id, journal = self.entry.record.task_id, self._store.journal
-        self._poked = False
-        try:
-            head = await journal.read(task_reads.head(task_id))
-            if head != (self.entry.revision, self.entry.owner):
-                self.entry = await self._store.load(task_id)
-            waits = await journal.read(task_reads.waits(task_id))
-        except Unavailable:
-            await asyncio.sleep(RETRY_SEC)
-            return self.poke()
-        hold = codec.from_json(waits.held_call, CallRecord).hold if waits.held_call else None
-        self._posted.append(partial(rules.follow_waits, waits.stopped_subtasks > 0, hold))
-
-    async def _commit(self) -> None:
-        posted, self._posted, decided = self._posted, [], self.entry
-        owner, epoch = decided.owner, decided.progress.epoch
-
-        def if_still_ours(entry: Entry, settings: Settings, now: float) -> None:
-            if (entry.owner, entry.progress.epoch) == (owner, epoch):
-                for rule in (*posted, rules.advance):
-                    rule(entry, settings, now)
-
-        was_held = decided.record.hold is not None
-        self.entry = await self._store.change(decided, if_still_ours, patient=True)
-        if self.entry is not decided or (was_held and not self.entry.record.hold):
-            self.poke()  # another call may be waiting for its turn to hold the run
-
-    async def _staff(self) -> None:
-        """Give each step under way a worker."""
-        run = self.entry.flow
-        known = _News(self.entry.progress.epoch, run.ending, len(run.answers))
-        if known != self._what_workers_know and self._workers:
-            for worker in self._workers.values():
-                worker.cancel()
-            await asyncio.wait(self._workers.values())
-            self._workers = {}
-        self._what_workers_know = known
-        for step, shown in zip(run.definition.steps, self.entry.record.steps, strict=True):
-            key = step.id, shown.state
-            if shown.state in ("running", "compensating") and key not in self._workers:
-                self._workers[key] = asyncio.create_task(self._work_on(step, shown))
-                self._workers[key].add_done_callback(self._check_on)
-
-    def _work_on(self, step: Step, shown: StepRecord) -> Coroutine[None, None, None]:
-        """The pieces are found now, because the run may have moved on when the worker starts."""
-        entry, run = self.entry, self.entry.flow
-        if shown.state == "running":
-            return self._do(step, pieces.to_do(entry, step), is_ending=run.ending is not None)
-        return self._undo(step, pieces.to_undo(entry, step, shown.output, run.to_undo[-1].items))
-
-    def _check_on(self, worker: asyncio.Task[None]) -> None:
-        if not worker.cancelled() and (error := worker.exception()):
-            self._post(partial(_raise, error))
-
-    async def _do(self, step: Step, to_do: list[Piece], *, is_ending: bool) -> None:
-        results: list[Done | None] = [None] * len(to_do)
-        room = limit = self._parts.config.current.limits.max_body_bytes
-        has_failed = False
-
-        async def lane(queue: Iterator[tuple[int, Piece]]) -> None:
-            nonlocal room, has_failed
-            for index, piece in queue:
-                if has_failed and not is_ending:
-                    return
-                result = await self._errand(piece)
-                if isinstance(result, Done):
-                    results[index] = result
-                    room -= len(codec.to_json(result.output)) if step.for_each else 0
-                    result = _too_large(limit) if room < 0 else None
-                if result is not None:
-                    has_failed = True
-                    self._post(partial(rules.fail, step.id, result))
-
-        queue = enumerate(to_do)
-        async with asyncio.TaskGroup() as lanes:
-            for _ in range(min(step.max_concurrency, len(to_do))):
-                lanes.create_task(lane(queue))
-        if is_ending or not has_failed:  # else it starts again, and then looks at every piece
-            self._post(partial(rules.settle, step.id, results))
-
-    async def _undo(self, step: Step, to_undo: list[Piece]) -> None:
-        error = None
-        for piece in to_undo:
-            if isinstance(result := await self._errand(piece), Failure):
-                error = error or result.error
-        self._post(partial(rules.settle_undo, step.id, error))
-
-    async def _errand(self, piece: Piece) -> Result:
-        kind = CallErrand if piece.work.call else TaskErrand
-        return await kind(self._parts, piece, lambda: self.entry, self._post).result()
+    def _take(self, index: int, result: Done | Failure | None) -> None:
+        if isinstance(result, Done):
+            self._results[index] = result
+            if self._step.for_each and not self._is_undo:
+                self._output_bytes += len(codec.to_json(result.output))
+                self._post(partial(rules.check_size, self._step.id, self._output_bytes))
+        elif result and self._is_undo:
+            self._error = self._error or result.error
+        elif result:
+            self._post(partial(rules.fail, self._step.id, result))
 
 
-def _too_large(limit: int) -> Failure:
-    detail = f"the outputs of its items are past limits.max_body_bytes ({limit})"
-    return Failure("fail", Error("output_too_large", detail))
-
-
-def _raise(error: BaseException, entry: Entry, settings: Settings, now: float) -> None:
-    raise error
+def _park(revision: int, task: StoredTask, settings: Settings, now: float) -> None:
+    task.is_parked = task.revision == revision

@@ -118,11 +118,11 @@ class Scheduler:
             detail = f"the identity {schedule.run_as} is switched off"
             raise AgentReachError("identity_disabled", detail, status=409)
         context = schedule.request.context | {"scheduled_at": _rfc3339(moment(firing.due_at))}
-        task = replace(schedule.request, task_id=firing.task_id, context=context)
+        request = replace(schedule.request, task_id=firing.task_id, context=context)
         identity_id = schedule.run_as or _IDENTITY_WITHOUT_RUN_AS
-        entry = requests.new_task(task, identity_id, tracing.continued(None), settings, now)
-        entry.record.schedule_id, entry.progress.acting_id = schedule.id, schedule.run_as
-        await self._engine.submit(entry)
+        task = requests.new_task(request, identity_id, tracing.continued(None), settings, now)
+        task.record.schedule_id, task.execution.acting_id = schedule.id, schedule.run_as
+        await self._engine.submit(task)
 
 
 def _catch_up(schedule: Schedule, looked_at: float, now: float) -> Script[None]:

@@ -3,7 +3,7 @@
 from agent_reach.protocol.errors import AccessDenied, NotFound, Unavailable
 from agent_reach_hosting.settings import Identity, Settings, allows
 from agent_reach_hosting.settings.targets import Target, parse_rate
-from agent_reach_router.gateway.call import Call
+from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal.quotas import OverQuota, Quota
 
 
@@ -13,9 +13,9 @@ def permit(identity: Identity, target_id: str, action: str | None, settings: Set
     return enabled_target(target_id, settings)
 
 
-def check_sender(call: Call, settings: Settings) -> None:
+def check_sender(call: StoredCall, settings: Settings) -> None:
     """Before each request, so that stopping a runaway agent also stops what it has queued."""
-    if (sender_id := call.progress.sender_id) and settings.agents:
+    if (sender_id := call.delivery.sender_id) and settings.agents:
         sender = settings.identities.get(sender_id) or Identity(id=sender_id, enabled=False)
         _check_identity(sender, call.record.target_id, call.record.action)
 

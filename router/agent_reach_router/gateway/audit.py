@@ -15,8 +15,8 @@ from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.settings import Settings
 from agent_reach_router import redaction
-from agent_reach_router.gateway.call import Call, Origin, Progress
 from agent_reach_router.gateway.execution import Outcome
+from agent_reach_router.gateway.stored_call import DeliveryState, Origin, StoredCall
 from agent_reach_router.redaction import Mask
 
 MAX_EXCERPT_BYTES = 4096
@@ -33,7 +33,7 @@ def new_call(
     settings: Settings,
     now: float,
     inherited: Mask | None = None,
-) -> Call:
+) -> StoredCall:
     """`inherited` is what the call's task hides."""
     call_id, mask = new_id(), Mask(redaction.names_at(target_id, settings))
     if inherited:
@@ -55,51 +55,51 @@ def new_call(
     sent = {key: body[key] for key in body if key != "hop_token"}
     sent["task_id"] = request.task_id or call_id
     content = codec.digest([request.action, request.params, extra])
-    progress = Progress(sent, content, traceparent, origin)
-    progress.redact, progress.quoted = mask.names, list(mask.texts)
-    return Call(record, progress)
+    delivery = DeliveryState(sent, content, traceparent, origin)
+    delivery.redact, delivery.quoted = mask.names, list(mask.texts)
+    return StoredCall(record, delivery)
 
 
-def refuse(call: Call, error: AgentReachError, now: float) -> None:
+def refuse(call: StoredCall, error: AgentReachError, now: float) -> None:
     """Turn a call that was never claimed into the record of its refusal."""
-    record, progress = call.record, call.progress
+    record, delivery = call.record, call.delivery
     detail = error.detail
-    if progress.redact and error.errors:  # a validator quotes the values that it refuses
+    if delivery.redact and error.errors:  # a validator quotes the values that it refuses
         detail = (
             f"the request is invalid at {', '.join(each.pointer or '/' for each in error.errors)}"
         )
     if len(codec.to_json([record.params, record.extra])) > MAX_EXCERPT_BYTES:
         record.params, record.extra = TOO_LARGE, {}
     record.target_id = record.target_id[:128]
-    progress.origin = progress.origin and replace(progress.origin, scope=None, tree=None, levels=())
+    delivery.origin = delivery.origin and replace(delivery.origin, scope=None, tree=None, levels=())
     call.end("refused", Error(error.code, detail[:1000]), now)
 
 
-def screen(call: Call, outcome: Outcome) -> Outcome:
+def screen(call: StoredCall, outcome: Outcome) -> Outcome:
     """Note where a reply quotes a redacted parameter, while the parameters are at hand."""
-    progress, error = call.progress, outcome.error
-    if not progress.redact or outcome.result is None:
+    delivery, error = call.delivery, outcome.error
+    if not delivery.redact or outcome.result is None:
         return outcome
-    texts = redaction.texts_under(progress.body, progress.redact)
-    progress.quoted = list({*progress.quoted, *redaction.found_in(outcome.result.data, texts)})
-    detail = error and redaction.without_texts(error.detail, [*texts, *progress.quoted])
+    texts = redaction.texts_under(delivery.body, delivery.redact)
+    delivery.quoted = list({*delivery.quoted, *redaction.found_in(outcome.result.data, texts)})
+    detail = error and redaction.without_texts(error.detail, [*texts, *delivery.quoted])
     return replace(outcome, error=error and Error(error.code, detail or ""))
 
 
-def mask_of(call: Call, settings: Settings) -> Mask:
+def mask_of(call: StoredCall, settings: Settings) -> Mask:
     names = redaction.names_at(call.record.target_id, settings)
-    return Mask((*call.progress.redact, *names), tuple(call.progress.quoted))
+    return Mask((*call.delivery.redact, *names), tuple(call.delivery.quoted))
 
 
-def masked_body(call: Call, settings: Settings) -> dict[str, Any]:
+def masked_body(call: StoredCall, settings: Settings) -> dict[str, Any]:
     """Only the caller's own values are masked, so that it is still a call to the same action."""
-    body, mask = call.progress.body or {}, mask_of(call, settings)
+    body, mask = call.delivery.body or {}, mask_of(call, settings)
     kept = body.keys() & {*CallRequest.__struct_fields__} - {"params"}
     masked: dict[str, Any] = mask.apply({key: body[key] for key in body if key not in kept})
     return {key: body[key] for key in body if key in kept} | masked
 
 
-def shown(call: Call, settings: Settings) -> CallRecord:
+def shown(call: StoredCall, settings: Settings) -> CallRecord:
     """As operators see it."""
     record, mask = call.record, mask_of(call, settings)
     if not mask.names:
@@ -108,7 +108,7 @@ def shown(call: Call, settings: Settings) -> CallRecord:
     if result is not None:
         result = Result(result.status, _masked_reply(result.data, mask))
     if hold is not None:  # a reload may have added names since it was made
-        late = Mask(tuple({*mask.names} - {*call.progress.redact})).having_seen(call.progress.body)
+        late = Mask(tuple({*mask.names} - {*call.delivery.redact})).having_seen(call.delivery.body)
         hold = replace(hold, pending={key: late.apply(each) for key, each in hold.pending.items()})
     params, extra = mask.apply(record.params), mask.apply(record.extra)
     return replace(record, params=params, extra=extra, result=result, hold=hold)

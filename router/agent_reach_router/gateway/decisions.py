@@ -1,7 +1,5 @@
-"""What people, time and the death of a router may do to a call."""
+"""What people and time may do to a call."""
 
-from collections.abc import Callable
-from random import Random
 from typing import Literal
 
 from msgspec import UNSET
@@ -18,35 +16,38 @@ from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Denial, Error, Verdict
 from agent_reach_hosting.settings import Settings
-from agent_reach_router.gateway import access, holds, retry_policy
-from agent_reach_router.gateway.call import Call
-from agent_reach_router.gateway.execution import Outcome
+from agent_reach_router.durable.store import Rule
+from agent_reach_router.gateway import access, holds
 from agent_reach_router.gateway.retry_policy import MAX_HISTORY
+from agent_reach_router.gateway.stored_call import StoredCall
 
-# Changes a call in place, or raises Conflict. It is applied again if another change came first.
-CallRule = Callable[[Call, Settings, float], None]
+CallRule = Rule[StoredCall]
+
+TASK_ENDED = Error("task_ended", "its task ended before anyone had decided")
+HOP_ENDED = Error("hop_ended", "its hop ended before anyone had decided")
+EXPIRED = Error("hold_expired", "nobody acted within router.hold_timeout_sec")
 
 
-def approve(verdict: Verdict, by: str, call: Call, now: float) -> None:
+def approve(verdict: Verdict, by: str, call: StoredCall, now: float) -> None:
     """What is sent is the stored body, which no repeat can change. It has yet to be released."""
     _check_hold(verdict.hold_id, call, now)
     _sign("approve", by, verdict.note, call, now)
-    call.progress.is_approved = True
+    call.delivery.is_approved = True
 
 
-def release(sender_id: str | None, call: Call, settings: Settings, now: float) -> None:
+def release(sender_id: str | None, call: StoredCall, settings: Settings, now: float) -> None:
     """Its task's clock has stood still, so the time for retries is what it was before the hold."""
-    left_sec = call.progress.retry_until - call.record.created_at.timestamp()
-    send_off(sender_id, left_sec, call, settings, now)
+    left_sec = call.delivery.retry_until - call.record.created_at.timestamp()
+    enqueue(sender_id, left_sec, call, settings, now)
 
 
-def deny(denial: Denial, by: str, call: Call, settings: Settings, now: float) -> None:
+def deny(denial: Denial, by: str, call: StoredCall, settings: Settings, now: float) -> None:
     _check_hold(denial.hold_id, call, now)
     _sign("deny", by, denial.note, call, now)
     _leave_unsent("denied", Error("denied", denial.reason or f"denied by {by}"), call, now)
 
 
-def ask_again(given: CallRetry, by: str, call: Call, now: float) -> None:
+def ask_again(given: CallRetry, by: str, call: StoredCall, now: float) -> None:
     """An operator wants a dead letter sent. It has yet to be claimed."""
     check_dead_letter(call)
     if given.attempt_count not in (None, call.record.attempt_count):
@@ -54,7 +55,7 @@ def ask_again(given: CallRetry, by: str, call: Call, now: float) -> None:
     _sign("retry", by, given.note, call, now)
 
 
-def discard(note: str, by: str, call: Call, settings: Settings, now: float) -> None:
+def discard(note: str, by: str, call: StoredCall, settings: Settings, now: float) -> None:
     """A call that may have been applied is still so when it is given up."""
     check_dead_letter(call)
     _sign("discard", by, note, call, now)
@@ -68,7 +69,9 @@ def check_resolution(given: CallResolution) -> None:
         raise invalid_field("/result", "only a call that was applied has a result")
 
 
-def settle(given: CallResolution, by: str, call: Call, settings: Settings, now: float) -> None:
+def settle(
+    given: CallResolution, by: str, call: StoredCall, settings: Settings, now: float
+) -> None:
     """A person has looked at the target."""
     record = call.record
     if not call.is_in_doubt or record.state in OPEN:
@@ -84,7 +87,7 @@ def settle(given: CallResolution, by: str, call: Call, settings: Settings, now: 
         call.end("failed", Error("not_applied", f"{by} has found that it did not arrive"), now)
 
 
-def merge(given: CallResolution, by: str, first: Call, call: Call, now: float) -> None:
+def merge(given: CallResolution, by: str, first: StoredCall, call: StoredCall, now: float) -> None:
     """A person has said that the held call is `first` in other words."""
     record, earlier = call.record, first.record
     if record.hold is None or record.hold.kind != "possible_repeat" or call.is_in_doubt:
@@ -100,45 +103,36 @@ def merge(given: CallResolution, by: str, first: Call, call: Call, now: float) -
     if earlier.effect != "applied":  # whoever waits for this call is led on to that one
         return call.end("discarded", Error("same_as", f"it is the call {earlier.call_id}"), now)
     record.effect, record.result, record.served_by = "applied", earlier.result, earlier.served_by
-    call.progress.quoted += first.progress.quoted
+    call.delivery.quoted += first.delivery.quoted
     return call.end("delivered", None, now)
 
 
-def drop_hold(why: Error, call: Call, settings: Settings, now: float) -> None:
+def drop_hold(why: Error, call: StoredCall, settings: Settings, now: float) -> None:
     if call.record.hold is None:
         raise Conflict("hold_over", "this hold has been decided")
     _leave_unsent("discarded", why, call, now)
 
 
-def take_over(lapsed_owner: str, call: Call, settings: Settings, now: float) -> None:
-    if call.owner != lapsed_owner:
-        raise Conflict("taken_over", "another router was first")
-    call.owner = None  # a running call without an owner goes to the router that commits it
-    if call.progress.sending_since is not None:
-        lost = Error("router_lost", "the router stopped while it was sending")
-        retry_policy.settle(call, Outcome("perhaps_applied", lost), settings, now, Random())
-
-
-def send_off(
-    sender_id: str | None, left_sec: float, call: Call, settings: Settings, now: float
+def enqueue(
+    sender_id: str | None, left_sec: float, call: StoredCall, settings: Settings, now: float
 ) -> None:
     """Or hold it, if it needs an approval that it lacks."""
     target = access.enabled_target(call.record.target_id, settings)
-    call.send_off(sender_id, min(target.retry.max_elapsed_ms / 1000, left_sec), now)
+    call.enqueue(sender_id, min(target.retry.max_elapsed_ms / 1000, left_sec), now)
     holds.hold_unless_approved(call, settings, now)
 
 
-def check_dead_letter(call: Call) -> None:
+def check_dead_letter(call: StoredCall) -> None:
     if not call.can_be_sent_again:
         raise Conflict("wrong_state", f"a call that is {call.record.state} is no dead letter")
 
 
-def _is_open(call: Call) -> bool:
+def _is_open(call: StoredCall) -> bool:
     return call.record.state in OPEN
 
 
 def _leave_unsent(
-    state: Literal["denied", "discarded"], why: Error, call: Call, now: float
+    state: Literal["denied", "discarded"], why: Error, call: StoredCall, now: float
 ) -> None:
     """Not sending a call again says nothing of the request that it made before."""
     if call.is_in_doubt:
@@ -146,7 +140,7 @@ def _leave_unsent(
     call.end("unknown" if call.is_in_doubt else state, why, now)
 
 
-def _check_hold(hold_id: str, call: Call, now: float) -> None:
+def _check_hold(hold_id: str, call: StoredCall, now: float) -> None:
     hold = call.record.hold
     if hold is None or hold.hold_id != hold_id or hold.expires_at.timestamp() <= now:
         raise Conflict("hold_over", "this hold has been decided, has expired or is not the call's")
@@ -156,13 +150,13 @@ def _sign(
     action: Literal["approve", "deny", "retry", "discard"],
     by: str,
     note: str,
-    call: Call,
+    call: StoredCall,
     now: float,
 ) -> None:
     earlier = call.record.interventions[1 - MAX_HISTORY :]
     call.record.interventions = [*earlier, Intervention(moment(now), by, action, note)]
 
 
-def _add_finding(given: CallResolution, by: str, call: Call, now: float) -> None:
+def _add_finding(given: CallResolution, by: str, call: StoredCall, now: float) -> None:
     finding = Finding(moment(now), by, given.applied, given.same_as, given.note)
     call.record.findings = [*call.record.findings[1 - MAX_HISTORY :], finding]

@@ -14,39 +14,35 @@ from msgspec.structs import replace
 from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import OPEN, CallRequest, CallResolution, CallRetry, CallState
-from agent_reach.protocol.errors import AgentReachError, Conflict, NotFound, Unavailable, reused
-from agent_reach.protocol.tasks import FINAL, Error, Verdict
+from agent_reach.protocol.calls import CallRequest, CallResolution, CallRetry, CallState
+from agent_reach.protocol.errors import AgentReachError, Conflict, Unavailable, reused
+from agent_reach.protocol.tasks import Error, Verdict
 from agent_reach_hosting.access import check_acts_as
-from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings import Identity, Settings
 from agent_reach_router.gateway import access, audit, claims, decisions, holds, repeats, rules
-from agent_reach_router.gateway.call import Call, Origin
-from agent_reach_router.gateway.claims import Claim, Found, Rivals
+from agent_reach_router.gateway.claims import Claim, Conflicts, Found
 from agent_reach_router.gateway.decisions import CallRule
-from agent_reach_router.gateway.delivery import Deliveries
+from agent_reach_router.gateway.delivery import Deliveries, Delivery
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.gateway.store import CallStore
+from agent_reach_router.gateway.stored_call import Origin, StoredCall
 from agent_reach_router.journal import call_reads
-from agent_reach_router.journal.call_writes import known_keys
 from agent_reach_router.journal.quotas import OverQuota, Quota
-from agent_reach_router.journal.side_effects import Level
+from agent_reach_router.journal.task_writes import Fence
+from agent_reach_router.operations import table as operations
+from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks import hop_tokens
-from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.stored_task import Entry
-
-TASK_ENDED = Error("task_ended", "its task ended before anyone had decided")
-HOP_ENDED = Error("hop_ended", "its hop ended before anyone had decided")
+from agent_reach_router.tasks.store import TaskStore
+from agent_reach_router.tasks.stored_task import StoredTask
 
 # A flood of refusals must not fill the journal. Those past this rate are only answered.
 _MAX_REFUSALS_PER_SEC = 100
 # These only ask for the same request again.
-_NOT_REFUSALS = "journal_unavailable", "settings_incomplete", "stopping"
-_FIRST_POLL_SEC, _LONGEST_POLL_SEC = 0.02, 0.5
+_NOT_REFUSALS = "journal_unavailable", "settings_incomplete", "stopping", "run_changed"
+_REVIEW_PAUSE_SEC = 0.02
 # A retry that asks for several things at once may ask for the outstanding ones a moment later.
 _BEFORE_HOLDING_SEC = 0.5
-_MAX_JOINED = 16
 _PASSING_REFUSALS = {"rate_limited": 429, "target_busy": 429, "switched_off": 503}
 
 
@@ -60,44 +56,45 @@ class IncomingCall(NamedTuple):
     traceparent: str
 
 
-class Within(NamedTuple):
+class CallContext(NamedTuple):
     """The task that a call belongs to, if that can be shown."""
 
     origin: Origin | None = None
+    fence: Fence | None = None
     left_sec: float = math.inf
     traceparent: str | None = None
     mask: Mask | None = None
     shown_under: str | None = None  # the rules, if a person has seen the call as a flow's step
+    key: str | None = None  # under which a flow looks for it
 
 
-def origin_in(entry: Entry, own: Level, **more: Any) -> Origin:
-    record, levels = entry.record, (*entry.progress.levels, own)
+def origin_in(task: StoredTask, own: Level, **more: Any) -> Origin:
+    record, levels = task.record, (*task.execution.levels, own)
     ids = record.task_id, record.root_task_id
-    return Origin(*ids, scope=entry.call_scope, tree=entry.tree, levels=levels, **more)
+    return Origin(*ids, scope=task.call_scope, tree=task.tree, levels=levels, **more)
 
 
 class Gateway:
-    def __init__(self, tasks: Engine, config: Config) -> None:
+    def __init__(self, tasks: TaskStore) -> None:
         self.store = CallStore(tasks)
-        self.deliveries = Deliveries(self.store, config)
+        self.deliveries = Deliveries(self.store, tasks)
         self._tasks = tasks
-        self._config = config
-        self._closed = False
+        self._config = tasks.config
         self._refusals = (0, 0)  # a second, and how many were recorded in it
         self._jobs = Jobs()
         self._to_review: dict[str, bool] = {}  # trees under review, and whether to look again
 
     async def reach(
-        self, asked: IncomingCall, settings: Settings, within: Within | None = None
-    ) -> tuple[Call, bool]:
+        self, asked: IncomingCall, settings: Settings, within: CallContext | None = None
+    ) -> tuple[StoredCall, bool]:
         """Claim a call and set it going, or find the one that it repeats. Also says which.
 
         A flow says itself what its call is `within`. Anyone else must prove that.
         """
-        identity, now, is_flows = asked.identity, time.time(), within is not None
-        request, place, traceparent = CallRequest(params=None), Within(), asked.traceparent
+        identity, now = asked.identity, time.time()
+        request, place, traceparent = CallRequest(params=None), CallContext(), asked.traceparent
 
-        def new_call() -> Call:
+        def new_call() -> StoredCall:
             what = identity.id, asked.target_id, asked.body, request
             return audit.new_call(*what, place.origin, traceparent, settings, now, place.mask)
 
@@ -110,16 +107,22 @@ class Gateway:
                 await self._check_settings(asked, request.action, place.origin, now)
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
-            plan = rules.plan(target, call.progress.body or {})
-            call.progress.is_write = not plan.is_read
-            call.progress.shown_under = place.shown_under
+            plan = rules.plan(target, call.delivery.body or {})
+            call.delivery.is_write = not plan.is_read
+            call.delivery.shown_under = place.shown_under
             keys = repeats.keys(call, plan)
-            claim = Claim(place.origin, call.progress.content, keys, may_hold=plan.holds_repeats)
+            claim = Claim(
+                place.origin,
+                call.delivery.content,
+                keys,
+                key=place.key,
+                may_hold=plan.holds_repeats,
+            )
             quotas, waiting = access.quotas(identity, target), call
             while True:
-                waiting.run_id = request.task_id if is_flows else None
-                send_off = partial(decisions.send_off, identity.id, place.left_sec)
-                outcome = await self._claim(waiting, send_off, claim, quotas, plan)
+                waiting.fence = place.fence
+                enqueue = partial(decisions.enqueue, identity.id, place.left_sec)
+                outcome = await self._claim(waiting, enqueue, claim, quotas, plan)
                 if outcome == "accepted":
                     return waiting, False
                 waiting = call
@@ -132,9 +135,9 @@ class Gateway:
                     other = "a call with another action or other parameters"
                     raise reused("request_id", other, audit.without_notes(first.record))
                 if outcome.then == "send_again":  # with the parameters that it first had
-                    waiting, progress = first, first.progress
-                    progress.origin, progress.joined, progress.is_detached = place.origin, [], False
-                    progress.shown_under = place.shown_under or progress.shown_under
+                    waiting, delivery = first, first.delivery
+                    delivery.origin, delivery.is_detached = place.origin, False
+                    delivery.shown_under = place.shown_under or delivery.shown_under
                 elif await self._join(first, call):
                     return first, True
         except AgentReachError as refusal:
@@ -142,193 +145,170 @@ class Gateway:
             raise
         raise _replayed(first)
 
-    async def find(
-        self, scope: str, target_id: str, action: str | None, request_id: str
-    ) -> Call | None:
-        """The call that a task has made under this name, if it has."""
-        key = repeats.named_in_task(scope, target_id, action, request_id).text
-        call_id = (await self.store.journal.read(known_keys([key]))).get(key)
-        return await self.original_of(await self.store.load(call_id)) if call_id else None
-
-    async def original_of(self, call: Call) -> Call:
+    async def original_of(self, call: StoredCall) -> StoredCall:
         """The call itself, unless a person has said that it is another."""
         while call.record.same_as:
             call = await self.store.load(call.record.same_as)
         return call
 
     async def record_refusal(
-        self, call: Call, refusal: AgentReachError, settings: Settings
+        self, call: StoredCall, refusal: AgentReachError, settings: Settings
     ) -> None:
         second = int(time.monotonic())
         count = self._refusals[1] + 1 if self._refusals[0] == second else 1
         self._refusals = second, count
         if count <= _MAX_REFUSALS_PER_SEC and refusal.code not in _NOT_REFUSALS:
             script = None
-            if refusal.code in _PASSING_REFUSALS and call.tree and (key := repeats.own_key(call)):
+            is_hops = call.tree and not (call.delivery.origin and call.delivery.origin.step)
+            if refusal.code in _PASSING_REFUSALS and is_hops and (key := repeats.own_key(call)):
                 script = partial(
-                    claims.refuse, call, Claim(call.progress.origin, call.progress.content, [key])
+                    claims.refuse, call, Claim(call.delivery.origin, call.delivery.content, [key])
                 )
             audit.refuse(call, refusal, time.time())
             with contextlib.suppress(Unavailable):
-                await self.store.commit(call, settings, script=script)
+                await self.store.commit(call, script=script)
 
     async def wait(
-        self, call: Call, while_in: Collection[CallState], timeout_sec: float | None
-    ) -> Call:
+        self,
+        call: StoredCall,
+        while_in: Collection[CallState],
+        timeout_sec: float | None,
+        *,
+        fresh: bool = False,
+    ) -> StoredCall:
         """The call once it has left those states, or as it stands when the time is up."""
-        call_id, pause_sec = call.record.call_id, _FIRST_POLL_SEC
-        deadline = math.inf if timeout_sec is None else time.monotonic() + timeout_sec
-        while call.record.state in while_in and not self._closed:
-            if (left_sec := deadline - time.monotonic()) <= 0:
-                break
-            if delivery := self.deliveries.running.get(call_id):
-                await asyncio.wait([delivery], timeout=timeout_sec and left_sec)
-                if delivery.done() and not delivery.cancelled() and (ended := delivery.result()):
-                    call = ended
-                    continue
-            else:  # it is held, or with another router
-                await asyncio.sleep(min(pause_sec, left_sec))
-                pause_sec = min(pause_sec * 1.5, _LONGEST_POLL_SEC)
-            call = await self.store.load(call_id)
-        return call
+        if call.record.state not in while_in or timeout_sec == 0:
+            return call
+        return await self.store.wait(
+            call.id, lambda call: call.record.state not in while_in, timeout_sec, fresh=fresh
+        )
 
-    async def change(self, call_id: str, rule: CallRule) -> Call:
-        while True:
-            call, settings = await self._load_to_decide(call_id), self._config.current
-            rule(call, settings, time.time())
-            if await self.store.commit(call, settings) == "accepted":
-                if call.owner and not self._closed:
-                    self.deliveries.start(call)
-                return call
+    async def change(self, call_id: str, rule: CallRule) -> StoredCall:
+        return await self.deliveries.change(await self._load_to_decide(call_id), rule)
 
-    async def approve(self, call_id: str, verdict: Verdict, by: str) -> Call:
+    async def approve(self, call_id: str, verdict: Verdict, by: str) -> StoredCall:
         """Send a held call. If its like was sent since it was shown, it is held beside that."""
         while True:
             call = await self._load_to_decide(call_id)
             is_plain = call.record.hold is not None and call.record.hold.kind == "approval"
             decisions.approve(verdict, by, call, time.time())
-            origin = call.waiters[-1] if call.waiters else None
-            may_hold = is_plain and not call.progress.is_not_a_repeat and self._may_hold(call)
-            call.progress.is_not_a_repeat |= not is_plain
+            origin = next(reversed(await self._askers(call)), None)
+            may_hold = is_plain and not call.delivery.is_not_a_repeat and self._may_hold(call)
+            call.delivery.is_not_a_repeat |= not is_plain
             claim = Claim(origin, is_asked_for=False, may_hold=may_hold, minds_held=False)
             if await self._claim(call, partial(decisions.release, None), claim) == "accepted":
                 return call
 
-    async def retry(self, call_id: str, given: CallRetry, by: str) -> Call:
+    async def retry(self, call_id: str, given: CallRetry, by: str) -> StoredCall:
         """Send a dead letter again, or hold it if later work may have done the same."""
         while True:
             call = await self.store.load(call_id)
-            call.progress.is_detached = await self._end_of_hop(call) is not None
+            call.delivery.is_detached = await self.deliveries.end_of_hop(call) is not None
             decisions.ask_again(given, by, call, time.time())
-            claim = Claim(call.progress.origin, is_asked_for=False, may_hold=self._may_hold(call))
-            send_off = partial(decisions.send_off, None, math.inf)
-            if await self._claim(call, send_off, claim) == "accepted":
+            claim = Claim(call.delivery.origin, is_asked_for=False, may_hold=self._may_hold(call))
+            enqueue = partial(decisions.enqueue, None, math.inf)
+            if await self._claim(call, enqueue, claim) == "accepted":
                 return call
 
-    async def resolve(self, call_id: str, given: CallResolution, by: str) -> Call:
+    async def resolve(self, call_id: str, given: CallResolution, by: str) -> StoredCall:
         decisions.check_resolution(given)
         if given.same_as is None:
             return await self.change(call_id, partial(decisions.settle, given, by))
         while True:
             call = await self._load_to_decide(call_id)
             first = await self.original_of(await self.store.load(given.same_as))
+            merge = partial(claims.merge, call, first, await self._askers(call))
             decisions.merge(given, by, first, call, time.time())
-            merge = partial(claims.merge, call, first)
-            if await self.store.commit(call, self._config.current, script=merge) == "accepted":
-                await self._wait_with(first, call.waiters)
+            if await self.store.commit(call, script=merge) == "accepted":
                 self.review_holds(call.tree)
                 return call
 
     def review_holds(self, tree: str | None) -> None:
-        """An attempt has asked for earlier work again, which may leave a hold with no rival."""
-        if tree is not None and not self._closed:
+        """An attempt has asked for earlier work again, which may leave a hold with no earlier."""
+        if tree is not None and not self.store.watchers.closing:
             if tree not in self._to_review:
                 self._jobs.spawn(self._review_holds(tree))
             self._to_review[tree] = True
 
     async def close(self) -> None:
-        self._closed = True
-        await self._jobs.stop()
         await self.deliveries.close()
+        await self._jobs.stop()
 
-    async def is_for_attempt(self, call: Call, hop_token: str, identity: Identity) -> bool:
+    async def is_for_attempt(self, call: StoredCall, hop_token: str, identity: Identity) -> bool:
         """Whether that attempt could have got this call's record by repeating it."""
         request = CallRequest(task_id=hop_tokens.task_id_of(hop_token), hop_token=hop_token)
         origin = (await self._within(request, identity, time.time())).origin
         is_allowed = access.may_call(identity, call.record.target_id, call.record.action)
         return is_allowed and origin is not None and origin.tree == call.tree
 
-    async def _within(self, request: CallRequest, identity: Identity, now: float) -> Within:
+    async def _within(self, request: CallRequest, identity: Identity, now: float) -> CallContext:
         if request.task_id is None:
-            return Within()
-        try:
-            entry = await self._tasks.store.load(request.task_id)
-        except NotFound:
-            entry = None
+            return CallContext()
+        task = await self._tasks.outline(request.task_id)
         if request.hop_token is None:  # the id may be of the caller's own making
-            record = entry and entry.record
+            record = task and task.record
             involved = record and {record.identity_id, *(each.agent_id for each in record.attempts)}
             if record and involved and identity.id in involved:
-                return Within(Origin(record.task_id, record.root_task_id))
-            return Within()
-        if entry is None or not entry.is_flying(request.hop_token):
-            raise Conflict("attempt_over", "this attempt is over, and may no longer act")
-        attempt = entry.record.attempts[-1]
+                return CallContext(Origin(record.task_id, record.root_task_id))
+            return CallContext()
+        if task is None or not task.has_attempt(request.hop_token):
+            raise _attempt_over()
+        attempt = task.record.attempts[-1]
         check_acts_as(identity, attempt.agent_id)
         where = {"hop": attempt.hop, "attempt": attempt.attempt, "skill_id": attempt.skill_id}
-        origin = origin_in(entry, entry.level_of(attempt), **where)
-        left_sec, mask = entry.time_left_sec(now), entry.progress.mask
-        return Within(origin, left_sec, entry.attempt_traceparent, mask)
+        origin = origin_in(task, task.level_of(attempt), **where)
+        left_sec, mask = task.time_left_sec(now), task.execution.mask
+        return CallContext(origin, task.fence, left_sec, task.attempt_traceparent, mask)
 
     async def _check_settings(
         self, asked: IncomingCall, action: str | None, origin: Origin, now: float
     ) -> None:
         """A task's call waits for what a reload has left out, as a queued one does."""
         if cutoff := self._config.omissions.cutoff(asked.target_id, action, asked.identity.id, now):
-            task = (await self._tasks.store.load(origin.task_id)).record
-            if task.created_at.timestamp() < cutoff:
+            task = await self._tasks.outline(origin.task_id)
+            if task and task.record.created_at.timestamp() < cutoff:
                 detail = f"server.yaml has just lost what a call to {asked.target_id} needs"
-                raise Unavailable("settings_incomplete", detail, retry_after_sec=_LONGEST_POLL_SEC)
+                raise Unavailable("settings_incomplete", detail, retry_after_sec=0.5)
 
     async def _claim(
         self,
-        call: Call,
-        send_off: CallRule,
+        call: StoredCall,
+        enqueue: CallRule,
         claim: Claim,
         quotas: Collection[Quota] = (),
         plan: Plan | None = None,
     ) -> claims.Outcome:
         """Commit the call, held if it may repeat an outstanding one, and start it if it is not."""
-        rivals: list[Call] = []
-        shown_under, is_approved = call.progress.shown_under, call.progress.is_approved
+        conflicts: list[StoredCall] = []
+        shown_under, is_approved = call.delivery.shown_under, call.delivery.is_approved
         may_wait = claim.is_asked_for
         while True:
             settings, now = self._config.current, time.time()
-            call.progress.shown_under, call.progress.is_approved = shown_under, is_approved
-            send_off(call, settings, now)
-            if rivals:
-                holds.hold_as_repeat(call, rivals, settings, now)
+            call.delivery.shown_under, call.delivery.is_approved = shown_under, is_approved
+            enqueue(call, settings, now)
+            if conflicts:
+                holds.hold_as_repeat(call, conflicts, settings, now)
             outcome = await self._start(call, claim, quotas, None if call.revision else plan)
-            if not isinstance(outcome, Rivals):
+            if not isinstance(outcome, Conflicts):
                 return outcome
             if may_wait:
                 await asyncio.sleep(_BEFORE_HOLDING_SEC)
             else:
-                rivals = [await self.store.load(each) for each in outcome.call_ids]
+                conflicts = [await self.store.load(each) for each in outcome.call_ids]
             may_wait = False
 
     async def _start(
-        self, call: Call, claim: Claim, quotas: Collection[Quota], plan: Plan | None
+        self, call: StoredCall, claim: Claim, quotas: Collection[Quota], plan: Plan | None
     ) -> claims.Outcome:
         """Raises if the call may not be made now. With a `plan`, it may leave at once."""
         if self.deliveries.stopping:
             raise Unavailable("stopping", "the router is stopping")
-        commit = partial(self.store.claim, call, claim, self._config.current, [*quotas])
-        call.progress.sending_since, outcome = None, None
+        commit = partial(self.store.claim, call, claim, [*quotas])
+        call.delivery.sending_since, outcome = None, None
         if plan is None or call.record.hold:
             outcome = await commit()
-            if outcome == "accepted" and call.owner and not self._closed:
-                self.deliveries.start(call)
+            if outcome == "accepted":
+                self.deliveries.resume(call)
         else:
             target = plan.target
             pool = self.deliveries.pools.enter(target)
@@ -338,100 +318,90 @@ class Gateway:
             try:
                 outcome = await commit(only_as_repeat=pool.is_full and not has_other_way)
             finally:
-                if outcome == "accepted" and not self._closed:
-                    self.deliveries.start(call, (plan, pool))
+                if outcome == "accepted":
+                    self.deliveries.launch(Delivery(self.deliveries, call, (plan, pool)))
                 else:
                     pool.calls -= 1
-                    self.deliveries.sending.pop(call.record.call_id, None)
+                    self.deliveries.sending.discard(call.id)
             if outcome == "no_room":
                 detail = f"{target.id} has max_queued ({target.max_queued}) calls waiting already"
                 raise Unavailable("target_busy", detail, status=429)
         if isinstance(outcome, OverQuota):
             raise access.over_limit(outcome)
-        if outcome == "taken_over":
-            raise Unavailable("taken_over", "the flow's run has gone to another router")
+        if outcome == "fenced":
+            raise run_changed() if claim.key else _attempt_over()
         return outcome
 
-    async def _join(self, first: Call, repeat: Call) -> bool:
+    async def _join(self, first: StoredCall, repeat: StoredCall) -> bool:
         """False if the first was held for a task that has ended, so that its keys are free."""
-        if await self._discard_if_orphaned(first):
+        if await self.deliveries.discard_if_over(first):
             return False
-        await self.store.tell(repeat, replace(first.record, deduplicated=True))
-        await self._wait_with(first, repeat.waiters)
+        await self.store.announce(repeat, replace(first.record, deduplicated=True))
         self.review_holds(repeat.tree)
         return True
 
-    async def _wait_with(self, call: Call, origins: list[Origin]) -> None:
-        """These attempts now wait for a call that is held, so their tasks are held too."""
-
-        def add(call: Call, settings: Settings, now: float) -> None:
-            if call.record.hold is None:
-                raise Conflict("hold_over", "this hold has been decided")
-            joined = dict.fromkeys([*call.progress.joined, *origins])
-            call.progress.joined = list(joined)[-_MAX_JOINED:]
-
-        if call.record.state in OPEN and not {*origins} <= {*call.waiters}:
-            with contextlib.suppress(Conflict):
-                await self.change(call.record.call_id, add)
+    async def _askers(self, call: StoredCall) -> list[Origin]:
+        """The attempts that wait for an open call, the latest last."""
+        found = []
+        for each in await self.store.journal.read(operations.referring_to(call.id)):
+            if each.state == "pending" and (task := await self._tasks.outline(each.task_id)):
+                own = call.delivery.origin
+                found.append(
+                    origin_in(task, Level(each.scope, each.attempt), step=own and own.step)
+                )
+        return found
 
     async def _review_holds(self, tree: str) -> None:
         try:
             while self._to_review[tree]:
                 self._to_review[tree] = False
                 for call_id in await self.store.journal.read(call_reads.possible_repeats(tree)):
-                    await self._lift_if_unrivalled(await self.store.load(call_id))
-                await asyncio.sleep(_FIRST_POLL_SEC)
+                    await self._lift_unless_conflicting(await self.store.load(call_id))
+                await asyncio.sleep(_REVIEW_PAUSE_SEC)
         except AgentReachError:
             pass  # the holds stand, and a person can decide them
         finally:
             del self._to_review[tree]
 
-    async def _lift_if_unrivalled(self, call: Call) -> None:
-        for origin in reversed(call.waiters):
-            if await self.store.journal.read(claims.has_rivals(call, origin)):
+    async def _lift_unless_conflicting(self, call: StoredCall) -> None:
+        for origin in reversed(await self._askers(call)):
+            if await self.store.journal.read(claims.has_conflicts(call, origin)):
                 continue
             hold = call.record.hold
-            if hold and hold.kind == "possible_repeat" and not await self._end_of_hop(call):
-                call.progress.shown_under = None
-                decisions.release(call.progress.sender_id, call, self._config.current, time.time())
+            if (
+                hold
+                and hold.kind == "possible_repeat"
+                and not await self.deliveries.end_of_hop(call)
+            ):
+                call.delivery.shown_under = None
+                decisions.release(call.delivery.sender_id, call, self._config.current, time.time())
                 if await self._start(call, Claim(origin, is_asked_for=False), (), None) == "stale":
                     self.review_holds(call.tree)
             return
 
-    def _may_hold(self, call: Call) -> bool:
+    def _may_hold(self, call: StoredCall) -> bool:
         target = access.enabled_target(call.record.target_id, self._config.current)
         try:
-            return rules.plan(target, call.progress.body or {}, checks_schema=False).holds_repeats
+            return rules.plan(target, call.delivery.body or {}, checks_schema=False).holds_repeats
         except AgentReachError:  # so it will not be sent there
             return True
 
-    async def _load_to_decide(self, call_id: str) -> Call:
+    async def _load_to_decide(self, call_id: str) -> StoredCall:
         call = await self.store.load(call_id)
-        if why := await self._discard_if_orphaned(call):
+        if why := await self.deliveries.discard_if_over(call):
             raise Conflict("hold_over", why.detail)
         return call
 
-    async def _discard_if_orphaned(self, call: Call) -> Error | None:
-        """The sweep discards such calls too, but a moment later."""
-        hold = call.record.hold
-        why = await self._end_of_hop(call) if hold and call.waiters else None
-        if hold is None or why is None or (why == HOP_ENDED and hold.kind != "possible_repeat"):
-            return None
-        decisions.drop_hold(why, call, self._config.current, time.time())
-        await self.store.commit(call, self._config.current)
-        return why
 
-    async def _end_of_hop(self, call: Call) -> Error | None:
-        """What has become of the hop that made the call, if it is over."""
-        with contextlib.suppress(NotFound):
-            if origin := call.progress.origin:
-                entry = await self._tasks.store.load(origin.task_id)
-                if entry.record.state not in FINAL:
-                    return None if origin.hop in (None, entry.progress.hop) else HOP_ENDED
-        return TASK_ENDED
+def run_changed() -> Unavailable:
+    return Unavailable("run_changed", "the flow's run has changed", retry_after_sec=0.01)
 
 
-def _replayed(refused: Call) -> Unavailable:
+def _attempt_over() -> Conflict:
+    return Conflict("attempt_over", "this attempt is over, and may no longer act")
+
+
+def _replayed(refused: StoredCall) -> Unavailable:
     """The long pause keeps a client from waiting it out, as it did not the first time."""
     error = refused.record.error or Error("rate_limited")
     status = _PASSING_REFUSALS[error.code]

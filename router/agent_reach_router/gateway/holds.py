@@ -16,7 +16,7 @@ from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings.targets import Target
 from agent_reach_router import redaction
 from agent_reach_router.gateway import audit, rules
-from agent_reach_router.gateway.call import Call
+from agent_reach_router.gateway.stored_call import StoredCall
 
 
 def rules_digest(target_id: str, action: str | None, settings: Settings) -> str:
@@ -42,15 +42,15 @@ def requests_shown(target_id: str, body: dict[str, Any], settings: Settings) -> 
     return own | {"fallbacks": fallbacks} if fallbacks else own
 
 
-def hold_unless_approved(call: Call, settings: Settings, now: float) -> bool:
+def hold_unless_approved(call: StoredCall, settings: Settings, now: float) -> bool:
     """Says whether the call is now held."""
-    record, progress = call.record, call.progress
+    record, delivery = call.record, call.delivery
     target = settings.targets_by_id.get(record.target_id)
     action = (target.actions or {}).get(record.action or "") if target else None
-    shown_under = progress.shown_under
+    shown_under = delivery.shown_under
     if shown_under and shown_under != rules_digest(record.target_id, record.action, settings):
         reason = f"the rules for {record.name} have changed since this call was shown for approval"
-    elif action and action.approval_required and not progress.is_approved:
+    elif action and action.approval_required and not delivery.is_approved:
         reason = f"the action {record.name} asks for approval"
     else:
         return False
@@ -58,7 +58,9 @@ def hold_unless_approved(call: Call, settings: Settings, now: float) -> bool:
     return True
 
 
-def hold_as_repeat(call: Call, rivals: Sequence[Call], settings: Settings, now: float) -> None:
+def hold_as_repeat(
+    call: StoredCall, conflicts: Sequence[StoredCall], settings: Settings, now: float
+) -> None:
     may_repeat = [
         {
             "call_id": each.call_id,
@@ -66,16 +68,16 @@ def hold_as_repeat(call: Call, rivals: Sequence[Call], settings: Settings, now: 
             "request_id": each.request_id,
             "params": _excerpt(each.extra | {"params": each.params} if each.extra else each.params),
         }
-        for each in (audit.shown(rival, settings) for rival in rivals)
+        for each in (audit.shown(earlier, settings) for earlier in conflicts)
     ]
     reason = f"this call to {call.record.name} may repeat an earlier one, in other words"
     _hold(call, "possible_repeat", reason, settings, now, may_repeat=may_repeat)
 
 
 def _hold(
-    call: Call, kind: HoldKind, reason: str, settings: Settings, now: float, **more: Any
+    call: StoredCall, kind: HoldKind, reason: str, settings: Settings, now: float, **more: Any
 ) -> None:
-    record, progress = call.record, call.progress
+    record, delivery = call.record, call.delivery
     body = audit.masked_body(call, settings)
     pending = {
         "call_id": record.call_id,
@@ -87,12 +89,10 @@ def _hold(
         **more,
     }
     expires_at = moment(now + settings.router.hold_timeout_sec)
-    record.state, record.hold = (
-        "awaiting_approval",
-        Hold(new_id(), reason, expires_at, pending, kind),
-    )
-    progress.shown_under = rules_digest(record.target_id, record.action, settings)
-    progress.is_approved, progress.sending_since = False, None
+    record.state = "awaiting_approval"
+    record.hold = Hold(new_id(), reason, expires_at, pending, kind, call.waiting_task_id)
+    delivery.shown_under = rules_digest(record.target_id, record.action, settings)
+    delivery.is_approved, delivery.sending_since = False, None
 
 
 def _with_fallbacks(target_id: str, settings: Settings) -> list[Target]:

@@ -8,25 +8,25 @@ from collections.abc import Sequence
 from typing import Literal
 
 from agent_reach.protocol import codec
-from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.rules import Plan
+from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal.call_writes import Key
-from agent_reach_router.journal.side_effects import Rival, SideEffect
+from agent_reach_router.operations.side_effects import EarlierCall, SideEffect
 
 
-def keys(call: Call, plan: Plan) -> list[Key]:
+def keys(call: StoredCall, plan: Plan) -> list[Key]:
     """A read without a name has none, so that polling sees fresh data."""
     own = own_key(call)
     found = [own] if own and (call.record.request_id or not plan.is_read) else []
     if plan.target.dedupe_window_ms and not plan.is_read:
         record = call.record
-        recent = _key("", "recent", record.identity_id, record.target_id, call.progress.content)
+        recent = _key("", "recent", record.identity_id, record.target_id, call.delivery.content)
         found.append(recent._replace(for_sec=plan.target.dedupe_window_ms / 1000))
     return found
 
 
-def own_key(call: Call) -> Key | None:
-    record, content = call.record, call.progress.content
+def own_key(call: StoredCall) -> Key | None:
+    record, content = call.record, call.delivery.content
     who, target_id, request_id = record.identity_id, record.target_id, record.request_id
     if call.scope and request_id:
         return named_in_task(call.scope, target_id, record.action, request_id)
@@ -47,14 +47,14 @@ def worded(key: Key, content: str) -> Key:
 
 
 def on_same_key(
-    first: Call, content: str, *, stands_for_it: bool
+    first: StoredCall, content: str, *, stands_for_it: bool
 ) -> Literal["join", "send_again", "replace", "refuse"]:
     """What becomes of a call that has the key of an earlier one.
 
     `stands_for_it` says that other content is only other words: the first call is outstanding, or
     has been joined in these words before.
     """
-    record, is_same = first.record, content == first.progress.content
+    record, is_same = first.record, content == first.delivery.content
     if record.state == "denied":
         return "join" if is_same else "replace"
     if record.effect == "refused":
@@ -66,17 +66,17 @@ def on_same_key(
     return "join"
 
 
-def same_among(rivals: Sequence[Rival], new: SideEffect) -> Rival | None:
+def same_among(conflicts: Sequence[EarlierCall], new: SideEffect) -> EarlierCall | None:
     """The earlier call that a new one plainly is, if there is one.
 
     That is an outstanding call with its content, under its name or none. With none outstanding, it
     is a failure to be replayed: one with its content, or one under its name that was not a denial.
     """
-    outstanding = [each for each in rivals if each.may_apply]
-    for each in outstanding or rivals:
+    outstanding = [each for each in conflicts if each.may_apply]
+    for each in outstanding or conflicts:
         if each.content == new.content and new.request_id in (None, each.request_id):
             return each
-    named = (each for each in rivals if new.request_id and each.request_id == new.request_id)
+    named = (each for each in conflicts if new.request_id and each.request_id == new.request_id)
     return None if outstanding else next((each for each in named if not each.is_denied), None)
 
 

@@ -15,10 +15,10 @@ from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings.targets import Retry
-from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.execution import Outcome
+from agent_reach_router.gateway.stored_call import StoredCall
 
-# A dead letter can be sent off any number of times, and its record must not grow without bound.
+# A dead letter can be enqueued any number of times, and its record must not grow without bound.
 MAX_HISTORY = 100
 
 
@@ -27,25 +27,27 @@ def is_failure(outcome: Outcome) -> bool:
     return outcome.effect in ("not_applied", "perhaps_applied") and outcome.status != 429
 
 
-def settle(call: Call, outcome: Outcome, settings: Settings, now: float, random: Random) -> None:
-    record, progress, error = call.record, call.progress, outcome.error
+def settle(
+    call: StoredCall, outcome: Outcome, settings: Settings, now: float, random: Random
+) -> None:
+    record, delivery, error = call.record, call.delivery, outcome.error
     _add_attempt(call, outcome, now)
     if outcome.effect == "applied" or (outcome.effect == "refused" and not call.is_in_doubt):
         record.effect, record.served_by = outcome.effect, call.target_id
         return call.end("delivered", error, now)
-    if outcome.effect == "perhaps_applied" and not progress.is_read:
+    if outcome.effect == "perhaps_applied" and not delivery.is_read:
         record.effect = "perhaps_applied"
 
     target = settings.targets_by_id.get(call.target_id)
-    if target and _may_help_to_retry(call, outcome) and progress.tries < target.retry.max_attempts:
-        pause_sec = backoff_sec(target.retry, progress.tries, random)
-        progress.not_before = now + max(pause_sec, outcome.retry_after_sec or 0)
-        if progress.not_before <= progress.retry_until:
+    if target and _may_help_to_retry(call, outcome) and delivery.tries < target.retry.max_attempts:
+        pause_sec = backoff_sec(target.retry, delivery.tries, random)
+        delivery.not_before = now + max(pause_sec, outcome.retry_after_sec or 0)
+        if delivery.not_before <= delivery.retry_until:
             return None
     if call.is_in_doubt:
         return call.end("unknown", _why_unknown(call, outcome), now)
     if target and target.fallback:
-        progress.target_id, progress.tries, progress.not_before = target.fallback, 0, 0.0
+        delivery.target_id, delivery.tries, delivery.not_before = target.fallback, 0, 0.0
         return None
     record.effect = "not_applied"
     own = settings.targets_by_id.get(record.target_id)
@@ -55,9 +57,9 @@ def settle(call: Call, outcome: Outcome, settings: Settings, now: float, random:
     return call.end("failed", error, now)
 
 
-def give_up(call: Call, effect: Effect, error: Error, now: float) -> None:
+def give_up(call: StoredCall, effect: Effect, error: Error, now: float) -> None:
     """End a call that cannot be carried on. `effect` is that of its latest request."""
-    has_acted = effect in ("applied", "perhaps_applied") and not call.progress.is_read
+    has_acted = effect in ("applied", "perhaps_applied") and not call.delivery.is_read
     record = call.record
     record.effect = "perhaps_applied" if has_acted or call.is_in_doubt else "not_applied"
     _add_attempt(call, Outcome(effect, error, was_tried=effect != "not_applied"), now)
@@ -69,10 +71,10 @@ def backoff_sec(retry: Retry, tries: int, random: Random) -> float:
     return float(retry.backoff_ms / 1000 * 2 ** (tries - 1) * random.uniform(1, 1.5))
 
 
-def _may_help_to_retry(call: Call, outcome: Outcome) -> bool:
+def _may_help_to_retry(call: StoredCall, outcome: Outcome) -> bool:
     if outcome.effect == "not_applied":
         return outcome.was_tried
-    if not call.progress.safe_to_repeat:
+    if not call.delivery.safe_to_repeat:
         return False
     if outcome.effect == "refused":  # the answer to a key whose first request is still running
         return outcome.status == 409
@@ -80,9 +82,9 @@ def _may_help_to_retry(call: Call, outcome: Outcome) -> bool:
     return not is_too_large and not is_redirect(outcome.status or 0)
 
 
-def _add_attempt(call: Call, outcome: Outcome, now: float) -> None:
-    record, progress = call.record, call.progress
-    began, progress.sending_since = progress.sending_since or now, None
+def _add_attempt(call: StoredCall, outcome: Outcome, now: float) -> None:
+    record, delivery = call.record, call.delivery
+    began, delivery.sending_since = delivery.sending_since or now, None
     took_ms = round(max(now - began, 0) * 1000, 3)
     attempt = CallAttempt(
         call.target_id, moment(began), took_ms, outcome.status, outcome.error, outcome.effect
@@ -91,10 +93,10 @@ def _add_attempt(call: Call, outcome: Outcome, now: float) -> None:
     record.result = outcome.result
     if outcome.was_tried:
         record.attempt_count += 1
-        progress.tries += 1
+        delivery.tries += 1
 
 
-def _why_unknown(call: Call, outcome: Outcome) -> Error:
+def _why_unknown(call: StoredCall, outcome: Outcome) -> Error:
     answered = f"{call.target_id} answered HTTP {outcome.status}"
     error = outcome.error or Error("target_refused", answered)
     if outcome.effect == "perhaps_applied":

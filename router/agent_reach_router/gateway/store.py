@@ -1,44 +1,47 @@
-"""Commits calls, and tells the log, the webhooks and the task of what was committed."""
+"""Commits calls, and reports each change of state to the log, the webhooks and the task."""
 
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from typing import TYPE_CHECKING
+from functools import partial
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
 from agent_reach.net import tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
-from agent_reach.protocol.errors import NotFound, Unavailable, missing_extra
+from agent_reach.protocol.errors import Unavailable, missing_extra
 from agent_reach_hosting import log
 from agent_reach_hosting.settings import Settings
 from agent_reach_router import metrics, webhooks
+from agent_reach_router.durable.store import Store
+from agent_reach_router.durable.supervisor import INTERNAL_ERROR
 from agent_reach_router.gateway import audit, claims
-from agent_reach_router.gateway.call import Call
 from agent_reach_router.gateway.claims import Claim
-from agent_reach_router.journal import call_reads, call_writes
-from agent_reach_router.journal.call_writes import CallChange, CallRow, Key, Verdict
+from agent_reach_router.gateway.stored_call import StoredCall
+from agent_reach_router.journal import call_reads, call_writes, values
+from agent_reach_router.journal.call_writes import CallChange, CallRow, Key, WriteResult
+from agent_reach_router.journal.outbox import Message
 from agent_reach_router.journal.quotas import OverQuota, Quota
+from agent_reach_router.journal.records import CALLS, TASKS
 from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_writes import EventRow
-from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.journal.values import Values
+from agent_reach_router.operations import table as operations
+from agent_reach_router.tasks.store import TaskStore
 
 if TYPE_CHECKING:
     from agent_reach_router.journal.redis_quotas import RedisQuotas
 
-# A call that holds a task expires a little after it, so that the task is the one to time out.
-_AFTER_THE_TASK_SEC = 30
+T = TypeVar("T")
 
 
-def no_such_call(call_id: str) -> NotFound:
-    return NotFound("unknown_call", f"there is no call {call_id!r}")
+class CallStore(Store[StoredCall]):
+    table = CALLS
 
-
-class CallStore:
-    def __init__(self, tasks: Engine) -> None:
-        self.journal = tasks.store.journal
-        self.router_id = tasks.store.router_id
+    def __init__(self, tasks: TaskStore) -> None:
+        super().__init__(tasks.journal, tasks.config, tasks.router_id)
         self._tasks = tasks
         self._redis: RedisQuotas | None = None
 
@@ -54,41 +57,39 @@ class CallStore:
         if self._redis is not None:
             await self._redis.close()
 
-    async def load(self, call_id: str) -> Call:
-        stored = await self.journal.read(call_reads.one(call_id))
-        if stored is None:
-            raise no_such_call(call_id)
-        return Call.of(stored)
+    def read(self, its_id: str) -> Script[StoredCall | None]:
+        return claims.load(its_id)
+
+    async def remove_older_than(self, cutoff: float) -> bool:
+        if call_ids := await self.journal.read(call_reads.ended_and_older_than(cutoff)):
+            await self.journal.write(call_writes.delete(call_ids), "retention")
+        return bool(call_ids)
 
     async def commit(
         self,
-        call: Call,
-        settings: Settings,
+        call: StoredCall,
         *,
         quotas: Sequence[Quota] = (),
-        script: Callable[[CallChange], Script[Verdict]] | None = None,
-    ) -> Verdict:
+        script: Callable[[CallChange], Script[WriteResult]] | None = None,
+    ) -> WriteResult:
         """`script` stands in for the plain write, where more belongs in the same transaction."""
-        change = self._change_of(call, settings, quotas)
+        change = self._change_of(call, quotas)
         if script:
-            verdict = await self.journal.transact(script(change), change.subjects)
+            result = await self.journal.transact(script(change), change.subjects)
         else:
-            verdict = await self._spend(change) or await self._save(change)
-        if verdict == "accepted":
-            await self._committed(call, change, settings)
-        return verdict
+            result = await self._spend(change) or await self._save(change)
+        return await self._finish(call, change, result)
 
     async def claim(
         self,
-        call: Call,
+        call: StoredCall,
         claim: Claim,
-        settings: Settings,
         quotas: Sequence[Quota],
         *,
         only_as_repeat: bool = False,
     ) -> claims.Outcome:
         """Commit the call unless it is, or may be, an earlier one."""
-        change = self._change_of(call, settings, quotas)
+        change = self._change_of(call, quotas)
         change.keys, change.only_as_repeat = () if call.revision else claim.keys, only_as_repeat
 
         async def in_full(change: CallChange) -> claims.Outcome:
@@ -109,27 +110,37 @@ class CallStore:
         outcome: claims.Outcome = "known" if call.tree else await self._save(change)
         if outcome == "known":
             outcome = await in_full(change)
-        if outcome == "accepted":
-            await self._committed(call, change, settings)
-        return outcome
+        return await self._finish(call, change, outcome)
 
-    def _change_of(self, call: Call, settings: Settings, quotas: Sequence[Quota]) -> CallChange:
-        record, was = call.record, call.committed_state
+    def _prepare(self, stored: StoredCall, now: float) -> Callable[[], Awaitable[bool]]:
+        async def write() -> bool:
+            return await self.commit(stored) == "accepted"
+
+        return write
+
+    def _change_of(self, call: StoredCall, quotas: Sequence[Quota]) -> CallChange:
+        record, origin, encoder = call.record, call.delivery.origin, Values(call.digests)
         call.owner = self.router_id if record.state == "running" else None
-        change = CallChange(self.router_id, _row(call), quotas=quotas)
-        change.only_while_driving = call.run_id
-        if "awaiting_approval" in (was, record.state):
-            change.signalled_tasks = {each.task_id for each in call.waiters}
-        change.has_failed = bool(call.tree and record.failure)
+        holder = CALLS.subject(call.id)
+        change = CallChange(self.router_id, _row(call, encoder), [holder], quotas=quotas)
+        change.new_values, change.digests = encoder.take_unsaved(holder), encoder.used
+        change.fence, then = call.fence, change.consequences
+        if call.digests and (unused := call.digests - encoder.used):  # such as a body with secrets
+            then.append(partial(values.remove, holder, unused))
         # Nothing was sent and nobody said no, so a retry of the task may ask afresh.
-        is_dropped = was == "awaiting_approval" and record.state == "discarded"
-        change.frees_keys = is_dropped and not record.same_as
-        if _is_news(call) and (event := _webhook_event(call)):
-            shown = audit.without_notes(audit.shown(call, settings))
-            change.messages = webhooks.messages(settings, event, shown, time.time())
+        if call.committed_hold_id and record.state == "discarded" and not record.same_as:
+            then.append(partial(call_writes.free_keys, call.id))
+        if origin and origin.tree:
+            change.own_subjects += operations.subject(origin.tree), TASKS.subject(origin.task_id)
+            if call.revision and (record.state, call.committed_state) != ("running", "running"):
+                then.append(partial(claims.report, call, change))
+        if record.hold and (task_id := call.waiting_task_id):
+            then.append(partial(call_writes.set_due_if_task_ended, call.id, task_id))
+        if self.config.current.webhooks and _is_news(call):
+            change.messages = _webhook_messages(call, self.config.current)
         return change
 
-    def _save(self, change: CallChange) -> Awaitable[Verdict]:
+    def _save(self, change: CallChange) -> Awaitable[WriteResult]:
         return self.journal.write_batched(call_writes.save, change)
 
     async def _spend(self, change: CallChange, keys: Sequence[Key] = ()) -> OverQuota | None:
@@ -142,19 +153,23 @@ class CallStore:
                 change.quotas = ()
         return None
 
-    async def _committed(self, call: Call, change: CallChange, settings: Settings) -> None:
+    async def _finish(self, call: StoredCall, change: CallChange, outcome: T) -> T:
+        for task_id in change.woken:
+            self._tasks.wake(task_id)
+        if outcome != "accepted":
+            return outcome
         record, is_news = call.record, _is_news(call)
-        call.revision, call.committed_state, call.run_id = call.revision + 1, record.state, None
+        call.committed_state, call.digests, call.fence = record.state, change.digests, None
         call.committed_hold_id = record.hold.hold_id if record.hold else None
         if is_news:
-            _measure(call, settings)
-            await self.tell(call, record)
-        for task_id in change.signalled_tasks:
-            self._tasks.poke(task_id)
+            _measure(call, self.config.current)
+            await self.announce(call, record)
+        self._committed(call, is_news=is_news)
+        return outcome
 
-    async def tell(self, call: Call, record: CallRecord) -> None:
+    async def announce(self, call: StoredCall, record: CallRecord) -> None:
         """Put `record` in the log, and on the timeline of the task that `call` belongs to."""
-        summary, origin = audit.summary(record), call.progress.origin
+        summary, origin = audit.summary(record), call.delivery.origin
         if record.deduplicated:
             metrics.call_repeats[record.target_id,].inc()
         log.info("call", task_id=call.record.task_id, **summary)
@@ -163,10 +178,10 @@ class CallStore:
                 time.time(), "call", origin.hop, origin.attempt, codec.to_json(summary)
             )
             with contextlib.suppress(Unavailable):  # the call itself is on record
-                await self._tasks.store.add_notes(origin.task_id, [event])
+                await self._tasks.add_notes(origin.task_id, [event])
 
 
-def _measure(call: Call, settings: Settings) -> None:
+def _measure(call: StoredCall, settings: Settings) -> None:
     """A dead letter that is sent again ends more than once, but has only one span."""
     record = call.record
     if record.duration_ms is None:
@@ -180,7 +195,7 @@ def _measure(call: Call, settings: Settings) -> None:
         tracing.record(
             f"call {target_id}",
             "client",
-            call.progress.traceparent,
+            call.delivery.traceparent,
             record.call_id,
             (began, began + took_sec),
             {key: getattr(record, key) for key in keys},
@@ -188,36 +203,48 @@ def _measure(call: Call, settings: Settings) -> None:
         )
 
 
-def _is_news(call: Call) -> bool:
+def _is_news(call: StoredCall) -> bool:
     record = call.record
     is_new_hold = record.hold is not None and record.hold.hold_id != call.committed_hold_id
     return is_new_hold or record.state not in (call.committed_state, "running")
 
 
-def _row(call: Call) -> CallRow:
+def _row(call: StoredCall, encoder: Values) -> CallRow:
     record, hold = call.record, call.record.hold
-    held_task_id = call.waiters[0].task_id if hold and call.waiters else None
+    document = encoder.encode(record)
     return CallRow(
         record.call_id,
         record.identity_id,
         record.target_id,
         record.task_id,
-        call.progress.origin.skill_id if call.progress.origin else None,
+        call.delivery.origin.skill_id if call.delivery.origin else None,
         record.created_at.timestamp(),
         call.revision + 1,
         record.state,
         call.owner,
-        hold.expires_at.timestamp() + _AFTER_THE_TASK_SEC * bool(held_task_id) if hold else None,
-        held_task_id,
-        codec.to_json(call.progress),
-        codec.to_json(record),
+        # Else its task times out, and the hold ends with that.
+        hold.expires_at.timestamp() if hold and not call.waiting_task_id else None,
+        encoder.encode(call.delivery),
+        document,
+        values.bytes_referred_to(document),
         call.tree,
         None if record.same_as else record.effect,
         hold.kind if hold else None,
     )
 
 
-def _webhook_event(call: Call) -> str | None:
-    if call.record.state in DEAD_LETTERS:
-        return "dead_letter"
-    return "held" if call.record.hold and not call.waiters else None  # else its task tells
+def _webhook_messages(call: StoredCall, settings: Settings) -> list[Message]:
+    is_dead_letter = call.record.state in DEAD_LETTERS
+    if not is_dead_letter and (
+        not call.record.hold or call.waiting_task_id
+    ):  # then its task's goes
+        return []
+    try:
+        shown = audit.without_notes(audit.shown(call, settings))
+        return webhooks.messages(
+            settings, "dead_letter" if is_dead_letter else "held", shown, time.time()
+        )
+    except Exception:
+        if call.record.error == INTERNAL_ERROR:  # this may be what broke, and the call must end
+            return []
+        raise

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from agent_reach_router.journal import values
 from agent_reach_router.journal.call_writes import CallRow
 from agent_reach_router.journal.pages import Filter, Position, first_column, newest
-from agent_reach_router.journal.routers import LIVE_ROUTERS
-from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql
+from agent_reach_router.journal.records import CALLS
+from agent_reach_router.journal.script import Script, Sql
 
 _COLUMNS = ", ".join(CallRow._fields)
 _REPEATS = "(SELECT sum(count) FROM call_repeats WHERE call_repeats.call_id = calls.call_id)"
@@ -14,18 +15,19 @@ _REPEATS = "(SELECT sum(count) FROM call_repeats WHERE call_repeats.call_id = ca
 _IN_STATE_INDEX = "state <> 'delivered'"
 
 
-class StoredCall(NamedTuple):
+class WholeRow(NamedTuple):
     row: CallRow
     repeats: int
+    digests: set[str]  # of its large values
 
 
-def one(call_id: str) -> Script[StoredCall | None]:
+def one(call_id: str) -> Script[WholeRow | None]:
     return next(iter((yield from _some([call_id]))), None)
 
 
 def page(
     equal: Mapping[str, str | None], since: float | None, before: Position | None, limit: int
-) -> Script[tuple[list[StoredCall], Position | None]]:
+) -> Script[tuple[list[WholeRow], Position | None]]:
     """Calls whose columns have the given values, newest first, and where the next page starts."""
     filters = []
     for column, value in equal.items():
@@ -37,23 +39,6 @@ def page(
     return (yield from _some(ids)), last
 
 
-def abandoned(router_id: str) -> Script[list[Row]]:
-    """Running calls whose router's lease has lapsed, each with that router."""
-    rows = yield Sql(
-        f"""SELECT call_id, owner FROM calls WHERE state = 'running' AND {_IN_STATE_INDEX}
-            AND owner <> ? AND owner NOT IN ({LIVE_ROUTERS}) LIMIT {MAX_BATCH}""",
-        (router_id,),
-    )
-    return rows
-
-
-def held_for_ended_tasks() -> Script[list[str]]:
-    return first_column(
-        """SELECT call_id FROM calls WHERE holds_task_id IS NOT NULL AND NOT EXISTS
-           (SELECT 1 FROM tasks WHERE tasks.task_id = holds_task_id AND finished_at IS NULL)"""
-    )
-
-
 def possible_repeats(tree: str) -> Script[list[str]]:
     rows = yield Sql(
         "SELECT call_id FROM calls WHERE tree = ? AND hold_kind = 'possible_repeat'", (tree,)
@@ -61,14 +46,10 @@ def possible_repeats(tree: str) -> Script[list[str]]:
     return [row[0] for row in rows]
 
 
-def held_too_long(now: float) -> Script[list[str]]:
-    return first_column("SELECT call_id FROM calls WHERE hold_until <= ?", now)
-
-
 def ended_and_older_than(cutoff: float) -> Script[list[str]]:
     """A call stays while its task runs, which may yet repeat it."""
     return first_column(
-        """SELECT call_id FROM calls WHERE created_at < ? AND owner IS NULL AND hold_until IS NULL
+        """SELECT call_id FROM calls WHERE created_at < ? AND owner IS NULL AND hold_kind IS NULL
            AND NOT EXISTS (SELECT 1 FROM tasks
                            WHERE tasks.task_id = calls.task_id AND finished_at IS NULL)
            ORDER BY created_at""",
@@ -76,7 +57,7 @@ def ended_and_older_than(cutoff: float) -> Script[list[str]]:
     )
 
 
-def _some(call_ids: list[str]) -> Script[list[StoredCall]]:
+def _some(call_ids: list[str]) -> Script[list[WholeRow]]:
     if not call_ids:
         return []
     rows = yield Sql(
@@ -84,4 +65,12 @@ def _some(call_ids: list[str]) -> Script[list[StoredCall]]:
             ORDER BY created_at DESC, call_id DESC""",
         [call_ids],
     )
-    return [StoredCall(CallRow(*row[:-1]), int(row[-1] or 0)) for row in rows]
+    found = []
+    for *columns, repeats in rows:
+        row = CallRow(*columns)
+        whole, digests = yield from values.read(
+            CALLS.subject(row.call_id), (row.delivery, row.record)
+        )
+        row = row._replace(delivery=whole[0], record=whole[1])
+        found.append(WholeRow(row, int(repeats or 0), digests))
+    return found

@@ -1,20 +1,15 @@
 """Writing calls. Taking the keys, spending quota and recording the call are one transaction."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import (
-    operations,
-    outbox,
-    quotas,
-    routers,
-    side_effects,
-    task_writes,
-)
+from agent_reach_router.journal import outbox, quotas, task_writes, values
 from agent_reach_router.journal.quotas import OverQuota, Quota
+from agent_reach_router.journal.records import CALLS
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
+from agent_reach_router.journal.task_writes import Fence
 
 
 class CallRow(NamedTuple):
@@ -27,10 +22,10 @@ class CallRow(NamedTuple):
     revision: int
     state: str
     owner: str | None
-    hold_until: float | None
-    holds_task_id: str | None
-    progress: bytes
+    due_at: float | None
+    delivery: bytes
     record: bytes
+    value_bytes: int
     tree: str | None
     effect: str | None
     hold_kind: str | None
@@ -46,30 +41,26 @@ class Key(NamedTuple):
 class CallChange(Struct):
     router_id: str
     row: CallRow
+    own_subjects: list[str]
+    new_values: Sequence[Row] = ()
+    digests: set[str] = set()  # of all the large values that it holds
     keys: Sequence[Key] = ()
     quotas: Sequence[Quota] = ()
     messages: Sequence[outbox.Message] = ()
     only_as_repeat: bool = False  # there is no room for a new call
     takes_keys_over: bool = False  # from whichever calls have them
-    frees_keys: bool = False
-    has_failed: bool = False  # and it is some hop's operation
-    signalled_tasks: Collection[str] = ()
-    only_while_driving: str | None = None  # a task that must still be this router's
+    fence: Fence | None = None
+    consequences: list[Callable[[], Script[None]]] = []
+    woken: set[str] = set()  # the tasks that its transaction has woken
 
     @property
-    def subjects(self) -> Iterator[str]:
-        yield f"call {self.row.call_id}"
-        yield from (f"key {key.text}" for key in self.keys)
-        yield from (f"quota {quota.key}" for quota in self.quotas)
-        yield from map(task_writes.subject, self.signalled_tasks)
-        if self.row.tree:
-            yield side_effects.subject(self.row.tree)
-        if self.only_while_driving:
-            yield task_writes.subject(self.only_while_driving)
+    def subjects(self) -> list[str]:
+        keys = [f"key {key.text}" for key in self.keys]
+        return self.own_subjects + keys + [f"quota {quota.key}" for quota in self.quotas]
 
 
 # `known`: another call has one of its keys.
-Verdict = Literal["accepted", "known", "stale", "no_room", "taken_over"] | OverQuota
+WriteResult = Literal["accepted", "known", "stale", "no_room", "fenced"] | OverQuota
 
 _CHANGING = CallRow._fields[CallRow._fields.index("revision") :]
 _PUT_CALLS = f"""
@@ -83,7 +74,7 @@ _COUNT_REPEATS = """
     DO UPDATE SET count = call_repeats.count + excluded.count"""
 
 
-def save(changes: list[CallChange]) -> Script[list[Verdict]]:
+def save(changes: list[CallChange]) -> Script[list[WriteResult]]:
     [(now,)] = yield Sql("SELECT unix_now()")
     revisions = yield from _revisions(
         [each.row.call_id for each in changes if each.row.revision > 1]
@@ -92,34 +83,37 @@ def save(changes: list[CallChange]) -> Script[list[Verdict]]:
         [key.text for each in changes if not each.takes_keys_over for key in each.keys]
     )
     ledger = yield from quotas.load((quota for each in changes for quota in each.quotas), now)
-    owners = yield from _owners({each.only_while_driving for each in changes} - {None})
-    verdicts: list[Verdict] = []
+    results: list[WriteResult] = []
     accepted: dict[str, CallChange] = {}
     keys: list[Row] = []
     for change in changes:
         call_id, revision = change.row.call_id, change.row.revision
-        verdict: Verdict
+        result: WriteResult
         if any(key.text in known for key in change.keys):
-            verdict = "known"
+            result = "known"
         elif revision != revisions.get(call_id, 0) + 1 or call_id in accepted:
-            verdict = "stale"
-        elif (run_id := change.only_while_driving) and owners.get(run_id) != change.router_id:
-            verdict = "taken_over"
+            result = "stale"
+        elif change.fence and not (yield from task_writes.passes(change.fence)):
+            result = "fenced"
         elif change.only_as_repeat:
-            verdict = "no_room"
+            result = "no_room"
         elif change.quotas and (over := ledger.spend(change.quotas)):
-            verdict = over
+            result = over
         else:
-            verdict, accepted[call_id] = "accepted", change
+            result, accepted[call_id] = "accepted", change
             for text, for_sec in change.keys:
                 known[text] = call_id
                 keys.append((text, call_id, for_sec and now + for_sec))
-        verdicts.append(verdict)
+        results.append(result)
     yield SqlValues(_PUT_CALLS, [change.row for change in accepted.values()])
     yield from put_keys(keys)
     yield from ledger.save()
-    yield from _consequences(list(accepted.values()))
-    return verdicts
+    yield from values.add([row for change in accepted.values() for row in change.new_values])
+    yield from outbox.add([each for change in accepted.values() for each in change.messages])
+    for change in accepted.values():
+        for consequence in change.consequences:
+            yield from consequence()
+    return results
 
 
 def put_keys(rows: Sequence[Row]) -> Script[None]:
@@ -138,45 +132,28 @@ def add_repeat(
         )
 
 
-def end_repeat_holds(task_id: str) -> Script[None]:
-    """Its hop is over. They hold the task no longer, and are due to be discarded."""
+def free_keys(call_id: str) -> Script[None]:
+    yield Sql("DELETE FROM call_keys WHERE call_id = ?", (call_id,))
+
+
+def set_due_if_task_ended(call_id: str, task_id: str) -> Script[None]:
     yield Sql(
-        """UPDATE calls SET holds_task_id = NULL, hold_until = 0
-           WHERE holds_task_id = ? AND hold_kind = 'possible_repeat'""",
-        (task_id,),
+        """UPDATE calls SET due_at = 0 WHERE call_id = ?
+           AND NOT EXISTS (SELECT 1 FROM tasks WHERE task_id = ? AND finished_at IS NULL)""",
+        (call_id, task_id),
     )
 
 
 def delete(call_ids: list[str]) -> Script[None]:
     for table in ("calls", "call_keys", "call_repeats", "side_effects"):
         yield Sql(f"DELETE FROM {table} WHERE call_id IN ?", [call_ids])
-
-
-def _consequences(changes: list[CallChange]) -> Script[None]:
-    for change in changes:
-        if change.frees_keys:
-            yield Sql("DELETE FROM call_keys WHERE call_id = ?", (change.row.call_id,))
-        elif change.has_failed:
-            yield from operations.mark_failed("call", change.row.call_id)
-            if change.row.effect == "perhaps_applied":
-                yield from side_effects.put_in_doubt(change.row.call_id)
-    yield from outbox.add([message for change in changes for message in change.messages])
-    yield from routers.signal_owners(
-        [(task_id, change.router_id) for change in changes for task_id in change.signalled_tasks]
-    )
+    yield from values.remove_all([*map(CALLS.subject, call_ids)])
 
 
 def _revisions(call_ids: list[str]) -> Script[dict[str, int]]:
     if not call_ids:
         return {}
     rows = yield Sql("SELECT call_id, revision FROM calls WHERE call_id IN ?", [call_ids])
-    return {row[0]: row[1] for row in rows}
-
-
-def _owners(task_ids: set[str | None]) -> Script[dict[str, str | None]]:
-    if not task_ids:
-        return {}
-    rows = yield Sql("SELECT task_id, owner FROM tasks WHERE task_id IN ?", [list(task_ids)])
     return {row[0]: row[1] for row in rows}
 
 

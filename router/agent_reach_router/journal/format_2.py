@@ -1,10 +1,11 @@
-"""Brings the values of format 1 up to format 2, in which tasks and calls know their trees.
+"""Brings the values of format 1 up to format 2, which has trees and operations.
 
 It works on plain JSON, so that it stays right however the classes change, and a page at a time.
+Large values stay in their rows until those are next written.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -33,6 +34,11 @@ class _Document:
     def update(self, **fields: Any) -> None:
         self._fields |= fields
 
+    def pop(self, name: str) -> Any:
+        value = self[name]
+        self._fields.pop(name, None)
+        return value
+
     def encode(self) -> bytes:
         return codec.to_json(self._fields)
 
@@ -48,13 +54,16 @@ class _Task(NamedTuple):
 
     def level(self, name: str, at: str) -> tuple[str, int]:
         """The hop or flow step, and its attempt, that began this at this time."""
-        if self.progress["flow"]:
-            part, began = re.sub(r"\.r\d+|#\d+$", "", name), self.record["created_at"]
+        if self.record["steps"]:
+            part, began = _lasting(name), self.record["created_at"]
         else:
             attempts = self.record["attempts"] or [{"hop": 1, "started_at": at}]
             earlier = [each for each in attempts if _micros(each["started_at"]) <= _micros(at)]
             part, began = map((earlier or attempts)[-1].get, ("hop", "started_at"))
         return f"{self.call_scope[:16]} {codec.digest([self.call_scope, part])}", _micros(began)
+
+
+_Own = tuple[str, str, dict[str, Any]]  # an operation's key, its kind and the rest
 
 
 class _Place(NamedTuple):
@@ -83,33 +92,158 @@ def _rewrite_task(task_id: str) -> Script[None]:
     if (task := (yield from _load(task_id))) is None:
         return
     record, progress = task
+    root, levels = yield from _place_of(task)
+    if record["finished_at"] and not (levels or record["steps"] or progress["approval"]):
+        return (yield from _link_retry(task))
     if hold := record["hold"]:
-        record.update(hold=hold | {"kind": _HOLD_KINDS.get(record["state"], "approval")})
-    if is_placed := record["state"] in ("queued", "running", "awaiting_approval", "paused"):
+        kind = _HOLD_KINDS.get(record["state"], "approval")
+        record.update(hold=hold | {"kind": kind, "task_id": task_id})
+        progress.update(is_held_by_call=kind == "approval" and "call_id" in hold["pending"])
+    if record["state"] in ("queued", "running", "awaiting_approval", "paused"):
         progress.update(has_fitted=True)
         record.update(attempts=list(map(_with_cost, record["attempts"] or ())))
-    root, levels = yield from _place_of(task)
+    record.update(root_task_id=root.record["task_id"])
+    progress.update(attempt=progress.pop("flight"))
+    own = [*_steps_of(task)] if record["steps"] else (yield from _hop_of(task))
+    for key, kind, fields in own:
+        yield from _put(task, task_id, key, kind, **fields)
+    progress.update(has_operations=bool(own))
     if levels:
-        record.update(root_task_id=root.record["task_id"])
         progress.update(tree=root.call_scope, levels=levels)
-        scope, attempt, key = levels[-1]
-        asked = {name: each for name, each in record["request"].items() if name != "task_id"}
-        operation = scope, key, "subtask", task_id, codec.digest(asked), 0.0
-        who = root.record["task_id"], record["parent_task_id"], attempt, attempt
-        # Whether a handler got past its failure is not known, so that is replayed.
-        yield SqlValues(
-            """INSERT INTO operations {values} ON CONFLICT (scope, key) DO UPDATE
-               SET ref = excluded.ref, root_task_id = excluded.root_task_id,
-                   task_id = excluded.task_id, attempt = excluded.attempt
-               WHERE excluded.attempt > operations.attempt""",
-            [(*operation, *who, 0, int(bool(record["error"])), 0, 0)],
+        yield from _add_subtask(task, *levels[-1])
+    if not record["finished_at"]:
+        began = _seconds(record["attempts"][-1]["started_at"]) if progress["attempt"] else None
+        # A sub-task is looked at once, as its parent may have ended.
+        yield Sql(
+            """UPDATE tasks SET attempt_started_at = ?, wake_count = 1,
+                   due_at = CASE WHEN parent_task_id IS NULL THEN due_at ELSE 0 END
+               WHERE task_id = ?""",
+            (began, task_id),
         )
-    if hold or levels or is_placed:
-        yield from _save(task)
+    yield from _save(task)
+    yield from _link_retry(task)
+
+
+def _hop_of(task: _Task) -> Script[list[_Own]]:
+    record, progress = task
+    found: list[_Own] = []
+    key = f"approval {progress['hop'] or 1} {progress['round_start'] or 0}"
+    if given := progress.pop("approval"):
+        shown = {"ref": given["skill_id"], "content": given["payload_digest"]}
+        found.append((key, "hold", {"state": "completed", **shown}))
+    if (hold := record["hold"]) and not progress["is_held_by_call"]:
+        pending, key = (
+            hold["pending"],
+            {"human": "question", "pause": "pause"}.get(hold["kind"], key),
+        )
+        shown = {"ref": pending["skill_id"] or "", "content": codec.digest(pending["payload"])}
+        found.append((key, "hold", {"hold": hold, **shown}))
+    if attempt := progress["attempt"]:
+        last = record["attempts"][-1]
+        logs = yield Sql(
+            """SELECT data FROM events WHERE task_id = ? AND type = 'log' AND hop = ?
+               AND attempt = ? ORDER BY seq LIMIT 1""",
+            (record["task_id"], last["hop"], last["attempt"]),
+        )
+        for (data,) in logs:
+            if isinstance(note := msgspec.json.decode(data), dict) and "remote_task_id" in note:
+                known = {"ref": str(note["remote_task_id"]), "content": attempt["hop_token"]}
+                found.append(("remote task", "remote_task", known))
+    return found
+
+
+def _steps_of(task: _Task) -> Iterator[_Own]:
+    """Questions that were yet to be put are asked again by whoever takes the run over."""
+    run, hold = task.progress.pop("flow"), task.record["hold"]
+    plan = {"definition": run["definition"], "rounds": run.get("rounds", {})}
+    task.progress.update(plan=codec.to_json(plan).decode(), ending=run.get("ending"))
+    for step_id in run.get("approved", ()):
+        yield f"approval {step_id}", "hold", {"state": "completed"}
+    for order, undo in enumerate(run.get("to_undo", ())):
+        done = {"state": "completed", "ref": undo["step_id"], "attempt": order}
+        yield f"step {undo['step_id']}", "step", done | {"result": undo["items"]}
+    for name, answer in run.get("answers", {}).items():
+        has_expired = (answer.get("error") or {}).get("code") == "hold_expired"
+        state = "failed" if has_expired else "completed"
+        yield f"question {name}", "hold", {"state": state, "result": answer}
+    if hold and not task.progress["is_held_by_call"]:
+        keys = {"human": f"question {run.get('asking')}", "pause": "pause"}
+        key = keys.get(hold["kind"]) or f"approval {hold['pending']['step_id']}"
+        yield key, "hold", {"hold": hold, "ref": hold["pending"].get("call_id") or ""}
+
+
+def _add_subtask(task: _Task, scope: str, attempt: int, key: str) -> Script[None]:
+    record = task.record
+    parent = yield from _load(record["parent_task_id"])
+    if parent and parent.record["steps"]:  # it is found by its name, which other tags change
+        name = codec.digest([parent.call_scope, 1, record["task_id"].partition(":")[2]])
+        key = f"{parent.call_scope[:16]} {name}"
+    asked = {name: each for name, each in record["request"].items() if name != "task_id"}
+    ended = "failed" if record["error"] else "completed"
+    yield from _put(
+        task,
+        scope,
+        key,
+        "subtask",
+        task_id=record["parent_task_id"],
+        state=ended if record["finished_at"] else "pending",
+        blocked=2
+        if record["hold"]
+        else int(bool(task.progress["clock_stopped_at"] and not record["finished_at"])),
+        ref=record["task_id"],
+        content=codec.digest(asked),
+        attempt=attempt,
+        passed=int(bool(record["error"])),  # whether a handler got past it is not known
+    )
+
+
+def _add_call(record: _Document, origin: dict[str, Any], task: _Task) -> Script[None]:
+    """A hop finds its earlier calls by their keys, so it needs only those that may yet hold it."""
+    is_open, hold = record["state"] in ("running", "awaiting_approval"), record["hold"]
+    if is_open or origin.get("step"):
+        scope, attempt, _ = origin["levels"][-1]
+        key = record["request_id"].partition("#")[0] if origin.get("step") else record["call_id"]
+        state = "pending" if is_open else "completed" if record["effect"] == "applied" else "failed"
+        fields = {"state": state, "ref": record["call_id"], "attempt": attempt, "hold": hold}
+        yield from _put(task, scope, key, "call", **fields)
+    if hold:  # it ends with its task
+        due_at = 0 if task.record["finished_at"] else None
+        yield Sql("UPDATE calls SET due_at = ? WHERE call_id = ?", (due_at, record["call_id"]))
+
+
+def _put(task: _Task, scope: str, key: str, kind: str, **given: Any) -> Script[None]:
+    """Of two under one key, the later attempt's stands."""
+    hold, result = given.pop("hold", None), given.pop("result", None)
+    row = {
+        "scope": scope,
+        "key": key,
+        "kind": kind,
+        "state": "pending",
+        "ref": "",
+        "content": "",
+        **dict.fromkeys(("begun_at", "attempt", "failed", "passed", "replayed"), 0),
+        "root_task_id": task.record["root_task_id"],
+        "task_id": task.record["task_id"],
+        "first_attempt": given.get("attempt", 0),
+        "blocked": 2 if hold else 0,
+        "hold": hold and codec.to_json(hold),
+        "hold_id": hold and hold["hold_id"],
+        "result": result and codec.to_json(result),
+    } | given
+    yield SqlValues(
+        f"""INSERT INTO operations ({", ".join(row)}) {{values}} ON CONFLICT (scope, key)
+            DO UPDATE SET {", ".join(f"{each} = excluded.{each}" for each in row)}
+            WHERE excluded.attempt >= operations.attempt""",
+        [list(row.values())],
+    )
+
+
+def _link_retry(task: _Task) -> Script[None]:
+    record = task.record
     if record["retry_of"] and (old := (yield from _load(record["retry_of"]))):
         other = yield from _load(old.record["retried_as"] or "")
         if other is None or other.record["error"]:  # one that is open or has succeeded counts first
-            old.record.update(retried_as=task_id)
+            old.record.update(retried_as=record["task_id"])
             yield from _save(old)
 
 
@@ -118,7 +252,7 @@ def _with_cost(attempt: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rewrite_call(call_id: str) -> Script[None]:
-    [stored] = yield Sql("SELECT record, progress FROM calls WHERE call_id = ?", (call_id,))
+    [stored] = yield Sql("SELECT record, delivery FROM calls WHERE call_id = ?", (call_id,))
     record, progress = map(_Document, stored)
     origin, tree, is_unsafe = progress["origin"], None, not progress["safe_to_repeat"]
     if (
@@ -140,8 +274,8 @@ def _rewrite_call(call_id: str) -> Script[None]:
                 name, tree = record["request_id"], root.call_scope
                 levels.append((*task.level(name or "", record["created_at"]), ""))
                 origin |= {"tree": tree, "levels": levels}
-                if task.progress["flow"]:
-                    name = origin["step"] = re.sub(r"\.r\d+|#\d+$", "", name)
+                if task.record["steps"]:
+                    name = origin["step"] = _lasting(name)
                 action = ":".join(filter(None, (record["target_id"], record["action"])))
                 what = call_id, action if is_unsafe else None, name, progress["content"]
                 yield SqlValues(
@@ -151,11 +285,14 @@ def _rewrite_call(call_id: str) -> Script[None]:
                 )
                 if effect == "perhaps_applied":
                     yield Sql("UPDATE side_effects SET failed_at = 0 WHERE call_id = ?", (call_id,))
+        if tree and task:
+            record.update(hold=record["hold"] and record["hold"] | {"task_id": record["task_id"]})
+            yield from _add_call(record, origin, task)
         record.update(root_task_id=origin["root_task_id"])
         progress.update(origin=origin)
     hold_kind = "approval" if record["hold"] else None
     yield Sql(
-        """UPDATE calls SET record = ?, progress = ?, tree = ?, effect = ?, hold_kind = ?
+        """UPDATE calls SET record = ?, delivery = ?, tree = ?, effect = ?, hold_kind = ?
            WHERE call_id = ?""",
         (record.encode(), progress.encode(), tree, effect, hold_kind, call_id),
     )
@@ -186,17 +323,31 @@ def _place_of(task: _Task) -> Script[_Place]:
 
 
 def _load(task_id: str) -> Script[_Task | None]:
-    select = Sql("SELECT record, progress FROM tasks WHERE task_id = ?", (task_id,))
+    select = Sql("SELECT record, execution FROM tasks WHERE task_id = ?", (task_id,))
     rows = (yield select) if task_id else []
     return _Task(*map(_Document, rows[0])) if rows else None
 
 
 def _save(task: _Task) -> Script[None]:
     yield Sql(
-        "UPDATE tasks SET record = ?, progress = ? WHERE task_id = ?",
-        (task.record.encode(), task.progress.encode(), task.record["task_id"]),
+        "UPDATE tasks SET record = ?, execution = ?, root_task_id = ? WHERE task_id = ?",
+        (
+            task.record.encode(),
+            task.progress.encode(),
+            task.record["parent_task_id"] and task.record["root_task_id"],
+            task.record["task_id"],
+        ),
     )
 
 
+def _lasting(item_name: str) -> str:
+    """Without what a retry of the run, or other tags, have added to it."""
+    return re.sub(r"\.r\d+|#\d+$|(?<=\.undo)\.\w{8}$", "", item_name)
+
+
+def _seconds(moment: str) -> float:
+    return datetime.fromisoformat(moment).timestamp()
+
+
 def _micros(moment: str) -> int:
-    return round(datetime.fromisoformat(moment).timestamp() * 1e6)
+    return round(_seconds(moment) * 1e6)

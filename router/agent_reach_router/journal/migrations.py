@@ -5,8 +5,9 @@ Times are Unix seconds. JSON is stored as bytes, so that numbers stay exact.
 
 import re
 
-from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach_router.journal import format_2
+from agent_reach_router.journal.routers import LIVE_ROUTERS
 from agent_reach_router.journal.script import Script, Sql
 
 _TASKS = """
@@ -150,12 +151,44 @@ CREATE TABLE firings (
 CREATE INDEX firings_due ON firings (due_at) WHERE outcome = 'due'
 """
 
-_TREES = """
+# A router of format 1 that is still running can write nothing once these columns are renamed.
+_OPERATIONS = """
+DROP INDEX tasks_held_by_calls;
+DROP INDEX tasks_by_hold;
+DROP INDEX open_subtasks;
+ALTER TABLE tasks RENAME COLUMN progress TO execution;
+ALTER TABLE tasks RENAME COLUMN deadline TO attempt_started_at;
+-- When a router must look at it, whoever owns it. 0 if it has been woken.
+ALTER TABLE tasks RENAME COLUMN hold_until TO due_at;
+ALTER TABLE tasks ADD COLUMN root_task_id TEXT;
+ALTER TABLE tasks ADD COLUMN wake_count BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE tasks ADD COLUMN value_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN mask BLOB NULL;
-ALTER TABLE calls ADD COLUMN tree TEXT;
+CREATE INDEX owned_tasks ON tasks (owner) WHERE owner IS NOT NULL;
+CREATE INDEX due_tasks ON tasks (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX open_subtasks ON tasks (parent_task_id)
+    WHERE parent_task_id IS NOT NULL AND finished_at IS NULL;
+CREATE INDEX tasks_by_root ON tasks (root_task_id) WHERE root_task_id IS NOT NULL;
+
+DROP INDEX calls_holding_tasks;
+DROP INDEX calls_by_hold;
+ALTER TABLE calls RENAME COLUMN progress TO delivery;
+ALTER TABLE calls RENAME COLUMN hold_until TO due_at;
+ALTER TABLE calls RENAME COLUMN holds_task_id TO tree;
+ALTER TABLE calls ADD COLUMN value_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE calls ADD COLUMN effect TEXT;
 ALTER TABLE calls ADD COLUMN hold_kind TEXT;
+CREATE INDEX due_calls ON calls (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_repeat';
+
+ALTER TABLE signals RENAME TO wakeups;
+
+CREATE TABLE large_values (
+    holder TEXT NOT NULL,  -- `task` and the id of a tree's root, or `call` and its id
+    digest TEXT NOT NULL,
+    data   BLOB NOT NULL,
+    PRIMARY KEY (holder, digest)
+);
 
 CREATE TABLE note_totals (
     task_id TEXT PRIMARY KEY,
@@ -167,6 +200,8 @@ CREATE TABLE operations (
     scope         TEXT NOT NULL,
     key           TEXT NOT NULL,
     kind          TEXT NOT NULL,
+    state         TEXT NOT NULL,
+    blocked       BIGINT NOT NULL,
     ref           TEXT NOT NULL,
     content       TEXT NOT NULL,
     begun_at      DOUBLE PRECISION NOT NULL,
@@ -177,11 +212,14 @@ CREATE TABLE operations (
     failed        BIGINT NOT NULL,
     passed        BIGINT NOT NULL,
     replayed      BIGINT NOT NULL,
-    is_shared     BIGINT NOT NULL,
+    hold          BLOB NULL,
+    result        BLOB NULL,
+    hold_id       TEXT,
     PRIMARY KEY (scope, key)
 );
 CREATE INDEX operations_by_ref ON operations (ref);
-CREATE INDEX operations_by_task ON operations (task_id, is_shared);
+CREATE INDEX operations_by_task ON operations (task_id, state, kind, blocked);
+CREATE INDEX operations_by_hold ON operations (hold_id) WHERE hold_id IS NOT NULL;
 CREATE INDEX failed_operations ON operations (scope, attempt) WHERE failed = 1;
 
 CREATE TABLE side_effects (
@@ -207,8 +245,8 @@ CREATE INDEX side_effects_by_branch ON side_effects (scope, branch) WHERE branch
 CREATE INDEX side_effects_by_call ON side_effects (call_id)
 """
 
-MIGRATIONS = [f"{_TASKS};\n{_CALLS};\n{_SCHEDULES}", _TREES]
-TABLES = ["migrations", *re.findall(r"CREATE TABLE (\w+)", "".join(MIGRATIONS))]
+MIGRATIONS = [f"{_TASKS};\n{_CALLS};\n{_SCHEDULES}", _OPERATIONS]
+TABLES = ["migrations", *re.findall(r"(?:CREATE TABLE|RENAME TO) (\w+)", "".join(MIGRATIONS))]
 # By version: what brings the stored values up to it, once the tables are.
 _REWRITES = {2: format_2.rewrite}
 
@@ -219,6 +257,11 @@ def migrate() -> Script[None]:
     if version > len(MIGRATIONS):
         detail = f"the journal has format {version}, which needs a newer Agent-Reach"
         raise AgentReachError("newer_format", detail)
+    if 0 < version < len(MIGRATIONS) and (yield Sql(f"{LIVE_ROUTERS} LIMIT 1")):
+        detail = (
+            f"the journal cannot be upgraded from format {version} until all older routers stop"
+        )
+        raise Unavailable("journal_unavailable", detail)
     for number, migration in enumerate(MIGRATIONS[version:], version + 1):
         for statement in migration.split(";\n"):
             yield Sql(statement)

@@ -1,12 +1,14 @@
 """Reading a bounded part of a table."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql
 
 # A page ends early once it holds this much, so that large records cannot exhaust memory.
-_PAGE_BYTES = 8 * 1024 * 1024
+PAGE_BYTES = 8 * 1024 * 1024
 _PROBE_ROWS = 1000
+SIZE = "length(record) + value_bytes"
 
 
 class Position(NamedTuple):
@@ -43,7 +45,7 @@ def newest(
     if before is not None:
         tests.append((f"(created_at, {id_column}) < (?, ?)", before))
     found = yield Sql(
-        f"""SELECT (SELECT length(record) FROM {table} WHERE {id_column} = walked.{id_column}),
+        f"""SELECT (SELECT {SIZE} FROM {table} WHERE {id_column} = walked.{id_column}),
             created_at, {id_column} FROM {lead.table} walked
             WHERE {" AND ".join(test for test, _ in tests)}
             ORDER BY created_at DESC, {id_column} DESC LIMIT ?""",
@@ -73,11 +75,11 @@ def first_column(select: str, *params: Any) -> Script[list[str]]:
     return [row[0] for row in rows]
 
 
-def within_page(rows: list[Row], limit: int) -> list[Row]:
+def within_page(rows: Sequence[Row], limit: int) -> list[Row]:
     """Each row starts with its size."""
     total = 0
     for count, row in enumerate(rows[:limit], 1):
         total += row[0]
-        if total >= _PAGE_BYTES:
-            return rows[:count]
-    return rows[:limit]
+        if total >= PAGE_BYTES:
+            return [*rows[:count]]
+    return [*rows[:limit]]

@@ -114,7 +114,7 @@ class Postgres:
                 await connection.execute("COMMIT")
             except FAULTS as error:
                 raise InDoubt(unavailable(error).detail, result) from None
-        self._unsent_news.update(each for each in subjects if each.startswith("task "))
+        self._unsent_news.update(each for each in subjects if each.startswith(("task ", "call ")))
         self._has_news.set()
         return result
 

@@ -6,7 +6,8 @@ No index has that order, since every task would pay for it. A page sorts all the
 from collections.abc import Collection
 from typing import NamedTuple
 
-from agent_reach_router.journal.pages import Position, within_page
+from agent_reach_router.journal import task_reads
+from agent_reach_router.journal.pages import SIZE, Position, within_page
 from agent_reach_router.journal.script import Row, Script, Sql
 
 # Counting reads every row that it counts.
@@ -40,7 +41,7 @@ def page(family: Family, before: Position | None, limit: int) -> Script[Listing]
     if before:
         where, values = f"{where} AND ({_CHANGED_AT}, task_id) < (?, ?)", [*values, *before]
     found = yield Sql(
-        f"""SELECT (SELECT length(record) FROM tasks WHERE task_id = latest.task_id), at, task_id
+        f"""SELECT (SELECT {SIZE} FROM tasks WHERE task_id = latest.task_id), at, task_id
             FROM (SELECT {_CHANGED_AT} AS at, task_id FROM tasks WHERE {where}
                   ORDER BY 1 DESC, 2 DESC LIMIT ?) latest
             ORDER BY at DESC, task_id DESC""",
@@ -48,11 +49,8 @@ def page(family: Family, before: Position | None, limit: int) -> Script[Listing]
     )
     if not (shown := [Position(*row[1:]) for row in within_page(found, limit)]):
         return Listing([], None, total)
-    rows = yield Sql(
-        "SELECT task_id, record, mask FROM tasks WHERE task_id IN ?", [[each.id for each in shown]]
-    )
-    by_id = {row[0]: row[1:] for row in rows}
-    records = [(by_id[task_id], at) for at, task_id in shown if task_id in by_id]
+    rows = yield from task_reads.records([each.id for each in shown])
+    records = [(row, at) for row, (at, _) in zip(rows, shown, strict=True)]
     return Listing(records, shown[-1] if len(found) > len(shown) else None, total)
 
 

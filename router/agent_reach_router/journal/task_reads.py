@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent_reach_router.journal.pages import Filter, Position, first_column, newest, within_page
-from agent_reach_router.journal.routers import LIVE_ROUTERS
-from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql
-from agent_reach_router.journal.task_writes import LAST_SEQ, EventRow, TaskRow
+from agent_reach_router.journal import values
+from agent_reach_router.journal.pages import Filter, Position, newest, within_page
+from agent_reach_router.journal.records import TASKS
+from agent_reach_router.journal.script import Row, Script, Sql
+from agent_reach_router.journal.task_writes import EventRow, TaskRow
 
+_ROOT = "coalesce(root_task_id, task_id)"
 _COLUMNS = ", ".join(TaskRow._fields)
 # A partial index is used only by a query that repeats its condition.
 _IN_STATE_INDEX = "state <> 'succeeded'"
@@ -29,24 +31,36 @@ class Timeline(NamedTuple):
     mask: bytes | None
 
 
-class Waits(NamedTuple):
-    """What a task's running hop may be waiting for."""
-
-    subtasks: int  # unfinished
-    stopped_subtasks: int  # those whose clock is stopped: under a firm deadline, by a hold
-    is_for_person: bool  # one of them is itself held
-    held_call: bytes | None  # the record of the oldest
+class Head(NamedTuple):
+    revision: int
+    wake_count: int
+    is_orphan: bool
 
 
-def one(task_id: str) -> Script[TaskRow | None]:
-    rows = yield Sql(f"SELECT {_COLUMNS} FROM tasks WHERE task_id = ?", (task_id,))
-    return TaskRow(*rows[0]) if rows else None
+_HEAD = """revision, wake_count, parent_task_id IS NOT NULL AND NOT EXISTS (
+               SELECT 1 FROM tasks parent
+               WHERE parent.task_id = tasks.parent_task_id AND parent.finished_at IS NULL)"""
 
 
-def head(task_id: str) -> Script[tuple[int, str | None] | None]:
-    """The task's revision and owner."""
-    rows = yield Sql("SELECT revision, owner FROM tasks WHERE task_id = ?", (task_id,))
-    return (rows[0][0], rows[0][1]) if rows else None
+def one(task_id: str) -> Script[tuple[TaskRow, Head] | None]:
+    rows = yield Sql(f"SELECT {_COLUMNS}, {_HEAD} FROM tasks WHERE task_id = ?", (task_id,))
+    return (TaskRow(*rows[0][:-3]), Head(*rows[0][-3:])) if rows else None
+
+
+def head(task_id: str) -> Script[Head | None]:
+    rows = yield Sql(f"SELECT {_HEAD} FROM tasks WHERE task_id = ?", (task_id,))
+    return Head(*rows[0]) if rows else None
+
+
+def records(task_ids: list[str], *, whole: bool = True) -> Script[list[Row]]:
+    """In the same order, each with its mask."""
+    select = f"SELECT task_id, {_ROOT}, record, mask FROM tasks WHERE task_id IN ?"
+    found = {}
+    for task_id, root_task_id, record, mask in (yield Sql(select, [task_ids])):
+        if whole:
+            record = yield from values.read_one(TASKS.subject(root_task_id), record)
+        found[task_id] = record if whole else values.outline(record), mask
+    return [found[each] for each in task_ids]
 
 
 def mask(task_id: str) -> Script[bytes | None]:
@@ -54,8 +68,8 @@ def mask(task_id: str) -> Script[bytes | None]:
     return rows[0][0] if rows else None
 
 
-def page(where: TaskFilter, limit: int) -> Script[tuple[list[Row], Position | None]]:
-    """Records with their masks, newest first, and where the next page starts."""
+def page(where: TaskFilter, limit: int) -> Script[tuple[list[str], Position | None]]:
+    """Ids, newest first, and where the next page starts."""
     filters = [Filter("task_labels", "label = ?", [label]) for label in where.labels]
     for column in ("identity_id", "parent_task_id"):
         if (value := getattr(where, column)) is not None:
@@ -63,59 +77,24 @@ def page(where: TaskFilter, limit: int) -> Script[tuple[list[Row], Position | No
     if where.state is not None:
         test = "state = ?" if where.state == "succeeded" else f"state = ? AND {_IN_STATE_INDEX}"
         filters.append(Filter("tasks", test, [where.state]))
-    ids, last = yield from newest("tasks", "task_id", filters, where.since, where.before, limit)
-    if not ids:
-        return [], None
-    rows = yield Sql("SELECT task_id, record, mask FROM tasks WHERE task_id IN ?", [ids])
-    records = {row[0]: row[1:] for row in rows}
-    return [records[each] for each in ids], last
+    return (yield from newest("tasks", "task_id", filters, where.since, where.before, limit))
 
 
 def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
-    found = yield Sql("SELECT finished_at, mask FROM tasks WHERE task_id = ?", (task_id,))
-    finished_at, mask = found[0] if found else (0, None)
+    found = yield Sql(f"SELECT finished_at, mask, {_ROOT} FROM tasks WHERE task_id = ?", (task_id,))
+    finished_at, mask, root_task_id = found[0] if found else (0, None, task_id)
     later = "FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
     sizes = yield Sql(f"SELECT length(data) {later}", (task_id, after_seq, limit + 1))
-    count = len(within_page(sizes, limit))
     rows = yield Sql(
-        f"SELECT seq, at, type, hop, attempt, data {later}", (task_id, after_seq, count)
+        f"SELECT seq, at, type, hop, attempt, data {later}",
+        (task_id, after_seq, len(within_page(sizes, limit))),
     )
-    events = [(row[0], EventRow(*row[1:])) for row in rows]
-    return Timeline(events, len(sizes) > count, finished_at is not None, mask)
-
-
-def last_seqs(task_ids: list[str]) -> Script[dict[str, int]]:
-    """Every change adds an event, so this tells whether a task has changed at all."""
-    found: dict[str, int] = {}
-    for start in range(0, len(task_ids), MAX_BATCH):
-        some = task_ids[start : start + MAX_BATCH]
-        rows = yield Sql(f"SELECT task_id, {LAST_SEQ} FROM tasks WHERE task_id IN ?", [some])
-        found.update((row[0], row[1]) for row in rows)
-    return found
-
-
-def waits(task_id: str) -> Script[Waits]:
-    [(count, ticking)] = yield Sql(
-        """SELECT count(*), count(deadline) FROM tasks
-           WHERE parent_task_id = ? AND finished_at IS NULL""",
-        (task_id,),
-    )
-    held = count > ticking and (
-        yield Sql(
-            """SELECT 1 FROM tasks WHERE parent_task_id = ? AND finished_at IS NULL
-               AND deadline IS NULL AND hold_until IS NOT NULL LIMIT 1""",
-            (task_id,),
-        )
-    )
-    calls = yield Sql(
-        """SELECT record FROM calls WHERE hold_until > 0 AND call_id IN (
-               SELECT call_id FROM (SELECT call_id FROM calls WHERE holds_task_id = ?
-                                    ORDER BY created_at LIMIT 1) AS oldest
-               UNION ALL SELECT ref FROM operations WHERE task_id = ? AND is_shared = 1)
-           ORDER BY created_at LIMIT 1""",
-        (task_id, task_id),
-    )
-    return Waits(count, count - ticking, bool(held), calls[0][0] if calls else None)
+    rows = within_page([(values.bytes_referred_to(row[-1]), *row) for row in rows], limit)
+    data, _ = yield from values.read(TASKS.subject(root_task_id), (row[-1] for row in rows))
+    events = [
+        (row[1], EventRow._make([*row[2:-1], each])) for row, each in zip(rows, data, strict=True)
+    ]
+    return Timeline(events, len(sizes) > len(rows), finished_at is not None, mask)
 
 
 def last_progress_at(task_id: str) -> Script[float]:
@@ -126,33 +105,6 @@ def last_progress_at(task_id: str) -> Script[float]:
         (task_id,),
     )
     return rows[0][0] if rows else 0.0
-
-
-def abandoned(router_id: str) -> Script[list[Row]]:
-    """Tasks whose router's lease has lapsed, each with that router."""
-    lapsed = f"owner <> ? AND owner NOT IN ({LIVE_ROUTERS})"
-    rows = yield Sql(
-        f"""SELECT task_id, owner FROM tasks
-            WHERE state IN ('queued', 'running') AND {_IN_STATE_INDEX} AND {lapsed}
-            UNION ALL SELECT task_id, owner FROM tasks
-            WHERE hold_until IS NOT NULL AND owner IS NOT NULL AND {lapsed} LIMIT {MAX_BATCH}""",
-        (router_id, router_id),
-    )
-    return rows
-
-
-def orphans() -> Script[list[str]]:
-    """Unfinished sub-tasks whose parent has ended."""
-    return first_column(
-        """SELECT task_id FROM tasks WHERE parent_task_id IS NOT NULL AND finished_at IS NULL
-           AND NOT EXISTS (SELECT 1 FROM tasks parent
-                           WHERE parent.task_id = tasks.parent_task_id
-                           AND parent.finished_at IS NULL)"""
-    )
-
-
-def held_too_long(now: float) -> Script[list[str]]:
-    return first_column("SELECT task_id FROM tasks WHERE hold_until <= ?", now)
 
 
 def finished_before(cutoff: float, limit: int) -> Script[list[TaskRow]]:

@@ -1,36 +1,30 @@
-"""Writing tasks and their timelines.
+"""Writing tasks and their timelines, and waking them."""
 
-A write names the revision that it was made from, and is refused if the task has moved on. That one
-rule fences off a router that lost its lease, lets one decision win on a hold, and keeps a late
-result from replacing a cancel.
-"""
-
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import outbox, routers
+from agent_reach_router.journal import outbox, routers, values
+from agent_reach_router.journal.records import LAST_SEQ, TASKS
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
-
-
-def subject(task_id: str) -> str:
-    return f"task {task_id}"
 
 
 class TaskRow(NamedTuple):
     task_id: str
     identity_id: str
     parent_task_id: str | None
+    root_task_id: str | None  # of a sub-task
     created_at: float
     revision: int
     state: str
     owner: str | None
-    deadline: float | None
-    hold_until: float | None
+    attempt_started_at: float | None
+    due_at: float | None
     finished_at: float | None
-    progress: bytes
+    execution: bytes
     record: bytes
+    value_bytes: int = 0
     mask: bytes | None = None
 
 
@@ -42,11 +36,14 @@ class EventRow(NamedTuple):
     data: bytes
 
 
-class Rider(NamedTuple):
-    """A further write in a change's transaction. It makes a new script for each try."""
+class Fence(NamedTuple):
+    """What is begun for a task is refused once that has moved on: to another attempt or, if it has
+    none, to another revision.
+    """
 
-    script: Callable[[], Script[Any]]
-    subjects: Sequence[str] = ()
+    task_id: str
+    revision: int
+    attempt_started_at: float | None
 
 
 class Change(Struct):
@@ -55,18 +52,15 @@ class Change(Struct):
     router_id: str
     row: TaskRow
     events: Sequence[EventRow]
-    new_labels: Iterable[str]
-    old_labels: Iterable[str]
-    messages: Sequence[outbox.Message]
-    precondition: Rider | None = None  # unless it gives True, the change is refused
-    consequences: Sequence[Rider] = ()
-
-    @property
-    def subjects(self) -> list[str]:
-        """The parent too, so that its signal cannot go to a router that has just lost it."""
-        own = [subject(each) for each in (self.row.task_id, self.row.parent_task_id) if each]
-        riders = [*self.consequences, self.precondition]
-        return own + [each for rider in riders if rider for each in rider.subjects]
+    subjects: list[str]
+    wake_count: int = 0  # that the change was decided under
+    new_values: Sequence[Row] = ()
+    new_labels: Iterable[str] = ()
+    old_labels: Iterable[str] = ()
+    messages: Sequence[outbox.Message] = ()
+    precondition: Callable[[], Script[bool]] | None = None  # if False, the change is refused
+    consequences: Sequence[Callable[[], Script[None]]] = ()
+    clean_up: Callable[[str], Script[None]] | None = None  # only if it has ever waited
 
 
 class Notes(NamedTuple):
@@ -79,24 +73,15 @@ class Notes(NamedTuple):
 
     @property
     def subjects(self) -> list[str]:
-        return [subject(self.task_id)]
-
-
-class Reminder(NamedTuple):
-    """From a router to the task's owner, if that is another."""
-
-    task_id: str
-    router_id: str
-
-    @property
-    def subjects(self) -> list[str]:
-        return [subject(self.task_id)]
+        return [TASKS.subject(self.task_id)]
 
 
 class _Head(Struct):
     revision: int = 0
     owner: str | None = None
     finished_at: float | None = None
+    due_at: float | None = None
+    wake_count: int = 0
     last_seq: int = 0
 
 
@@ -110,8 +95,6 @@ _PUT_TOTALS = """INSERT INTO note_totals {values} ON CONFLICT (task_id)
 _BYTES_PER_EVENT = 64  # beside its data
 _ADD_LABELS = "INSERT INTO task_labels {values} ON CONFLICT DO NOTHING"
 _REMOVE_LABELS = "DELETE FROM task_labels WHERE (label, created_at, task_id) = (?, ?, ?)"
-_SIGNAL = "INSERT INTO signals {values}"
-LAST_SEQ = "(SELECT coalesce(max(seq), 0) FROM events WHERE events.task_id = tasks.task_id)"
 
 
 def save(changes: list[Change]) -> Script[list[bool]]:
@@ -120,41 +103,82 @@ def save(changes: list[Change]) -> Script[list[bool]]:
     accepted: list[bool] = []
     tasks: dict[str, Row] = {}
     events: list[Row] = []
+    new_values: list[Row] = []
     new_labels: list[Row] = []
     old_labels: list[Row] = []
-    signals: list[Row] = []
-    parents: list[Row] = []
+    wakeups: list[Row] = []
     messages: list[outbox.Message] = []
+    consequences: list[Script[None]] = []
+    parents = {change.row.parent_task_id for change in changes}
     for change in changes:
         row = change.row
         head = heads.get(row.task_id) or heads.setdefault(row.task_id, _Head())
         accepted.append(row.revision == head.revision + 1 and head.finished_at is None)
         if accepted[-1] and change.precondition:
-            accepted[-1] = yield from change.precondition.script()
+            accepted[-1] = yield from change.precondition()
         if not accepted[-1]:
             continue
-        for rider in change.consequences:
-            yield from rider.script()
+        has_missed_wakeup = head.wake_count != change.wake_count and not row.finished_at
+        if has_missed_wakeup and (row.owner is None or head.due_at == 0):
+            row = row._replace(due_at=0)
         tasks[row.task_id] = row
         events += _numbered(row.task_id, head, change.events)
         for label in change.new_labels:
             new_labels.append((label, row.created_at, row.task_id))
         for label in change.old_labels:
             old_labels.append((label, row.created_at, row.task_id))
+        new_values += change.new_values
         messages += change.messages
+        for consequence in change.consequences:
+            consequences.append(consequence())
+        if change.clean_up and (head.wake_count or row.task_id in parents):
+            consequences.append(change.clean_up(row.task_id))
         if head.owner not in (None, change.router_id):
-            signals.append((head.owner, row.task_id))
-        if row.parent_task_id:
-            parents.append((row.parent_task_id, change.router_id))
+            wakeups.append((head.owner, row.task_id))
         head.revision, head.owner, head.finished_at = row.revision, row.owner, row.finished_at
     yield SqlValues(_PUT_TASKS, list(tasks.values()))
     yield SqlValues(_ADD_EVENTS, events)
     yield SqlValues(_ADD_LABELS, new_labels)
     yield SqlValues(_REMOVE_LABELS, old_labels)
-    yield SqlValues(_SIGNAL, signals)
-    yield from routers.signal_owners(parents)
+    yield from values.add(new_values)
+    yield from routers.leave_wakeups(wakeups)
     yield from outbox.add(messages)
+    for script in consequences:
+        yield from script
     return accepted
+
+
+def wake(task_ids: Collection[str], router_id: str) -> Script[None]:
+    """Something that these tasks wait for has changed. One that has no owner becomes due.
+
+    The revision stays, or a busy parent could never commit. If its owner lets it go without having
+    seen this, `save` finds that out by the count.
+    """
+    if task_ids:
+        rows = yield Sql(
+            """UPDATE tasks SET wake_count = wake_count + 1,
+                   due_at = CASE WHEN owner IS NULL THEN 0 ELSE due_at END
+               WHERE task_id IN ? AND finished_at IS NULL RETURNING owner, task_id""",
+            [list(task_ids)],
+        )
+        yield from routers.leave_wakeups([row for row in rows if row[0] not in (None, router_id)])
+
+
+def wake_orphans(parent_task_id: str) -> Script[None]:
+    yield Sql(
+        """UPDATE tasks SET wake_count = wake_count + 1, due_at = 0
+           WHERE parent_task_id = ? AND finished_at IS NULL""",
+        (parent_task_id,),
+    )
+
+
+def passes(fence: Fence) -> Script[bool]:
+    rows = yield Sql(
+        """SELECT 1 FROM tasks WHERE task_id = ? AND finished_at IS NULL
+           AND (revision = ? OR attempt_started_at = ?)""",
+        fence,
+    )
+    return bool(rows)
 
 
 def add_notes(batch: list[Notes]) -> Script[list[None]]:
@@ -188,32 +212,36 @@ def add_notes(batch: list[Notes]) -> Script[list[None]]:
     return [None] * len(batch)
 
 
-def remind(batch: list[Reminder]) -> Script[list[None]]:
-    yield from routers.signal_owners(batch)
-    return [None] * len(batch)
-
-
 def are_unchanged(revisions: dict[str, int]) -> Script[bool]:
     heads = yield from _heads(set(revisions))
     return {task_id: head.revision for task_id, head in heads.items()} == revisions
 
 
-def amend(task_id: str, record: bytes) -> Script[None]:
+def amend(task_id: str, record: bytes, new_values: list[Row]) -> Script[None]:
     """The one write that a finished task takes. Its state stays as it is."""
+    yield from values.add(new_values)
     yield Sql(
-        "UPDATE tasks SET record = ?, revision = revision + 1 WHERE task_id = ?", (record, task_id)
+        "UPDATE tasks SET record = ?, value_bytes = ?, revision = revision + 1 WHERE task_id = ?",
+        (record, values.bytes_referred_to(record), task_id),
     )
 
 
-def delete(task_ids: list[str], labels: Sequence[tuple[str, float, str]]) -> Script[None]:
+def delete(task_ids: list[str], root_ids: set[str], labels: Sequence[Row]) -> Script[None]:
+    """A tree's large values go with the last of its tasks."""
     for table in ("tasks", "events", "note_totals", "operations"):
         yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
     yield SqlValues(_REMOVE_LABELS, labels)
+    left = yield Sql(
+        """SELECT task_id FROM tasks WHERE task_id IN ?
+           UNION SELECT root_task_id FROM tasks WHERE root_task_id IN ?""",
+        [list(root_ids)] * 2,
+    )
+    yield from values.remove_all([*map(TASKS.subject, root_ids - {row[0] for row in left})])
 
 
 def _heads(task_ids: set[str]) -> Script[dict[str, _Head]]:
     rows = yield Sql(
-        f"""SELECT task_id, revision, owner, finished_at, {LAST_SEQ}
+        f"""SELECT task_id, revision, owner, finished_at, due_at, wake_count, {LAST_SEQ}
             FROM tasks WHERE task_id IN ?""",
         [list(task_ids)],
     )

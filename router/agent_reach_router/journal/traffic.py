@@ -1,5 +1,6 @@
 """Samples of the latest traffic. They cost the same however much the journal holds."""
 
+from agent_reach_router.journal import values
 from agent_reach_router.journal.pages import within_page
 from agent_reach_router.journal.script import Row, Script, Sql
 
@@ -7,19 +8,20 @@ _SAMPLE = 1000
 _SAMPLE_PER_TARGET = 200
 _MAX_COUNTED = 100_000
 _WAITING = {
-    "held_tasks": "tasks WHERE hold_until IS NOT NULL",
-    "held_calls": "calls WHERE hold_until IS NOT NULL",
+    "held_tasks": """tasks WHERE state IN ('awaiting_approval', 'needs_human', 'paused')
+                     AND state <> 'succeeded'""",
+    "held_calls": "calls WHERE state = 'awaiting_approval' AND state <> 'delivered'",
     "dead_letters": "calls WHERE state IN ('failed', 'unknown') AND state <> 'delivered'",
     "webhooks": "outbox",
 }
 
 
 def latest_tasks() -> Script[list[bytes]]:
-    """Fewer if their records are large."""
+    """In outline, and fewer if their records are large."""
     latest = "FROM tasks ORDER BY created_at DESC, task_id DESC LIMIT ?"
     sizes = yield Sql(f"SELECT length(record) {latest}", [_SAMPLE])
     rows = yield Sql(f"SELECT record {latest}", [len(within_page(sizes, _SAMPLE))])
-    return [row[0] for row in rows]
+    return [values.outline(row[0]) for row in rows]
 
 
 def latest_calls() -> Script[list[Row]]:

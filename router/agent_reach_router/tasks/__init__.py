@@ -1,5 +1,5 @@
 """Tasks, from submission to a final state.
 
-`lifecycle`, `entry`, `context`, `routing`, `hops` and `requests` are rules, with no I/O. `store`
-commits what they decide, `run` drives one task, `engine` is the way in, and `upkeep` does the rest.
+`lifecycle`, `stored_task`, `context`, `routing`, `hops`, `requests` and `decisions` are rules, with
+no I/O. `store` commits what they decide, `hop_run` drives one task, and `engine` is the way in.
 """

@@ -21,11 +21,11 @@ def failures(tried: Sequence[Attempt], *, on_fallback: bool) -> list[Attempt]:
         for each in tried
         if each.status in ("failed", "timed_out")
         and (each.matched_by == "fallback_tags") == on_fallback
-        and not was_put_off(each)
+        and not was_deferred(each)
     ]
 
 
-def was_put_off(attempt: Attempt) -> bool:
+def was_deferred(attempt: Attempt) -> bool:
     """An agent may give its own failure such a code, but that one counts."""
     code = attempt.error and attempt.error.code
     return not attempt.counts and code in ("unreachable", "retry_later")

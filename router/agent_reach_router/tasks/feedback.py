@@ -10,6 +10,7 @@ from agent_reach.protocol.tasks import Error, TaskRecord
 from agent_reach_hosting import log
 from agent_reach_router.journal import task_reads
 from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.script import Row, Script
 from agent_reach_router.journal.task_reads import TaskFilter
 from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
 from agent_reach_router.placement.member import Offer
@@ -31,7 +32,7 @@ async def recall(journal: Journal, fleet: Fleet, offer: Offer) -> None:
             since=time.time() - REMEMBERED_SEC,
         )
         with contextlib.suppress(Unavailable):
-            rows, _ = await journal.read(task_reads.page(where, _RECALLED_TASKS))
+            rows = await journal.read(_latest(where))
             health.was_looked_up = True
             instance_ids = set(fleet.usable_instances(health))
             health.has_worked |= any(
@@ -41,6 +42,11 @@ async def recall(journal: Journal, fleet: Fleet, offer: Offer) -> None:
                 for stored, _ in rows
                 for each in codec.from_json(stored, TaskRecord).attempts
             )
+
+
+def _latest(where: TaskFilter) -> Script[list[Row]]:
+    task_ids, _ = yield from task_reads.page(where, _RECALLED_TASKS)
+    return (yield from task_reads.records(task_ids, whole=False))
 
 
 def learn(

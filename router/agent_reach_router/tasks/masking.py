@@ -6,7 +6,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.tasks import Error, TaskRecord
+from agent_reach.protocol.tasks import Error, Hold, TaskRecord
 from agent_reach_hosting.settings import Settings
 from agent_reach_router import redaction
 from agent_reach_router.journal.script import Row
@@ -19,6 +19,11 @@ def decode(stored: bytes | None) -> Mask | None:
 
 def listed(row: Row, settings: Settings) -> TaskRecord:
     return shown(codec.from_json(row[0], TaskRecord), decode(row[1]), settings)
+
+
+def with_holds(record: TaskRecord, holds: list[tuple[Hold, bytes | None]]) -> TaskRecord:
+    """Each comes with the mask of its own task."""
+    return replace(record, holds=[_hold(each, decode(mask)) for each, mask in holds])
 
 
 def in_force(record: TaskRecord, mask: Mask | None, settings: Settings) -> Mask | None:
@@ -40,13 +45,14 @@ def shown(
     def error(given: Error | None) -> Error | None:
         return given and Error(given.code, value(given.detail))
 
-    hold, request = record.hold, record.request
+    request = record.request
     return replace(
         record,
         output=record.output if with_result else value(record.output),
         context=value(record.context),
         error=error(record.error),
-        hold=hold and replace(hold, reason=value(hold.reason), pending=value(hold.pending)),
+        hold=record.hold and _hold(record.hold, hidden),
+        holds=[_hold(each, hidden) for each in record.holds],
         reasons=[replace(each, detail=value(each.detail)) for each in record.reasons],
         request=replace(request, payload=value(request.payload), context=value(request.context)),
         attempts=[
@@ -58,3 +64,10 @@ def shown(
             for each in record.steps
         ],
     )
+
+
+def _hold(hold: Hold, mask: Mask | None) -> Hold:
+    if mask is None:
+        return hold
+    pending = mask.apply(msgspec.to_builtins(hold.pending))
+    return replace(hold, reason=mask.apply(hold.reason), pending=pending)

@@ -4,7 +4,7 @@ import time
 
 from agent_reach.protocol.hops import Note, join_text
 from agent_reach_router.journal.task_writes import EventRow
-from agent_reach_router.tasks.stored_task import Entry
+from agent_reach_router.tasks.stored_task import StoredTask
 
 BATCH_SEC = 0.05
 # Only reached while the journal is away.
@@ -25,6 +25,6 @@ class NoteBuffer:
             self._notes.append((self.last_at, note))
         self.due_at = self.due_at or time.monotonic() + BATCH_SEC
 
-    def take(self, entry: Entry) -> list[EventRow]:
+    def take(self, task: StoredTask) -> list[EventRow]:
         notes, self._notes, self.due_at = self._notes, [], None
-        return [entry.event(note.type, note.data, at) for at, note in join_text(notes)]
+        return [task.note(note.type, note.data, at) for at, note in join_text(notes)]

@@ -4,16 +4,17 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AccessDenied, Conflict
 from agent_reach.protocol.tasks import FINAL
 from agent_reach_hosting.settings import Identity, allows
 from agent_reach_router.journal import task_writes
+from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Script
-from agent_reach_router.tasks.stored_task import Entry
+from agent_reach_router.journal.values import Values
+from agent_reach_router.tasks.stored_task import StoredTask
 
 
-def check_may_retry(old: Entry, by: Identity) -> None:
+def check_may_retry(old: StoredTask, by: Identity) -> None:
     """A sub-task runs on its parent's permissions and approvals, so only with its parent."""
     record = old.record
     if record.state not in FINAL or record.state == "succeeded":
@@ -27,7 +28,7 @@ def check_may_retry(old: Entry, by: Identity) -> None:
         raise AccessDenied("not_permitted", f"{by.id} may not use {first_skill} (see may_use)")
 
 
-def goes_on_from(chain: Sequence[Entry], *, again: bool) -> Entry:
+def goes_on_from(chain: Sequence[StoredTask], *, again: bool) -> StoredTask:
     """Of a task and its retries so far, the last that failed: it has got furthest."""
     last = chain[-1].record
     if not again and (last.state not in FINAL or last.state == "succeeded"):
@@ -36,7 +37,7 @@ def goes_on_from(chain: Sequence[Entry], *, again: bool) -> Entry:
     return next(each for each in reversed(chain) if each.record.error)
 
 
-def is_worth_another_try(old: Entry, parent: Entry) -> bool:
+def is_worth_another_try(old: StoredTask, parent: StoredTask) -> bool:
     """Whether a hop that asks again for this sub-task, which has ended, gets a new one."""
     record = old.record
     if record.state == "succeeded":
@@ -46,32 +47,34 @@ def is_worth_another_try(old: Entry, parent: Entry) -> bool:
     was_stopped = record.state == "denied" or (
         record.state == "cancelled" and record.parent_task_id == parent.record.task_id
     )
-    return not was_stopped and not old.progress.is_final_word
+    return not was_stopped and not old.execution.needs_manual_retry
 
 
-def carry_over(old: Entry, entry: Entry, now: float) -> None:
+def carry_over(old: StoredTask, task: StoredTask, now: float) -> None:
     """Start the new task at the hop where the old one stopped, with all that it had gathered."""
-    was, before, record, progress = old.record, old.progress, entry.record, entry.progress
-    record.retry_of, progress.call_scope = was.task_id, old.call_scope
+    was, before, record, execution = old.record, old.execution, task.record, task.execution
+    record.retry_of, execution.call_scope = was.task_id, old.call_scope
     record.attempts = [attempt for attempt in was.attempts if attempt.status == "handoff"]
     # A sub-task that has nothing to keep starts from its parent's new words, which may be better.
-    if record.attempts or before.flow or not record.parent_task_id:
+    if record.attempts or was.steps or not record.parent_task_id:
         record.request = replace(was.request, task_id=record.request.task_id)
         record.output, record.context = was.output, was.context | {"task_id": record.task_id}
-        progress.hop, progress.next = before.hop, before.next
-        progress.round_start = len(record.attempts)
+        execution.hop, execution.next = before.hop, before.next
+        execution.round_start = len(record.attempts)
     if record.attempts:
-        progress.acting_id = record.attempts[-1].agent_id
-    if before.approval:  # which was for one run of this hop
+        execution.acting_id = record.attempts[-1].agent_id
+    if old.approval:  # which was for one run of this hop
         record.context = record.context | {"approval_required": True}
-    entry.tell("retried", {"retry_of": was.task_id}, now)
+    task.add_event("retried", {"retry_of": was.task_id}, now)
 
 
-def link(earlier: Sequence[Entry], retry_id: str) -> Script[bool]:
+def link(earlier: Sequence[StoredTask], retry_id: str) -> Script[bool]:
     """Point the earlier tasks at their retry, unless another retry has come first."""
     revisions = {each.record.task_id: each.revision for each in earlier}
     if not (yield from task_writes.are_unchanged(revisions)):
         return False
-    for task_id, record in {each.record.task_id: each.record for each in earlier}.items():
-        yield from task_writes.amend(task_id, codec.to_json(replace(record, retried_as=retry_id)))
+    for task in {each.id: each for each in earlier}.values():
+        encoder, holder = Values(), TASKS.subject(task.record.root_task_id)
+        record = encoder.encode(replace(task.record, retried_as=retry_id))
+        yield from task_writes.amend(task.id, record, encoder.take_unsaved(holder))
     return True

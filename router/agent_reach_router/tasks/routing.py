@@ -12,7 +12,7 @@ from agent_reach_router.placement import policies
 from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import backoff, context
-from agent_reach_router.tasks.stored_task import Entry, Flight
+from agent_reach_router.tasks.stored_task import ActiveAttempt, StoredTask
 
 
 def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[PlacementRequest]:
@@ -24,26 +24,26 @@ def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[Pl
     return found
 
 
-def demands(entry: Entry, settings: Settings) -> list[PlacementRequest]:
+def placement_requests(task: StoredTask, settings: Settings) -> list[PlacementRequest]:
     """The ways to place the present hop, best first. None if its attempts are used up."""
-    progress, task, tried = entry.progress, entry.record.request, entry.round
-    may_use = _may_use(progress.acting_id, settings)
-    found = _own_and_fallback(progress.next or task, entry.payload, task.zone, may_use)
-    if hint := progress.suggestion:
-        payload = entry.payload if hint.payload is UNSET else hint.payload
-        may_use = _may_use(_last_to_reject(entry), settings)
-        hinted = _own_and_fallback(hint, payload, task.zone, may_use)
+    execution, request, tried = task.execution, task.record.request, task.round
+    may_use = _may_use(execution.acting_id, settings)
+    found = _own_and_fallback(execution.next or request, task.payload, request.zone, may_use)
+    if hint := execution.suggestion:
+        payload = task.payload if hint.payload is UNSET else hint.payload
+        may_use = _may_use(_last_to_reject(task), settings)
+        hinted = _own_and_fallback(hint, payload, request.zone, may_use)
         found = [replace(each, suggested=True) for each in hinted] + found
-    if progress.approval:  # what a person saw goes before all else
-        approved = progress.approval.skill_id
+    if approval := task.approval:  # what a person saw goes before all else
+        approved = approval.ref
         could_be = [each for each in found if each.skill_id in (None, approved)]
         found = [replace(each, skill_id=approved) for each in could_be] + found
-    if task.policy != "health" or task.affinity_key:
-        task = replace(task, task_id=entry.record.task_id, context=entry.record.context)
-        found = [_preferring(each, task, settings) for each in found]
-    if progress.depth or settings.agents or any(each.intent for each in found):
-        away_sec = REMEMBERED_SEC if entry.is_accepted else settings.router.route_timeout_grace
-        whose = {"depth": progress.depth, "identity_id": entry.record.identity_id}
+    if request.policy != "health" or request.affinity_key:
+        request = replace(request, task_id=task.record.task_id, context=task.record.context)
+        found = [_preferring(each, request, settings) for each in found]
+    if execution.depth or settings.agents or any(each.intent for each in found):
+        away_sec = REMEMBERED_SEC if task.is_accepted else settings.router.route_timeout_grace
+        whose = {"depth": execution.depth, "identity_id": task.record.identity_id}
         found = [replace(each, **whose, away_sec=away_sec) for each in found]
     if not tried:
         return found
@@ -63,14 +63,14 @@ def demands(entry: Entry, settings: Settings) -> list[PlacementRequest]:
     ]
 
 
-def to_be_sent(entry: Entry, payload: Any) -> dict[str, Any]:
+def to_be_sent(task: StoredTask, payload: Any) -> dict[str, Any]:
     """The part of a hop request that does not depend on the attempt."""
-    record, hop = entry.record, entry.progress.hop
+    record, hop = task.record, task.execution.hop
     return {
         "task_id": record.task_id,
         "hop": hop,
         "payload": payload,
-        "intent": entry.wanted.intent or record.request.intent,
+        "intent": task.wanted.intent or record.request.intent,
         "context": record.context,
         "task_payload": record.request.payload if hop > 1 else None,
         "previous": [each.output for each in record.attempts if each.status == "handoff"],
@@ -82,16 +82,16 @@ def to_be_sent(entry: Entry, payload: Any) -> dict[str, Any]:
     }
 
 
-def hop_request(entry: Entry, flight: Flight, now: float) -> HopRequest:
-    attempt, remaining_sec = entry.record.attempts[-1], max(entry.time_left_sec(now), 0)
+def hop_request(task: StoredTask, active: ActiveAttempt, now: float) -> HopRequest:
+    attempt, remaining_sec = task.record.attempts[-1], max(task.time_left_sec(now), 0)
     return HopRequest(
         attempt=attempt.attempt,
         instance_id=attempt.instance_id,
-        hop_token=flight.hop_token,
+        hop_token=active.hop_token,
         skill_id=attempt.skill_id,
-        timeout_sec=round(min(flight.timeout_sec or remaining_sec, remaining_sec), 3),
-        traceparent=entry.attempt_traceparent,
-        **to_be_sent(entry, entry.payload_of(flight)),
+        timeout_sec=round(min(active.timeout_sec or remaining_sec, remaining_sec), 3),
+        traceparent=task.attempt_traceparent,
+        **to_be_sent(task, task.payload_of(active)),
     )
 
 
@@ -133,8 +133,8 @@ def _may_use(identity_id: str | None, settings: Settings) -> tuple[str, ...]:
 
 def _reflects_on_instance(attempt: Attempt) -> bool:
     """Whether an instance can be reached is its own state, and says nothing of this hop."""
-    return attempt.status != "rejected" and not backoff.was_put_off(attempt)
+    return attempt.status != "rejected" and not backoff.was_deferred(attempt)
 
 
-def _last_to_reject(entry: Entry) -> str:
-    return next(each.agent_id for each in reversed(entry.round) if each.status == "rejected")
+def _last_to_reject(task: StoredTask) -> str:
+    return next(each.agent_id for each in reversed(task.round) if each.status == "rejected")

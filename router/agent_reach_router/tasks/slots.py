@@ -52,7 +52,7 @@ class Slot:
 
 
 @dataclass(slots=True, eq=False)
-class Ticket:
+class QueueEntry:
     """A place in the queue. It is called with a slot; without one if its candidates have changed;
     and while it still waits, if the reason for that has.
     """
@@ -71,7 +71,7 @@ class Ticket:
     waiting: bool = True
     slot: Slot | None = None
 
-    def __lt__(self, other: "Ticket") -> bool:
+    def __lt__(self, other: "QueueEntry") -> bool:
         return (self.is_late, self.rank) < (other.is_late, other.rank)
 
 
@@ -85,21 +85,21 @@ class _Key(NamedTuple):
 
 @dataclass(slots=True)
 class _Line:
-    """A ticket that has left is skipped when it comes up."""
+    """An entry that has left is skipped when it comes up."""
 
     agent_id: str
-    tickets: list[Ticket] = field(default_factory=list)  # a heap
+    entries: list[QueueEntry] = field(default_factory=list)  # a heap
     reason: WaitReason | None = None
     troubled_at: float = -math.inf
 
 
 class Slots:
     def __init__(self, fleet: Fleet) -> None:
-        self.tickets: set[Ticket] = set()
+        self.entries: set[QueueEntry] = set()
         self._fleet = fleet
         self._random = Random()
         self._lines: dict[_Key, _Line] = {}
-        self._unlined: set[Ticket] = set()  # that wait for an agent to come
+        self._unlined: set[QueueEntry] = set()  # that wait for an agent to come
         self._left = 0
         self._waiting_by_identity: Counter[str] = Counter()
         self._running: Counter[tuple[str, str]] = Counter()  # by agent and identity
@@ -109,7 +109,7 @@ class Slots:
 
     @property
     def waiting(self) -> int:
-        return len(self.tickets)
+        return len(self.entries)
 
     def has_room_for(self, identity_id: str, limit: int) -> bool:
         """A full queue still takes an identity up to its equal share of the limit."""
@@ -152,27 +152,27 @@ class Slots:
         self._unpark(slot)
         self._vacate(slot)
 
-    def join(self, ticket: Ticket, candidates: Sequence[Offer] | None) -> None:
+    def join(self, entry: QueueEntry, candidates: Sequence[Offer] | None) -> None:
         """With no candidates, it is called when one comes. With None, it is only counted."""
-        self.tickets.add(ticket)
-        self._waiting_by_identity[ticket.identity_id] += 1
+        self.entries.add(entry)
+        self._waiting_by_identity[entry.identity_id] += 1
         if candidates:
-            self._line_up(ticket, candidates)
+            self._line_up(entry, candidates)
         elif candidates is not None:
-            self._unlined.add(ticket)
-            if ticket.arrivals < self._fleet.arrivals:
+            self._unlined.add(entry)
+            if entry.arrivals < self._fleet.arrivals:
                 self.regroup_soon()
         if self._tick is None:
             self._tick = asyncio.get_running_loop().call_later(_TICK_SEC, self._on_tick)
 
-    def leave(self, ticket: Ticket) -> None:
-        if ticket.waiting:
-            self._remove(ticket)
+    def leave(self, entry: QueueEntry) -> None:
+        if entry.waiting:
+            self._remove(entry)
             self._left += 1
             if self._left > self.waiting:
                 self.regroup_soon()
-        elif ticket.slot is not None:
-            self.free(ticket.slot)
+        elif entry.slot is not None:
+            self.free(entry.slot)
 
     def regroup_soon(self) -> None:
         if self._regrouping is None and (self._lines or self._unlined):
@@ -194,28 +194,28 @@ class Slots:
             if self._lines:
                 self._serve([key for key in self._lines if member in key.members])
 
-    def _remove(self, ticket: Ticket) -> None:
-        ticket.waiting = False
-        self.tickets.remove(ticket)
-        self._unlined.discard(ticket)
-        _decrease(self._waiting_by_identity, ticket.identity_id)
-        if ticket.identity_id not in self._waiting_by_identity:
-            self._last_turn.pop(ticket.identity_id, None)
+    def _remove(self, entry: QueueEntry) -> None:
+        entry.waiting = False
+        self.entries.remove(entry)
+        self._unlined.discard(entry)
+        _decrease(self._waiting_by_identity, entry.identity_id)
+        if entry.identity_id not in self._waiting_by_identity:
+            self._last_turn.pop(entry.identity_id, None)
 
     def _regroup(self) -> None:
         """No slot is given out until all stand in line again, so that it is done fairly."""
         lines, self._lines, self._left, self._regrouping = self._lines, {}, 0, None
-        for ticket in [each for line in lines.values() for each in line.tickets if each.waiting]:
-            if not any(map(self._place, ticket.rather)) and (
-                placement := self._place(ticket.demands[0])
+        for entry in [each for line in lines.values() for each in line.entries if each.waiting]:
+            if not any(map(self._place, entry.rather)) and (
+                placement := self._place(entry.demands[0])
             ):
-                self._line_up(ticket, placement.busy or [placement.offer])
+                self._line_up(entry, placement.busy or [placement.offer])
             else:
-                self._call(ticket, None)
-        for ticket in [each for each in self._unlined if each.arrivals < self._fleet.arrivals]:
-            ticket.arrivals = self._fleet.arrivals
-            if any(each.intent or self._place(each) for each in ticket.demands):
-                self._call(ticket, None)
+                self._call(entry, None)
+        for entry in [each for each in self._unlined if each.arrivals < self._fleet.arrivals]:
+            entry.arrivals = self._fleet.arrivals
+            if any(each.intent or self._place(each) for each in entry.demands):
+                self._call(entry, None)
         self._serve(list(self._lines))
 
     def _on_tick(self) -> None:
@@ -227,13 +227,13 @@ class Slots:
         for key, line in self._lines.items():
             _explain(key, line, now)
         loop = asyncio.get_running_loop()
-        self._tick = loop.call_later(_TICK_SEC, self._on_tick) if self.tickets else None
+        self._tick = loop.call_later(_TICK_SEC, self._on_tick) if self.entries else None
 
     def _serve(self, keys: list[_Key]) -> None:
         lines = self._lines
         while keys:
             key = min(keys, key=self._precedence)
-            heap = lines[key].tickets
+            heap = lines[key].entries
             head = heap[0]
             placement = self._place(head.demands[0]) if head.waiting else None
             if placement and placement.busy:
@@ -253,7 +253,7 @@ class Slots:
 
     def _precedence(self, key: _Key) -> tuple[object, ...]:
         line, who = self._lines[key], key.identity_id
-        head = line.tickets[0]
+        head = line.entries[0]
         return (
             head.is_late,
             self._running[line.agent_id, who],
@@ -272,21 +272,21 @@ class Slots:
             fewest = min(each.failures for each in own)
             fresh = [each for each in own if each.failures == fewest]
             newest = max(fresh, key=lambda each: each.rank[-1])
-            ticket = self._random.choice(fresh) if lap % 2 else newest
-            placement = self._place(replace(ticket.demands[0], is_probe=True))
+            entry = self._random.choice(fresh) if lap % 2 else newest
+            placement = self._place(replace(entry.demands[0], is_probe=True))
             if placement and not placement.busy:
                 health.probed(len(waiters), sum(not each.failures for each in waiters), now)
-                self._call(ticket, placement)
+                self._call(entry, placement)
                 self._left += 1
             else:
                 health.next_probe_at = (
                     now + _TICK_SEC + len(waiters) * _REGROUP_DELAY_SEC_PER_WAITER
                 )
 
-    def _waiting_for(self, health: SkillHealth) -> Iterator[Ticket]:
+    def _waiting_for(self, health: SkillHealth) -> Iterator[QueueEntry]:
         for key, line in self._lines.items():
             if health in key.skills:
-                yield from (each for each in line.tickets if each.waiting)
+                yield from (each for each in line.entries if each.waiting)
 
     def _place(self, demand: PlacementRequest) -> Placement | None:
         try:
@@ -294,20 +294,20 @@ class Slots:
         except PolicyFailed:  # whoever freed the slot is not to blame; the task will meet it again
             return None
 
-    def _call(self, ticket: Ticket, placement: Placement | None) -> None:
+    def _call(self, entry: QueueEntry, placement: Placement | None) -> None:
         if placement:
-            who, is_suspect = ticket.identity_id, ticket.demands[0].max_suspects is not None
+            who, is_suspect = entry.identity_id, entry.demands[0].max_suspects is not None
             self._last_turn[who] = next(self._turns)
-            ticket.slot = self.take(placement.offer, who, is_suspect=is_suspect)
-        self._remove(ticket)
-        ticket.call()
+            entry.slot = self.take(placement.offer, who, is_suspect=is_suspect)
+        self._remove(entry)
+        entry.call()
 
-    def _line_up(self, ticket: Ticket, candidates: Sequence[Offer]) -> None:
-        key = _key_of(ticket, candidates)
+    def _line_up(self, entry: QueueEntry, candidates: Sequence[Offer]) -> None:
+        key = _key_of(entry, candidates)
         line = self._lines.get(key) or self._lines.setdefault(key, _Line(candidates[0].agent_id))
-        heapq.heappush(line.tickets, ticket)
-        if ticket.reason != "agents_busy":
-            line.reason, line.troubled_at = ticket.reason, time.monotonic()
+        heapq.heappush(line.entries, entry)
+        if entry.reason != "agents_busy":
+            line.reason, line.troubled_at = entry.reason, time.monotonic()
 
 
 def reason_to_wait(members: Sequence[Member], skills: Sequence[SkillHealth]) -> WaitReason:
@@ -322,24 +322,24 @@ def _explain(key: _Key, line: _Line, now: float) -> None:
         line.troubled_at = now
     if reason != line.reason and (reason != "agents_busy" or now > line.troubled_at + _CALM_SEC):
         line.reason = reason
-        for ticket in line.tickets:
-            if ticket.waiting and ticket.reason != reason:
-                ticket.reason = reason
-                ticket.call()
+        for entry in line.entries:
+            if entry.waiting and entry.reason != reason:
+                entry.reason = reason
+                entry.call()
 
 
-def _is_late(ticket: Ticket, offer: Offer) -> bool:
+def _is_late(entry: QueueEntry, offer: Offer) -> bool:
     """Under lasting overload, the oldest task has no time to finish, and would waste its slot."""
-    return ticket.expires_at - time.monotonic() < offer.health.time_needed_sec
+    return entry.expires_at - time.monotonic() < offer.health.time_needed_sec
 
 
-def _key_of(ticket: Ticket, offers: Sequence[Offer]) -> _Key:
+def _key_of(entry: QueueEntry, offers: Sequence[Offer]) -> _Key:
     members, skills = (
         frozenset(each.member for each in offers),
         frozenset(each.health for each in offers),
     )
-    demand = ticket.demands[0]
-    return _Key(members, skills, ticket.identity_id, demand.depth, demand.max_suspects)
+    demand = entry.demands[0]
+    return _Key(members, skills, entry.identity_id, demand.depth, demand.max_suspects)
 
 
 def _decrease(counts: Counter[T], key: T) -> None:

@@ -1,35 +1,28 @@
-"""Applies rules to tasks and commits the result. Nobody hears of a change before it is on disk."""
+"""Tasks in the journal. Webhooks and wake-ups follow from how a commit changes a task's state."""
 
-import asyncio
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
+from msgspec.structs import replace
+
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import NotFound, Unavailable
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach_hosting.config import Config
 from agent_reach_router import webhooks
-from agent_reach_router.journal import (
-    call_writes,
-    operations,
-    side_effects,
-    task_reads,
-    task_writes,
-)
-from agent_reach_router.journal.journal import Journal
+from agent_reach_router.durable.store import Store
+from agent_reach_router.journal import task_reads, task_writes, values
+from agent_reach_router.journal.pages import PAGE_BYTES, Position
+from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Script
-from agent_reach_router.journal.task_writes import Change, EventRow, Notes, Rider, TaskRow
+from agent_reach_router.journal.task_reads import Head, TaskFilter
+from agent_reach_router.journal.task_writes import Change, EventRow, Notes, TaskRow
+from agent_reach_router.operations import holds, side_effects
+from agent_reach_router.operations import table as operations
+from agent_reach_router.operations.operation import Blocked, State, Waits
 from agent_reach_router.tasks import masking, telemetry
-from agent_reach_router.tasks.stored_task import Entry, Progress, Rule
-from agent_reach_router.tasks.watchers import Watchers
+from agent_reach_router.tasks.stored_task import ExecutionState, StoredTask
 
-RETRY_SEC = 0.25  # between tries while the journal is away
-
-
-class TaskExists(Exception):
-    """A new task's id is in the journal already, or its precondition does not hold."""
+_RETENTION_STEP = 200
 
 
 def tag_label(tag: str) -> str:
@@ -53,144 +46,200 @@ def labels_of(record: TaskRecord) -> set[str]:
     return labels
 
 
-def no_such_task(task_id: str) -> NotFound:
-    return NotFound("unknown_task", f"there is no task {task_id!r}")
+class TaskStore(Store[StoredTask]):
+    table = TASKS
 
-
-class Store:
-    def __init__(
-        self, journal: Journal, config: Config, router_id: str, on_commit: Callable[[Entry], None]
-    ) -> None:
-        self.journal = journal
-        self.router_id = router_id
-        self.watchers = Watchers()
-        self._config = config
-        self._on_commit = on_commit
-
-    async def load(self, task_id: str) -> Entry:
-        row = await self.journal.read(task_reads.one(task_id))
-        if row is None:
-            raise no_such_task(task_id)
-        record = codec.from_json(row.record, TaskRecord)
-        progress = codec.from_json(row.progress, Progress)
-        return Entry(record, progress, row.revision, row.owner, labels_of(record))
-
-    async def find(self, task_id: str | None) -> Entry | None:
-        try:
-            return await self.load(task_id) if task_id else None
-        except NotFound:
+    def read(self, its_id: str) -> Script[StoredTask | None]:
+        if (found := (yield from task_reads.one(its_id))) is None:
             return None
+        row, head = found
+        holder = TASKS.subject(row.root_task_id or its_id)
+        (record, execution), digests = yield from values.read(holder, (row.record, row.execution))
+        task = _decode(row, record, execution)
+        task.values, task.labels = values.Values(digests), labels_of(task.record)
+        task.committed, task.waits = task.summary, (yield from _waits(its_id, head))
+        if task.execution.has_operations:
+            task.operations = yield from operations.own(its_id)
+        return task
 
-    async def with_retries(self, entry: Entry) -> list[Entry]:
+    async def outline(self, task_id: str | None) -> StoredTask | None:
+        """Without its large values and its operations, so it must not be changed."""
+        if not task_id or not (found := await self.journal.read(task_reads.one(task_id))):
+            return None
+        row, _ = found
+        return _decode(row, values.outline(row.record), values.outline(row.execution))
+
+    async def refresh(self, task: StoredTask) -> StoredTask:
+        """The same task with what it waits for now, unless another has changed it."""
+
+        def waits_if_unchanged() -> Script[Waits | None]:
+            head = yield from task_reads.head(task.id)
+            is_same = head is not None and head.revision == task.revision
+            return (yield from _waits(task.id, head)) if head and is_same else None
+
+        if (waits := await self.journal.read(waits_if_unchanged())) is None:
+            return await self.load(task.id)
+        task.waits = waits
+        return task
+
+    async def with_retries(self, task: StoredTask) -> list[StoredTask]:
         """The task, its retry, that one's retry, and so on."""
-        chain = [entry]
+        chain = [task]
         while retry := await self.find(chain[-1].record.retried_as):
             chain.append(retry)
         return chain
 
     async def shown(self, record: TaskRecord, *, with_result: bool = False) -> TaskRecord:
         """The record for people to read. `with_result` is for the caller that awaits the output."""
-        if not record.steps and not record.parent_task_id:
-            return record
-        mask = masking.decode(await self.journal.read(task_reads.mask(record.task_id)))
-        return masking.shown(record, mask, self._config.current, with_result=with_result)
+        mask = None
+        if record.steps or record.parent_task_id:
+            mask = masking.decode(await self.journal.read(task_reads.mask(record.task_id)))
+        if not record.finished_at and (record.attempts or record.steps or record.hold):
+            record = masking.with_holds(
+                record, await self.journal.read(holds.below(record.task_id))
+            )
+        return masking.shown(record, mask, self.config.current, with_result=with_result)
 
-    async def change(self, entry: Entry, rule: Rule, *, patient: bool = False) -> Entry:
-        """Returns the entry as committed. The one passed in must not be used again.
-
-        If another change was committed first, the rule is applied afresh on top of it. A `patient`
-        change waits for as long as the journal is away.
-        """
-        while True:
-            now = time.time()
-            rule(entry, self._config.current, now)
-            if not entry.events:
-                return entry
-            change = self._to_change(entry, now)
-            while True:
-                try:
-                    if await self.journal.write_batched(task_writes.save, change):
-                        self._committed(entry)
-                        return entry
-                    if not entry.revision:
-                        raise TaskExists
-                    entry = await self.load(entry.record.task_id)
-                    break
-                except Unavailable:
-                    if not patient:
-                        raise
-                    await asyncio.sleep(RETRY_SEC)
+    def page(
+        self, where: TaskFilter, limit: int
+    ) -> Script[tuple[list[TaskRecord], Position | None]]:
+        """As `shown` gives them."""
+        task_ids, last = yield from task_reads.page(where, limit)
+        records: list[TaskRecord] = []
+        hold_bytes = 0
+        for stored, mask in (yield from task_reads.records(task_ids)):
+            if hold_bytes >= PAGE_BYTES:
+                return records, Position(records[-1].created_at.timestamp(), records[-1].task_id)
+            record = codec.from_json(stored, TaskRecord)
+            if not record.finished_at:
+                record = masking.with_holds(record, (yield from holds.below(record.task_id)))
+                hold_bytes += len(codec.to_json(record.holds))
+            records.append(masking.shown(record, masking.decode(mask), self.config.current))
+        return records, last
 
     async def add_notes(self, task_id: str, events: Sequence[EventRow]) -> None:
-        limits = self._config.current.limits
+        limits = self.config.current.limits
         notes = Notes(task_id, events, limits.max_events, limits.max_note_bytes)
         await self.journal.write_batched(task_writes.add_notes, notes)
-        self.watchers.moved(task_id)
+        self.watchers.notify_streams(task_id)
 
-    def _to_change(self, entry: Entry, now: float) -> Change:
-        record, progress = entry.record, entry.progress
-        if not entry.needs_driver:
-            entry.owner = None
-        elif entry.owner is None:
-            entry.owner = self.router_id
-            progress.epoch += 1
+    async def remove_older_than(self, cutoff: float) -> bool:
+        if rows := await self.journal.read(task_reads.finished_before(cutoff, _RETENTION_STEP)):
+            labels = [
+                (label, row.created_at, row.task_id)
+                for row in rows
+                for label in labels_of(codec.from_json(values.outline(row.record), TaskRecord))
+            ]
+            roots = {row.root_task_id or row.task_id for row in rows}
+            script = task_writes.delete([row.task_id for row in rows], roots, labels)
+            await self.journal.write(script, "retention", *map(TASKS.subject, roots))
+        return bool(rows)
+
+    def _prepare(self, stored: StoredTask, now: float) -> Callable[[], Awaitable[bool]]:
+        return partial(self._write, stored, self._change_of(stored, now))
+
+    async def _write(self, task: StoredTask, change: Change) -> bool:
+        if not await self.journal.write_batched(task_writes.save, change):
+            return False
+        record, was, summary = task.record, task.committed, task.summary
+        telemetry.report(task)
+        task.events, task.committed, task.is_touched, task.is_parked = [], summary, False, False
+        self._committed(task, is_news=summary.hold_id != was.hold_id)
+        if record.parent_task_id and summary.progress != was.progress:
+            self.wake(record.parent_task_id)
+        if record.finished_at and (record.error or task.waits.subtasks is not None):
+            self.has_due.set()  # for the sub-tasks that it leaves behind
+        return True
+
+    def _change_of(self, task: StoredTask, now: float) -> Change:
+        record, execution, encode = task.record, task.execution, task.values.encode
+        if not task.needs_driver:
+            task.owner = None
+        elif task.owner is None:
+            task.owner = self.router_id
+            execution.epoch += 1
+        document = encode(record)
         row = TaskRow(
             record.task_id,
             record.identity_id,
             record.parent_task_id,
+            record.parent_task_id and record.root_task_id,
             record.created_at.timestamp(),
-            entry.revision + 1,
+            task.revision + 1,
             record.state,
-            entry.owner,
-            None if progress.clock_stopped_at else progress.deadline,
-            record.hold.expires_at.timestamp() if record.hold else None,
+            task.owner,
+            task.attempt_started_at,
+            task.due_at,
             record.finished_at.timestamp() if record.finished_at else None,
-            codec.to_json(progress),
-            codec.to_json(record),
-            codec.to_json(progress.mask) if progress.mask else None,
+            encode(execution),
+            document,
+            values.bytes_referred_to(document),
+            codec.to_json(execution.mask) if execution.mask else None,
         )
-        messages = []
-        event, settings = entry.events[-1].type, self._config.current
-        if settings.webhooks and event in ("held", "finished") and record.state != "paused":
-            shown = masking.shown(record, progress.mask, settings)
-            messages = webhooks.messages(settings, event, shown, now)
+        subjects = [TASKS.subject(record.task_id)]
+        change = Change(self.router_id, row, task.events, subjects, task.waits.wake_count)
+        if execution.call_scope or execution.tree:
+            subjects.append(operations.subject(task.tree))
+        if task.precondition and not task.revision:
+            change.precondition = task.precondition.script
+            subjects += task.precondition.subjects
         labels = labels_of(record)
-        added, removed = labels - entry.labels, entry.labels - labels
-        entry.labels = labels
-        riders = []
-        if progress.hop > 1 and any(event.type == "handoff" for event in entry.events):
-            riders.append(Rider(partial(_end_hop, entry), [side_effects.subject(entry.tree)]))
-        if progress.levels and record.finished_at:
-            ending = partial(_end_subtask, entry)
-            riders.append(Rider(ending, [side_effects.subject(entry.tree)]))
-        first = None if entry.revision else entry.precondition
-        return Change(self.router_id, row, entry.events, added, removed, messages, first, riders)
+        change.new_labels, change.old_labels = labels - task.labels, task.labels - labels
+        task.labels = labels
+        self._add_consequences(task, change, now)
+        change.new_values = task.values.take_unsaved(TASKS.subject(record.root_task_id))
+        return change
 
-    def _committed(self, entry: Entry) -> None:
-        record = entry.record
-        telemetry.report(entry)
-        has_come_to_rest = entry.events[-1].type in ("held", "finished")
-        entry.revision += 1
-        entry.events = []
-        if has_come_to_rest:
-            # A record that still has a driver may change under those who are handed it.
-            self.watchers.look_again(record.task_id, None if entry.owner else record)
-        else:
-            self.watchers.moved(record.task_id)
-        self._on_commit(entry)
+    def _add_consequences(self, task: StoredTask, change: Change, now: float) -> None:
+        record, was, settings = task.record, task.committed, self.config.current
+        consequences = change.consequences = list[Callable[[], Script[None]]]()
+        if task.changed_operations:
+            changed, task.changed_operations = task.changed_operations, {}
+            rows = [operations.row_of(each, task.values) for each in changed.values()]
+            consequences.append(partial(operations.put, rows))
+        if was.state and task.execution.hop != was.hop:
+            consequences.append(partial(_end_hop, task))
+        if (
+            record.parent_task_id
+            and (progress := task.summary.progress)
+            and progress != was.progress
+        ):
+            change.subjects.append(TASKS.subject(record.parent_task_id))
+            consequences.append(partial(_report_to_parent, task, *progress, self.router_id))
+        if record.finished_at:
+            change.clean_up = operations.abandon
+        is_held = record.hold and record.hold.hold_id != was.hold_id and record.state != "paused"
+        if settings.webhooks and (is_held or record.finished_at):
+            shown = masking.shown(replace(record, holds=task.holds), task.execution.mask, settings)
+            change.messages = webhooks.messages(
+                settings, "held" if is_held else "finished", shown, now
+            )
 
 
-def _end_hop(entry: Entry) -> Script[None]:
-    hop = entry.progress.hop
-    yield from call_writes.end_repeat_holds(entry.record.task_id)
-    yield from side_effects.hand_on_doubts(entry.scope_of(hop - 1), entry.scope_of(hop))
+def _decode(row: TaskRow, record: bytes, execution: bytes) -> StoredTask:
+    decoded = codec.from_json(record, TaskRecord), codec.from_json(execution, ExecutionState)
+    return StoredTask(*decoded, row.revision, row.owner)
 
 
-def _end_subtask(entry: Entry) -> Script[None]:
-    record, succeeded_by = entry.record, None
-    if record.state == "succeeded":
-        last_of_each_hop = {each.hop: each for each in record.attempts}.values()
-        succeeded_by = [entry.level_of(each) for each in last_of_each_hop]
-    else:
-        yield from operations.mark_failed("subtask", record.task_id)
-    yield from side_effects.end_branch(entry.progress.levels[-1], succeeded_by)
+def _waits(task_id: str, head: Head) -> Script[Waits]:
+    if not head.wake_count:
+        return Waits(is_orphan=bool(head.is_orphan))
+    return (yield from operations.waits(task_id, head.wake_count, is_orphan=bool(head.is_orphan)))
+
+
+def _end_hop(task: StoredTask) -> Script[None]:
+    hop = task.execution.hop
+    yield from operations.abandon_possible_repeats(task.id)
+    yield from side_effects.hand_on_doubts(task.scope_of(hop - 1), task.scope_of(hop))
+
+
+def _report_to_parent(
+    task: StoredTask, state: State, blocked: Blocked, router_id: str
+) -> Script[None]:
+    yield from task_writes.wake(
+        (yield from operations.update("subtask", task.id, state, blocked)), router_id
+    )
+    if state != "pending" and task.execution.levels:
+        last_of_each_hop = {each.hop: each for each in task.record.attempts}.values()
+        succeeded_by = [*map(task.level_of, last_of_each_hop)] if state == "completed" else None
+        yield from side_effects.end_branch(task.execution.levels[-1], succeeded_by)

@@ -1,12 +1,12 @@
 """A task as the journal holds it, and the small steps that every rule is made of."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import UNSET, Struct
+from msgspec.structs import replace
 
 from agent_reach.net import tracing
 from agent_reach.protocol import codec
@@ -14,28 +14,28 @@ from agent_reach.protocol.hops import Next
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import (
     AT_REST,
-    FINAL,
     Attempt,
     AttemptStatus,
     Error,
     Hold,
     HoldKind,
-    StepRecord,
     TaskRecord,
 )
 from agent_reach_hosting.settings import Settings
-from agent_reach_hosting.settings.flows import Step
-from agent_reach_router.journal.side_effects import Level
-from agent_reach_router.journal.task_writes import EventRow, Rider
+from agent_reach_router.durable.store import Rule
+from agent_reach_router.journal.records import Precondition
+from agent_reach_router.journal.task_writes import EventRow, Fence
+from agent_reach_router.journal.values import Values
+from agent_reach_router.operations.operation import Blocked, Kind, Operation, State, Waits
+from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks import lifecycle
-from agent_reach_router.tasks.flow_state import Ending, FlowState
+from agent_reach_router.tasks.lifecycle import Move
 
-_HOLD_KINDS: dict[lifecycle.Move, HoldKind] = {
-    "ask_approval": "approval",
-    "ask_person": "human",
-    "pause": "pause",
-}
+PAUSE = "pause"  # the key of that hold
+
+_HOLD_MOVES: dict[HoldKind, Move] = {"human": "ask_person", "pause": "pause"}
+_AGENT_LEFT = "connection_lost", "handed_back"
 
 
 def attempt_id(started_at: datetime) -> int:
@@ -43,7 +43,7 @@ def attempt_id(started_at: datetime) -> int:
     return round(started_at.timestamp() * 1e6)
 
 
-class Flight(Struct):
+class ActiveAttempt(Struct):
     """The attempt that is out with an agent: the last of the record's."""
 
     hop_token: str
@@ -53,18 +53,14 @@ class Flight(Struct):
     is_estimate: bool = False  # the timeout is from `avg_duration_sec`, and progress restarts it
 
 
-class Approval(Struct, frozen=True):
-    """What a person saw. It covers no other skill and no other payload."""
+class Ending(Struct, frozen=True):
+    """How a task will end, once its driver has undone its steps."""
 
-    skill_id: str
-    payload_digest: str
-
-    @classmethod
-    def of(cls, skill_id: str, payload: Any) -> "Approval":
-        return cls(skill_id, codec.digest(payload))
+    move: Move
+    error: Error
 
 
-class Progress(Struct, omit_defaults=True):
+class ExecutionState(Struct, omit_defaults=True):
     """What a router needs to carry a task on, and callers do not see."""
 
     deadline: float
@@ -85,7 +81,6 @@ class Progress(Struct, omit_defaults=True):
     round_start: int = 0
     has_fitted: bool = False  # a live skill has been found for this hop
     not_before: float = 0.0  # the next attempt
-    approval: Approval | None = None  # for this hop
     visits: list[str] = []  # the skill and payload of each finished hop, to notice loops
     pause_requested: bool = False
     # Calls under one scope can repeat each other. A retry keeps the scope of the task it retries.
@@ -94,82 +89,153 @@ class Progress(Struct, omit_defaults=True):
     tree: str | None = None
     levels: tuple[Level, ...] = ()
     # An at_most_once hop has been started, or a person has ended it: only a person retries it.
-    is_final_word: bool = False
+    needs_manual_retry: bool = False
     mask: Mask | None = None  # what a flow's calls hide, for the run and all below it
-    flight: Flight | None = None
-    flow: FlowState | None = None
+    attempt: ActiveAttempt | None = None
+    is_held_by_call: bool = False  # the record's `hold` is a call's
+    has_operations: bool = False  # of its own, so a plain task is read without looking for any
+    ending: Ending | None = None
+    plan: Any = None  # its driver's alone, and never changed
+
+
+class Summary(NamedTuple):
+    """What others must hear of when it changes."""
+
+    state: str | None = None
+    hold_id: str | None = None
+    hop: int = 0
+    progress: tuple[State, Blocked] | None = None  # as its parent sees it
+
+
+_NO_WAITS, _UNCOMMITTED = Waits(), Summary()
 
 
 @dataclass(slots=True)
-class Entry:
+class StoredTask:
     record: TaskRecord
-    progress: Progress
+    execution: ExecutionState
     revision: int = 0  # 0 until the first commit
     owner: str | None = None
-    labels: set[str] = field(default_factory=set)  # under which the journal lists it
-    # Not yet committed. Every change adds an event, so a rule that adds none has changed nothing.
+    operations: dict[str, Operation] = field(default_factory=dict)  # its own, by key
+    waits: Waits = _NO_WAITS
+    # What the journal has.
+    committed: Summary = _UNCOMMITTED
+    labels: set[str] = field(default_factory=set)
+    values: Values = field(default_factory=Values)
+    # What the next commit brings.
     events: list[EventRow] = field(default_factory=list)
-    precondition: Rider | None = None  # of its first commit
+    changed_operations: dict[str, Operation] = field(default_factory=dict)
+    is_touched: bool = False
+    is_parked: bool = False  # its driver has nothing to do until it is woken
+    precondition: Precondition | None = None  # of its first commit
+
+    @property
+    def id(self) -> str:
+        return self.record.task_id
+
+    @property
+    def is_changed(self) -> bool:
+        return bool(self.events or self.changed_operations or self.is_touched or self.is_parked)
 
     @property
     def at_rest(self) -> bool:
         return self.record.state in AT_REST
 
     @property
-    def is_held_by_call(self) -> bool:
-        hold = self.record.hold
-        return self.record.state == "awaiting_approval" and bool(hold and "call_id" in hold.pending)
-
-    @property
     def needs_driver(self) -> bool:
         """During a hold, a router stays with the task only while something of it is under way."""
-        if not self.at_rest:
+        if self.record.finished_at or (self.is_parked and not self.events):
+            return False
+        if not self.record.hold or self.execution.attempt or self.has_steps_under_way:
             return True
-        if self.progress.flow:
-            return bool(self.record.hold and self.has_steps_under_way)
-        return self.is_held_by_call
+        errors = [each.error.code for each in self.record.attempts[-1:] if each.error]
+        is_suspended = bool(self.record.steps) or any(each in _AGENT_LEFT for each in errors)
+        return self.execution.is_held_by_call and not is_suspended
+
+    @property
+    def due_at(self) -> float | None:
+        """When a router must look at it, though nothing has woken it."""
+        execution = self.execution
+        if self.record.hold:
+            return min(each.expires_at for each in self.holds).timestamp()
+        is_timed = self.is_parked and not execution.clock_stopped_at and not execution.ending
+        return execution.deadline if is_timed else None
+
+    @property
+    def summary(self) -> Summary:
+        record, progress = self.record, None
+        if record.parent_task_id:
+            state: State = "completed" if record.state == "succeeded" else "failed"
+            is_stopped = self.execution.clock_stopped_at and not self.has_yet_to_start_clock
+            blocked = Blocked.HELD if record.hold else Blocked.BELOW if is_stopped else Blocked.NO
+            progress = (state, Blocked.NO) if record.finished_at else ("pending", blocked)
+        hold_id = record.hold.hold_id if record.hold else None
+        return Summary(record.state, hold_id, self.execution.hop, progress)
+
+    @property
+    def attempt_started_at(self) -> float | None:
+        return self.record.attempts[-1].started_at.timestamp() if self.execution.attempt else None
+
+    @property
+    def fence(self) -> Fence:
+        return Fence(self.id, self.revision, self.attempt_started_at)
+
+    @property
+    def holds(self) -> list[Hold]:
+        """Those that are open: its own, and then the oldest of its calls'."""
+        if self.record.finished_at:
+            return []
+        own = [each.hold for each in self.operations.values() if each.hold]
+        own.sort(key=lambda each: each.hold_id)
+        of_call = self.waits.call_hold
+        return [*own, replace(of_call, task_id=self.id)] if of_call else own
+
+    @property
+    def approval(self) -> Operation | None:
+        """Of this hop. It covers only the skill in its `ref`, and the payload that was shown."""
+        found = self.operations.get(self.approval_key) if self.operations else None
+        return found if found and found.state == "completed" else None
+
+    @property
+    def approval_key(self) -> str:
+        return f"approval {self.execution.hop} {self.execution.round_start}"
 
     @property
     def is_accepted(self) -> bool:
         """Whether it is past the point at which its caller can be told that nobody fits."""
         record = self.record
-        return bool(self.progress.has_fitted or record.parent_task_id or record.schedule_id) or any(
-            each.started_at >= record.created_at for each in record.attempts[-1:]
-        )
+        return bool(
+            self.execution.has_fitted or record.parent_task_id or record.schedule_id
+        ) or any(each.started_at >= record.created_at for each in record.attempts[-1:])
 
     @property
     def is_firm(self) -> bool:
         """Someone has set its deadline. The default one gives way to sub-tasks and long hops."""
-        return self.record.request.timeout_sec is not None or self.progress.inherits_deadline
+        return self.record.request.timeout_sec is not None or self.execution.inherits_deadline
 
     @property
     def has_yet_to_start_clock(self) -> bool:
-        return self.progress.clock_stopped_at == self.record.created_at.timestamp()
+        return self.execution.clock_stopped_at == self.record.created_at.timestamp()
 
     @property
     def has_steps_under_way(self) -> bool:
         return any(each.state in ("running", "compensating") for each in self.record.steps)
 
     @property
-    def flow(self) -> FlowState:
-        assert self.progress.flow is not None
-        return self.progress.flow
-
-    def step(self, step_id: str) -> tuple[Step, StepRecord]:
-        position = self.flow.definition.positions[step_id]
-        return self.flow.definition.steps[position], self.record.steps[position]
-
-    @property
     def call_scope(self) -> str:
-        return self.progress.call_scope or f"{self.record.task_id} {self.record.identity_id}"
+        return self.execution.call_scope or f"{self.record.task_id} {self.record.identity_id}"
 
     @property
     def tree(self) -> str:
-        return self.progress.tree or self.call_scope
+        return self.execution.tree or self.call_scope
 
     def scope_of(self, part: int | str) -> str:
         """Of a hop, or of a flow's piece of work."""
         return f"{self.call_scope[:16]} {codec.digest([self.call_scope, part])}"
+
+    def child_scope(self, key: str) -> str:
+        """A sub-task that has this for its `call_scope` repeats no call under a new id."""
+        return f"{self.call_scope[:16]} {codec.digest([self.call_scope, self.execution.hop, key])}"
 
     def level_of(self, attempt: Attempt) -> Level:
         return Level(self.scope_of(attempt.hop), attempt_id(attempt.started_at))
@@ -177,7 +243,7 @@ class Entry:
     @property
     def traceparent(self) -> str:
         """Of the task's own span."""
-        return tracing.child(self.progress.traceparent, self.record.task_id)
+        return tracing.child(self.execution.traceparent, self.record.task_id)
 
     @property
     def attempt_name(self) -> str:
@@ -186,137 +252,202 @@ class Entry:
 
     @property
     def attempt_traceparent(self) -> str:
-        return tracing.child(self.progress.traceparent, self.attempt_name)
+        return tracing.child(self.execution.traceparent, self.attempt_name)
 
     @property
     def wanted(self) -> Next:
         task = self.record.request
-        return self.progress.next or Next(task.tags, task.skill_id, task.intent, task.fallback_tags)
+        return self.execution.next or Next(
+            task.tags, task.skill_id, task.intent, task.fallback_tags
+        )
 
     @property
     def payload(self) -> Any:
-        given = self.progress.next
+        given = self.execution.next
         return self.record.request.payload if not given or given.payload is UNSET else given.payload
 
     @property
     def round(self) -> list[Attempt]:
-        return self.record.attempts[self.progress.round_start :]
+        return self.record.attempts[self.execution.round_start :]
 
-    def payload_of(self, flight: Flight) -> Any:
-        return self.payload if flight.payload is UNSET else flight.payload
+    def payload_of(self, active: ActiveAttempt) -> Any:
+        return self.payload if active.payload is UNSET else active.payload
 
     def remaining_sec(self, now: float) -> float:
-        return self.progress.deadline - (self.progress.clock_stopped_at or now)
+        return self.execution.deadline - (self.execution.clock_stopped_at or now)
 
     def time_left_sec(self, now: float) -> float:
         """Under the default deadline, a hop that has a timeout of its own gets all of that."""
-        flight = self.progress.flight
-        outlives = flight and flight.timeout_sec and not self.is_firm
+        active = self.execution.attempt
+        outlives = active and active.timeout_sec and not self.is_firm
         return math.inf if outlives else self.remaining_sec(now)
 
-    def is_flying(self, hop_token: str) -> bool:
-        flight = self.progress.flight
-        return flight is not None and flight.hop_token == hop_token
+    def has_attempt(self, hop_token: str) -> bool:
+        active = self.execution.attempt
+        return active is not None and active.hop_token == hop_token
 
-    def event(self, kind: str, data: Any, now: float) -> EventRow:
-        attempt = self.record.attempts[-1].attempt if self.progress.flight else None
-        return EventRow(now, kind, self.progress.hop, attempt, codec.to_json(data))
+    def note(self, kind: str, data: Any, now: float) -> EventRow:
+        """An event that is committed by itself."""
+        return self._event(kind, codec.to_json(data), now)
 
-    def tell(self, kind: str, data: Any, now: float) -> None:
-        self.events.append(self.event(kind, data, now))
+    def add_event(self, kind: str, data: Any, now: float) -> None:
+        self.events.append(self._event(kind, self.values.encode(data), now))
 
-    def move(self, move: lifecycle.Move) -> None:
+    def _event(self, kind: str, data: bytes, now: float) -> EventRow:
+        attempt = self.record.attempts[-1].attempt if self.execution.attempt else None
+        return EventRow(now, kind, self.execution.hop, attempt, data)
+
+    def operation(self, kind: Kind, key: str, at: Level | None = None, **more: Any) -> Operation:
+        """A new one: the task's own, or else of the hop or the flow's item `at`."""
+        scope, attempt = (at.scope, at.attempt) if at else (self.id, 0)
+        more |= {"root_task_id": self.record.root_task_id, "task_id": self.id}
+        return Operation(
+            scope=scope, key=key, kind=kind, attempt=attempt, first_attempt=attempt, **more
+        )
+
+    def put(self, operation: Operation) -> None:
+        self.operations[operation.key] = self.changed_operations[operation.key] = operation
+        self.execution.has_operations = True
+
+    def move(self, move: Move) -> None:
         """A held call goes on holding its task while the hop finds another agent."""
         record = self.record
         record.waiting_for = None
-        if self.is_held_by_call and not self.progress.flow:
+        if self.execution.is_held_by_call:
             if move in ("dispatch", "wait"):
                 return
-            record.state = "running" if move != "carry_on" else record.state
+            record.state = record.state if move == "carry_on" else "running"
         record.state, record.hold = lifecycle.after(record.state, move), None
+        self.execution.is_held_by_call = False
 
     def stop_clock(self, now: float) -> None:
-        self.progress.clock_stopped_at = self.progress.clock_stopped_at or now
+        self.execution.clock_stopped_at = self.execution.clock_stopped_at or now
 
     def start_clock(self, now: float) -> None:
-        if self.progress.clock_stopped_at:
-            self.progress.deadline = now + self.remaining_sec(now)
-            self.progress.clock_stopped_at = None
+        if self.execution.clock_stopped_at:
+            self.execution.deadline = now + self.remaining_sec(now)
+            self.execution.clock_stopped_at = None
 
     def set_clock(self, now: float, *, stopped: bool) -> None:
-        if stopped != (self.progress.clock_stopped_at is not None):
+        if stopped != (self.execution.clock_stopped_at is not None):
             (self.stop_clock if stopped else self.start_clock)(now)
-            self.tell("clock_stopped" if stopped else "clock_started", {}, now)
+            self.add_event("clock_stopped" if stopped else "clock_started", {}, now)
 
-    def land(
+    def finish_attempt(
         self,
         status: AttemptStatus,
         error: Error | None,
         now: float,
         *,
-        is_put_off: bool = False,
+        is_deferred: bool = False,
         **more: Any,
     ) -> None:
-        """End the attempt in flight. One that `is_put_off` has done nothing, and costs nothing."""
+        """End the attempt in flight. One that `is_deferred` has done nothing, and costs nothing."""
         attempt = self.record.attempts[-1]
         attempt.status, attempt.error = status, error
-        attempt.counts, may_run_again = not is_put_off, is_put_off or status == "rejected"
-        if (flight := self.progress.flight) and flight.at_most_once and not may_run_again:
-            self.progress.is_final_word = status != "handoff"
+        attempt.counts, may_run_again = not is_deferred, is_deferred or status == "rejected"
+        if (active := self.execution.attempt) and active.at_most_once and not may_run_again:
+            self.execution.needs_manual_retry = status != "handoff"
         attempt.duration_ms = round(max(now - attempt.started_at.timestamp(), 0) * 1000, 3)
         data = {"status": status, "error": error, "duration_ms": attempt.duration_ms, **more}
-        self.tell("attempt_finished", data, now)
-        self.end_flight(now)
+        self.add_event("attempt_finished", data, now)
+        self.clear_attempt(now)
 
-    def end_flight(self, now: float) -> None:
-        self.progress.flight = None
-        if not self.is_held_by_call:
+    def clear_attempt(self, now: float) -> None:
+        self.execution.attempt = None
+        if not self.record.hold:
             self.start_clock(now)
 
-    def hold(
+    def open_hold(
         self,
-        move: lifecycle.Move,
+        key: str,
+        kind: HoldKind,
         reason: str,
         pending: dict[str, Any],
         settings: Settings,
         now: float,
+        ref: str = "",
+        content: str = "",
     ) -> None:
         expires_at = moment(now + settings.router.hold_timeout_sec)
-        self.take_hold(move, Hold(new_id(), reason, expires_at, pending, _HOLD_KINDS[move]), now)
+        hold = Hold(new_id(), reason, expires_at, pending, kind, self.id)
+        held = self.operation("hold", key, ref=ref, content=content, hold=hold)
+        self.put(replace(held, blocked=Blocked.HELD.value))
+        self.follow_holds(now)
 
-    def take_hold(self, move: lifecycle.Move, hold: Hold, now: float) -> None:
-        self.move(move)
-        self.stop_clock(now)
-        self.record.hold = hold
-        data = {"state": self.record.state, "hold_id": hold.hold_id, "reason": hold.reason}
-        self.tell("held", data | {"kind": hold.kind}, now)
+    def operation_held_by(self, hold_id: str) -> Operation | None:
+        held = (each for each in self.operations.values() if each.hold)
+        return next((each for each in held if each.hold and each.hold.hold_id == hold_id), None)
+
+    def close_hold(
+        self,
+        held: Operation,
+        state: State,
+        now: float,
+        then: Move | None = None,
+        result: Any = None,
+    ) -> None:
+        self.put(replace(held, state=state, blocked=0, hold=None, result=result))
+        shown = self.record.hold
+        if then and shown and held.hold and shown.hold_id == held.hold.hold_id:
+            self.move(then)
+            self.start_clock(now)
+        self.follow_holds(now)
+
+    def follow_holds(self, now: float) -> None:
+        """Its state and its clock follow from the first of its open holds."""
+        shown, first = self.record.hold, next(iter(self.holds), None)
+        if shown and first and shown.hold_id == first.hold_id:
+            return
+        if shown:
+            self.release(now)
+        if first:
+            self.move(_HOLD_MOVES.get(first.kind, "ask_approval"))
+            self.stop_clock(now)
+            self.record.hold = first
+            self.execution.is_held_by_call = self.operation_held_by(first.hold_id) is None
+            data = {"state": self.record.state, "hold_id": first.hold_id, "reason": first.reason}
+            self.add_event("held", data | {"kind": first.kind}, now)
+
+    def reconcile(self, now: float) -> None:
+        """Take in what has happened to its parent, its calls and its holds."""
+        if self.waits.is_orphan and not self.record.finished_at:
+            self.stop("cancel", Error("cancelled", "its parent task has ended"), now)
+        if not (self.operations or self.waits.call_hold or self.record.hold):
+            return
+        for hold in self.holds:
+            if hold.expires_at.timestamp() <= now and not self.record.finished_at:
+                detail = f"nobody acted within router.hold_timeout_sec ({hold.reason})"
+                self.execution.needs_manual_retry = True
+                self.stop("time_out", Error("hold_expired", detail), now)
+                if held := self.operation_held_by(hold.hold_id):
+                    self.close_hold(held, "failed", now)
+                else:
+                    self.waits = replace(self.waits, call_hold=None)
+        self.follow_holds(now)
 
     def release(self, now: float) -> None:
-        """Lift a hold that was about a part of the task, which goes on."""
         hold = self.record.hold
         self.move("carry_on")
         self.start_clock(now)
-        self.tell("released", {"hold_id": hold and hold.hold_id}, now)
+        self.add_event("released", {"hold_id": hold and hold.hold_id}, now)
 
-    def stop(self, move: lifecycle.Move, error: Error, now: float) -> None:
-        """End early. A flow's run only begins to: its driver first undoes what it has done."""
-        run = self.progress.flow
-        if run is None or self.record.state in FINAL:
-            return self.finish(move, error, now)
-        if run.ending is None:
-            run.ending = Ending(move, error)
-            self.tell("ending", {"error": error}, now)
-            if self.record.hold and not run.asking and not self.is_held_by_call:
-                self.release(now)
+    def stop(self, move: Move, error: Error, now: float) -> None:
+        """End early. A task that has steps only begins to: its driver first undoes them."""
+        if not self.record.steps or self.record.finished_at:
+            self.finish(move, error, now)
+        elif self.execution.ending is None:
+            self.execution.ending = Ending(move, error)
+            self.add_event("ending", {"error": error}, now)
 
-    def finish(self, move: lifecycle.Move, error: Error | None, now: float) -> None:
+    def finish(self, move: Move, error: Error | None, now: float) -> None:
         self.move(move)
-        if self.progress.flight:
-            self.land("timed_out" if move == "time_out" else "cancelled", error, now)
+        if self.execution.attempt:
+            self.finish_attempt("timed_out" if move == "time_out" else "cancelled", error, now)
         self.record.error, self.record.finished_at = error, moment(now)
-        self.tell("finished", {"state": self.record.state, "error": error}, now)
+        for held in [each for each in self.operations.values() if each.state == "pending"]:
+            self.put(replace(held, state="cancelled", blocked=0, hold=None))
+        self.add_event("finished", {"state": self.record.state, "error": error}, now)
 
 
-# Changes an entry in place, given the settings and the time. It may be applied again, to a fresher
-# entry, if another change was committed first.
-Rule = Callable[[Entry, Settings, float], None]
+TaskRule = Rule[StoredTask]

@@ -4,18 +4,18 @@ from agent_reach.net import tracing
 from agent_reach.protocol.tasks import Attempt, TaskRecord
 from agent_reach_hosting import log
 from agent_reach_router import metrics
-from agent_reach_router.tasks.stored_task import Entry
+from agent_reach_router.tasks.stored_task import StoredTask
 
 
-def report(entry: Entry) -> None:
-    record = entry.record
-    if not entry.revision:
+def report(task: StoredTask) -> None:
+    record = task.record
+    if not task.revision:
         metrics.tasks_accepted.inc()
-    for event in entry.events:
+    for event in task.events:
         if event.type == "attempt_finished":
-            _attempt_ended(entry, record.attempts[-1])
+            _attempt_ended(task, record.attempts[-1])
         elif event.type == "finished":
-            _task_ended(entry, event.at)
+            _task_ended(task, event.at)
             _log("task_finished", record)
         elif event.type == "held":
             _log("task_held", record)
@@ -23,7 +23,7 @@ def report(entry: Entry) -> None:
             metrics.takeovers.inc()
 
 
-def _attempt_ended(entry: Entry, attempt: Attempt) -> None:
+def _attempt_ended(task: StoredTask, attempt: Attempt) -> None:
     took_sec = (attempt.duration_ms or 0) / 1000
     metrics.attempt_seconds[attempt.skill_id, attempt.status].observe(took_sec)
     if tracing.is_on():
@@ -32,21 +32,21 @@ def _attempt_ended(entry: Entry, attempt: Attempt) -> None:
         tracing.record(
             f"hop {attempt.skill_id}",
             "client",
-            entry.traceparent,
-            entry.attempt_name,
+            task.traceparent,
+            task.attempt_name,
             (began, began + took_sec),
             {key: getattr(attempt, key) for key in keys},
             attempt.error.code if attempt.error and attempt.status != "rejected" else None,
         )
 
 
-def _task_ended(entry: Entry, now: float) -> None:
-    record, began = entry.record, entry.record.created_at.timestamp()
+def _task_ended(task: StoredTask, now: float) -> None:
+    record, began = task.record, task.record.created_at.timestamp()
     metrics.task_seconds[record.state,].observe(max(now - began, 0))
     if tracing.is_on():
         facts = {key: getattr(record, key) for key in ("task_id", "identity_id", "state")}
         error = record.error.code if record.error else None
-        parent = entry.progress.traceparent
+        parent = task.execution.traceparent
         tracing.record("task", "server", parent, record.task_id, (began, now), facts, error)
 
 

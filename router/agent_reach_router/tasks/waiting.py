@@ -9,7 +9,7 @@ from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import PlacementRequest, awaited_offer, last_seen_at
 from agent_reach_router.tasks import backoff
-from agent_reach_router.tasks.stored_task import Entry
+from agent_reach_router.tasks.stored_task import StoredTask
 
 _DETAILS: dict[WaitReason, str] = {
     "agents_busy": "every agent for {wanted} is busy",
@@ -32,18 +32,18 @@ class Wait(NamedTuple):
 
 
 def for_agent(
-    entry: Entry, demands: list[PlacementRequest], fleet: Fleet, settings: Settings, now: float
+    task: StoredTask, demands: list[PlacementRequest], fleet: Fleet, settings: Settings, now: float
 ) -> Wait | None:
     """None if the hop is to be given up, as no live skill fits it."""
     for demand in demands:
-        if entry.is_accepted:
+        if task.is_accepted:
             if offer := awaited_offer(fleet, demand, now - REMEMBERED_SEC, now):
                 return Wait("agent_away", offer)
             # This router may be too new to remember who it was.
             is_own = demand.matched_by != "fallback_tags" and not demand.suggested
             if (
                 is_own
-                and entry.progress.has_fitted
+                and task.execution.has_fitted
                 and not fleet.lookup(demand.tags, demand.skill_id)
             ):
                 return Wait("agent_away")
@@ -51,36 +51,36 @@ def for_agent(
             grace_sec = settings.router.route_timeout_grace
             if (left_at := last_seen_at(fleet, demand, since=now - grace_sec)) is not None:
                 return Wait("agent_away", until=left_at + grace_sec)
-    was_rejected = any(each.status == "rejected" for each in entry.round[-1:])
-    if demands and entry.record.request.on_unrouted == "wait" and not was_rejected:
+    was_rejected = any(each.status == "rejected" for each in task.round[-1:])
+    if demands and task.record.request.on_unrouted == "wait" and not was_rejected:
         return Wait("no_agent")
     return None
 
 
 def for_backoff(
-    entry: Entry, demand: PlacementRequest, offer: Offer, now: float
+    task: StoredTask, demand: PlacementRequest, offer: Offer, now: float
 ) -> WaitReason | None:
     """While the next attempt is not due. The first move to another healthy instance always is."""
-    last = entry.record.attempts[-1]
-    if backoff.was_put_off(last) and last.error and last.error.code == "retry_later":
+    last = task.record.attempts[-1]
+    if backoff.was_deferred(last) and last.error and last.error.code == "retry_later":
         return "retry_later"
-    failed = backoff.failures(entry.round, on_fallback=demand.matched_by == "fallback_tags")
+    failed = backoff.failures(task.round, on_fallback=demand.matched_by == "fallback_tags")
     is_fresh = offer.instance_id not in demand.tried and not offer.is_doubtful(now)
     return None if is_fresh and len(failed) <= 1 else "backoff"
 
 
-def patience_sec(entry: Entry, now: float) -> float:
+def patience_sec(task: StoredTask, now: float) -> float:
     """Until a sub-task's clock starts without an attempt, as it must if none will ever be made."""
-    told = entry.record.waiting_for
-    if not entry.has_yet_to_start_clock or told is None or told.reason == "agents_busy":
+    told = task.record.waiting_for
+    if not task.has_yet_to_start_clock or told is None or told.reason == "agents_busy":
         return math.inf
     return told.since.timestamp() + REMEMBERED_SEC - now
 
 
-def wanted_in_words(entry: Entry, offer: Offer | None) -> str:
+def wanted_in_words(task: StoredTask, offer: Offer | None) -> str:
     if offer:
         return offer.skill.skill_id
-    wanted = entry.wanted
+    wanted = task.wanted
     return wanted.skill_id or ", ".join(wanted.tags) or (wanted.intent or "")[:_MAX_INTENT_CHARS]
 
 
@@ -88,12 +88,12 @@ def detail(reason: WaitReason, wanted: str) -> str:
     return _DETAILS[reason].format(wanted=wanted)
 
 
-def rank(entry: Entry) -> tuple[float, ...]:
+def rank(task: StoredTask) -> tuple[float, ...]:
     """Within a priority, work that has begun goes first, the deepest first: it frees others."""
-    record, progress = entry.record, entry.progress
+    record, execution = task.record, task.execution
     return (
         -record.request.priority,
-        -progress.depth,
-        progress.hop == 1,
+        -execution.depth,
+        execution.hop == 1,
         record.created_at.timestamp(),
     )

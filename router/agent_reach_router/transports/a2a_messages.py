@@ -14,7 +14,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Done, Failed, HopRequest, Note, Rejected
 from agent_reach.protocol.tasks import Error
 from agent_reach_router.transports.channel import Outcome, TransportError, too_large
-from agent_reach_router.transports.connector import REMOTE_TASK_ID, Call, content
+from agent_reach_router.transports.connector import Call, content
 
 # A data part holds every number as a double.
 _LARGEST_EXACT = 2**53
@@ -104,8 +104,9 @@ class RemoteTask:
         if remote_id and self._call.remote_id is None:
             self._call.remote_id = remote_id
             self._call.is_named.set()
+            self._call.on_named(remote_id)
             message = f"the agent's own id for this task is {remote_id}"
-            data = {"level": "info", "message": message, REMOTE_TASK_ID: remote_id}
+            data = {"level": "info", "message": message, "remote_task_id": remote_id}
             self._call.note(Note("log", data))
 
     def _on_artifact(self, update: a2a.TaskArtifactUpdateEvent) -> Outcome | None:

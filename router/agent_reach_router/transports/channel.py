@@ -49,6 +49,8 @@ def too_large(max_bytes: int) -> TransportError:
 class Listener(Protocol):
     def on_note(self, note: Note) -> None: ...
 
+    def on_remote_task(self, remote_id: str) -> None: ...
+
     def on_outcome(self, outcome: Outcome) -> None: ...
 
 
@@ -72,8 +74,8 @@ class Channel(ABC):
         """
 
     @abstractmethod
-    def fetch(self, hop_token: str, listener: Listener) -> None:
-        """Join the attempt if the agent knows it, but never start it."""
+    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
+        """Join the attempt if the agent knows its token or its `remote_id`. Never start it."""
 
     @abstractmethod
     def detach(self, hop_token: str, *, over: bool) -> None:

@@ -4,7 +4,7 @@ import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
@@ -12,9 +12,6 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings.external import Dial
 from agent_reach_router.transports.channel import Outcome, TransportError
 from agent_reach_router.transports.redaction import Redactor
-
-# The key under which a `log` note keeps an agent's own id for an attempt.
-REMOTE_TASK_ID = "remote_task_id"
 
 CUT_OFF = TransportError(
     "connection_lost", "the router changed in mid-hop, and cannot ask how it went"
@@ -60,15 +57,9 @@ class Call:
     """One attempt, as far as it has come."""
 
     note: Callable[[Note], None]
+    on_named: Callable[[str], None]
     remote_id: str | None = None
     is_named: asyncio.Event = field(default_factory=asyncio.Event)  # or never will be
-
-
-class Begun(NamedTuple):
-    """What the journal holds of an attempt that another router began."""
-
-    request: HopRequest
-    remote_id: str
 
 
 class Connector(ABC):

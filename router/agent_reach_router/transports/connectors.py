@@ -4,20 +4,19 @@ import asyncio
 import contextlib
 import importlib
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import missing_extra
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings.external import ExternalAgent
-from agent_reach_router.transports.connector import Begun, Connector, Fault
+from agent_reach_router.transports.connector import Connector, Fault
 
 _CLASSES = {"a2a": "A2aConnector", "mcp": "McpConnector"}
 
 
 class Connectors:
-    def __init__(self, config: Config, recall: Callable[[str], Awaitable[Begun | None]]) -> None:
-        self.recall = recall  # by hop_token
+    def __init__(self, config: Config) -> None:
         self.running_hops = Counter[str]()  # by agent_id
         self._config = config
         self._current: dict[str, Connector] = {}

@@ -56,8 +56,8 @@ class ExternalChannel(Channel):
     def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
         self._begin(request.hop_token, listener, partial(self._send, request))
 
-    def fetch(self, hop_token: str, listener: Listener) -> None:
-        self._begin(hop_token, listener, partial(self._rejoin, hop_token))
+    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
+        self._begin(request.hop_token, listener, partial(self._rejoin, request, remote_id))
 
     def detach(self, hop_token: str, *, over: bool) -> None:
         self.listeners.pop(hop_token, None)
@@ -77,13 +77,13 @@ class ExternalChannel(Channel):
 
     def _begin(self, hop_token: str, listener: Listener, work: _Work) -> None:
         self.listeners[hop_token] = listener
-        self._carriers[hop_token] = self._jobs.spawn(self._carry(hop_token, work))
+        self._carriers[hop_token] = self._jobs.spawn(self._carry(hop_token, listener, work))
 
-    async def _carry(self, hop_token: str, work: _Work) -> None:
+    async def _carry(self, hop_token: str, listener: Listener, work: _Work) -> None:
         self._connectors.running_hops[self._agent_id] += 1
         try:
             async with self._connectors.use(self._agent_id) as (entry, connector):
-                call = Call(partial(self._pass_on, hop_token, connector))
+                call = Call(partial(self._pass_on, hop_token, connector), listener.on_remote_task)
                 self._calls[hop_token] = connector, call
                 try:
                     outcome = self._vetted(await work(entry, connector, call), connector)
@@ -111,11 +111,16 @@ class ExternalChannel(Channel):
         return _on_terms(outcome, request, entry, connector.listing)
 
     async def _rejoin(
-        self, hop_token: str, entry: ExternalAgent, connector: Connector, call: Call
+        self,
+        request: HopRequest,
+        remote_id: str | None,
+        entry: ExternalAgent,
+        connector: Connector,
+        call: Call,
     ) -> Outcome:
-        if (begun := await self._connectors.recall(hop_token)) is None:
+        if remote_id is None:
             return CUT_OFF
-        request, call.remote_id = begun
+        call.remote_id = remote_id
         call.is_named.set()
         return _on_terms(await connector.rejoin(call), request, entry, connector.listing)
 

@@ -37,7 +37,7 @@ class HttpChannel(Channel):
         if self._watch is None or self._watch.done():
             self._watch = self._jobs.spawn(self._watch_for_silence())
 
-    def fetch(self, hop_token: str, listener: Listener) -> None:
+    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
         detail = "the router changed in mid-hop, and over http it cannot ask without starting again"
         listener.on_outcome(TransportError("connection_lost", detail))
 

@@ -89,9 +89,9 @@ class LinkChannel(Channel):
                 self._pings.behind.add(request.hop_token)
         link.send(Kind.RUN, request.hop_token, self._stamped(request))
 
-    def fetch(self, hop_token: str, listener: Listener) -> None:
-        self.listeners[hop_token] = listener
-        self._dialled().send(Kind.FETCH, hop_token)
+    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
+        self.listeners[request.hop_token] = listener
+        self._dialled().send(Kind.FETCH, request.hop_token)
 
     def detach(self, hop_token: str, *, over: bool) -> None:
         still_runs = self.listeners.pop(hop_token, None) is not None

@@ -101,6 +101,7 @@ class Hold(Struct, frozen=True):
     expires_at: datetime
     pending: dict[str, Any]  # what would be sent
     kind: HoldKind = "approval"
+    task_id: str | None = None  # that it holds
 
 
 class Waiting(Struct, frozen=True):
@@ -155,7 +156,8 @@ class TaskRecord(Struct, kw_only=True):
     output: Any = None
     context: dict[str, Any]
     error: Error | None = None
-    hold: Hold | None = None
+    hold: Hold | None = None  # the one that its state is about
+    holds: list[Hold] = []  # all that are open in it and below it, the oldest first
     waiting_for: Waiting | None = None
     reasons: list[Reason] = []
     request: Task

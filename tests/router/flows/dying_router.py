@@ -21,7 +21,7 @@ commit = Journal._commit
 def is_fatal(pending):
     write = pending.item
     if isinstance(write, Change):  # the caller's repeats are refused, and move nothing
-        return pending.result.result() and write.events[-1].type != "taken_over"
+        return pending.result.result() and {e.type for e in write.events} - {"taken_over"}
     return isinstance(write, CallChange) and write.row.state != "running"
 
 

@@ -13,11 +13,11 @@ from tests.router.flows.stage import requests, step, ticket
 async def test_a_kill_after_every_commit_repeats_no_step_and_skips_no_compensation(
     outside, journal_url, tmp_path, exits
 ):
-    system, port, deeds = await outside(), free_port(), []
+    system, port, effects = await outside(), free_port(), []
     cluster = await exits.enter_async_context(Cluster())
     agent = await asyncio.to_thread(cluster.agent)
     for name in ("book", "unbook"):
-        agent.skill(name)(lambda name=name: deeds.append(name))
+        agent.skill(name)(lambda name=name: effects.append(name))
     steps = [
         ticket("open", for_each="input", max_concurrency=1),
         step("book", "open", payload="`{}`", compensate={"skill_id": "unbook", "payload": "`{}`"}),
@@ -41,6 +41,6 @@ async def test_a_kill_after_every_commit_repeats_no_step_and_skips_no_compensati
         record = await client.submit_task(Task(flow="plan", payload=[1, 2]))
 
     assert [each.state for each in record.steps] == ["compensated", "compensated", "failed"]
-    assert deeds == ["book", "unbook"]
+    assert effects == ["book", "unbook"]
     assert requests(system) == [*["POST /tickets"] * 2, "DELETE /tickets/2", "DELETE /tickets/1"]
     assert process.log.count("a life ended: -9") >= 14

@@ -1,15 +1,9 @@
 """Two things that happen at once, in the order that is least convenient."""
 
-import asyncio
-
 import pytest
 
-from agent_reach.protocol.tasks import Resolution
-from agent_reach_router.flows import decisions, pieces, rules
-from agent_reach_router.flows.run import FlowRun
-from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.flows import items
 from agent_reach_router.journal.script import Sql
-from agent_reach_router.tasks.engine import Engine
 from tests.router.flows.stage import call, requests, states, step, ticket
 from tests.router.gateway.stage import hang_up, status
 from tests.router.tasks.stage import Gate, ending, until
@@ -17,35 +11,49 @@ from tests.router.tasks.stage import Gate, ending, until
 pytestmark = pytest.mark.journals("sqlite")
 
 
-async def test_a_call_that_ends_before_the_news_of_its_approval_comes_frees_the_run(
-    site, outside, monkeypatch
+def is_refresh(access):
+    return getattr(access, "__name__", "") == "waits_if_unchanged"
+
+
+async def test_a_call_that_ends_before_the_run_hears_of_its_approval_frees_the_run(
+    faults, site, outside
 ):
     system = await outside()
     api = await site(step("pay", call=call("pay")), targets=[system.target()])
     held = await api.run(flow="plan")
 
-    monkeypatch.setattr(Engine, "poke", lambda *_: None)  # as when another router approves
+    deaf = faults.freeze(is_refresh, only_that=True)
     await api.calls.act(held["hold"]["pending"], "approve", hold_id=held["hold"]["hold_id"])
+    deaf.thaw()
 
     assert (await api.final(held["task_id"]))["state"] == "succeeded"
 
 
+async def test_a_wakeup_that_comes_as_the_run_is_let_go_is_not_lost(faults, site):
+    api, gate = await site(step("slow")), Gate()
+    await api.agents.add("slow", gate)
+    parking = faults.freeze(lambda it: getattr(it, "events", None) == [], only_that=True)
+    task_id = await api.start(flow="plan")
+    await until(lambda: parking.journal)
+
+    gate.set()
+    await until(lambda: api.ids(parent_task_id=task_id, state="succeeded"))
+    parking.thaw()
+
+    assert (await api.final(task_id))["state"] == "succeeded"
+
+
 async def test_a_dead_letter_that_got_through_is_undone_whatever_the_hold_was_told(
-    site, outside, monkeypatch
+    faults, site, outside
 ):
-    system, wait = await outside(hang_up, {"number": 9}, {}), Gateway.wait
-
-    async def slow_to_notice(gateway, call, while_in, timeout_sec):
-        if "unknown" in while_in:
-            await Gate().wait()
-        return await wait(gateway, call, while_in, timeout_sec)
-
-    monkeypatch.setattr(Gateway, "wait", slow_to_notice)
+    system = await outside(hang_up, {"number": 9}, {})
     api = await site(ticket("open"), step("nobody", "open"), targets=[system.target()])
     held = await api.run(flow="plan")
 
+    deaf = faults.freeze(is_refresh, only_that=True)
     await api.calls.act(held["hold"]["pending"], "retry")
     await api.decide(held, "resolve", error="it never arrived")
+    deaf.thaw()
 
     assert states(await api.final(held["task_id"]))["open"] == "compensated"
     assert requests(system)[2:] == ["DELETE /tickets/9"]
@@ -60,8 +68,9 @@ async def test_a_question_keeps_its_hold_through_a_restart(site, outside, tmp_pa
     await first.cluster.__aexit__(None, None, None)
 
     api = await site(*steps, router={"lease_sec": 0.2}, **settings)
-    await until(lambda: api.events(held["task_id"], "taken_over"))
-    await api.run(flow="unknown")  # by its commit, the errand has had its look
+    await api.act(held["task_id"], "pause")  # which has it polled again
+    await api.act(held["task_id"], "resume")
+    await api.run(flow="unknown")
     await api.decide(held, "resolve", output=None)
 
     assert ending(await api.final(held["task_id"])) == ("unrouted", "unrouted")
@@ -71,9 +80,11 @@ async def test_a_question_keeps_its_hold_through_a_restart(site, outside, tmp_pa
 async def test_a_fault_in_the_router_fails_a_step_and_skips_no_compensation(
     site, outside, monkeypatch
 ):
-    system, content = await outside(), pieces.Piece.content
+    system, content = await outside(), items.StepItem.content
     monkeypatch.setattr(
-        pieces.Piece, "content", lambda piece: 1 / 0 if piece.step_id == "bad" else content(piece)
+        items.StepItem,
+        "content",
+        lambda piece: 1 / 0 if piece.step_id == "bad" else content(piece),
     )
     api = await site(ticket("open"), step("bad", "open"), targets=[system.target()])
 
@@ -94,62 +105,25 @@ async def test_an_agent_cannot_tell_the_next_sub_tasks_id_from_its_own(site):
     assert ((await api.final(task_id))["output"], len(two.requests)) == ("real", 1)
 
 
-async def test_a_run_that_comes_back_takes_no_word_from_the_workers_that_it_left(
-    site, outside, monkeypatch
-):
-    """Meanwhile another router has heard the person's answer, and discarded the dead letter."""
-    system, post, runs = await outside(hang_up, {}), FlowRun._post, []
-
-    def hear_late(run, rule):
-        post(run, rule)
-        if rule.func is rules.ask:
-            runs.append(run)
-        if rule.func is rules.fail:
-            run.poke()
-
-    monkeypatch.setattr(FlowRun, "_post", hear_late)
-    api = await site(ticket("open"), step("nobody", "open"), targets=[system.target()])
-    held = await api.run(flow="plan")
-    await api.act(held["task_id"], "cancel")
-    await until(lambda: len(runs) > 1)
-    store = runs[0]._store
-
-    def answer_and_hand_back(entry, settings, now):
-        given = Resolution(held["hold"]["hold_id"], output={"number": 9})
-        decisions.resolve(given, "someone", entry, settings, now)
-        entry.progress.epoch += 2
-
-    async def elsewhere():
-        await store.change(await store.load(held["task_id"]), answer_and_hand_back)
-
-    loop = next(iter(runs[0]._workers.values())).get_loop()
-    await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(elsewhere(), loop))
-    await api.calls.act(held["hold"]["pending"], "discard")
-
-    assert states(await api.final(held["task_id"]))["open"] == "compensated"
-
-
 @pytest.mark.journals("sqlite", "postgres")
 async def test_a_router_that_lost_the_run_just_before_a_call_does_not_make_it(
-    site, outside, monkeypatch
+    faults, site, outside
 ):
-    system, reach = await outside(), Gateway.reach
+    system, tries = await outside(), []
 
     def give_away():
         yield Sql("INSERT INTO routers VALUES ('other', unix_now() + 600)")
-        yield Sql("UPDATE tasks SET owner = 'other'")
+        yield Sql("UPDATE tasks SET owner = 'other', revision = revision + 1")
 
-    async def frozen_meanwhile(gateway, *args):
-        await gateway.store.journal.write(give_away())
-        return await reach(gateway, *args)
+    async def frozen_meanwhile(journal, access):
+        if getattr(getattr(access, "script", None), "__name__", "") == "claim":
+            await journal.write(give_away())
+            tries.append(access)
 
-    monkeypatch.setattr(Gateway, "reach", frozen_meanwhile)
+    faults.before.append(frozen_meanwhile)
     api = await site(ticket("open"), targets=[system.target()])
     await api.start(flow="plan")
+    await until(lambda: tries)
+    await api.run(flow="unknown")  # by its commit, the claim's is over
 
-    [refused] = await until(api.calls.log)
-    assert (refused["state"], refused["error"]["code"], system.seen) == (
-        "refused",
-        "taken_over",
-        [],
-    )
+    assert (await api.calls.log(), system.seen) == ([], [])

@@ -3,7 +3,6 @@
 import asyncio
 import os
 from collections import defaultdict
-from contextvars import ContextVar
 from random import Random
 from typing import NamedTuple
 
@@ -11,9 +10,6 @@ import pytest
 
 from agent_reach import Unavailable
 from agent_reach.testing import Cluster
-from agent_reach_router.flows.run import FlowRun
-from agent_reach_router.journal import task_reads
-from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.script import Sql
 from tests.router.gateway.stage import Calls, hang_up, status
 from tests.router.tasks.stage import PlainAgents, done, failed, until
@@ -23,10 +19,10 @@ FINAL = {"succeeded", "failed", "denied", "cancelled"}
 ACTIONS = {"do": {"path": "/"}, "ask": {"path": "/", "approval_required": True}}
 
 
-class Deed(NamedTuple):
+class Effect(NamedTuple):
     step: str
     item: int
-    undoes: int | None  # the number of an earlier deed
+    undoes: int | None  # the number of an earlier effect
     task_id: str | None
 
 
@@ -52,20 +48,20 @@ def random_flow(random, flow_id):
 
 
 class World:
-    """Where work takes effect. It answers with the deed's number."""
+    """Where work takes effect. It answers with the effect's number."""
 
     def __init__(self, random):
         self.random = random
-        self.deeds = defaultdict(list)
+        self.effects = defaultdict(list)
 
     def do(self, asked, task_id=None):
-        deeds = self.deeds[asked["flow"]]
-        deeds.append(Deed(asked["step"], asked["item"], asked.get("undoes"), task_id))
-        return len(deeds) - 1
+        effects = self.effects[asked["flow"]]
+        effects.append(Effect(asked["step"], asked["item"], asked.get("undoes"), task_id))
+        return len(effects) - 1
 
     def number_of(self, asked):
-        deeds, wanted = self.deeds[asked["flow"]], (asked["step"], asked["item"])
-        return max(number for number, deed in enumerate(deeds) if deed[:2] == wanted)
+        effects, wanted = self.effects[asked["flow"]], (asked["step"], asked["item"])
+        return max(number for number, effect in enumerate(effects) if effect[:2] == wanted)
 
     async def on_call(self, request):
         asked, luck = await request.json(), self.random.random()
@@ -83,32 +79,24 @@ class World:
 
 
 @pytest.fixture
-def bad_luck(monkeypatch):
-    """The journal now and then fails a run, and routers take held runs from each other."""
-    random, is_in_run = Random(SEED), ContextVar("is_in_run", default=False)
-    drive, read, write = FlowRun.drive, Journal.read, Journal.write_batched
+def bad_luck(faults):
+    """The journal now and then fails a router's own work, and held runs lose their routers."""
+    random = Random(SEED)
 
-    async def marked(run):
-        is_in_run.set(True)
-        await drive(run)
+    def orphan_held_runs():
+        held = "state IN ('awaiting_approval', 'needs_human')"
+        yield Sql(
+            f"UPDATE tasks SET owner = 'dead', revision = revision + 1 WHERE owner <> '' AND {held}"
+        )
 
-    def flaky(method):
-        def maybe(*args):
-            if is_in_run.get() and random.random() < 0.01:
-                raise Unavailable("journal_unavailable", "bad luck", retry_after_sec=0.01)
-            return method(*args)
+    async def strike(journal, access):
+        coroutine, luck = asyncio.current_task().get_coro().__qualname__, random.random()
+        if coroutine.endswith("Executor.poll") and luck < 0.02:
+            raise Unavailable("journal_unavailable", "bad luck", retry_after_sec=0.01)
+        if coroutine.endswith("Executor.poll") and luck < 0.04:
+            await journal.database.write(orphan_held_runs(), [])
 
-        return maybe
-
-    def abandoned(router_id):
-        others = "SELECT task_id, owner FROM tasks WHERE owner <> ? AND hold_until IS NOT NULL"
-        return (yield Sql(others, (router_id,)))
-
-    monkeypatch.setattr(FlowRun, "drive", marked)
-    monkeypatch.setattr(Journal, "read", flaky(read))
-    monkeypatch.setattr(Journal, "write_batched", flaky(write))
-    monkeypatch.setattr(Journal, "has_been_up_for", lambda *_: True)
-    monkeypatch.setattr(task_reads, "abandoned", abandoned)
+    faults.before.append(strike)
 
 
 async def see_through(task_id, routers, world, random):
@@ -147,13 +135,13 @@ async def see_through(task_id, routers, world, random):
     return run
 
 
-async def check(flow, run, deeds, api):
+async def check(flow, run, effects, api):
     steps, standing, ever = {each["id"]: each for each in flow["steps"]}, {}, set()
 
     def earlier(name):
         return {each for need in steps[name]["needs"] for each in (need, *earlier(need))}
 
-    for number, (name, item, undoes, task_id) in enumerate(deeds):
+    for number, (name, item, undoes, task_id) in enumerate(effects):
         if task_id and (await api.tasks.get(task_id))["state"] == "cancelled":
             continue  # it was cut off, and a flow undoes only what has finished
         if undoes is not None:
@@ -194,7 +182,7 @@ async def test_each_effect_stands_in_a_run_that_succeeded_or_is_undone_once(
         task_id = await random.choice(routers).tasks.start(flow=flow["id"])
         for is_last in (False, True):
             run = await see_through(task_id, routers, world, random)
-            await check(flow, run, world.deeds[flow["id"]], routers[0])
+            await check(flow, run, world.effects[flow["id"]], routers[0])
             if is_last or run["state"] == "succeeded":
                 return
             retry = await random.choice(routers).tasks.ok("POST", f"/{task_id}/retry", {}, wait=0)
@@ -202,5 +190,7 @@ async def test_each_effect_stands_in_a_run_that_succeeded_or_is_undone_once(
 
     await asyncio.gather(*map(tell, flows))
 
-    assert any(deed.undoes is not None for deeds in world.deeds.values() for deed in deeds)
+    assert any(
+        effect.undoes is not None for effects in world.effects.values() for effect in effects
+    )
     assert "task_crashed" not in caplog.text

@@ -137,7 +137,9 @@ async def test_a_hold_expires_with_or_without_a_task(paying):
     assert it.system.seen == []
 
 
-async def test_the_replacement_of_a_dead_agent_waits_for_the_same_hold(gateway, outside):
+async def test_a_hop_whose_agent_dies_during_a_hold_runs_again_once_that_is_decided(
+    gateway, outside
+):
     system, allowed = await outside({"pin": "4711"}), {"allowed_targets": ["tickets"]}
     agents = identities(first=allowed, second=allowed, boss={"roles": ["operator"]})
     api = await gateway(system.target(redact=["pin"]), agents=agents)
@@ -153,12 +155,9 @@ async def test_the_replacement_of_a_dead_agent_waits_for_the_same_hold(gateway, 
 
     await api.agents.close()
 
-    async def held_again():
-        task = await boss.tasks.get(task_id)
-        return task["attempts"][-1]["agent_id"] == "second" and task["hold"] and task
-
-    task = await until(held_again)
-    assert task["hold"] == held["hold"]
+    await until(lambda: boss.tasks.events(task_id, "attempt_finished"))
+    task = await boss.tasks.get(task_id)
+    assert (task["hold"], len(task["attempts"])) == (held["hold"], 1)
     await boss.tasks.decide(task, "approve")
     assert (await boss.tasks.final(task_id))["output"] == {"pin": "4711"}
     assert [each.json for each in system.seen] == [{"amount": 5}]

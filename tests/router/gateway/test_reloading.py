@@ -322,7 +322,7 @@ async def test_an_open_task_outlasts_a_file_that_lacks_its_identity_or_its_flow(
         PlainAgents(http, site.registry_url),
         {"status": "retry_later", "after_sec": 0.2},
     )
-    patient = await agents.add("later", later, agent_id="worker")
+    retry_forever = await agents.add("later", later, agent_id="worker")
     parent = await agents.add("parent", silence, agent_id="worker")
     task_id = await api.as_("ann").tasks.start("later")
     await api.as_("ann").tasks.start("parent")
@@ -337,7 +337,7 @@ async def test_an_open_task_outlasts_a_file_that_lacks_its_identity_or_its_flow(
     await until(waits_for_settings)
     body = {"hop_token": request["hop_token"], "task": {"flow": "plan"}}
     refusal = await api.as_("worker").tasks.refusal("POST", f"/{request['task_id']}/subtasks", body)
-    patient.answers = (done(),)
+    retry_forever.answers = (done(),)
     await reload(http, site.router, whole)
 
     assert refusal == (503, "settings_incomplete")

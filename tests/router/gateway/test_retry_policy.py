@@ -56,8 +56,8 @@ async def test_retry_after_is_obeyed_but_not_past_a_deadline(gateway, outside):
     await api.tasks.start("work", timeout_sec=15)
     in_task = {"hop_token": (await agent.request())["hop_token"]}
 
-    patient = await api.reach(wait=0.2)
-    assert patient["state"] == "running" and patient["attempt_count"] <= 1
+    retry_forever = await api.reach(wait=0.2)
+    assert retry_forever["state"] == "running" and retry_forever["attempt_count"] <= 1
     for options in ({"to": "hasty"}, in_task, in_task):  # the last sends a failed call again
         assert (await api.reach(wait=5, **options)).ending == (502, "failed", "target_error")
     assert len(system.seen) == 4

@@ -241,13 +241,13 @@ async def test_a_fallback_comes_before_waiting(api, agents):
 
 
 async def test_a_new_task_waits_for_its_first_agent_only_if_it_asks_to(api, agents):
-    patient = await api.start("work", on_unrouted="wait")
+    retry_forever = await api.start("work", on_unrouted="wait")
     assert (await api.ok("POST", "", {"tags": ["wrok"]}, wait=0))["state"] == "unrouted"
-    assert (await waits_for(api, patient, "no_agent"))["wanted"] == "work"
+    assert (await waits_for(api, retry_forever, "no_agent"))["wanted"] == "work"
 
     await agents.add("work")
 
-    assert await states(api, [patient]) == {"succeeded"}
+    assert await states(api, [retry_forever]) == {"succeeded"}
 
 
 async def test_under_overload_a_slot_goes_to_a_task_that_can_still_finish(api, agents):

@@ -6,6 +6,7 @@ from functools import partial
 from random import Random
 
 import pytest
+from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, InvalidRequest
@@ -25,10 +26,11 @@ from agent_reach.protocol.tasks import (
     Waiting,
 )
 from agent_reach_hosting.settings import RouterSettings, Settings
+from agent_reach_router.operations.operation import Blocked, Waits
 from agent_reach_router.placement.member import Member, Offer
 from agent_reach_router.placement.place import PlacementRequest
-from agent_reach_router.tasks import hops, lifecycle, requests, routing
-from agent_reach_router.tasks.stored_task import Approval, Progress
+from agent_reach_router.tasks import decisions, hops, lifecycle, requests, routing
+from agent_reach_router.tasks.stored_task import ExecutionState
 from agent_reach_router.transports.channel import TransportError
 
 SETTINGS = Settings(router=RouterSettings(max_hops=5, task_timeout_sec=100, hold_timeout_sec=60))
@@ -51,22 +53,27 @@ OUTCOMES = [
     Rejected("no", Next(["y"], payload=3)),
     *(TransportError(code, "") for code in MISHAPS),
 ]
-CALL_HOLDS = [Hold(name, "", moment(1100), {"call_id": name}) for name in ("c1", "c2")]
+CALL_HOLDS = [Hold(name, "", moment(1100), {"call_id": name}, task_id="t") for name in ("c1", "c2")]
 
 
-def routers_rule(entry, random):
+def hear_of(waits, task, settings, now):
+    task.waits = waits
+    hops.follow_subtasks(task.execution.attempt is not None, task, settings, now)
+
+
+def routers_rule(task, random):
     """Something that the hop loop could do to the task as it stands."""
     if random.random() < 0.1:
         return hops.time_out
-    if entry.progress.flight:
+    if task.execution.attempt:
         if random.random() < 0.2:
             call_hold = random.choice([None, None, *CALL_HOLDS])
-            return partial(hops.follow_waits, random.random() < 0.7, call_hold)
-        excuses = hops.Excuses(*(random.random() < 0.2 for _ in "123"))
-        return partial(hops.settle, random.choice(OUTCOMES), excuses=excuses)
-    if entry.progress.pause_requested:
-        return hops.pause_if_requested
-    demands = routing.demands(entry, SETTINGS)
+            return partial(hear_of, Waits(1, random.choice([None, *Blocked]), call_hold))
+        circumstances = hops.FailureContext(*(random.random() < 0.2 for _ in "123"))
+        return partial(hops.settle, random.choice(OUTCOMES), circumstances=circumstances)
+    if task.execution.pause_requested:
+        return hops.advance
+    demands = routing.placement_requests(task, SETTINGS)
     if not demands or random.random() < 0.05:
         return partial(hops.find_nobody, [])
     if random.random() < 0.1:
@@ -74,47 +81,49 @@ def routers_rule(entry, random):
     return partial(hops.dispatch, random.choice(demands), random.choice(OFFERS))
 
 
-def outside_rule(entry, random):
+def outside_rule(task, random):
     """Anything at all may come from outside, in any state."""
-    hold = entry.record.hold
+    hold = task.record.hold
     hold_id = hold.hold_id if hold and random.random() < 0.9 else "stale"
     answer = random.choice([{}, {"output": 1}, {"error": "no"}, *[{"tags": ["x"]}] * 4])
     rules = {
-        partial(requests.cancel, "why"): 1,
-        partial(requests.pause, "ann"): 3,
-        partial(requests.resume, "ann"): 5,
-        partial(requests.approve, Verdict(hold_id), "boss"): 6,
-        partial(requests.deny, Denial(hold_id), "boss"): 1,
-        partial(requests.resolve, Resolution(hold_id, **answer), "boss"): 6,
-        requests.expire_hold: 2,
+        partial(decisions.cancel, "why"): 1,
+        partial(decisions.pause, "ann"): 3,
+        partial(decisions.resume, "ann"): 5,
+        partial(decisions.approve, Verdict(hold_id), "boss"): 6,
+        partial(decisions.deny, Denial(hold_id), "boss"): 1,
+        partial(decisions.resolve, Resolution(hold_id, **answer), "boss"): 6,
+        partial(hear_of, replace(task.waits, call_hold=None)): 2,
     }
     return random.choices(list(rules), list(rules.values()))[0]
 
 
-def stored(entry):
-    return codec.to_json(entry.record), codec.to_json(entry.progress)
+def stored(task):
+    return codec.to_json(task.record), codec.to_json(task.execution)
 
 
-def check(entry):
-    record, progress = entry.record, entry.progress
+def check(task):
+    record, execution = task.record, task.execution
     assert (record.hold is not None) == (record.state in HELD)
     assert (record.finished_at is not None) == (record.state in FINAL)
     assert (record.error is not None) == (record.state in FINAL - {"succeeded"})
     running = [each for each in record.attempts if each.status == "running"]
-    assert running == (record.attempts[-1:] if progress.flight else [])
-    if progress.flight:
+    assert running == (record.attempts[-1:] if execution.attempt else [])
+    if execution.attempt:
         assert record.state == ("awaiting_approval" if record.hold in CALL_HOLDS else "running")
         assert not record.context["approval_required"]
-        assert running[0].skill_id != "guarded" or progress.approval == Approval.of(
-            "guarded", entry.payload_of(progress.flight)
+        shown = "guarded", codec.digest(task.payload_of(execution.attempt))
+        assert (
+            running[0].skill_id != "guarded" or (task.approval.ref, task.approval.content) == shown
         )
     elif record.state not in FINAL:
-        assert (progress.clock_stopped_at is not None) == (record.state in HELD)
-        assert record.state in HELD or not progress.pause_requested
+        is_stopped = execution.clock_stopped_at is not None
+        assert is_stopped == (record.state in HELD) or task.waits.subtasks is not None
+        assert record.state in HELD or not execution.pause_requested
     assert all(each.hop <= SETTINGS.router.max_hops for each in record.attempts)
     spent = Counter(
         each.matched_by == "fallback_tags"
-        for each in entry.round
+        for each in task.round
         if each.status in ("failed", "timed_out")
         and each.counts
         and each.error.code != "unreachable"
@@ -122,7 +131,7 @@ def check(entry):
     assert max(spent.values(), default=0) <= SETTINGS.router.max_attempts
     maybe_run = [
         each
-        for each in entry.round
+        for each in task.round
         if each.skill_id == "once"
         and each.status != "rejected"
         and (each.error is None or each.error.code not in ("unreachable", "retry_later"))
@@ -133,32 +142,34 @@ def check(entry):
 def live_a_life(random):
     """Yields each state that the task passes through."""
     now = 1000.0
-    task = Task(tags=["x"], on_unrouted=random.choice(["return", "needs_human"]))
-    entry, steps_since_final = requests.new_task(task, "ann", "", SETTINGS, now), 0
+    request = Task(task_id="t", tags=["x"], on_unrouted=random.choice(["return", "needs_human"]))
+    task, steps_since_final = requests.new_task(request, "ann", "", SETTINGS, now), 0
     while steps_since_final < 4:
         now += random.choices([1, 70], [40, 1])[0]
-        from_router = entry.needs_driver and random.random() < 0.85
-        rule = (routers_rule if from_router else outside_rule)(entry, random)
-        was, before = entry.record.state, stored(entry)
-        left_sec = entry.remaining_sec(now)
-        changed = copy.copy(entry)
+        from_router = task.needs_driver and random.random() < 0.85
+        rule = (routers_rule if from_router else outside_rule)(task, random)
+        was, before = task.record.state, stored(task)
+        left_sec = task.remaining_sec(now)
+        changed = copy.copy(task)
         changed.record = codec.from_json(before[0], TaskRecord)
-        changed.progress, changed.events = codec.from_json(before[1], Progress), []
+        changed.execution, changed.events = codec.from_json(before[1], ExecutionState), []
+        changed.operations = dict(task.operations)
         steps_since_final += was in FINAL
         try:
             rule(changed, SETTINGS, now)
+            hops.advance(changed, SETTINGS, now)
         except (Conflict, InvalidRequest):
             assert not from_router
             continue
-        entry = changed
-        assert entry.events or stored(entry) == before
-        assert not (was in FINAL and entry.events)
-        kinds = [each.type for each in entry.events]
-        assert (kinds[-1:] == ["finished"]) == (was not in FINAL and entry.record.state in FINAL)
-        assert entry.remaining_sec(now) == pytest.approx(left_sec)  # no rule gives or takes time
-        check(entry)
-        entry.revision += bool(entry.events)
-        yield entry.record.state
+        task = changed
+        assert task.events or stored(task) == before
+        assert not (was in FINAL and task.events)
+        kinds = [each.type for each in task.events]
+        assert (kinds[-1:] == ["finished"]) == (was not in FINAL and task.record.state in FINAL)
+        assert task.remaining_sec(now) == pytest.approx(left_sec)  # no rule gives or takes time
+        check(task)
+        task.revision += bool(task.events)
+        yield task.record.state
 
 
 def test_no_order_of_events_breaks_an_invariant():
@@ -174,10 +185,10 @@ def test_no_move_leaves_a_final_state(state):
 
 
 def test_the_clock_stops_during_a_hold():
-    entry = requests.new_task(Task(tags=["x"], timeout_sec=10), "ann", "", SETTINGS, 1000)
-    hops.dispatch(PlacementRequest(["x"], None, {}, "tags"), OFFERS[2], entry, SETTINGS, 1004)
-    requests.approve(Verdict(entry.record.hold.hold_id), "boss", entry, SETTINGS, 1050)
-    hops.time_out(entry, SETTINGS, 1055)
-    assert entry.record.state == "queued"
-    hops.time_out(entry, SETTINGS, 1056)
-    assert entry.record.state == "timed_out"
+    task = requests.new_task(Task(tags=["x"], timeout_sec=10), "ann", "", SETTINGS, 1000)
+    hops.dispatch(PlacementRequest(["x"], None, {}, "tags"), OFFERS[2], task, SETTINGS, 1004)
+    decisions.approve(Verdict(task.record.hold.hold_id), "boss", task, SETTINGS, 1050)
+    hops.time_out(task, SETTINGS, 1055)
+    assert task.record.state == "queued"
+    hops.time_out(task, SETTINGS, 1056)
+    assert task.record.state == "timed_out"

@@ -4,17 +4,15 @@ import asyncio
 import contextlib
 import sqlite3
 import threading
-from functools import partial
 
 import pytest
 
 from agent_reach import Hop
-from agent_reach.protocol.hops import HandedOff, Next
 from agent_reach_router.journal import sqlite
 from agent_reach_router.journal.journal import open_database
-from agent_reach_router.tasks import hops
-from agent_reach_router.tasks.run import Run
 from benchmarks.ports import free_port
+from tests.router.journal.test_journal import sql
+from tests.router.journal_faults import has_event
 from tests.router.tasks.stage import (
     Gate,
     delegate,
@@ -27,7 +25,6 @@ from tests.router.tasks.stage import (
     story,
     until,
 )
-from tests.router.tasks.test_journal import sql
 
 
 def open_journal(tmp_path):
@@ -185,18 +182,16 @@ async def test_retention_removes_all_of_a_finished_task_and_nothing_that_is_stil
 
 
 @pytest.mark.journals("sqlite")
-async def test_an_answer_that_was_overtaken_is_not_taken_for_a_later_hops(api, agents, monkeypatch):
-    """As on a router that froze with an answer in hand, while another carried the task on."""
-    give_back = Run._give_back_waits
-
-    async def overtaken(run, **options):
-        if run.entry.progress.hop == 1:
-            await run._change(partial(hops.settle, HandedOff(Next(["second"]), "on")))
-            await run._find_slot()
-        await give_back(run, **options)
-
-    monkeypatch.setattr(Run, "_give_back_waits", overtaken)
+async def test_an_answer_that_was_overtaken_is_not_taken_for_a_later_hops(faults, router, agents):
+    """One router freezes with an answer in hand, while another carries the task on."""
+    gate, frozen = Gate(), faults.freeze(has_event("handoff"))
     await agents.add("first", handoff("second", "on"))
-    await agents.add("second")
+    second = await agents.add("second", gate)
+    async with router(router={"lease_sec": 0.3}) as one, router(router={"lease_sec": 0.3}) as other:
+        task_id = await one.start("first")
+        await second.request()
+        frozen.thaw()
+        await one.run("first", timeout_sec=0.1)  # by its end, the thawed router has had its say
+        gate.set()
 
-    assert story(await api.run("first")) == [("first", "handoff"), ("second", "done")]
+        assert story(await other.final(task_id)) == [("first", "handoff"), ("second", "done")]

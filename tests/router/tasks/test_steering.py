@@ -6,7 +6,6 @@ import threading
 import pytest
 
 from agent_reach import Handoff, Hop
-from agent_reach_router.tasks.engine import Engine
 from tests.router.tasks.stage import Gate, echo, ending, failed, handoff, silence, story, until
 
 
@@ -100,26 +99,21 @@ async def test_repeated_pauses_that_race_a_result_send_no_hop_twice(api, agents)
     assert [each["task_id"] for each in agent.requests] == list(gates)
 
 
-async def test_a_repeated_pause_that_read_the_task_late_sends_no_hop_again(
-    api, agents, monkeypatch
-):
-    gate, may_go_on, stale, change = Gate(), threading.Event(), [], Engine.change
+async def test_a_repeated_pause_that_read_the_task_late_sends_no_hop_again(faults, api, agents):
+    gate = Gate()
     agent = await agents.add("work", gate, echo)
     await api.start("work", task_id="t")
     await agent.request()
     await api.act("t", "pause")
 
-    async def late_change(engine, entry, rule):
-        stale.append(engine)
-        await asyncio.to_thread(may_go_on.wait, 30)
-        return await change(engine, entry, rule)
-
-    monkeypatch.setattr(Engine, "change", late_change)
+    late = faults.freeze(
+        lambda it: getattr(it, "__name__", "") == "read", only_that=True, after=True
+    )
     pausing = asyncio.create_task(api.act("t", "pause"))
-    await until(lambda: stale)
+    await until(lambda: late.journal)
     gate.set()
-    await until(lambda: not stale[0].runs)
-    may_go_on.set()
+    await api.final("t")
+    late.thaw()
     await pausing
 
     await api.run("work", task_id="next")

@@ -12,7 +12,7 @@ import pytest
 from yarl import URL
 
 from agent_reach import Hop, Task
-from agent_reach_router.tasks.watchers import Watch
+from agent_reach_router.durable.watchers import Watch
 from benchmarks import oversized
 from benchmarks.processes import wait_until
 from tests.hosting.wire import send_raw

@@ -12,8 +12,8 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach_router.journal import postgres as driver
 from agent_reach_router.journal import routers
 from agent_reach_router.journal.migrations import MIGRATIONS
+from tests.router.journal.test_journal import save, sql
 from tests.router.tasks.stage import Gate, done, note, read_events, silence, until
-from tests.router.tasks.test_journal import save, sql
 
 
 async def test_routers_that_start_together_migrate_once(router, agents, postgres, url):

@@ -16,8 +16,8 @@ from agent_reach_router.journal.journal import Journal, open_database
 from benchmarks.ports import free_port
 from benchmarks.processes import Process
 from benchmarks.servers import PgBouncer, Standby
+from tests.router.journal.test_journal import sql
 from tests.router.tasks.stage import silence, until
-from tests.router.tasks.test_journal import sql
 
 
 async def test_a_silent_primary_is_left_for_its_promoted_standby(

@@ -37,7 +37,7 @@ class SideEffect(NamedTuple):
     content: str
 
 
-class Rival(NamedTuple):
+class EarlierCall(NamedTuple):
     call_id: str
     request_id: str | None
     content: str
@@ -45,8 +45,8 @@ class Rival(NamedTuple):
     is_denied: bool
 
 
-class Vantage(NamedTuple):
-    """A level as it stands now. Work that one attempt has asked for is no rival to itself."""
+class ResolvedLevel(NamedTuple):
+    """A level as it stands now. Work that one attempt has asked for is no earlier to itself."""
 
     scope: str
     branch: str
@@ -55,11 +55,7 @@ class Vantage(NamedTuple):
     begun_at: float = math.inf
 
 
-def subject(tree: str) -> str:
-    return f"tree {tree}"
-
-
-def vantages(levels: Sequence[Level]) -> Script[list[Vantage]]:
+def resolve_levels(levels: Sequence[Level]) -> Script[list[ResolvedLevel]]:
     """A sub-task counts for the attempt that last rejoined it."""
     found = []
     for level in levels:
@@ -71,27 +67,29 @@ def vantages(levels: Sequence[Level]) -> Script[list[Vantage]]:
             )
         )
         asked_by = rows[0] if rows else (level.attempt, level.attempt)
-        found.append(Vantage(level.scope, level.branch, *asked_by))
+        found.append(ResolvedLevel(level.scope, level.branch, *asked_by))
     return found
 
 
-def rivals(seen_from: list[Vantage], new: SideEffect, root_task_id: str) -> Script[list[Rival]]:
+def conflicts(
+    seen_from: list[ResolvedLevel], new: SideEffect, root_task_id: str
+) -> Script[list[EarlierCall]]:
     """The earlier calls that `new` may repeat: none with both another name and other content."""
-    found: dict[str, Rival] = {}
+    found: dict[str, EarlierCall] = {}
     for here in seen_from:
         for test, values in (yield from _where_to_look(here, new)):
             attempts = [here.attempt, here.first_attempt]
             rows = yield Sql(
                 f"""SELECT * FROM (
-                        SELECT rival.call_id, request_id, content, state,
+                        SELECT earlier.call_id, request_id, content, state,
                             coalesce(effect IN ('applied', 'perhaps_applied'), FALSE)
                             OR state IN ('running', 'awaiting_approval') AS may_apply
-                        FROM side_effects rival CROSS JOIN calls
-                        WHERE calls.call_id = rival.call_id AND scope = ? AND {test}
-                        AND rival.call_id <> ? AND (content = ? OR coalesce(request_id = ?, TRUE))
+                        FROM side_effects earlier CROSS JOIN calls
+                        WHERE calls.call_id = earlier.call_id AND scope = ? AND {test}
+                        AND earlier.call_id <> ? AND (content = ? OR coalesce(request_id = ?, TRUE))
                         AND NOT EXISTS (
-                            SELECT 1 FROM side_effects WHERE scope = rival.scope
-                            AND call_id = rival.call_id AND NOT (is_reworded = 1 AND content = ?)
+                            SELECT 1 FROM side_effects WHERE scope = earlier.scope
+                            AND call_id = earlier.call_id AND NOT (is_reworded = 1 AND content = ?)
                             AND (branch = ? OR ((attempt IN ? OR first_attempt IN ?)
                                                 AND coalesce(failed_at > ?, TRUE))))
                     ) AS found
@@ -105,11 +103,13 @@ def rivals(seen_from: list[Vantage], new: SideEffect, root_task_id: str) -> Scri
                 ],
             )
             for call_id, name, content, state, may_apply in rows:
-                found[call_id] = Rival(call_id, name, content, bool(may_apply), state == "denied")
+                found[call_id] = EarlierCall(
+                    call_id, name, content, bool(may_apply), state == "denied"
+                )
     return sorted(found.values(), key=lambda each: (each.content != new.content, each.call_id))
 
 
-def _where_to_look(here: Vantage, new: SideEffect) -> Script[list[tuple[str, Row]]]:
+def _where_to_look(here: ResolvedLevel, new: SideEffect) -> Script[list[tuple[str, Row]]]:
     """Usually no row belongs to another attempt. If many do, the call's own words are rarer."""
     select = "SELECT call_id FROM side_effects WHERE scope = ? AND action = ? AND"
     rows = yield Sql(
@@ -123,7 +123,7 @@ def _where_to_look(here: Vantage, new: SideEffect) -> Script[list[tuple[str, Row
         ],
     )
     if len(rows) < _FEW:
-        return [("rival.call_id IN ?", [[row[0] for row in rows]])] if rows else []
+        return [("earlier.call_id IN ?", [[row[0] for row in rows]])] if rows else []
     by_content: tuple[str, Row] = "action = ? AND content = ?", [new.action, new.content]
     if new.request_id is None:
         return [by_content, ("action = ?", [new.action])]
@@ -141,7 +141,11 @@ def last_asked_by(scope: str, call_id: str) -> Script[int | None]:
 
 
 def add(
-    effect: SideEffect, seen_from: Sequence[Vantage], *, is_new: bool, is_reworded: bool = False
+    effect: SideEffect,
+    seen_from: Sequence[ResolvedLevel],
+    *,
+    is_new: bool,
+    is_reworded: bool = False,
 ) -> Script[None]:
     """The call has been made, or asked for again, from there.
 

@@ -1,15 +1,18 @@
 """A call as the journal holds it."""
 
+from collections.abc import Set
 from dataclasses import dataclass
 from typing import Any
 
 from msgspec import Struct
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallState
-from agent_reach.protocol.tasks import Error
-from agent_reach_router.journal.call_reads import StoredCall
-from agent_reach_router.journal.side_effects import Level, SideEffect
+from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallRecord, CallState
+from agent_reach.protocol.tasks import Error, Hold
+from agent_reach_router.journal.call_reads import WholeRow
+from agent_reach_router.journal.task_writes import Fence
+from agent_reach_router.operations.operation import Blocked, State
+from agent_reach_router.operations.side_effects import Level, SideEffect
 
 
 class Origin(Struct, frozen=True, omit_defaults=True):
@@ -28,26 +31,25 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     step: str | None = None  # of a flow: unlike the request_id, it is the same in every run
 
 
-class Progress(Struct, omit_defaults=True):
+class DeliveryState(Struct, omit_defaults=True):
     """What a router needs to carry a call on, and nobody is shown."""
 
     # The body as it came, without its hop_token. Dropped once the call cannot be sent again.
     body: dict[str, Any] | None
     content: str  # a digest of the action and the parameters
     traceparent: str
-    origin: Origin | None = None  # of whoever last sent it off
-    joined: list[Origin] = []  # later attempts that have asked for it while it was open
-    is_detached: bool = False  # an operator has sent it off, after its hop had ended
+    origin: Origin | None = None  # of whoever last enqueued it
+    is_detached: bool = False  # an operator has enqueued it, after its hop had ended
     redact: tuple[str, ...] = ()  # as it was; a later reload may add names, but reveals nothing
     quoted: list[str] = []  # redacted values that the record may hold under other names
     # A digest of the rules under which a person was shown it. It is sent under no others.
     shown_under: str | None = None
     is_approved: bool = False
-    is_not_a_repeat: bool = False  # a person has approved it beside its rivals
+    is_not_a_repeat: bool = False  # a person has approved it beside its conflicts
     # Whose permission it is sent under: the caller, or a repeater. None once an operator sends it.
     sender_id: str | None = None
     target_id: str | None = None  # the fallback that has its turn, if one has
-    tries: int = 0  # at that target, since the call was last sent off
+    tries: int = 0  # at that target, since the call was last enqueued
     not_before: float = 0.0
     retry_until: float = 0.0
     # Set from the commit before a request leaves until the commit of what came of it.
@@ -58,45 +60,68 @@ class Progress(Struct, omit_defaults=True):
 
 
 @dataclass(slots=True)
-class Call:
+class StoredCall:
     record: CallRecord
-    progress: Progress
+    delivery: DeliveryState
     revision: int = 0  # 0 until the first commit
     owner: str | None = None
     committed_state: CallState | None = None
     committed_hold_id: str | None = None
-    # Until it is claimed, the flow's run that asks for it. If that has gone to another router, it
-    # may have been undone already, and the call must not follow.
-    run_id: str | None = None
+    digests: Set[str] = frozenset()  # of its large values in the journal
+    is_released: bool = False  # a task that waited for its hold has ended, so that may be over
+    fence: Fence | None = None  # until it is claimed
 
     @classmethod
-    def of(cls, stored: StoredCall) -> "Call":
+    def of(cls, stored: WholeRow) -> "StoredCall":
         row = stored.row
         record = codec.from_json(row.record, CallRecord)
         record.repeat_count = stored.repeats
-        progress = codec.from_json(row.progress, Progress)
+        delivery = codec.from_json(row.delivery, DeliveryState)
         hold_id = record.hold.hold_id if record.hold else None
-        return cls(record, progress, row.revision, row.owner, record.state, hold_id)
+        return cls(
+            record,
+            delivery,
+            row.revision,
+            row.owner,
+            record.state,
+            hold_id,
+            stored.digests,
+            row.due_at == 0,
+        )
+
+    @property
+    def id(self) -> str:
+        return self.record.call_id
+
+    @property
+    def is_changed(self) -> bool:
+        """A rule that has nothing to do raises Conflict."""
+        return True
 
     @property
     def target_id(self) -> str:
-        return self.progress.target_id or self.record.target_id
+        return self.delivery.target_id or self.record.target_id
 
     @property
     def scope(self) -> str | None:
-        return self.progress.origin.scope if self.progress.origin else None
+        return self.delivery.origin.scope if self.delivery.origin else None
 
     @property
     def tree(self) -> str | None:
-        return self.progress.origin.tree if self.progress.origin else None
+        return self.delivery.origin.tree if self.delivery.origin else None
 
     @property
-    def waiters(self) -> list[Origin]:
-        """The attempts whose tasks are held while the call is. Its hold ends with the first's."""
-        origin = self.progress.origin
-        if origin is None or origin.scope is None or self.progress.is_detached:
-            return []
-        return [origin, *self.progress.joined]
+    def waiting_task_id(self) -> str | None:
+        """The task whose hop or flow waits for it. A hold on the call ends with that task."""
+        origin, is_attached = self.delivery.origin, self.scope and not self.delivery.is_detached
+        return origin.task_id if origin and is_attached else None
+
+    @property
+    def as_operation(self) -> tuple[State, Blocked, Hold | None]:
+        record = self.record
+        if record.state in OPEN:
+            return "pending", Blocked.HELD if record.hold else Blocked.NO, record.hold
+        return "failed" if record.failure else "completed", Blocked.NO, None
 
     @property
     def is_in_doubt(self) -> bool:
@@ -105,30 +130,30 @@ class Call:
     @property
     def can_be_sent_again(self) -> bool:
         """By an operator. Nobody else would ask again for a compensation that was refused."""
-        origin, record = self.progress.origin, self.record
+        origin, record = self.delivery.origin, self.record
         is_undo = origin is not None and (origin.step or "").endswith(".undo")
         is_refused = record.state == "delivered" and record.effect == "refused"
-        return record.state in DEAD_LETTERS or (is_undo and is_refused and bool(self.progress.body))
+        return record.state in DEAD_LETTERS or (is_undo and is_refused and bool(self.delivery.body))
 
     @property
     def side_effect(self) -> SideEffect:
-        record, progress = self.record, self.progress
-        action = record.name if progress.is_write else None
-        name = (progress.origin and progress.origin.step) or record.request_id
-        return SideEffect(record.call_id, action, name, progress.content)
+        record, delivery = self.record, self.delivery
+        action = record.name if delivery.is_write else None
+        name = (delivery.origin and delivery.origin.step) or record.request_id
+        return SideEffect(record.call_id, action, name, delivery.content)
 
-    def send_off(self, sender_id: str | None, retry_for_sec: float, now: float) -> None:
+    def enqueue(self, sender_id: str | None, retry_for_sec: float, now: float) -> None:
         """Start, or start again, at the call's own target and with all its attempts to spend."""
-        record, progress = self.record, self.progress
+        record, delivery = self.record, self.delivery
         record.state = "running"
         record.effect = "perhaps_applied" if self.is_in_doubt else None
         record.hold = record.error = record.result = record.served_by = record.duration_ms = None
-        progress.target_id, progress.tries, progress.not_before = None, 0, 0.0
-        progress.sender_id, progress.retry_until = sender_id, now + retry_for_sec
+        delivery.target_id, delivery.tries, delivery.not_before = None, 0, 0.0
+        delivery.sender_id, delivery.retry_until = sender_id, now + retry_for_sec
 
     def end(self, state: CallState, error: Error | None, now: float) -> None:
         record = self.record
         record.state, record.error, record.hold = state, error, None
         record.duration_ms = round(max(now - record.created_at.timestamp(), 0) * 1000, 3)
         if not self.can_be_sent_again:
-            self.progress.body = None
+            self.delivery.body = None

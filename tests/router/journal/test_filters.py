@@ -1,6 +1,5 @@
 import contextlib
 import itertools
-import json
 import sqlite3
 
 import pytest
@@ -30,8 +29,7 @@ def page(connection, where, limit):
         while True:
             rows = connection.execute(*sqlite._with_lists_spread(script.send(rows))).fetchall()
     except StopIteration as end:
-        records, last = end.value
-        return [json.loads(row[0])["task_id"] for row in records], last
+        return end.value
 
 
 def test_filters_together_find_what_a_full_scan_finds(filled):

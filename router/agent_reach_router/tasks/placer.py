@@ -18,7 +18,7 @@ from agent_reach_router.tasks.slots import Slots
 Choice = tuple[PlacementRequest, Placement] | list[PlacementRequest]
 
 
-class Chooser:
+class Placer:
     def __init__(self, config: Config, registry: RegistryWatcher) -> None:
         """Raises if a policy or the matcher in the settings cannot be loaded."""
         policies.load_named(config.current)

@@ -7,11 +7,13 @@ import stat
 import pytest
 
 from agent_reach.protocol.errors import AgentReachError, Unavailable
-from agent_reach_router.journal import migrations, routers, task_reads, task_writes
+from agent_reach_router.journal import migrations, records, routers, task_reads, task_writes
 from agent_reach_router.journal.journal import Journal, open_database
+from agent_reach_router.journal.records import CALLS, TASKS
 from agent_reach_router.journal.script import MAX_BATCH, Sql
 from agent_reach_router.journal.task_reads import Position, TaskFilter
 from agent_reach_router.journal.task_writes import Change, EventRow, Notes, TaskRow
+from agent_reach_router.operations import table as operations
 
 EVENT = EventRow(0, "log", 1, 1, b"null")
 
@@ -55,9 +57,23 @@ def sql(text, params=()):
 def save(journal, revision, task_id="t", router_id="r1", record=b"{}", finished_at=None):
     state, owner = ("running", router_id) if finished_at is None else ("failed", None)
     row = TaskRow(
-        task_id, "ann", None, 0, revision, state, owner, None, None, finished_at, b"{}", record
+        task_id,
+        "ann",
+        None,
+        None,
+        0,
+        revision,
+        state,
+        owner,
+        None,
+        None,
+        finished_at,
+        b"{}",
+        record,
     )
-    return journal.write_batched(task_writes.save, Change(router_id, row, [EVENT], [], [], []))
+    return journal.write_batched(
+        task_writes.save, Change(router_id, row, [EVENT], [f"task {task_id}"])
+    )
 
 
 async def seqs(journal):
@@ -117,7 +133,7 @@ async def test_commits_are_flushed_to_files_that_only_their_owner_can_read(path,
 async def test_a_write_from_a_stale_revision_is_refused_with_its_events(journal):
     assert await asyncio.gather(*(save(journal, n) for n in (1, 1, 2, 2, 4))) == [1, 0, 1, 0, 0]
     assert not await save(journal, 2, record=b"late")
-    assert (await journal.read(task_reads.one("t"))).record == b"{}"
+    assert (await journal.read(task_reads.one("t")))[0].record == b"{}"
     assert await seqs(journal) == [1, 2]
 
 
@@ -131,12 +147,12 @@ async def test_nothing_follows_a_final_state(journal):
 async def test_a_lapsed_lease_offers_its_tasks_and_the_old_owner_is_told(journal):
     await journal.write(routers.renew_lease("r1", 60))
     await save(journal, 1)
-    assert await journal.read(task_reads.abandoned("r2")) == []
+    assert await journal.read(records.abandoned(TASKS, "r2")) == {}
     await journal.write(routers.renew_lease("r1", -1))
-    assert [*map(tuple, await journal.read(task_reads.abandoned("r2")))] == [("t", "r1")]
+    assert await journal.read(records.abandoned(TASKS, "r2")) == {"t": "r1"}
     await save(journal, 2, router_id="r2")
-    assert await journal.write(routers.take_signals("r1")) == {"t"}
-    assert not await journal.read(routers.has_signals("r1"))
+    assert await journal.write(routers.take_wakeups("r1")) == {"t"}
+    assert not await journal.read(routers.has_wakeups("r1"))
 
 
 async def test_writes_that_come_together_share_commits_and_get_their_own_results(journal):
@@ -168,7 +184,7 @@ async def test_pages_of_large_records_end_early_and_equal_times_are_not_skipped(
         await save(journal, 1, task_id, record=task_id.encode() * 2**22)
     first, last = await journal.read(task_reads.page(TaskFilter(), 50))
     rest, end = await journal.read(task_reads.page(TaskFilter(before=last), 50))
-    assert ([row[0][:1] for row in first + rest], len(first), end) == ([b"c", b"b", b"a"], 2, None)
+    assert (first, rest, end) == (["c", "b"], ["a"], None)
 
 
 def page(**where):
@@ -185,10 +201,12 @@ def page(**where):
         (lambda: page(identity_id="ann"), "tasks_by_identity"),
         (lambda: page(parent_task_id="p"), "tasks_by_parent"),
         (lambda: page(labels=["tag:a"]), "walked USING PRIMARY KEY (label=?"),
-        (lambda: task_reads.abandoned("r1"), "tasks_by_state"),
-        (lambda: task_reads.orphans(), "open_subtasks"),
-        (lambda: task_reads.waits("p"), "open_subtasks"),
-        (lambda: task_reads.held_too_long(1), "tasks_by_hold"),
+        (lambda: records.abandoned(TASKS, "r1"), "owned_tasks"),
+        (lambda: records.abandoned(CALLS, "r1"), "calls_by_state"),
+        (lambda: records.due(TASKS, 1), "due_tasks"),
+        (lambda: records.due(CALLS, 1), "due_calls"),
+        (lambda: task_writes.wake_orphans("p"), "open_subtasks"),
+        (lambda: operations.waits("p", 1, is_orphan=False), "operations_by_task"),
         (lambda: task_reads.finished_before(1, 10), "tasks_by_age"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -1,4 +1,4 @@
-"""The pieces of work that a step comes to: one, one for each item, or those that undo them."""
+"""The items that a step comes to: one, one for each of its `for_each`, or those that undo them."""
 
 import re
 from itertools import islice
@@ -8,11 +8,12 @@ from agent_reach.protocol.tasks import Error, Reason
 from agent_reach_hosting.settings import Settings, expressions
 from agent_reach_hosting.settings.flows import Step, Work
 from agent_reach_router import redaction
+from agent_reach_router.flows.state import plan_of
 from agent_reach_router.gateway import holds
-from agent_reach_router.journal.side_effects import Level
+from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks.lifecycle import Move
-from agent_reach_router.tasks.stored_task import Entry, attempt_id
+from agent_reach_router.tasks.stored_task import StoredTask, attempt_id
 
 
 class Done(NamedTuple):
@@ -27,7 +28,7 @@ class Failure(NamedTuple):
     reasons: tuple[Reason, ...] = ()
 
 
-class Piece(NamedTuple):
+class StepItem(NamedTuple):
     # The same on every router, and in a retry of the run, unless the step has been undone since.
     name: str
     step_id: str
@@ -48,27 +49,27 @@ class Piece(NamedTuple):
         return expressions.evaluate(expression, self.scope) if expression else default
 
 
-def scope_of(entry: Entry, step_id: str | None = None) -> dict[str, Any]:
+def scope_of(task: StoredTask, step_id: str | None = None) -> dict[str, Any]:
     """What expressions see: those of one step, or else the flow's `output`."""
-    record, earlier = entry.record, entry.flow.definition.earlier
+    record, earlier = task.record, plan_of(task).definition.earlier
     seen = earlier[step_id] if step_id else earlier
     steps = {each.step_id: each.output for each in record.steps if each.step_id in seen}
     return {"input": record.request.payload, "steps": steps, "context": record.context}
 
 
-def is_wanted(entry: Entry, step: Step) -> bool:
+def is_wanted(task: StoredTask, step: Step) -> bool:
     """Raises ValueError if `when` fails."""
     if step.when is None or step.filters_items:
         return True
-    return expressions.is_true(expressions.evaluate(step.when, scope_of(entry, step.id)))
+    return expressions.is_true(expressions.evaluate(step.when, scope_of(task, step.id)))
 
 
-def to_do(entry: Entry, step: Step, at_most: int | None = None) -> list[Piece]:
+def to_do(task: StoredTask, step: Step, at_most: int | None = None) -> list[StepItem]:
     """Raises ValueError if `for_each` fails."""
-    name, scope = _name(entry, step), scope_of(entry, step.id)
+    name, scope = _name(task, step), scope_of(task, step.id)
     if step.for_each is None:
         default = scope["steps"][step.needs[0]] if len(step.needs) == 1 else scope["input"]
-        return [Piece(name, step.id, step, scope, default)]
+        return [StepItem(name, step.id, step, scope, default)]
     items = expressions.evaluate(step.for_each, scope)
     if not isinstance(items, list):
         raise ValueError(f"for_each needs a list, and {step.for_each} is none")
@@ -76,26 +77,28 @@ def to_do(entry: Entry, step: Step, at_most: int | None = None) -> list[Piece]:
     if (when := step.when) and step.filters_items:
         scopes = (each for each in scopes if expressions.is_true(expressions.evaluate(when, each)))
     return [
-        Piece(f"{name}.{index}", step.id, step, each, each["item"])
+        StepItem(f"{name}.{index}", step.id, step, each, each["item"])
         for index, each in enumerate(islice(scopes, at_most))
     ]
 
 
-def to_undo(entry: Entry, step: Step, output: Any, items: list[int]) -> list[Piece]:
-    """Last first. To each, `steps.<its own step>` is the output of the piece that it undoes."""
+def to_undo(task: StoredTask, step: Step, output: Any, items: list[int]) -> list[StepItem]:
+    """Last first. To each, `steps.<its own step>` is the output of the item that it undoes."""
     assert step.compensate is not None
-    done, outputs, found = to_do(entry, step), output if step.for_each else [output], []
+    done, outputs, found = to_do(task, step), output if step.for_each else [output], []
     for index in reversed(items):
         name, scope = done[index].name, done[index].scope
         scope = scope | {"steps": scope["steps"] | {step.id: outputs[index]}}
-        found.append(Piece(f"{name}.undo", step.id, step.compensate, scope, outputs[index], True))
+        found.append(
+            StepItem(f"{name}.undo", step.id, step.compensate, scope, outputs[index], True)
+        )
     return found
 
 
-def level_of(entry: Entry, piece: Piece, *, undone: bool = False) -> Level:
-    """Each run is an attempt at the piece. With `undone`, at the piece that this one undoes."""
-    name = piece.lasting_name.removesuffix(".undo") if undone else piece.lasting_name
-    return Level(entry.scope_of(name), attempt_id(entry.record.created_at))
+def level_of(task: StoredTask, item: StepItem, *, undone: bool = False) -> Level:
+    """Each run is an attempt at the item. With `undone`, at the item that this one undoes."""
+    name = item.lasting_name.removesuffix(".undo") if undone else item.lasting_name
+    return Level(task.scope_of(name), attempt_id(task.record.created_at))
 
 
 def is_undo(name: str) -> bool:
@@ -103,9 +106,9 @@ def is_undo(name: str) -> bool:
     return ".undo" in name
 
 
-def mask_for(entry: Entry, piece: Piece) -> Mask | None:
-    mask = entry.progress.mask
-    return mask and Mask(mask.names).having_seen(piece.default).widened(texts=mask.texts)
+def mask_for(task: StoredTask, item: StepItem) -> Mask | None:
+    mask = task.execution.mask
+    return mask and Mask(mask.names).having_seen(item.default).widened(texts=mask.texts)
 
 
 def addressee(step_id: str, work: Work) -> dict[str, Any]:
@@ -115,22 +118,22 @@ def addressee(step_id: str, work: Work) -> dict[str, Any]:
     return {"step_id": step_id, "tags": work.tags, "skill_id": work.skill_id, "intent": work.intent}
 
 
-def shown(entry: Entry, piece: Piece, settings: Settings) -> dict[str, Any]:
+def shown(task: StoredTask, item: StepItem, settings: Settings) -> dict[str, Any]:
     """What a person is shown of the content. Raises ValueError if the expression fails."""
-    if call := piece.work.call:
-        mask = (mask_for(entry, piece) or Mask()).widened(redaction.names_at(call.target, settings))
-        params = mask.apply(piece.content())
+    if call := item.work.call:
+        mask = (mask_for(task, item) or Mask()).widened(redaction.names_at(call.target, settings))
+        params = mask.apply(item.content())
         body = {"action": call.action, "params": params}
         return {"params": params} | holds.requests_shown(call.target, body, settings)
-    return {"payload": piece.content()}
+    return {"payload": item.content()}
 
 
 def bad_expression(error: ValueError) -> Failure:
     return Failure("fail", Error("bad_expression", str(error)))
 
 
-def _name(entry: Entry, step: Step) -> str:
+def _name(task: StoredTask, step: Step) -> str:
     """Fit for a task's id. The position keeps apart steps whose ids are in other scripts."""
-    position = entry.flow.definition.positions[step.id] + 1
+    position = plan_of(task).definition.positions[step.id] + 1
     name = f"{position}-{re.sub(r'[^A-Za-z0-9_-]', '', step.id)[:40]}"
-    return f"{name}.r{times}" if (times := entry.flow.rounds.get(step.id)) else name
+    return f"{name}.r{times}" if (times := plan_of(task).rounds.get(step.id)) else name

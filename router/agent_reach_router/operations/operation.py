@@ -1,0 +1,70 @@
+"""One thing that a task has asked for. It is found again by its name or content, never by position.
+
+A retry should take the way that the attempt before it took. If a handler met a failure and went on,
+to a fallback say, then trying the failed thing again might succeed, and both would take effect. So
+a failure that was followed by anything else is replayed, and only the last ones are tried again.
+"""
+
+from enum import IntEnum
+from typing import Any, Literal
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from agent_reach.protocol.tasks import Hold
+
+# A sub-task or a call has a record of its own, whose commits update the operation. The others are
+# their task's own: they have its id for a scope, and are loaded and committed with it.
+Kind = Literal["subtask", "call", "hold", "step", "remote_task"]
+State = Literal["pending", "completed", "failed", "cancelled"]
+
+
+class Blocked(IntEnum):
+    """What a pending operation waits for."""
+
+    NO = 0
+    BELOW = 1  # a sub-task under a firm deadline, whose clock a hold further down has stopped
+    HELD = 2
+
+
+class Operation(Struct, kw_only=True):
+    scope: str  # its hop, or its item of a flow; a retry of the task keeps it
+    key: str  # its name, or its content
+    kind: Kind
+    state: State = "pending"
+    blocked: int = Blocked.NO.value
+    ref: str = (
+        ""  # the call, sub-task or remote task that last stood for it; of a hold, its subject
+    )
+    content: str = ""  # a digest of how it was last worded, or of what a person was shown
+    begun_at: float = 0.0  # of a sub-task, by the database's clock
+    # Who has asked for it: the last to do so, and the first.
+    root_task_id: str
+    task_id: str
+    attempt: int = 0
+    first_attempt: int = 0
+    failed: int = 0  # 1 while it has failed, and `attempt` has asked for nothing since
+    passed: int = 0  # how many of its failures a handler has got past
+    replayed: int = 0  # how many of those `attempt` has seen
+    hold: Hold | None = None  # while it waits for a person
+    result: Any = None
+
+    def asked_again(self, by: "Operation") -> "Operation":
+        """As a later attempt finds it. Nothing is replayed once a person has retried the tree."""
+        if by.attempt == self.attempt:
+            return self
+        again = replace(self, task_id=by.task_id, attempt=by.attempt, failed=0, replayed=0)
+        if self.passed:  # what followed its failure may have been done in its place
+            again.first_attempt, again.begun_at = by.attempt, by.begun_at
+        if by.root_task_id != self.root_task_id:
+            again.root_task_id, again.passed = by.root_task_id, 0
+        return again
+
+
+class Waits(Struct, frozen=True):
+    """How a task's sub-tasks and calls stand, and its parent."""
+
+    wake_count: int = 0  # the task's, when this was read
+    subtasks: Blocked | None = None  # the most blocked of those that are pending
+    call_hold: Hold | None = None  # the oldest
+    is_orphan: bool = False

@@ -1,0 +1,1 @@
+from tests.router.journal_faults import faults  # noqa: F401 (a fixture)
