@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.legible import revealed
+from agent_reach_hosting.invisible import escape_invisible
 
 # Control codes, the marks that reorder a line, and halves of characters.
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -24,7 +24,7 @@ def one_line(text: str) -> str:
 
 def exact_json(value: Any, indent: int = 2) -> str:
     """JSON that loses nothing and hides nothing: what cannot be seen is written as its escape."""
-    return revealed(msgspec.json.format(codec.to_json(value), indent=indent).decode())
+    return escape_invisible(msgspec.json.format(codec.to_json(value), indent=indent).decode())
 
 
 def compact_json(value: Any, width: int, lead: int = 0) -> str:

@@ -8,14 +8,16 @@ import secrets
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import yaml
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach_cli import workers
-from agent_reach_hosting import hosting, log, settings_file
+from agent_reach_hosting import http_server, log, settings_file
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings import Address, Settings, is_loopback
 from agent_reach_hosting.settings_file import SettingsError
@@ -31,6 +33,7 @@ __all__ = [
     "load_plug_ins",
     "run_until_signalled",
     "running",
+    "settings_from",
 ]
 
 Only = Literal["registry", "router"] | None
@@ -107,7 +110,7 @@ async def _running(
     settings = config.current
     async with contextlib.AsyncExitStack() as stack:
         listeners = {
-            name: stack.enter_context(hosting.bind(name, address))
+            name: stack.enter_context(http_server.bind(name, address))
             for name, address in addresses_of(settings, only).items()
         }
         bound = {name: Address(*each.getsockname()[:2]) for name, each in listeners.items()}
@@ -143,7 +146,7 @@ async def _serving(
 ) -> AsyncIterator[None]:
     """`urls` say where the other service is, unless the settings do."""
     settings = config.current
-    service: hosting.Service = (
+    service: http_server.Service = (
         RegistryService(config, settings.registry.router_urls or [urls["router"]])
         if name == "registry"
         else RouterService(config, settings.router.registry_urls or [urls["registry"]], on_fatal)
@@ -151,7 +154,7 @@ async def _serving(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)
         await service.start()
-        await stack.enter_async_context(hosting.serving(name, service, config, listener))
+        await stack.enter_async_context(http_server.serving(name, service, config, listener))
         stack.push_async_callback(service.drain)
         yield
 
@@ -163,6 +166,11 @@ async def copy_journal(settings: Settings, url: str) -> dict[str, int]:
 def addresses_of(settings: Settings, only: Only) -> dict[str, Address]:
     listens = {"registry": settings.registry.listen, "router": settings.router.listen}
     return {name: Address.parse(at) for name, at in listens.items() if only in (None, name)}
+
+
+def settings_from(mapping: Mapping[str, Any]) -> Settings:
+    """`mapping` has the shape of server.yaml, and is checked as that is."""
+    return settings_file.parse(yaml.safe_dump(mapping).encode(), "settings", {})
 
 
 def checked_config(settings: Settings, path: Path | None, only: Only) -> Config:

@@ -1,1 +1,1 @@
-"""Hosting for both services: settings, identities, replies, logs and the launcher."""
+"""What both services share: settings, identities, replies, logs and metrics."""

@@ -6,16 +6,13 @@ import time
 from collections.abc import Callable
 from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from agent_reach.protocol.errors import Conflict
 from agent_reach_hosting import log, settings_file, truncation
+from agent_reach_hosting.jwts import Verifier
 from agent_reach_hosting.omissions import WAIT_FOR_KEY_SEC, Omissions
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings_file import SettingsError
-
-if TYPE_CHECKING:
-    from agent_reach_hosting.jwts import Verifier
 
 _FIXED_AT_START = (
     "data_dir",
@@ -54,13 +51,11 @@ class Config:
         self._check(settings)
 
     @property
-    def verifier(self) -> "Verifier | None":
+    def verifier(self) -> Verifier | None:
         """Kept across reloads that leave `jwt` alone, and with it the issuer's keys."""
         if (jwt := self.current.jwt) is None:
             return None
         if self._verifier is None or self._verifier.settings != jwt:
-            from agent_reach_hosting.jwts import Verifier
-
             self._verifier = Verifier(jwt, self.current.tls.trust, self._changed)
         return self._verifier
 

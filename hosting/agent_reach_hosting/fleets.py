@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.snapshot import Delta, Instance
 from agent_reach_hosting import log
+from agent_reach_hosting.protocol.snapshot import Delta, Instance
 
 T = TypeVar("T")
 

@@ -8,24 +8,22 @@ as it does when its client leaves, so a task or a call that was accepted is neve
 import asyncio
 import time
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 
 from agent_reach.protocol.errors import AccessDenied
 from agent_reach_hosting import log, problems
 from agent_reach_hosting.config import Config
+from agent_reach_hosting.jwts import VerifiedJwt
 from agent_reach_hosting.settings import Identity
-
-if TYPE_CHECKING:
-    from agent_reach_hosting.jwts import VerifiedJwt
 
 
 class Grant(NamedTuple):
     identity: Identity
     # One of these two, or neither if the service is open.
     token_hash: str | None = None
-    jwt: "VerifiedJwt | None" = None
+    jwt: VerifiedJwt | None = None
 
 
 GRANT = web.RequestKey("grant", Grant)

@@ -5,57 +5,34 @@ import math
 import ssl
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import aiohttp
 import jwt
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives.asymmetric import ec, rsa
-from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
 from agent_reach.net.http import TooLarge, describe, open_session, read_bounded, with_sendable_login
 from agent_reach.protocol.errors import AccessDenied, Unavailable
 from agent_reach.protocol.names import YEAR_SEC
 from agent_reach_hosting import log
-from agent_reach_hosting.settings.sections import BadValue
-
-if TYPE_CHECKING:
-    from agent_reach_hosting.settings import Jwt
+from agent_reach_hosting.settings.jwt import Jwt
 
 _LEEWAY_SEC = 10
 _KEYS_FRESH_SEC = 300
 # An unknown key id prompts a fetch, but strangers must not be able to make us flood the issuer.
 _FETCH_AT_MOST_EVERY_SEC = 2
 _MAX_KEY_SET_BYTES = 1024 * 1024
-_SHORTEST_SHARED_KEY = 32  # RFC 7518, section 3.2
-
-
-def algorithms_for(key: str) -> list[str]:
-    if "-----BEGIN" not in key:
-        if len(key) < _SHORTEST_SHARED_KEY:
-            raise BadValue("key", f"a shared key needs {_SHORTEST_SHARED_KEY} characters or more")
-        return ["HS256", "HS384", "HS512"]
-    try:
-        public = load_pem_public_key(key.encode())
-    except (ValueError, UnsupportedAlgorithm):
-        raise BadValue("key", "is not a public key in PEM") from None
-    if isinstance(public, rsa.RSAPublicKey):
-        return ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512"]
-    return (
-        ["ES256", "ES384", "ES512"] if isinstance(public, ec.EllipticCurvePublicKey) else ["EdDSA"]
-    )
 
 
 class VerifiedJwt(NamedTuple):
     subject: str
     refused_at: float  # Unix seconds: its `exp`, and the leeway for clocks that differ
-    settings: "Jwt"
+    settings: Jwt
     key: object  # that its signature was checked with
 
 
 class Verifier:
     def __init__(
-        self, settings: "Jwt", trust: ssl.SSLContext | None, on_keys_changed: Callable[[], None]
+        self, settings: Jwt, trust: ssl.SSLContext | None, on_keys_changed: Callable[[], None]
     ) -> None:
         self.settings = settings
         self._trust = trust

@@ -8,11 +8,11 @@ import msgspec
 from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.manifest import Heartbeat, JsonSchema, Manifest, Registration, Report
 from agent_reach.protocol.names import Page, new_id
-from agent_reach.protocol.snapshot import Delta, Instance, Outcomes, Probe
 from agent_reach_hosting import log
 from agent_reach_hosting.access import AGENT, ANY_IDENTITY, OPERATOR, check_acts_as
 from agent_reach_hosting.exchange import Exchange, Query, Wait
 from agent_reach_hosting.grants import GRANT
+from agent_reach_hosting.protocol.snapshot import Delta, Instance, Outcomes, Probe
 from agent_reach_hosting.routes import Route
 from agent_reach_registry import admission
 from agent_reach_registry.external import ExternalAgents

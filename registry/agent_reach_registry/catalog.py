@@ -13,7 +13,7 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from agent_reach.protocol.snapshot import DrainFlag, Instance, Score, digests_of
+from agent_reach_hosting.protocol.snapshot import DrainFlag, Instance, Score, digests_of
 from agent_reach_registry import drains
 from agent_reach_registry.tag_index import FrozenIndex, TagIndex
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Mapping
 
-from agent_reach.protocol.snapshot import DrainFlag, Instance
+from agent_reach_hosting.protocol.snapshot import DrainFlag, Instance
 
 _UNSET = DrainFlag(0, False)
 # Long enough for an instance to come back, and for a peer to hear that a flag was lifted.

@@ -14,7 +14,13 @@ from msgspec.structs import replace
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest, NotFound, invalid_field
 from agent_reach.protocol.manifest import JsonSchema, Manifest, Registration, default_heartbeat_sec
-from agent_reach.protocol.snapshot import MAX_REMARK, MAX_WARNINGS, Findings, Instance, Probe
+from agent_reach_hosting.protocol.snapshot import (
+    MAX_REMARK,
+    MAX_WARNINGS,
+    Findings,
+    Instance,
+    Probe,
+)
 from agent_reach_hosting.settings import Settings
 from agent_reach_registry import admission
 from agent_reach_registry.registry import Registry

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from agent_reach.protocol.snapshot import Outcomes, Score
+from agent_reach_hosting.protocol.snapshot import Outcomes, Score
 from agent_reach_hosting.settings import HealthWeights
 
 _HALF_LIFE_SEC = 30

@@ -12,8 +12,8 @@ from msgspec.structs import asdict, replace
 
 from agent_reach.protocol.manifest import Report, Skill
 from agent_reach.protocol.names import Page, moment
-from agent_reach.protocol.snapshot import Findings, Instance, Score
 from agent_reach_hosting.exchange import Limit, Query
+from agent_reach_hosting.protocol.snapshot import Findings, Instance, Score
 from agent_reach_hosting.settings import HealthWeights
 from agent_reach_registry.health import Health
 from agent_reach_registry.leases import Lease

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agent_reach.protocol.snapshot import Delta, Instance, Score, digests_of
+from agent_reach_hosting.protocol.snapshot import Delta, Instance, Score, digests_of
 
 
 class Lent(NamedTuple):

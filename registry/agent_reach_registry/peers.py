@@ -14,10 +14,10 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.protocol.snapshot import Delta, Outcomes, check_schemas
 from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.fleets import read_fleet
+from agent_reach_hosting.protocol.snapshot import Delta, Outcomes, check_schemas
 from agent_reach_registry import metrics
 from agent_reach_registry.peer_view import PeerView
 from agent_reach_registry.registry import Registry

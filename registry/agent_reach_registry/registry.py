@@ -13,7 +13,10 @@ from msgspec.structs import replace
 from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
 from agent_reach.protocol.manifest import Heartbeat, default_heartbeat_sec
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.snapshot import (
+from agent_reach_hosting import log
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.fleets import read_fleet
+from agent_reach_hosting.protocol.snapshot import (
     Delta,
     DrainFlag,
     Instance,
@@ -22,9 +25,6 @@ from agent_reach.protocol.snapshot import (
     check_schemas,
     digests_of,
 )
-from agent_reach_hosting import log
-from agent_reach_hosting.config import Config
-from agent_reach_hosting.fleets import read_fleet
 from agent_reach_hosting.soft_state import SoftStateFile
 from agent_reach_registry import drains, metrics, sign_outs
 from agent_reach_registry.admission import EXTERNAL_PREFIX

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 
 from agent_reach.protocol.names import fold_tag
-from agent_reach.protocol.snapshot import Instance
+from agent_reach_hosting.protocol.snapshot import Instance
 
 FrozenIndex = Mapping[str, frozenset[str]]
 

@@ -14,9 +14,9 @@ from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.manifest import Transport
-from agent_reach.protocol.snapshot import Delta, Instance, Outcomes
 from agent_reach_hosting import log
 from agent_reach_hosting.fleets import read_fleet
+from agent_reach_hosting.protocol.snapshot import Delta, Instance, Outcomes
 from agent_reach_hosting.soft_state import SoftStateFile
 from agent_reach_router.placement.fleet import Fleet
 

@@ -1,20 +1,22 @@
-"""Both services inside a test's own process."""
+"""Both services inside a test's own process.
+
+They are imported only when a `Cluster` is made, because `agent-reach-sdk` comes without them.
+"""
 
 import asyncio
 import contextlib
 import tempfile
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any, Self
 
-import yaml
 from msgspec.structs import replace
 
 from agent_reach.agent.runtime import AgentRuntime
 from agent_reach.caller.blocking import Client
 from agent_reach.caller.client import AsyncClient
 from agent_reach.net.threads import LoopThread
-from agent_reach_cli import launcher
-from agent_reach_hosting import settings_file
+from agent_reach.protocol.errors import missing_services
 
 __all__ = ["Cluster"]
 
@@ -30,6 +32,10 @@ class Cluster:
     router_url: str
 
     def __init__(self, settings: Mapping[str, Any] | None = None) -> None:
+        if find_spec("agent_reach_cli") is None:
+            raise missing_services()
+        from agent_reach_cli import launcher
+
         given = dict(settings or {})
         given["registry"] = {"listen": "127.0.0.1:0", **given.get("registry", {})}
         given["router"] = {
@@ -37,7 +43,8 @@ class Cluster:
             "stop_timeout_sec": 0,
             **given.get("router", {}),
         }
-        self._settings = settings_file.parse(yaml.safe_dump(given).encode(), "settings", {})
+        self._settings = launcher.settings_from(given)
+        self._running = launcher.running
         self._keeps_data = "data_dir" in given
         self._exits = contextlib.ExitStack()
 
@@ -68,7 +75,7 @@ class Cluster:
                     settings, data_dir=exits.enter_context(tempfile.TemporaryDirectory())
                 )
             thread = exits.enter_context(contextlib.closing(LoopThread("agent-reach cluster")))
-            services = launcher.running(settings)
+            services = self._running(settings)
             urls = thread.call(services.__aenter__())
             exits.callback(lambda: thread.call(services.__aexit__(None, None, None)))
             self.registry_url, self.router_url = urls["registry"], urls["router"]

@@ -127,7 +127,8 @@ main(["--help"], standalone_mode=False)
 assert not [name for name in sys.modules if name.startswith(("rich", "agent_reach_cli.commands"))]
 for command in ("agents", "approve", "calls", "drain", "inbox", "route", "submit", "tasks"):
     main([command, "--help"], standalone_mode=False)
-assert not [name for name in sys.modules if name.startswith(("agent_reach.server", "agent_reach_"))]
+servers = "agent_reach_registry", "agent_reach_router", "agent_reach_hosting.settings"
+assert not [name for name in sys.modules if name.startswith(servers)]
 """
     assert "Watch three agents" in output_of([sys.executable, "-c", script])
 

@@ -1,4 +1,4 @@
-"""tests/telemetry holds the manual's table to what is served, and these hold the rules to it."""
+"""Other tests hold the manual's table to what is served, and these hold the rules to it."""
 
 import json
 import re

@@ -116,5 +116,5 @@ def test_links_resolve(page):
 
 
 def test_the_map_of_the_code_names_real_folders():
-    for path in re.findall(r"`((?:sdk|registry|router)/\S+)`", PAGES["docs/design.md"]):
+    for path in re.findall(r"`((?:sdk|hosting|cli|registry|router)/\S+)`", PAGES["docs/design.md"]):
         assert (ROOT / path).exists(), path

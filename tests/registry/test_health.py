@@ -1,6 +1,6 @@
 import pytest
 
-from agent_reach.protocol.snapshot import Outcomes, Score
+from agent_reach_hosting.protocol.snapshot import Outcomes, Score
 from agent_reach_hosting.settings import HealthWeights
 from agent_reach_registry.health import Health, TrackRecord, worth_telling
 from agent_reach_registry.leases import Lease

@@ -4,12 +4,11 @@ import os
 import signal
 import sys
 import textwrap
-import tomllib
 
 import pytest
 
 from agent_reach import Task
-from benchmarks.processes import ROOT, wait_until
+from benchmarks.processes import wait_until
 from tests.docs.running import in_background, output_of
 from tests.sdk.fleet import instances
 
@@ -25,13 +24,6 @@ def test_importing_the_sdk_loads_no_server_code_and_starts_no_thread():
     unwanted = "agent_reach_", "agent_reach.server", "aiohttp.web_app", "jsonschema", "yaml", "rich"
     assert [name for name in modules if name.startswith((*unwanted, "pydantic", "sqlite"))] == []
     assert threads == "1"
-
-
-def test_every_package_of_the_wheel_is_marked_as_typed():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    packages = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-
-    assert [(ROOT / each / "py.typed").exists() for each in packages] == [True] * 3
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost"])

@@ -19,6 +19,7 @@ from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
 from agent_reach_hosting.networks import parse_network
 from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_hosting.settings.flows import Flow, check_flow, check_known
+from agent_reach_hosting.settings.jwt import Jwt
 from agent_reach_hosting.settings.placement import IntentSettings, check_policies
 from agent_reach_hosting.settings.schedules import Schedule
 from agent_reach_hosting.settings.sections import (
@@ -140,6 +141,14 @@ def _check_store(section: Section, key: str, default: str, *schemes: str) -> Non
         raise BadValue(key, f"expected {default}, or a URL that starts with {schemes[0]}")
 
 
+def _trusting_only(cert_file: str) -> ssl.SSLContext:
+    """For a service that dials its neighbour by an address, which the certificate may not name."""
+    context = ssl.create_default_context(cafile=cert_file)
+    context.check_hostname = False
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    return context
+
+
 class Tls(Section, frozen=True, dict=True):
     cert_file: FilePath | None = None
     key_file: FilePath | None = None
@@ -163,9 +172,7 @@ class Tls(Section, frozen=True, dict=True):
 
     def trust_for(self, given_urls: Sequence[str]) -> ssl.SSLContext | None:
         """For the other service. With no URLs given, that is the one with our own certificate."""
-        return (
-            tls.trusting_only(self.cert_file) if self.cert_file and not given_urls else self.trust
-        )
+        return _trusting_only(self.cert_file) if self.cert_file and not given_urls else self.trust
 
 
 class Limits(Section, frozen=True):
@@ -214,26 +221,6 @@ class Identity(Section, frozen=True):
 
 def allows(names: tuple[str, ...], name: str) -> bool:
     return "*" in names or name in names
-
-
-class Jwt(Section, frozen=True, dict=True):
-    issuer: str
-    audience: str
-    key: Secret | None = None
-    jwks_url: str | None = None
-
-    def __post_init__(self) -> None:
-        if (self.key is None) == (self.jwks_url is None):
-            raise ValueError("needs either key or jwks_url")
-        check_urls("jwks_url", *filter(None, [self.jwks_url]))
-        _ = self.algorithms
-
-    @cached_property
-    def algorithms(self) -> list[str]:
-        """Those that suit `key`."""
-        from agent_reach_hosting.jwts import algorithms_for  # slow to import, and seldom needed
-
-        return algorithms_for(self.key) if self.key else []
 
 
 class Webhook(Section, frozen=True):

@@ -8,10 +8,10 @@ from aiohttp import web
 
 from agent_reach.protocol.calls import CallRecord, CallState
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.protocol.legible import revealed
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.overview import TargetStatus
 from agent_reach_hosting.exchange import Query
+from agent_reach_hosting.invisible import escape_invisible
+from agent_reach_hosting.protocol.overview import TargetStatus
 from agent_reach_registry.console.assets import HEADERS
 from agent_reach_registry.console.tasks import PERIODS, Period, start_of
 from agent_reach_registry.console.visit import Visit
@@ -71,7 +71,7 @@ async def export(visit: Visit) -> web.StreamResponse:
         await response.prepare(visit.request)
         while True:
             lines = b"".join(bytes(each) + b"\n" for each in page.items)
-            await response.write(revealed(lines.decode()).encode())
+            await response.write(escape_invisible(lines.decode()).encode())
             if page.next is None:
                 break
             page = await fetch(page.next)

@@ -13,10 +13,10 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, NotFound
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.overview import Queue
-from agent_reach.protocol.snapshot import Findings, Score
 from agent_reach_hosting import log
 from agent_reach_hosting.exchange import Query
+from agent_reach_hosting.protocol.overview import Queue
+from agent_reach_hosting.protocol.snapshot import Findings, Score
 from agent_reach_hosting.settings import HealthWeights
 from agent_reach_registry.console.outline import outline
 from agent_reach_registry.console.visit import Visit

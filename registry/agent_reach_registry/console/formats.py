@@ -10,7 +10,7 @@ from markupsafe import Markup, escape
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
-from agent_reach.protocol.legible import revealed
+from agent_reach_hosting.invisible import escape_invisible
 from agent_reach_registry.health import TREND_SAMPLES
 
 _TONES = {
@@ -69,7 +69,7 @@ def utc(moment: datetime) -> str:
 
 
 def json_text(value: Any, indent: int = 2) -> str:
-    return revealed(msgspec.json.format(codec.to_json(value), indent=indent).decode())
+    return escape_invisible(msgspec.json.format(codec.to_json(value), indent=indent).decode())
 
 
 def brief(value: Any, max_chars: int = 300) -> str:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from aiohttp import web
 
-from agent_reach.protocol.overview import Edge, EdgeKind, TrafficMap
+from agent_reach_hosting.protocol.overview import Edge, EdgeKind, TrafficMap
 from agent_reach_registry.console.layout import lay_out
 from agent_reach_registry.console.visit import Visit
 

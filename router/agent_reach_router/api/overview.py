@@ -10,9 +10,9 @@ from msgspec import Struct
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.overview import Edge, EdgeKind, Queue, TargetStatus, TrafficMap
 from agent_reach_hosting.access import OPERATOR
 from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.protocol.overview import Edge, EdgeKind, Queue, TargetStatus, TrafficMap
 from agent_reach_hosting.routes import Route
 from agent_reach_hosting.settings.targets import Target
 from agent_reach_router.gateway.gateway import Gateway

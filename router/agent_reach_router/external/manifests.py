@@ -9,7 +9,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema, Manifest, Runtime, Skill
 from agent_reach.protocol.names import Name, Tag
-from agent_reach.protocol.snapshot import MAX_REMARK, MAX_WARNINGS
+from agent_reach_hosting.protocol.snapshot import MAX_REMARK, MAX_WARNINGS
 from agent_reach_hosting.settings import Limits
 from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_router.transports.connector import Connector

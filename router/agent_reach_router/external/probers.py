@@ -15,9 +15,9 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest, NotFound
 from agent_reach.protocol.manifest import JsonSchema, Manifest, Registration, default_heartbeat_sec
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.snapshot import MAX_REMARK, Findings, Probe
 from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
+from agent_reach_hosting.protocol.snapshot import MAX_REMARK, Findings, Probe
 from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_router.external import manifests
 from agent_reach_router.transports.connector import Connector, Fault

@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import fold_tag
-from agent_reach.protocol.snapshot import Delta, Instance, Score
 from agent_reach_hosting import log
+from agent_reach_hosting.protocol.snapshot import Delta, Instance, Score
 from agent_reach_hosting.schemas import Schema
 from agent_reach_router.placement.member import Member, Offer, Profile
 from agent_reach_router.placement.skill_health import SkillHealth

@@ -8,8 +8,8 @@ from msgspec.structs import asdict
 
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import fold_tag
-from agent_reach.protocol.snapshot import Instance, Score
 from agent_reach.protocol.tasks import Candidate
+from agent_reach_hosting.protocol.snapshot import Instance, Score
 from agent_reach_hosting.schemas import Schema
 from agent_reach_router.placement.skill_health import SkillHealth
 

@@ -16,9 +16,9 @@ from importlib.metadata import entry_points
 from typing import NamedTuple
 
 from agent_reach.protocol.errors import AgentReachError, invalid_field
-from agent_reach.protocol.snapshot import Score
 from agent_reach.protocol.tasks import Candidate, Task
 from agent_reach_hosting import log
+from agent_reach_hosting.protocol.snapshot import Score
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement.member import Offer
 

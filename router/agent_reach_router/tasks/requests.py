@@ -6,7 +6,6 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
 from agent_reach.protocol.hops import Next
 from agent_reach.protocol.names import moment, new_id
@@ -21,6 +20,7 @@ from agent_reach.protocol.tasks import (
     TaskRecord,
     Verdict,
 )
+from agent_reach_hosting.protocol.context import check_context
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.journal.side_effects import Level
 from agent_reach_router.placement import policies

@@ -9,9 +9,9 @@ import aiohttp
 
 from agent_reach.net.http import open_session
 from agent_reach.net.jobs import Jobs
-from agent_reach.protocol.snapshot import Instance
 from agent_reach_hosting import networks
 from agent_reach_hosting.config import Config
+from agent_reach_hosting.protocol.snapshot import Instance
 from agent_reach_router.transports.channel import Channel, TransportError
 from agent_reach_router.transports.connectors import Connectors
 from agent_reach_router.transports.external import ExternalChannel

@@ -26,13 +26,5 @@ def serving(cert_file: str, key_file: str | None) -> ssl.SSLContext:
     return context
 
 
-def trusting_only(cert_file: str) -> ssl.SSLContext:
-    """For a service that dials its neighbour by an address, which the certificate may not name."""
-    context = ssl.create_default_context(cafile=cert_file)
-    context.check_hostname = False
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    return context
-
-
 def _unusable(what: str, error: OSError) -> AgentReachError:
     return AgentReachError("bad_certificate", f"cannot load {what}: {error.strerror}")

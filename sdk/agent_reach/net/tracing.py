@@ -130,6 +130,8 @@ def _is_installed() -> bool:
     try:
         _spans()
     except ImportError:
-        logging.getLogger("agent_reach").warning("no spans are sent: %s", missing_extra("otel"))
+        logging.getLogger("agent_reach").warning(
+            "no spans are sent: %s (for the SDK alone, './sdk[otel]')", missing_extra("otel")
+        )
         return False
     return True

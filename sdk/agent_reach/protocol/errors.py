@@ -141,3 +141,11 @@ def missing_extra(name: str) -> AgentReachError:
         f"this needs the {name} extra; in a checkout of Agent-Reach, run: pip install '.[{name}]'"
     )
     return AgentReachError("missing_extra", detail)
+
+
+def missing_services() -> AgentReachError:
+    detail = (
+        "this needs the services, and only agent-reach-sdk is installed; in a checkout of "
+        "Agent-Reach, run: pip uninstall agent-reach-sdk && pip install ."
+    )
+    return AgentReachError("missing_services", detail)

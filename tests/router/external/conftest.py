@@ -7,7 +7,7 @@ import yaml
 from agent_reach import AsyncClient, Task
 from agent_reach.protocol.errors import NotFound
 from agent_reach_cli import launcher
-from agent_reach_hosting import hosting, settings_file
+from agent_reach_hosting import http_server, settings_file
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings import Address
 from benchmarks.ports import free_port
@@ -32,7 +32,7 @@ class Service:
     async def start(self, other_url):
         self._write()
         self._config = Config(settings_file.load(self._path), self._path)
-        listener = hosting.bind(self.name, Address("127.0.0.1", self._port))
+        listener = http_server.bind(self.name, Address("127.0.0.1", self._port))
         self._stack.enter_context(listener)
         urls = {"registry": other_url, "router": other_url}
         await self._stack.enter_async_context(

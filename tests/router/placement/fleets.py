@@ -1,7 +1,7 @@
 """Fleets made by hand, for the rules that need no socket."""
 
 from agent_reach.protocol.manifest import Manifest, Runtime, Skill
-from agent_reach.protocol.snapshot import Delta, Instance
+from agent_reach_hosting.protocol.snapshot import Delta, Instance
 from agent_reach_router.placement.fleet import Fleet
 
 SCHEMAS = {"any": "{}", "text": '{"type":"string"}', "number": '{"type":"number"}', "bad": "7"}

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
-from agent_reach.protocol.snapshot import Delta, Score, digests_of
 from agent_reach.testing import Cluster
 from agent_reach_hosting.config import Config
+from agent_reach_hosting.protocol.snapshot import Delta, Score, digests_of
 from agent_reach_hosting.settings import Settings
 from agent_reach_registry import drains
 from agent_reach_registry.catalog import Catalog

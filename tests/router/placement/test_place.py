@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_reach.protocol.snapshot import Score
+from agent_reach_hosting.protocol.snapshot import Score
 from agent_reach_router.placement.place import PlacementRequest, place
 from tests.router.placement.fleets import fleet_of, instance
 

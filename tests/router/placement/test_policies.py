@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from agent_reach import AgentReachError, Task
-from agent_reach.protocol.snapshot import Score
 from agent_reach.testing import Cluster
+from agent_reach_hosting.protocol.snapshot import Score
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement.place import place
 from agent_reach_router.tasks import routing

@@ -5,14 +5,14 @@ import re
 from unittest import mock
 
 from agent_reach.testing import Cluster
-from agent_reach_hosting import hosting
+from agent_reach_hosting import http_server
 
 
 @contextlib.contextmanager
 def cluster_with_routes(settings):
     """Its `routes` are (method, path) by service, and its `urls` are by service too."""
     with (
-        mock.patch.object(hosting, "serving", wraps=hosting.serving) as spy,
+        mock.patch.object(http_server, "serving", wraps=http_server.serving) as spy,
         Cluster(settings) as cluster,
     ):
         services = (call.args[:2] for call in spy.call_args_list)
@@ -23,7 +23,7 @@ def cluster_with_routes(settings):
 
 def routes_of(app):
     for route in app.router.routes():
-        if route.handler is not hosting._no_route:
+        if route.handler is not http_server._no_route:
             pattern = route.resource.get_info().get("pattern")
             choice = pattern and re.search(r"<action>([\w|]+)", pattern.pattern)
             for action in choice[1].split("|") if choice else [""]:

@@ -18,10 +18,10 @@ from agent_reach.protocol.errors import AgentReachError, InvalidRequest
 from agent_reach.protocol.hops import Answer
 from agent_reach.protocol.manifest import JsonSchema, Manifest
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.snapshot import Delta, check_schemas
 from agent_reach.protocol.tasks import Event, Task
 from agent_reach_hosting import settings_file
 from agent_reach_hosting.config import Config
+from agent_reach_hosting.protocol.snapshot import Delta, check_schemas
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings_file import SettingsError
 from agent_reach_hosting.soft_state import _sealed

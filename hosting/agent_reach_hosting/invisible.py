@@ -11,7 +11,7 @@ _BLANK = re.compile(
 )
 
 
-def revealed(json_text: str) -> str:
+def escape_invisible(json_text: str) -> str:
     """The same JSON, with each character that hides or reorders text written as its escape."""
     return _NOT_ASCII.sub(lambda run: _escaped(run[0]), json_text)
 

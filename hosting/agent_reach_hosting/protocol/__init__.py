@@ -1,0 +1,1 @@
+"""Wire types that no agent or caller needs. The others are in `agent_reach.protocol`."""
