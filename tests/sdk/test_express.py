@@ -5,12 +5,13 @@ import asyncio
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
+from yarl import URL
 
 from agent_reach import AccessDenied, AsyncClient, InvalidRequest, Task, Unavailable
 from agent_reach_router.api import express
-from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.journal.journal import Journal
 from benchmarks.processes import Deployment
+from benchmarks.wire import Wire
 from tests.router.tasks.stage import Gate, PlainAgents, identities, until
 
 MANY = 40
@@ -25,6 +26,15 @@ def outputs(records):
     return [each.output - 2**70 for each in records]
 
 
+class CountingWire(Wire):
+    submissions = 0
+
+    async def _read(self, reader):
+        data = await super()._read(reader)
+        self.submissions += data.count(b"POST /v1/tasks")
+        return data
+
+
 @pytest.fixture
 async def agents(cluster, http):
     agents = PlainAgents(http, cluster.registry_url)
@@ -32,14 +42,12 @@ async def agents(cluster, http):
     await agents.close()
 
 
-async def test_all_but_the_first_few_go_without_a_request(cluster, agents, monkeypatch):
-    by_http, run = [], TaskApi._result
-    monkeypatch.setattr(TaskApi, "_result", lambda *a, **k: by_http.append(1) or run(*a, **k))
+async def test_all_but_the_first_few_go_without_a_request(cluster, agents):
     await agents.add("work")
 
-    async with cluster.async_client() as client:
+    async with CountingWire(URL(cluster.router_url).port) as wire, AsyncClient(wire.url) as client:
         assert outputs(await many(client)) == list(range(MANY))
-        assert len(by_http) == 3
+        assert wire.submissions == 3
         held = await many(client, context={"approval_required": True})
         assert {each.state for each in held} == {"awaiting_approval"}
         refusals = await many(client, context={"goal": 1})
