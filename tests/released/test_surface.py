@@ -1,10 +1,12 @@
-"""What users' programs depend on. A line of surface.txt may be added, and never taken away.
+"""What the user docs show, and programs may therefore depend on.
 
-After adding to the surface: `python -m tests.released.test_surface`.
+A line of surface.txt may be added, and never taken away. What the docs do not show is left out, and
+may change. After documenting something new: `python -m tests.released.test_surface`.
 """
 
 import inspect
 import json
+import re
 import urllib.request
 from pathlib import Path
 
@@ -15,16 +17,31 @@ import agent_reach
 from agent_reach import testing
 from agent_reach_cli import main
 from agent_reach_hosting.settings import Settings
-from tests.docs.test_pages import keys_and_defaults
+from tests.docs.test_pages import PAGES, keys_and_defaults
 
 RECORDED = Path(__file__).with_name("surface.txt")
+NOT_USER_DOCS = "CHANGELOG.md", "docs/design.md", "docs/performance.md"
+MADE_BY_USERS = (
+    *("AgentRuntime", "AsyncClient", "Client", "Cluster", "Router"),
+    *("Fail", "Handoff", "Reject", "RetryLater"),
+)
+BETWEEN_SERVICES = "/v1/snapshot", "/v1/outcomes", "/v1/probes"  # their bodies are not documented
+
+
+def names_in(*pages):
+    """The identifiers and flags in their code, inline or in a block."""
+    code = " ".join(re.findall(r"^```.*?^```$|`[^`\n]+`", "\n".join(pages), re.M | re.S))
+    return {*re.findall(r"\w+", code), *re.findall(r"(?<![\w-])--?\w[\w-]*", code)}
+
+
+SHOWN = names_in(*(text for page, text in PAGES.items() if page not in NOT_USER_DOCS))
 
 
 def parameters(name, function):
     yield f"{name}()"
     for position, each in enumerate(inspect.signature(function).parameters.values()):
         place = f" at {position}" if each.kind <= each.POSITIONAL_OR_KEYWORD else ""
-        if each.name != "self":
+        if each.name != "self" and each.kind != each.VAR_KEYWORD and (place or each.name in SHOWN):
             yield f"{name}({each.name}{place}{'' if each.default is each.empty else ', optional'})"
 
 
@@ -34,14 +51,16 @@ def python_names():
             value, full = getattr(module, name), f"{module.__name__}.{name}"
             bases = [each.__name__ for each in inspect.getmro(value)[1:] if is_ours(each)]
             yield from (full, *(f"{full} is a {base}" for base in bases))
+            if name in MADE_BY_USERS:
+                yield from parameters(f"{full}.__init__", value.__init__)
             if issubclass(value, msgspec.Struct):
-                yield from (f"{full}.{field}" for field in value.__struct_fields__)
+                yield from (f"{full}.{field}" for field in SHOWN & {*value.__struct_fields__})
             for member, held in inspect.getmembers(value):
-                is_made_by_users = member == "__init__" and name != "Hop"
-                if is_ours(held) and (is_made_by_users or not member.startswith("_")):
-                    yield from parameters(f"{full}.{member}", held)
-                elif isinstance(held, property) and not member.startswith("_"):
-                    yield f"{full}.{member}"
+                if member in SHOWN and not member.startswith("_"):
+                    if is_ours(held):
+                        yield from parameters(f"{full}.{member}", held)
+                    elif isinstance(held, property):
+                        yield f"{full}.{member}"
 
 
 def is_ours(value):
@@ -51,23 +70,54 @@ def is_ours(value):
 def commands(name, command):
     yield name
     for each in command.params:
-        yield from (f"{name} {flag}" for flag in each.opts)
+        yield from (f"{name} {flag}" for flag in each.opts if flag[0] == "-" and flag in SHOWN)
     if isinstance(command, click.Group):
         context = click.Context(command)
         for below in command.list_commands(context):
             yield from commands(f"{name} {below}", command.get_command(context, below))
 
 
+def fields(at, schema, components):
+    """By their paths, because only the names of the exported types are public."""
+    if name := schema.get("$ref", "").rpartition("/")[2]:
+        if name in agent_reach.__all__:
+            yield f"{at} is a {name}"
+        else:
+            yield from fields(at, components[name], components)
+    for part in *schema.get("anyOf", ()), schema.get("items"):
+        if part:
+            yield from fields(at, part, components)
+    for field, part in schema.get("properties", {}).items():
+        if field in SHOWN:
+            yield f"{at}.{field}"
+            yield from fields(f"{at}.{field}", part, components)
+
+
+def bodies(operation):
+    replies = [each for status, each in operation["responses"].items() if status.startswith("2")]
+    for side, messages in ("request", [operation.get("requestBody", {})]), ("reply", replies):
+        for message in messages:
+            if body := message.get("content", {}).get("application/json"):
+                yield side, body.get("schema", {})
+
+
 def api(service, url):
     with urllib.request.urlopen(f"{url}/openapi.json") as reply:
         description = json.load(reply)
+    components = description["components"]["schemas"]
     for path, methods in description["paths"].items():
         for method, operation in methods.items():
             yield (route := f"{service} {method.upper()} {path}")
+            shown = SHOWN
+            if path in BETWEEN_SERVICES:
+                shown = names_in(*re.findall(rf".* {path}`.*", PAGES["docs/http-api.md"]))
+            else:
+                for side, schema in bodies(operation):
+                    yield from fields(f"{route} {side}", schema, components)
             queries = (each for each in operation.get("parameters", ()) if each["in"] == "query")
-            yield from (f"{route}?{each['name']}" for each in queries)
-    for name, schema in description["components"]["schemas"].items():
-        yield from (f"json {name}.{field}" for field in schema.get("properties", ()))
+            yield from (f"{route}?{each['name']}" for each in queries if each["name"] in shown)
+    for name in components.keys() & {*agent_reach.__all__, "Problem"}:
+        yield from fields(f"json {name}", components[name], components)
 
 
 def surface(cluster):
@@ -80,10 +130,10 @@ def surface(cluster):
     }
 
 
-def test_the_public_surface_is_the_recorded_one(cluster):
+def test_the_documented_surface_is_the_recorded_one(cluster):
     recorded, present = set(RECORDED.read_text().splitlines()), surface(cluster)
 
-    assert recorded - present == set(), "these were released, and programs may depend on them"
+    assert recorded - present == set(), "programs may depend on these: keep them, and their docs"
     assert present - recorded == set(), "these are new; record them if they are meant to last"
 
 
