@@ -47,7 +47,7 @@ TASKS_AT_ONCE, FAULTS_AT_ONCE = 60, 2
 CANCELLED_SHARE = 0.03
 OWN_CALL_SHARE = 0.2  # of callers, who make a call themselves, at two routers at once
 # No task should need this long. One that does counts as lost.
-PATIENCE_SEC = 90
+TIMEOUT_SEC = 90
 
 
 def serve(transport, ledger_path):
@@ -82,8 +82,10 @@ def serve(transport, ledger_path):
         return onward(hop)
 
     async def act(hop, action, is_named):
-        """A named deed is worded afresh by each attempt."""
-        params = {"deed": f"{hop.task_id} hop {hop.hop} {'named' if is_named else 'unnamed'}"}
+        """A named side effect is worded afresh by each attempt."""
+        params = {
+            "side_effect": f"{hop.task_id} hop {hop.hop} {'named' if is_named else 'unnamed'}"
+        }
         if is_named:
             params["words"] = random.random()
         request_id = f"hop {hop.hop}" if is_named else None
@@ -119,7 +121,8 @@ class Evidence:
     timelines: dict = field(default_factory=dict)
     starts: Counter = field(default_factory=Counter)  # of at_most_once handlers
     calls: dict = field(default_factory=dict)
-    deeds: list = field(default_factory=list)  # the target's own account: action, deed, call_id
+    # The target's own account: action, side_effect, call_id
+    side_effects: list = field(default_factory=list)
     logs: str = ""
     # On PostgreSQL, in Unix seconds.
     outages: list = field(default_factory=list)  # of the database: from, to
@@ -162,10 +165,10 @@ def no_at_most_once_handler_starts_twice(evidence):
 
 
 def no_unsafe_action_is_applied_twice(evidence):
-    counts = Counter((action, deed) for action, deed, _ in evidence.deeds)
-    for (action, deed), count in counts.items():
+    counts = Counter((action, side_effect) for action, side_effect, _ in evidence.side_effects)
+    for (action, side_effect), count in counts.items():
         if count > 1 and not ACTIONS[action].get("idempotent"):
-            yield f"{action} was applied {count} times for {deed}"
+            yield f"{action} was applied {count} times for {side_effect}"
 
 
 def every_call_ends(evidence):
@@ -173,7 +176,7 @@ def every_call_ends(evidence):
 
 
 def the_audit_log_agrees_with_the_target(evidence):
-    applied = {call_id for *_, call_id in evidence.deeds}
+    applied = {call_id for *_, call_id in evidence.side_effects}
     for call_id in applied - evidence.calls.keys():
         yield f"{call_id} was applied, and is not on record"
     for call_id, call in evidence.calls.items():
@@ -182,10 +185,10 @@ def the_audit_log_agrees_with_the_target(evidence):
 
 
 def nothing_is_paid_without_approval(evidence):
-    for action, deed, call_id in evidence.deeds:
+    for action, side_effect, call_id in evidence.side_effects:
         call = evidence.calls.get(call_id)
         if action == "pay" and not (call and [e.action for e in call.interventions] == ["approve"]):
-            yield f"{deed} was paid by {call}"
+            yield f"{side_effect} was paid by {call}"
 
 
 def no_process_breaks(evidence):
@@ -214,8 +217,8 @@ class Trial:
         self._database = database
         self._random = random.Random(seed)
         self._starts = Ledger(deployment.dir / "starts")
-        self._deeds = Ledger(deployment.dir / "deeds")
-        target = "-m", "benchmarks.counting_target", target_port, self._deeds.path
+        self._side_effects = Ledger(deployment.dir / "side_effects")
+        target = "-m", "benchmarks.counting_target", target_port, self._side_effects.path
         deployment.python(*target, url=f"http://127.0.0.1:{target_port}")
         agents = [
             deployment.python("-m", "benchmarks.faults", "--serve", transport, self._starts.path)
@@ -272,10 +275,10 @@ class Trial:
             with contextlib.suppress(Conflict):
                 self._saw(await other.cancel(task_id))
         if source.random() < OWN_CALL_SHARE:
-            options = {"request_id": task_id, "wait": PATIENCE_SEC, "check": False}
-            call = "counter", "create", {"deed": f"{task_id} caller"}
+            options = {"request_id": task_id, "wait": TIMEOUT_SEC, "check": False}
+            call = "counter", "create", {"side_effect": f"{task_id} caller"}
             await asyncio.gather(client.reach(*call, **options), other.reach(*call, **options))
-        self._saw(await client.wait(task_id, PATIENCE_SEC))
+        self._saw(await client.wait(task_id, TIMEOUT_SEC))
 
     async def _strike(self, how, kind, source):
         victim = source.choice(self._victims[kind])
@@ -331,10 +334,10 @@ class Trial:
         client = self._clients[0]
         for state in ("needs_human", "queued", "running") * 2:
             for record in await client.list_tasks(state=state, limit=1000):
-                self._saw(await client.wait(record.task_id, PATIENCE_SEC))
+                self._saw(await client.wait(record.task_id, TIMEOUT_SEC))
         for state in ("awaiting_approval", "running"):
             for call in await client.list_calls(state=state, limit=1000):
-                await client.get_call(call.call_id, wait=PATIENCE_SEC)
+                await client.get_call(call.call_id, wait=TIMEOUT_SEC)
 
     async def _gather_evidence(self):
         evidence, client = self.evidence, self._clients[0]
@@ -343,7 +346,7 @@ class Trial:
             evidence.timelines[task_id] = await client.events(task_id)
         evidence.starts = self._starts.counts()
         evidence.calls = {each.call_id: each for each in await client.list_calls(limit=10**9)}
-        evidence.deeds = [line.split("|") for line in self._deeds.counts().elements()]
+        evidence.side_effects = [line.split("|") for line in self._side_effects.counts().elements()]
         evidence.logs = "".join(each.log for kind in self._victims.values() for each in kind)
 
     def _saw(self, record):
@@ -398,7 +401,8 @@ def summary(evidence):
         return ", ".join(f"{count} {name}" for name, count in Counter(counts).most_common())
 
     records, accepted = evidence.records.values(), len(evidence.accepted)
-    calls, unsafe = evidence.calls.values(), [e[:2] for e in evidence.deeds if e[0] != "update"]
+    calls = evidence.calls.values()
+    unsafe = [e[:2] for e in evidence.side_effects if e[0] != "update"]
     repeats = sum(each.repeat_count for each in calls)
     events = Counter(event.type for each in evidence.timelines.values() for event in each)
     moved = ""
@@ -416,8 +420,8 @@ attempts   {listed(attempt.status for each in records for attempt in each.attemp
 recovery   {events["taken_over"]} takeovers, {events["held"]} decisions by a person{moved}
 once       {evidence.starts.total()} starts of {len(evidence.starts)} at_most_once hops
 calls      {listed(each.state for each in calls)}; {repeats} repeats
-mishaps    {listed(a.error.code for each in calls for a in each.attempts if a.error) or "none"}
-unsafe     {len(unsafe)} applications of {len(set(map(tuple, unsafe)))} deeds"""
+errors     {listed(a.error.code for each in calls for a in each.attempts if a.error) or "none"}
+unsafe     {len(unsafe)} applications of {len(set(map(tuple, unsafe)))} side effects"""
 
 
 def main():

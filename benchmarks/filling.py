@@ -38,7 +38,7 @@ def fill(data_dir, tasks):
         }
     with contextlib.closing(sqlite3.connect(Path(data_dir, SQLITE_FILE))) as journal:
         journal.execute("PRAGMA synchronous = OFF")
-        stories = [_Story(journal, task_id) for task_id in shares]
+        stories = [_TaskRows(journal, task_id) for task_id in shares]
         chance, pending, made = random.Random(0), defaultdict(list), 0
         while made < tasks:
             [story] = chance.choices(stories, shares.values())
@@ -53,7 +53,7 @@ def fill(data_dir, tasks):
                 pending.clear()
 
 
-class _Story:
+class _TaskRows:
     """The rows of a task, of its sub-tasks, whose ids begin with its own, and of their calls."""
 
     def __init__(self, journal, task_id):

@@ -46,10 +46,10 @@ def main():
     parser.add_argument("--calls", type=int, default=3000, help="to the fast target, one at a time")
     options = parser.parse_args()
     fast_port, slow_port = free_port(), free_port()
-    patient = {"timeout_ms": 3_600_000, "queue_timeout_ms": 3_600_000}
+    long_timeouts = {"timeout_ms": 3_600_000, "queue_timeout_ms": 3_600_000}
     targets = [
         {"id": "fast", "base_url": f"http://127.0.0.1:{fast_port}/"},
-        {"id": "slow", "base_url": f"http://127.0.0.1:{slow_port}/", **patient},
+        {"id": "slow", "base_url": f"http://127.0.0.1:{slow_port}/", **long_timeouts},
     ]
     with Deployment({"targets": targets}) as free, Deployment({"targets": targets}) as burdened:
         bare(free, "echo", port=fast_port)

@@ -224,7 +224,7 @@ async def drive(mix, seconds):
     """Returns how many stories were told, and those that ended otherwise than they should."""
     stories, wrong, under_way = mix.stories(), Counter(), set()
 
-    async def tell(story, expected):
+    async def play(story, expected):
         try:
             async with asyncio.timeout(KEEP_SEC):
                 end = await story()
@@ -239,7 +239,7 @@ async def drive(mix, seconds):
         if len(under_way) == _MAX_UNDER_WAY:
             wrong["not started: too many under way"] += 1
             continue
-        under_way.add(job := asyncio.create_task(tell(*story)))
+        under_way.add(job := asyncio.create_task(play(*story)))
         job.add_done_callback(under_way.discard)
     await asyncio.gather(*under_way)
     return total, wrong

@@ -42,7 +42,7 @@ _COMMANDS = {
 _MODULES = {name: module for rows in _COMMANDS.values() for name, module, _ in rows}
 
 
-class _OnDemand(UserDict[str, Any]):
+class _LazyCommands(UserDict[str, Any]):
     """Commands by name. What it holds is the names of their modules."""
 
     def __getitem__(self, name: str) -> Any:
@@ -63,7 +63,7 @@ class _Program(click.Group):
 
 @click.group(
     cls=_Program,
-    commands=_OnDemand(_MODULES),
+    commands=_LazyCommands(_MODULES),
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(package_name="agent-reach")

@@ -11,7 +11,7 @@ from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.names import Name
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_cli import history, inputs, render
-from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import Screen, styled
 from agent_reach_cli.session import Session
 from agent_reach_hosting.schemas import Schema, field_error, shorten
@@ -44,7 +44,7 @@ class Refusal(Struct):
     errors: list[FieldError]
 
 
-class Findings(Struct):
+class CompatibilityReport(Struct):
     agent_id: str
     tasks: int = 0
     payloads: int = 0
@@ -57,21 +57,21 @@ async def check(session: Session, file: str, since: str | None, limit: int) -> E
     manifest = inputs.shaped(inputs.read_json(file), _Offered, file)
     schemas, agent_id = _compile(manifest, file), manifest.agent_id
     tasks = await session.items(TaskRecord, "tasks", agent_id=agent_id, since=since, limit=limit)
-    findings, tried = Findings(agent_id, len(tasks)), set()
+    report, tried = CompatibilityReport(agent_id, len(tasks)), set()
     for task in tasks:
         async for hop, skill_id, side, value in _samples(session, task, agent_id):
             tried.add(skill_id)
-            findings.payloads += side == "payload"
-            findings.outputs += side == "output"
+            report.payloads += side == "payload"
+            report.outputs += side == "output"
             if schema := schemas.get((skill_id, side)):
                 errors = schema.errors(value)
             else:
                 errors = [FieldError("", "the manifest lacks this skill")] * (side == "payload")
             if errors:
-                findings.refusals.append(Refusal(task.task_id, hop, skill_id, side, errors))
-    findings.untried_skills = [s.skill_id for s in manifest.skills if s.skill_id not in tried]
-    session.answer(findings, _show)
-    return Exit.FAILED if findings.refusals else Exit.OK
+                report.refusals.append(Refusal(task.task_id, hop, skill_id, side, errors))
+    report.untried_skills = [s.skill_id for s in manifest.skills if s.skill_id not in tried]
+    session.answer(report, _show)
+    return Exit.FAILED if report.refusals else Exit.OK
 
 
 def _compile(manifest: _Offered, file: str) -> Schemas:
@@ -79,7 +79,7 @@ def _compile(manifest: _Offered, file: str) -> Schemas:
     for index, skill in enumerate(manifest.skills):
         where = f"{file}: /skills/{index}"
         if (skill.skill_id, "payload") in schemas:
-            raise Failure(Exit.USAGE, f"{where}/skill_id: {skill.skill_id} is given twice")
+            raise CommandError(Exit.USAGE, f"{where}/skill_id: {skill.skill_id} is given twice")
         schemas[skill.skill_id, "payload"] = _schema(skill.input_schema, f"{where}/input_schema")
         schemas[skill.skill_id, "output"] = _schema(skill.output_schema, f"{where}/output_schema")
     return schemas
@@ -90,9 +90,9 @@ def _schema(document: JsonSchema, where: str) -> Schema:
         return Schema(document)
     except jsonschema_rs.ValidationError as error:
         fault = field_error(error)
-        raise Failure(Exit.USAGE, f"{where}{fault.pointer}: {fault.detail}") from None
+        raise CommandError(Exit.USAGE, f"{where}{fault.pointer}: {fault.detail}") from None
     except (ValueError, jsonschema_rs.ReferencingError) as error:
-        raise Failure(Exit.USAGE, f"{where}: {shorten(str(error))}") from None
+        raise CommandError(Exit.USAGE, f"{where}: {shorten(str(error))}") from None
 
 
 async def _samples(session: Session, task: TaskRecord, agent_id: str) -> AsyncIterator[_Sample]:
@@ -114,15 +114,15 @@ async def _samples(session: Session, task: TaskRecord, agent_id: str) -> AsyncIt
             yield _Sample(hop, skill_id, "output", attempt.output)
 
 
-def _show(screen: Screen, findings: Findings) -> None:
-    if not findings.tasks:
+def _show(screen: Screen, report: CompatibilityReport) -> None:
+    if not report.tasks:
         screen.line(
-            styled(f"Nothing was checked: no task of {findings.agent_id} was found.", "yellow")
+            styled(f"Nothing was checked: no task of {report.agent_id} was found.", "yellow")
         )
         screen.line("Only an operator's token sees other identities' tasks.")
         return
     by_field: dict[tuple[str, Side, str], list[tuple[Refusal, str]]] = {}
-    for refusal in findings.refusals:
+    for refusal in report.refusals:
         for pointer, detail in {e.pointer: e.detail for e in refusal.errors}.items():
             key = refusal.skill_id, refusal.side, pointer
             by_field.setdefault(key, []).append((refusal, detail))
@@ -134,10 +134,10 @@ def _show(screen: Screen, findings: Findings) -> None:
         if len(found) > _EXAMPLES:
             screen.line(styled(f"  and {len(found) - _EXAMPLES} more, which --json lists", "dim"))
     screen.gap()
-    payloads = render.count(findings.payloads, "payload")
-    outputs, tasks = render.count(findings.outputs, "output"), render.count(findings.tasks, "task")
-    refused = len(findings.refusals)
+    payloads = render.count(report.payloads, "payload")
+    outputs, tasks = render.count(report.outputs, "output"), render.count(report.tasks, "task")
+    refused = len(report.refusals)
     verdict = styled(f"{refused} refused", "red") if refused else styled("all fit", "green")
     screen.line(f"Checked {payloads} and {outputs} from {tasks}: ", verdict, ".")
-    if findings.untried_skills:
-        screen.hanging(["Nothing is recorded for: "], ", ".join(findings.untried_skills))
+    if report.untried_skills:
+        screen.hanging(["Nothing is recorded for: "], ", ".join(report.untried_skills))

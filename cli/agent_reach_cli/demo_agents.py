@@ -22,14 +22,14 @@ class Document:
 
 
 @dataclass
-class Shelf:
+class Corpus:
     folder: str
     documents: list[Document]
     unread_folders: list[str]
 
 
 @dataclass
-class Findings:
+class Analysis:
     folder: str
     words_by_file: dict[str, int]
     common_words: list[tuple[str, int]]
@@ -43,7 +43,7 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
     )
 
     @gatherer.skill(avg_duration_sec=5)
-    def gather(hop: Hop, folder: str = ".", deep: bool = False) -> Handoff[Shelf]:
+    def gather(hop: Hop, folder: str = ".", deep: bool = False) -> Handoff[Corpus]:
         """Read the text files of a folder."""
         top = (root / folder).resolve()
         if not top.is_relative_to(root) or not top.is_dir():
@@ -56,11 +56,11 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
         hop.log(f"read {len(documents)} files")
         done = "read the folders below too" if deep else "read the top folder"
         return Handoff(
-            Shelf(folder, documents, unread), tags=["analyse"], already_done=[done], blockers=[]
+            Corpus(folder, documents, unread), tags=["analyse"], already_done=[done], blockers=[]
         )
 
     @analyst.skill(avg_duration_sec=5)
-    def analyse(payload: Shelf, hop: Hop) -> Handoff[Findings]:
+    def analyse(payload: Corpus, hop: Hop) -> Handoff[Analysis]:
         """Count the words of some documents."""
         if payload.unread_folders:
             blocker = f"{len(payload.unread_folders)} folders have not been read"
@@ -72,11 +72,11 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
         counts = Counter(word for found in words.values() for word in found if 5 < len(word) < 40)
         sizes = {name: len(found) for name, found in words.items()}
         hop.progress({"files": len(sizes), "words": sum(sizes.values())})
-        findings = Findings(payload.folder, sizes, counts.most_common(5))
-        return Handoff(findings, tags=["report"], already_done=["counted the words"])
+        analysis = Analysis(payload.folder, sizes, counts.most_common(5))
+        return Handoff(analysis, tags=["report"], already_done=["counted the words"])
 
     @writer.skill(avg_duration_sec=5)
-    def report(payload: Findings, hop: Hop) -> str:
+    def report(payload: Analysis, hop: Hop) -> str:
         """Write findings up in Markdown."""
         sizes = payload.words_by_file
         rows = [f"| {word} | {count} |" for word, count in payload.common_words]

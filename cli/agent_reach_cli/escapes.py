@@ -13,13 +13,13 @@ from agent_reach_hosting.invisible import escape_invisible
 _ACTIVE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-def harmless(text: str) -> str:
+def sanitize(text: str) -> str:
     return _ACTIVE.sub("\N{REPLACEMENT CHARACTER}", text.replace("\r\n", "\n"))
 
 
 def one_line(text: str) -> str:
     """For a cell or a message, where a line break could pass for another row."""
-    return re.sub(r"[\n\t]+", " ", harmless(text))
+    return re.sub(r"[\n\t]+", " ", sanitize(text))
 
 
 def exact_json(value: Any, indent: int = 2) -> str:

@@ -25,7 +25,7 @@ class Exit(IntEnum):
     PIPE_CLOSED = 141
 
 
-class Failure(click.ClickException):
+class CommandError(click.ClickException):
     def __init__(self, code: Exit, detail: str) -> None:
         super().__init__(one_line(detail))
         self.exit_code = code  # type: ignore[misc]  # click reads it from the instance
@@ -41,7 +41,7 @@ def without_tracebacks() -> Iterator[None]:
     except AgentReachError as error:
         is_away = isinstance(error, Unavailable) or error.code == "unexpected_reply"
         code = Exit.UNAVAILABLE if is_away or error.status >= 500 else Exit.REFUSED
-        raise Failure(code, explained(error)) from None
+        raise CommandError(code, explained(error)) from None
     except (KeyboardInterrupt, click.Abort):
         advice = click.get_current_context().meta.get(_ADVICE)
         click.echo(f"Interrupted; {advice}" if advice else "Interrupted.", err=True)
@@ -51,7 +51,7 @@ def without_tracebacks() -> Iterator[None]:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
         sys.exit(Exit.PIPE_CLOSED)
     except UnicodeEncodeError as error:
-        raise Failure(Exit.USAGE, f"{error.object!a} is not valid text") from None
+        raise CommandError(Exit.USAGE, f"{error.object!a} is not valid text") from None
 
 
 _ADVICE = "agent_reach.advice"

@@ -14,7 +14,7 @@ import msgspec
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.tasks import Task
-from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli.exits import CommandError, Exit
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -28,7 +28,7 @@ def read_json(name: str) -> Any:
         with click.open_file(name, "rb") as file:
             return _parse(file.read(), "stdin" if name == "-" else name)
     except OSError as error:
-        raise Failure(Exit.USAGE, f"cannot read {name}: {error.strerror}") from None
+        raise CommandError(Exit.USAGE, f"cannot read {name}: {error.strerror}") from None
 
 
 def json_argument(text: str, option: str) -> Any:
@@ -46,11 +46,11 @@ def _parse(content: bytes, source: str, hint: str = "") -> Any:
         )
     except json.JSONDecodeError as error:
         found = repr(error.doc[error.pos :][:3]) if error.doc[error.pos :].strip() else "the end"
-        raise Failure(
+        raise CommandError(
             Exit.USAGE, f"{source} is not valid JSON: {error}, at {found}{hint}"
         ) from None
     except (ValueError, RecursionError) as error:
-        raise Failure(Exit.USAGE, f"{source} is not valid JSON: {error}{hint}") from None
+        raise CommandError(Exit.USAGE, f"{source} is not valid JSON: {error}{hint}") from None
 
 
 def _finite(text: str) -> float:
@@ -72,7 +72,7 @@ def shaped(value: Any, kind: type[T], source: str) -> T:
     try:
         return msgspec.convert(value, kind)
     except msgspec.ValidationError as error:
-        raise Failure(Exit.USAGE, f"{source}: {codec.refusal(error)}") from None
+        raise CommandError(Exit.USAGE, f"{source}: {codec.refusal(error)}") from None
 
 
 def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
@@ -159,9 +159,9 @@ task_options: Callable[[Any], Any] = together(
 def task_from(base: str | None, **options: Any) -> Task:
     fields = {name: value for name, value in options.items() if value not in (None, ())}
     if [base, options["payload"], options["context"]].count("-") > 1:
-        raise Failure(Exit.USAGE, "only one option can read stdin")
+        raise CommandError(Exit.USAGE, "only one option can read stdin")
     if stray := next((tag for tag in options["tags"] if tag.startswith(("{", "@"))), None):
-        raise Failure(Exit.USAGE, f"{stray} would be taken for a tag; put --payload before it")
+        raise CommandError(Exit.USAGE, f"{stray} would be taken for a tag; put --payload before it")
     for name in fields.keys() & {"payload", "context"}:
         fields[name] = json_argument(fields[name], f"--{name}")
     if base is not None:

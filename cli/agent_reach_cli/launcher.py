@@ -70,17 +70,17 @@ async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[s
 
 
 async def run_until_signalled(path: Path | None, only: Only, worker_count: int = 1) -> None:
-    orders, stop = workers.own_orders(), _Stop()
-    if orders:
-        config = Config(orders.settings, path, orders.service_token)
+    worker_config, stop = workers.read_worker_config(), _Stop()
+    if worker_config:
+        config = Config(worker_config.settings, path, worker_config.service_token)
     else:
         config = checked_config(settings_file.load(path) if path else Settings(), path, only)
-    crew = workers.Workers(worker_count, config, path, stop.fail) if worker_count > 1 else None
+    pool = workers.Workers(worker_count, config, path, stop.fail) if worker_count > 1 else None
 
     def hang_up() -> None:
         config.try_reload("SIGHUP")
-        if crew:
-            crew.send(signal.SIGHUP)
+        if pool:
+            pool.send(signal.SIGHUP)
 
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGHUP, hang_up)
@@ -88,7 +88,9 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
         loop.add_signal_handler(number, stop.set)
     with log.to_stderr():
         async with (
-            _working(config, orders, stop) if orders else _running(config, only, crew, stop.fail)
+            _running_as_worker(config, worker_config, stop)
+            if worker_config
+            else _running(config, only, pool, stop.fail)
         ):
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
@@ -105,7 +107,7 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
 
 @contextlib.asynccontextmanager
 async def _running(
-    config: Config, only: Only, crew: workers.Workers | None, on_fatal: _OnFatal = _log_fatal
+    config: Config, only: Only, pool: workers.Workers | None, on_fatal: _OnFatal = _log_fatal
 ) -> AsyncIterator[dict[str, str]]:
     settings = config.current
     async with contextlib.AsyncExitStack() as stack:
@@ -119,8 +121,8 @@ async def _running(
         _make_data_dir(Path(settings.data_dir))
         for name, listener in listeners.items():
             await stack.enter_async_context(
-                crew.running(listener, urls["registry"])
-                if crew and name == "router"
+                pool.running(listener, urls["registry"])
+                if pool and name == "router"
                 else _serving(name, config, listener, urls, on_fatal)
             )
             log.info("listening", service=name, url=urls[name], open=not settings.agents)
@@ -128,11 +130,15 @@ async def _running(
 
 
 @contextlib.asynccontextmanager
-async def _working(config: Config, orders: workers.Orders, stop: _Stop) -> AsyncIterator[None]:
-    listener = socket.socket(fileno=orders.listener_fd)
-    async with _serving("router", config, listener, {"registry": orders.registry_url}, stop.fail):
-        config.try_reload("a worker's start")  # the file may have changed since the orders
-        workers.report_for_duty(on_orphaned=stop.set)
+async def _running_as_worker(
+    config: Config, worker_config: workers.WorkerConfig, stop: _Stop
+) -> AsyncIterator[None]:
+    listener = socket.socket(fileno=worker_config.listener_fd)
+    async with _serving(
+        "router", config, listener, {"registry": worker_config.registry_url}, stop.fail
+    ):
+        config.try_reload("a worker's start")  # the file may have changed since the spawn
+        workers.signal_ready(on_orphaned=stop.set)
         yield
 
 

@@ -15,7 +15,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from agent_reach_cli.escapes import exact_json, harmless, one_line
+from agent_reach_cli.escapes import exact_json, one_line, sanitize
 
 Cell = str | Text
 
@@ -65,12 +65,12 @@ class Screen:
     def flow(self, text: str, style: str = "") -> None:
         """Text with its own line breaks, which may come a piece at a time."""
         if text:
-            self._console.print(Text(harmless(text), style), end="")
+            self._console.print(Text(sanitize(text), style), end="")
             self._is_blank, self._in_mid_line = False, not text.endswith("\n")
 
     def stream(self, piece: str) -> None:
         """A piece of an agent's text. Each line is marked, so that none can pass for ours."""
-        for line in harmless(piece).splitlines(keepends=True):
+        for line in sanitize(piece).splitlines(keepends=True):
             self.flow(line if self._in_mid_line else f"| {line}", "italic")
 
     def end_flow(self) -> None:
@@ -79,7 +79,7 @@ class Screen:
 
     def quote(self, text: str) -> None:
         """Lines that are set in, so that none can pass for ours."""
-        self.flow(textwrap.indent(harmless(text).rstrip("\n"), "  ") + "\n")
+        self.flow(textwrap.indent(sanitize(text).rstrip("\n"), "  ") + "\n")
 
     def hanging(self, lead: Sequence[Cell], text: Cell) -> None:
         """`text` is wrapped beside `lead`, and only between words."""

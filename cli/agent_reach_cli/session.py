@@ -15,7 +15,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, NotFound
 from agent_reach.protocol.names import Page
 from agent_reach_cli import inputs
-from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import Screen, print_json, styled
 
 T = TypeVar("T")
@@ -33,11 +33,11 @@ class Session:
         self.out, self.err = Screen(), Screen(stderr=True)
         self._service = service
         if not all("!" <= each <= "~" for each in os.environ.get("AGENT_REACH_TOKEN", "").strip()):
-            raise Failure(Exit.USAGE, "AGENT_REACH_TOKEN must be ASCII without spaces")
+            raise CommandError(Exit.USAGE, "AGENT_REACH_TOKEN must be ASCII without spaces")
         try:
             self.remote = Remote(service, url, None)
         except AgentReachError as error:
-            raise Failure(Exit.USAGE, error.detail) from None
+            raise CommandError(Exit.USAGE, error.detail) from None
 
     async def get(self, kind: type[T], *segments: str, **query: Any) -> T:
         return await self._ask(kind, "GET", segments, query, None)
@@ -77,7 +77,7 @@ class Session:
     ) -> T:
         for segment in segments:
             if not segment.strip():  # a script's unset variable
-                raise Failure(Exit.USAGE, f"{segment!r} is not an id")
+                raise CommandError(Exit.USAGE, f"{segment!r} is not an id")
         try:
             reply = await self.remote.call(method, path(*segments, **query), body)
             return codec.from_json(reply, kind)
@@ -88,13 +88,13 @@ class Session:
         except msgspec.DecodeError as error:
             fault = str(error)
         detail = f"unexpected answer from {self.remote.url} ({fault}); is it the {self._service}?"
-        raise Failure(Exit.UNAVAILABLE, detail)
+        raise CommandError(Exit.UNAVAILABLE, detail)
 
 
 Body = Callable[..., Awaitable[Exit | None]]
 
 
-def talks_to(service: Service) -> Callable[[Body], Callable[..., None]]:
+def client_command(service: Service) -> Callable[[Body], Callable[..., None]]:
     """Make a click callback of a coroutine that takes a Session and may return an exit code."""
 
     def decorate(body: Body) -> Callable[..., None]:

@@ -11,13 +11,13 @@ from typing import Any
 import jmespath
 
 
-class Vague(Enum):
+class Unstructured(Enum):
     ANYTHING = "anything"
     NOTHING = "nothing"  # a field that is not there
 
 
 # An object's fields are worked out on demand, because schemas may be recursive.
-Shape = Vague | Mapping[str, Callable[[], "Shape"]]
+Shape = Unstructured | Mapping[str, Callable[[], "Shape"]]
 
 _OPEN_ENDED = {"allOf", "anyOf", "oneOf", "if", "patternProperties", "dependentSchemas", "$ref"}
 
@@ -34,18 +34,18 @@ def of_schema(root: Any, part: Any = None) -> Shape:
         or schema.get("additionalProperties", False) is not False
         or schema.get("unevaluatedProperties", False) is not False
     ):
-        return Vague.ANYTHING
+        return Unstructured.ANYTHING
     fields = dict.fromkeys(schema.get("required", []), True) | schema["properties"]
     return {name: partial(of_schema, root, each) for name, each in fields.items()}
 
 
 def of_any(shapes: Sequence[Shape]) -> Shape:
     """For a value that may be any of these. It lacks only what they all lack."""
-    if not shapes or Vague.ANYTHING in shapes:
-        return Vague.ANYTHING
+    if not shapes or Unstructured.ANYTHING in shapes:
+        return Unstructured.ANYTHING
     names = {name for each in shapes if isinstance(each, Mapping) for name in each}
     if not names:
-        return Vague.NOTHING
+        return Unstructured.NOTHING
     return {name: partial(_field_of_any, shapes, name) for name in names}
 
 
@@ -54,15 +54,15 @@ def of_expression(expression: str, scope: Shape) -> Shape:
 
 
 def field(shape: Shape, name: str) -> Shape:
-    if isinstance(shape, Vague):
+    if isinstance(shape, Unstructured):
         return shape
-    return shape[name]() if name in shape else Vague.NOTHING
+    return shape[name]() if name in shape else Unstructured.NOTHING
 
 
 def lacking(shape: Shape, schema: Any) -> list[str]:
     """The fields that `schema` requires, and that `shape` plainly does not have."""
     required = _resolved(schema, schema).get("required", [])
-    return [name for name in required if field(shape, name) is Vague.NOTHING]
+    return [name for name in required if field(shape, name) is Unstructured.NOTHING]
 
 
 def _field_of_any(shapes: Sequence[Shape], name: str) -> Shape:
@@ -78,7 +78,7 @@ def _evaluated(shape: Shape, node: Any) -> Shape:
         case "multi_select_dict":
             pairs = node["children"]
             return of_fields({p["value"]: _evaluated(shape, p["children"][0]) for p in pairs})
-    return Vague.ANYTHING
+    return Unstructured.ANYTHING
 
 
 def _resolved(root: Any, schema: Any) -> dict[str, Any]:

@@ -28,7 +28,7 @@ _READY = b"ready\n"
 _RESTART_SEC = 1
 
 
-class Orders(Struct):
+class WorkerConfig(Struct):
     """What a worker is sent on its standard input as it starts."""
 
     # Those in force. By now the file may hold some that a reload has refused.
@@ -38,12 +38,12 @@ class Orders(Struct):
     registry_url: str
 
 
-def own_orders() -> Orders | None:
+def read_worker_config() -> WorkerConfig | None:
     """None unless this process is a worker."""
     return pickle.load(sys.stdin.buffer) if os.environ.pop(_WORKER_VARIABLE, None) else None
 
 
-def report_for_duty(on_orphaned: Callable[[], None]) -> None:
+def signal_ready(on_orphaned: Callable[[], None]) -> None:
     """A worker's standard input is a pipe, which closes when its parent dies."""
     loop = asyncio.get_running_loop()
 
@@ -106,19 +106,21 @@ class Workers:
         )
         self._processes.add(process)
         assert process.stdin and process.stdout
-        orders = Orders(self._config.current, self._config.service_token, listener_fd, registry_url)
-        process.stdin.write(pickle.dumps(orders))
+        worker_config = WorkerConfig(
+            self._config.current, self._config.service_token, listener_fd, registry_url
+        )
+        process.stdin.write(pickle.dumps(worker_config))
         async for line in process.stdout:
             if line == _READY:
                 return process
-        await self._bury(process, folder)
+        await self._reap(process, folder)
         raise AgentReachError("worker_failed", "a worker could not start, for the reason above")
 
     async def _keep_running(
         self, process: Process, start: Callable[[], Awaitable[Process]], folder: str
     ) -> None:
         while True:
-            log.warning("worker_died", pid=process.pid, exit_code=await self._bury(process, folder))
+            log.warning("worker_died", pid=process.pid, exit_code=await self._reap(process, folder))
             while process.returncode is not None:
                 await asyncio.sleep(_RESTART_SEC)
                 try:
@@ -129,7 +131,7 @@ class Workers:
                     if not self._processes:
                         self._on_fatal(error)
 
-    async def _bury(self, process: Process, folder: str) -> int:
+    async def _reap(self, process: Process, folder: str) -> int:
         exit_code = await process.wait()
         self._processes.discard(process)
         mark_process_dead(process.pid, folder)  # type: ignore[no-untyped-call]

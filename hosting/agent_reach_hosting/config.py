@@ -30,17 +30,17 @@ _FIXED_AT_START = (
     "router.rate_limit_store",
 )
 # The file must read the same twice, this far apart, so that a half-written one is not taken.
-_LOOK_EVERY_SEC = 0.3
+_POLL_EVERY_SEC = 0.3
 
 
 class Config:
     """Read `current` once per request: it never changes in place."""
 
     def __init__(
-        self, settings: Settings, path: Path | None = None, made_up_token: str | None = None
+        self, settings: Settings, path: Path | None = None, generated_token: str | None = None
     ) -> None:
         self.current = settings
-        self.service_token = settings.service_token or made_up_token
+        self.service_token = settings.service_token or generated_token
         # Called when the settings or the JWT issuer's keys have changed, before anything else runs.
         self.on_change: list[Callable[[], None]] = []
         self.omissions = Omissions(settings, time.time())
@@ -89,13 +89,13 @@ class Config:
             content = await asyncio.to_thread(self._content)
             if content and content != self._tried:
                 if content != seen:
-                    due_at = time.monotonic() + await self._patience_sec(content)
+                    due_at = time.monotonic() + await self._reload_delay_sec(content)
                 elif time.monotonic() >= due_at:
                     self.try_reload("a change of the file")
             seen, self.current = content, self.omissions.in_force(time.time())
-            await asyncio.sleep(_LOOK_EVERY_SEC)
+            await asyncio.sleep(_POLL_EVERY_SEC)
 
-    async def _patience_sec(self, content: bytes) -> float:
+    async def _reload_delay_sec(self, content: bytes) -> float:
         if not await asyncio.to_thread(truncation.ends_in_mid_entry, content, self._taken or b""):
             return 0
         detail = "its last entry has lost its end; if that is meant, SIGHUP applies it at once"

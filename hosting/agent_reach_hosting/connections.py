@@ -57,7 +57,7 @@ class Connections:
         async with contextlib.AsyncExitStack() as stack:
             stack.push_async_callback(runner.cleanup)
             accepting = await asyncio.get_running_loop().create_server(
-                lambda: _Door(self, server), sock=listener, backlog=BACKLOG, ssl=self._tls
+                lambda: _Acceptor(self, server), sock=listener, backlog=BACKLOG, ssl=self._tls
             )
             stack.callback(accepting.close)
             stack.callback(Jobs().supervise(self._keep_sweeping, server).cancel)
@@ -99,7 +99,7 @@ class Connections:
                     transport.abort()
 
 
-class _Door(asyncio.Protocol):
+class _Acceptor(asyncio.Protocol):
     """Hands a new connection to aiohttp, or turns it away without waiting for its request."""
 
     def __init__(self, connections: Connections, server: web.Server) -> None:

@@ -15,18 +15,18 @@ T = TypeVar("T")
 Check = Callable[[list[Instance], dict[str, str]], None]
 
 
-class _Unread(Struct):
+class _RawFleet(Struct):
     instances: list[Any] = []
     schemas: dict[str, str] = {}
 
 
 def read_fleet(kind: type[T], check: Check, content: Any) -> T:
     """An instance that is unreadable or of no use is left out, and in a delta counts as removed."""
-    unread, instances, ignored = codec.read(content, _Unread), [], []
-    for each in unread.instances:
+    raw, instances, ignored = codec.read(content, _RawFleet), [], []
+    for each in raw.instances:
         try:
             instance = codec.read(each, Instance)
-            check([instance], unread.schemas)
+            check([instance], raw.schemas)
             instances.append(instance)
         except ValueError as error:
             ignored.append(str(each.get("instance_id") if isinstance(each, dict) else None))

@@ -23,7 +23,7 @@ _FLUSH_SEC = 0.05
 _logger = logging.getLogger("agent_reach")
 
 
-class _Lines(logging.Handler):
+class _JsonLinesHandler(logging.Handler):
     """The buffer. It takes libraries' warnings too, so that every line is JSON."""
 
     def __init__(self) -> None:
@@ -55,13 +55,13 @@ class _Lines(logging.Handler):
             sys.stderr.buffer.flush()
 
 
-_lines: _Lines | None = None
+_lines: _JsonLinesHandler | None = None
 
 
 @contextlib.contextmanager
 def to_stderr() -> Iterator[None]:
     global _lines
-    _lines = lines = _Lines()
+    _lines = lines = _JsonLinesHandler()
     logging.root.addHandler(lines)
     try:
         yield

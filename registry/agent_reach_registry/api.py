@@ -136,7 +136,7 @@ class RegistryApi:
     ) -> None:
         self._registry.add_outcomes(body)
         if not query.peer:
-            await self._peers.pass_on(body)
+            await self._peers.forward_outcomes(body)
 
     def _own_lease(self, exchange: Exchange) -> Lease:
         lease = self._registry.lease(exchange.path("id"))

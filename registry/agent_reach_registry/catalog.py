@@ -22,7 +22,7 @@ _HISTORY = 256
 
 
 @dataclass(frozen=True)
-class Change:
+class CatalogChange:
     instance_ids: frozenset[str]  # added, changed or removed
     rescored_ids: frozenset[str]
 
@@ -35,20 +35,20 @@ class Snapshot:
     schemas: Mapping[str, str] = field(default_factory=dict)  # JSON text by digest
     scores: Mapping[str, Score] = field(default_factory=dict)
     drain_flags: Mapping[str, DrainFlag] = field(default_factory=dict)
-    history: tuple[Change, ...] = ()  # the last one led to `version`
+    history: tuple[CatalogChange, ...] = ()  # the last one led to `version`
 
     @property
     def drained_agents(self) -> set[str]:
         flagged = (key.partition(" ") for key, flag in self.drain_flags.items() if flag.drained)
         return {name for kind, _, name in flagged if kind == "agent"}
 
-    def change_since(self, version: int) -> Change | None:
+    def change_since(self, version: int) -> CatalogChange | None:
         """None if the history does not reach back to `version`."""
         behind = self.version - version
         if not 0 <= behind <= len(self.history):
             return None
         changes = list(islice(reversed(self.history), behind))
-        return Change(
+        return CatalogChange(
             frozenset().union(*(change.instance_ids for change in changes)),
             frozenset().union(*(change.rescored_ids for change in changes)),
         )
@@ -67,7 +67,7 @@ class Catalog:
         self._drain_flags: dict[str, DrainFlag] = {}  # replaced, and never changed in place
         self._changed: set[str] = set()
         self._rescored: set[str] = set()
-        self._history: deque[Change] = deque(maxlen=_HISTORY)
+        self._history: deque[CatalogChange] = deque(maxlen=_HISTORY)
 
     def occupant(self, instance: Instance) -> str | None:
         """The id of the same agent's instance at the same endpoint."""
@@ -117,9 +117,9 @@ class Catalog:
                 self._scores[instance_id] = scores[instance_id]
                 self._rescored.add(instance_id)
 
-    def publish(self) -> Change:
+    def publish(self) -> CatalogChange:
         with self._lock:
-            change = Change(frozenset(self._changed), frozenset(self._rescored))
+            change = CatalogChange(frozenset(self._changed), frozenset(self._rescored))
             self._changed.clear()
             self._rescored.clear()
             self._history.append(change)

@@ -14,17 +14,17 @@ from agent_reach_hosting.settings import HealthWeights
 _HALF_LIFE_SEC = 30
 # Every instance is credited with this many good attempts. So a new one starts healthy, and one
 # that gets no traffic drifts back to healthy as its real attempts fade.
-_BENEFIT_OF_DOUBT = 3
+_PRIOR_SUCCESSES = 3
 # However busy an instance was, its past weighs no more than this many attempts.
 _MAX_WEIGHT = 100
-_WORTH_TELLING = 0.02
+_WORTH_PUBLISHING = 0.02
 
 TREND_SAMPLES = 60
 _NO_SAMPLE = 255
 
 
 @dataclass(slots=True)
-class TrackRecord:
+class OutcomeStats:
     succeeded: float = 0.0
     failed: float = 0.0
     slowness: float = 0.0  # at most `succeeded`
@@ -41,7 +41,7 @@ class TrackRecord:
 
     def success_and_speed(self, now: float) -> tuple[float, float]:
         kept = self._fade(now)
-        good = self.succeeded * kept + _BENEFIT_OF_DOUBT
+        good = self.succeeded * kept + _PRIOR_SUCCESSES
         return good / (good + self.failed * kept), 1 - self.slowness * kept / good
 
     def _fade(self, now: float) -> float:
@@ -64,12 +64,12 @@ class Health(NamedTuple):
         return Score(round(total, 3), round(self.success, 3))
 
 
-def worth_telling(told: Score, score: Score) -> bool:
+def is_worth_publishing(told: Score, score: Score) -> bool:
     """Routers hear of a score when it has moved enough to matter, or is perfect again."""
     if score == told:
         return False
     moved = max(abs(score.health - told.health), abs(score.success_rate - told.success_rate))
-    return moved >= _WORTH_TELLING or score == Score()
+    return moved >= _WORTH_PUBLISHING or score == Score()
 
 
 def with_sample(trend: bytes, score: Score) -> bytes:

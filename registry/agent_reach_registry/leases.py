@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from agent_reach.protocol.manifest import Report
 from agent_reach_hosting.settings import Settings
-from agent_reach_registry.health import TrackRecord
+from agent_reach_registry.health import OutcomeStats
 
 # Heartbeats are jittered by 30%, and need a moment to arrive.
 _DUE_AFTER_INTERVALS = 1.5
@@ -42,7 +42,7 @@ class Lease:
     sent_at: float | None = None  # the last heartbeat's own timestamp
     token_hash: str | None = None  # of the token that last renewed it, unless that was a JWT
     report: Report | None = None
-    record: TrackRecord = field(default_factory=TrackRecord)
+    record: OutcomeStats = field(default_factory=OutcomeStats)
 
     def freshness(self, now: float) -> float:
         """1 until a heartbeat is overdue, then falling to 0 over three more intervals."""
@@ -77,7 +77,7 @@ class Leases:
         return self._leases.items()
 
     def grant(self, instance_id: str, agent_id: str, interval_sec: float, now: float) -> None:
-        """An instance that registers again keeps its track record."""
+        """An instance that registers again keeps its outcome statistics."""
         lease = self._leases.setdefault(instance_id, Lease(agent_id, interval_sec, now))
         lease.interval_sec = interval_sec
         self.renew(instance_id, now)

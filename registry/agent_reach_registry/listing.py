@@ -13,7 +13,7 @@ from msgspec.structs import asdict, replace
 from agent_reach.protocol.manifest import Report, Skill
 from agent_reach.protocol.names import Page, moment
 from agent_reach_hosting.exchange import Limit, Query
-from agent_reach_hosting.protocol.snapshot import Findings, Instance, Score
+from agent_reach_hosting.protocol.snapshot import Instance, ProbeReport, Score
 from agent_reach_hosting.settings import HealthWeights
 from agent_reach_registry.health import Health
 from agent_reach_registry.leases import Lease
@@ -54,7 +54,7 @@ class Replica(NamedTuple):
     state: InstanceState
 
 
-class Census:
+class FleetView:
     """Every instance at one moment, by agent."""
 
     def __init__(self, registry: Registry) -> None:
@@ -107,7 +107,7 @@ def list_instances(
     )
 
 
-def standing(
+def health_of(
     registry: Registry, instance: Instance, weights: HealthWeights
 ) -> tuple[Score, Health | None]:
     """The score and its parts. A peer tells only the score."""
@@ -120,7 +120,7 @@ def standing(
 def _state(instance: Instance, lease: Lease | None, now: float) -> InstanceState:
     if instance.drained:
         return "drained"
-    if lease and isinstance(lease.report, Findings) and lease.report.fault:
+    if lease and isinstance(lease.report, ProbeReport) and lease.report.fault:
         return "down"
     return "late" if lease and lease.freshness(now) < 1 else "alive"
 
@@ -141,7 +141,7 @@ def _has_words(text: str, words: list[str]) -> bool:
 def _view(registry: Registry, instance: Instance, weights: HealthWeights) -> InstanceView:
     manifest, schemas, now = instance.manifest, registry.catalog.snapshot.schemas, registry.now()
     lease = registry.leases.get(instance.instance_id)
-    score, health = standing(registry, instance, weights)
+    score, health = health_of(registry, instance, weights)
     runtime = asdict(manifest.runtime)
     del runtime["auth_token"]
     view = InstanceView(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from agent_reach_hosting.protocol.snapshot import Delta, Instance, Score, digests_of
 
 
-class Lent(NamedTuple):
+class PeerInstance(NamedTuple):
     instance: Instance
     schemas: dict[str, str]
 
@@ -18,7 +18,7 @@ class PeerView:
         self.region: str | None = None
         self.heard_at = now
         self.in_touch = True  # until a request fails
-        self.lent: dict[str, Lent] = {}
+        self.instances: dict[str, PeerInstance] = {}
         self.scores: dict[str, Score] = {}
         # Known before the peer lost its memory, each with the time when it was last vouched for.
         self._carried: dict[str, float] = {}
@@ -31,33 +31,37 @@ class PeerView:
         """Returns the instances that came, changed or went."""
         arrived, gone = {each.instance_id for each in delta.instances}, set(delta.removed)
         if delta.full and delta.epoch == self.epoch:
-            gone |= self.lent.keys() - arrived - self._carried.keys()
+            gone |= self.instances.keys() - arrived - self._carried.keys()
         elif delta.full:
-            self._carried = dict.fromkeys(self.lent, now) | self._carried
+            self._carried = dict.fromkeys(self.instances, now) | self._carried
         self.epoch, self.version, self.heard_at = delta.epoch, delta.version, now
         self.region = delta.region
         for instance in delta.instances:
             schemas = {key: delta.schemas[key] for key in digests_of(instance)}
-            self.lent[instance.instance_id] = Lent(instance, schemas)
+            self.instances[instance.instance_id] = PeerInstance(instance, schemas)
             self.scores.pop(instance.instance_id, None)
             self._carried.pop(instance.instance_id, None)
-        self.scores.update((key, each) for key, each in delta.scores.items() if key in self.lent)
+        self.scores.update(
+            (key, each) for key, each in delta.scores.items() if key in self.instances
+        )
         if self._carried:
             places = {each.place for each in delta.instances}
-            gone.update(key for key in self._carried if self.lent[key].instance.place in places)
+            gone.update(
+                key for key in self._carried if self.instances[key].instance.place in places
+            )
         return arrived | self._drop(gone)
 
     def expire(self, now: float, ttl_sec: float) -> set[str]:
         """Drop, and return, what the peer has not vouched for within a TTL."""
         if now - self.heard_at >= ttl_sec:
             self.epoch = None  # so that it is asked for everything when it is back
-            return self._drop(self.lent)
+            return self._drop(self.instances)
         return self._drop(key for key, at in self._carried.items() if now - at >= ttl_sec)
 
     def _drop(self, instance_ids: Iterable[str]) -> set[str]:
-        dropped = self.lent.keys() & instance_ids
+        dropped = self.instances.keys() & instance_ids
         for instance_id in dropped:
-            del self.lent[instance_id]
+            del self.instances[instance_id]
             self.scores.pop(instance_id, None)
             self._carried.pop(instance_id, None)
         return dropped

@@ -56,15 +56,15 @@ class Peers:
         for peer, view in self._views.items():
             metrics.peer_silence[peer.url,].set(self._registry.now() - view.heard_at)
 
-    async def pass_on(self, batch: Mapping[str, Outcomes]) -> None:
+    async def forward_outcomes(self, batch: Mapping[str, Outcomes]) -> None:
         """An instance's score is kept where its lease is."""
 
-        async def tell(peer: Remote, view: PeerView) -> None:
-            if theirs := {key: each for key, each in batch.items() if key in view.lent}:
+        async def forward(peer: Remote, view: PeerView) -> None:
+            if theirs := {key: each for key, each in batch.items() if key in view.instances}:
                 with contextlib.suppress(AgentReachError):
                     await peer.call("POST", path("outcomes", peer="true"), theirs, timeout_sec=1)
 
-        await asyncio.gather(*(tell(*each) for each in self._views.items()))
+        await asyncio.gather(*(forward(*each) for each in self._views.items()))
 
     async def _keep_following(self, peer: Remote, view: PeerView) -> None:
         while peer in self._views:
@@ -109,7 +109,7 @@ class Peers:
         scores = {
             key: score
             for key, score in delta.scores.items()
-            if key in view.lent and key not in self._waiting and not registry.leases.get(key)
+            if key in view.instances and key not in self._waiting and not registry.leases.get(key)
         }
         registry.catalog.rescore(scores)
         registry.merge_sign_outs(delta.sign_outs)
@@ -129,29 +129,29 @@ class Peers:
         views = sorted(self._views.values(), key=lambda each: -each.heard_at)
         for instance_id in instance_ids:
             self._waiting.discard(instance_id)
-            view = next((each for each in views if instance_id in each.lent), None)
+            view = next((each for each in views if instance_id in each.instances), None)
             if view is None:
                 if not registry.leases.get(instance_id):
                     registry.catalog.remove(instance_id)
                     has_changed = True
-            elif self._borrow(instance_id, view):
+            elif self._adopt(instance_id, view):
                 has_changed = True
             else:
                 self._waiting.add(instance_id)
         if has_changed:
             registry.publish_soon()
 
-    def _borrow(self, instance_id: str, view: PeerView) -> bool:
+    def _adopt(self, instance_id: str, view: PeerView) -> bool:
         """An instance of our own stands in the way only while its heartbeats come on time."""
         registry, now = self._registry, self._registry.now()
-        instance, schemas = view.lent[instance_id]
+        instance, schemas = view.instances[instance_id]
         occupant = registry.catalog.occupant(instance) or instance_id
         own = {key: lease for key in (instance_id, occupant) if (lease := registry.leases.get(key))}
         if any(lease.freshness(now) == 1 for lease in own.values()):
             return False
         if occupant != instance_id and not own:
-            lenders = (each for each in self._views.values() if occupant in each.lent)
-            if any(now - each.heard_at < self._ttl_sec / 2 for each in lenders):
+            holders = (each for each in self._views.values() if occupant in each.instances)
+            if any(now - each.heard_at < self._ttl_sec / 2 for each in holders):
                 return False  # two peers disagree, and one of them will yield to the other
         for key in own:
             registry.leases.revoke(key)

@@ -29,7 +29,7 @@ from agent_reach_hosting.soft_state import SoftStateFile
 from agent_reach_registry import drains, metrics, sign_outs
 from agent_reach_registry.admission import EXTERNAL_PREFIX
 from agent_reach_registry.catalog import Catalog
-from agent_reach_registry.health import Health, worth_telling
+from agent_reach_registry.health import Health, is_worth_publishing
 from agent_reach_registry.leases import AwakeClock, Lease, Leases, may_keep
 
 _CHECKPOINT_FORMAT = 1
@@ -86,7 +86,7 @@ class Registry:
             raise Conflict("instance_id_taken", "another agent has registered this instance_id")
         self._admit(instance, schemas)
         self.lease(instance.instance_id).token_hash = token_hash
-        self._tell("registered", instance.instance_id)
+        self._record_event("registered", instance.instance_id)
         await self.publish_soon().wait()
 
     def lease(self, instance_id: str) -> Lease:
@@ -219,7 +219,7 @@ class Registry:
         told, moved = self.catalog.snapshot.scores, {}
         for instance_id, lease in self.leases.items():
             score = self.health(lease, now).score(weights)
-            if worth_telling(told.get(instance_id, Score()), score):
+            if is_worth_publishing(told.get(instance_id, Score()), score):
                 moved[instance_id] = score
         if moved:
             self.catalog.rescore(moved)
@@ -268,12 +268,12 @@ class Registry:
                 self._remove(instance_id, "revoked")
 
     def _remove(self, instance_id: str, event: str) -> asyncio.Event:
-        self._tell(event, instance_id)
+        self._record_event(event, instance_id)
         self.leases.revoke(instance_id)
         self.catalog.remove(instance_id)
         return self.publish_soon()
 
-    def _tell(self, event: str, instance_id: str) -> None:
+    def _record_event(self, event: str, instance_id: str) -> None:
         log.info(event, agent_id=self.lease(instance_id).agent_id, instance_id=instance_id)
         metrics.instance_events[event,].inc()
 

@@ -23,7 +23,7 @@ from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.express import ExpressApi
 from agent_reach_router.api.overview import OverviewApi
-from agent_reach_router.api.protocols import FrontDoors
+from agent_reach_router.api.protocols import ProtocolApi
 from agent_reach_router.api.schedules import ScheduleApi
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
@@ -86,7 +86,7 @@ class RouterService:
         self._engine.flow_driver = partial(FlowRun, Parts(config, self._engine, self._gateway))
         self._scheduler = Scheduler(self._engine, config)
         self._express = ExpressApi(self._engine, config)
-        self._doors = FrontDoors(self._engine, self._gateway, self._registry, config)
+        self._protocols = ProtocolApi(self._engine, self._gateway, self._registry, config)
         self._jobs = Jobs()
 
     def routes(self) -> list[Route]:
@@ -98,7 +98,7 @@ class RouterService:
             *self._express.routes(),
             *TimelineApi(self._engine).routes(),
             *DiscoveryApi(self._engine, self._registry).routes(),
-            *self._doors.routes(),
+            *self._protocols.routes(),
         ]
 
     def check_ready(self) -> None:
@@ -142,7 +142,7 @@ class RouterService:
         await self._express.close()
 
     async def close(self) -> None:
-        await self._doors.close()
+        await self._protocols.close()
         await self._jobs.stop()
         await self._upkeep.close()
         await self._probers.close()

@@ -5,7 +5,7 @@ from benchmarks.processes import wait_until
 from tests.hosting.wire import beat, listed, register, send, skill
 
 
-def test_an_item_holds_the_manifest_and_the_instances_standing(cluster):
+def test_an_item_holds_the_manifest_and_the_instances_health(cluster):
     schema = {"type": "object", "required": ["text"]}
     register(cluster, "worker", skill(input_schema=schema), instance_id="i", zone="intranet")
     item = listed(cluster)["i"]

@@ -3,7 +3,7 @@
 import json
 import urllib.request
 
-PATIENCE_SEC = 30
+TIMEOUT_SEC = 30
 
 
 def instances(cluster):

@@ -20,7 +20,7 @@ from agent_reach import (
 )
 from agent_reach.testing import Cluster
 from benchmarks.ports import free_port
-from tests.sdk.fleet import PATIENCE_SEC, echo, notes, statuses
+from tests.sdk.fleet import TIMEOUT_SEC, echo, notes, statuses
 
 
 def test_a_callback_waits_through_a_hold_and_gets_the_task_as_it_was_submitted(agent, client):
@@ -36,14 +36,14 @@ def test_a_callback_waits_through_a_hold_and_gets_the_task_as_it_was_submitted(a
     future = client.submit_task(task, callback=finals.put, on_event=on_event)
     payload.append(2)
 
-    assert future.result(PATIENCE_SEC) == finals.get_nowait()
+    assert future.result(TIMEOUT_SEC) == finals.get_nowait()
     assert (future.result().output, kinds[0], kinds[-1]) == ([1], "held", "finished")
 
 
 def test_without_a_callback_a_hold_or_the_wait_ends_the_call(agent, client):
     release = threading.Event()
     agent.skill(approval_required=True)(echo)
-    agent.skill("slow")(lambda: release.wait(PATIENCE_SEC))
+    agent.skill("slow")(lambda: release.wait(TIMEOUT_SEC))
 
     for on_event in (None, lambda event: None):
         assert client.submit_task(Task(tags=["echo"]), on_event=on_event).hold
@@ -55,35 +55,35 @@ def test_without_a_callback_a_hold_or_the_wait_ends_the_call(agent, client):
 def test_a_callback_that_raises_is_logged_and_the_future_still_has_the_record(client, caplog):
     future = client.submit_task(Task(tags=["nobody"]), callback=lambda record: 1 / 0)
 
-    assert future.result(PATIENCE_SEC).state == "unrouted"
+    assert future.result(TIMEOUT_SEC).state == "unrouted"
     assert "ZeroDivisionError" in caplog.text
 
 
 def test_a_futures_own_callback_may_use_the_client(agent, client):
     release, states = threading.Event(), queue.Queue()
-    agent.skill("slow")(lambda: release.wait(PATIENCE_SEC))
+    agent.skill("slow")(lambda: release.wait(TIMEOUT_SEC))
 
     future = client.submit_task(Task(task_id="t", tags=["slow"]), callback=id)
     future.add_done_callback(lambda _: states.put(client.get_task("t").state))
     release.set()
 
-    assert states.get(timeout=PATIENCE_SEC) == "succeeded"
+    assert states.get(timeout=TIMEOUT_SEC) == "succeeded"
 
 
 def test_giving_up_on_a_future_does_not_cancel_its_task(cluster, agent, client):
     began, release, finals = threading.Barrier(3), threading.Event(), []
-    agent.skill("slow")(lambda: [began.wait(PATIENCE_SEC), release.wait(PATIENCE_SEC)])
+    agent.skill("slow")(lambda: [began.wait(TIMEOUT_SEC), release.wait(TIMEOUT_SEC)])
     with cluster.client() as leaving:
         futures = [
             leaving.submit_task(Task(task_id=each, tags=["slow"]), callback=finals.append)
             for each in "ab"
         ]
-        began.wait(PATIENCE_SEC)
+        began.wait(TIMEOUT_SEC)
         assert futures[0].cancel()
     release.set()
 
     with pytest.raises(CancelledError):
-        futures[1].result(PATIENCE_SEC)
+        futures[1].result(TIMEOUT_SEC)
     assert [client.wait(each).state for each in "ab"] == ["succeeded"] * 2
     assert finals == []
 
@@ -122,7 +122,7 @@ def test_a_stream_resumes_across_a_router_restart_with_each_event_once(cluster, 
     @agent.skill
     def talk(hop: Hop):
         hop.progress("before")
-        release.wait(PATIENCE_SEC)
+        release.wait(TIMEOUT_SEC)
         hop.progress("after")
 
     with agent, Client(f"http://{listen}") as client:
@@ -133,7 +133,7 @@ def test_a_stream_resumes_across_a_router_restart_with_each_event_once(cluster, 
         reader = threading.Thread(target=events.extend, args=[stream])
         reader.start()
         with Cluster(settings):
-            reader.join(PATIENCE_SEC)
+            reader.join(TIMEOUT_SEC)
 
             assert events == client.events("t")
             assert statuses(client.get_task("t")) == ["done"]

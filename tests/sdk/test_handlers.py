@@ -10,7 +10,7 @@ from agent_reach import AgentRuntime, Hop, Task
 from agent_reach.testing import Cluster
 from benchmarks.ports import free_port
 from benchmarks.processes import wait_until
-from tests.sdk.fleet import PATIENCE_SEC, echo, notes, statuses
+from tests.sdk.fleet import TIMEOUT_SEC, echo, notes, statuses
 
 
 class Unprintable(Exception):
@@ -122,7 +122,7 @@ def test_a_cancel_reaches_both_kinds_of_handler_and_frees_their_slots(cluster, c
         finally:
             ended.append(hop.cancelled)
 
-    both = threading.Barrier(2, timeout=PATIENCE_SEC)
+    both = threading.Barrier(2, timeout=TIMEOUT_SEC)
     agent.skill("meet")(lambda: both.wait())
     for skill_id in ("blocking", "awaiting"):
         client.submit_task(Task(skill_id=skill_id), wait=0)
@@ -140,7 +140,7 @@ def test_notes_are_seen_while_the_handler_runs_and_in_their_order(cluster, clien
     @cluster.agent(transport=transport).skill
     def talk(hop: Hop):
         hop.progress({"done": 0.5})
-        assert seen.wait(PATIENCE_SEC)
+        assert seen.wait(TIMEOUT_SEC)
         hop.stream("你好\n\ndata: ")
         hop.log("nearly", level="debug", left=1)
 
@@ -220,9 +220,9 @@ def test_a_cancel_interrupts_an_object_with_an_async_call(agent, client):
 
     agent.skill(Endless())
     client.submit_task(Task(task_id="t", tags=["endless"]), wait=0)
-    assert began.wait(PATIENCE_SEC)
+    assert began.wait(TIMEOUT_SEC)
     client.cancel("t")
-    assert ended.wait(PATIENCE_SEC)
+    assert ended.wait(TIMEOUT_SEC)
 
 
 def test_a_scheduled_task_delegates_and_a_traceback_starts_at_its_handler():

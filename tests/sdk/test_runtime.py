@@ -12,7 +12,7 @@ from agent_reach.agent import runtime
 from agent_reach_registry import admission
 from benchmarks.ports import free_port
 from benchmarks.processes import wait_until
-from tests.sdk.fleet import PATIENCE_SEC, echo, forget, instances, statuses
+from tests.sdk.fleet import TIMEOUT_SEC, echo, forget, instances, statuses
 
 SHORT_TTL = {"registry": {"ttl_sec": 0.6}}
 ONE_ATTEMPT = {"router": {"max_attempts": 1}}
@@ -64,7 +64,7 @@ def test_heartbeats_fit_a_short_ttl_and_no_blocked_handler_starves_them(cluster,
     @agent.skill
     def on_a_thread():
         blocked.append(1)
-        release.wait(PATIENCE_SEC)
+        release.wait(TIMEOUT_SEC)
 
     @agent.skill
     async def on_the_loop():
@@ -108,7 +108,7 @@ def test_a_registration_under_way_does_not_revive_an_agent_that_stops(cluster, m
 
     monkeypatch.setattr(admission, "split_schemas", slowly)
     forget(cluster, agent)
-    assert arrived.wait(PATIENCE_SEC)
+    assert arrived.wait(TIMEOUT_SEC)
     agent.stop()
 
     assert checked.is_set()
@@ -168,7 +168,7 @@ def test_stopping_leaves_the_registry_first_and_then_finishes_the_hops(cluster, 
         wait_until(lambda: not instances(cluster))
 
     task = client.submit_task(Task(tags=["linger"]), wait=0)
-    assert began.wait(PATIENCE_SEC)
+    assert began.wait(TIMEOUT_SEC)
     agent.stop()
 
     assert statuses(client.wait(task.task_id)) == ["done"]
@@ -198,12 +198,12 @@ def test_a_hop_that_is_handed_back_cleans_up_and_costs_no_attempt(
             cleaned.set()
 
     task = client.submit_task(Task(skill_id=skill_id), wait=0)
-    assert began.wait(PATIENCE_SEC)
+    assert began.wait(TIMEOUT_SEC)
     cluster.agent("twins").skill(skill_id)(echo)
     agent.stop(0)
 
     assert statuses(client.wait(task.task_id)) == ["handed_back", "done"]
-    assert cleaned.wait(PATIENCE_SEC)
+    assert cleaned.wait(TIMEOUT_SEC)
 
 
 def test_stop_returns_even_though_a_handler_blocks_the_loop(cluster, agent, client, monkeypatch):
@@ -216,7 +216,7 @@ def test_stop_returns_even_though_a_handler_blocks_the_loop(cluster, agent, clie
         release.wait()
 
     client.submit_task(Task(tags=["careless"]), wait=0)
-    assert began.wait(PATIENCE_SEC)
+    assert began.wait(TIMEOUT_SEC)
     agent.stop(0)
 
     assert instances(cluster) == []
@@ -259,7 +259,7 @@ async def test_cutting_the_end_of_async_with_short_still_hands_the_hops_back(pla
     serving.cancel()
     await asyncio.wait([serving])
 
-    assert statuses(await client.wait("t", PATIENCE_SEC)) == ["handed_back", "done"]
+    assert statuses(await client.wait("t", TIMEOUT_SEC)) == ["handed_back", "done"]
 
 
 async def test_the_blocking_api_works_inside_a_running_loop_and_leaves_signals_alone(plain):

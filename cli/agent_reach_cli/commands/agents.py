@@ -9,15 +9,15 @@ import click
 from rich.text import Text
 
 from agent_reach_cli import render
-from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import Screen
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.session import Session, client_command
 
 Instance = dict[str, Any]  # as the registry lists it
 
 
 @click.command()
-@talks_to("registry")
+@client_command("registry")
 @click.argument("agent_id", required=False)
 @click.option("--tag", multiple=True, metavar="TAG", help="Those that have this tag.")
 async def agents(session: Session, agent_id: str | None, tag: tuple[str, ...]) -> None:
@@ -29,7 +29,7 @@ async def agents(session: Session, agent_id: str | None, tag: tuple[str, ...]) -
     if agent_id is None:
         return session.answer(found, _fleet)
     if not (own := [each for each in found if each["agent_id"] == agent_id]):
-        raise Failure(
+        raise CommandError(
             Exit.REFUSED, f"there is no live agent {agent_id}{' with that tag' * bool(tag)}"
         )
     return session.answer(own, _agent)

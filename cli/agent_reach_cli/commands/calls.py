@@ -9,7 +9,7 @@ from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution,
 from agent_reach_cli import following, inputs, render, views
 from agent_reach_cli.exits import Exit
 from agent_reach_cli.screen import Screen
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.session import Session, client_command
 
 _call_id = click.argument("call_id")
 
@@ -23,7 +23,7 @@ def calls() -> None:
 
 
 @calls.command("list")
-@talks_to("router")
+@client_command("router")
 @click.option(
     "--state", type=click.Choice(get_args(CallState)), metavar="STATE", help="Such as failed."
 )
@@ -39,7 +39,7 @@ async def list_calls(session: Session, limit: int, **filters: Any) -> None:
 
 
 @calls.command()
-@talks_to("router")
+@client_command("router")
 @_call_id
 async def show(session: Session, call_id: str) -> None:
     """Show a call, its attempts and its reply."""
@@ -47,7 +47,7 @@ async def show(session: Session, call_id: str) -> None:
 
 
 @calls.command()
-@talks_to("router")
+@client_command("router")
 @_call_id
 @inputs.note_option
 async def retry(session: Session, call_id: str, note: str) -> Exit:
@@ -61,7 +61,7 @@ async def retry(session: Session, call_id: str, note: str) -> Exit:
 
 
 @calls.command()
-@talks_to("router")
+@client_command("router")
 @_call_id
 @inputs.note_option
 async def discard(session: Session, call_id: str, note: str) -> None:
@@ -71,7 +71,7 @@ async def discard(session: Session, call_id: str, note: str) -> None:
 
 
 @calls.command()
-@talks_to("router")
+@client_command("router")
 @_call_id
 @inputs.finding_options
 @inputs.note_option

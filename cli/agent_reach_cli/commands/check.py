@@ -10,8 +10,8 @@ import click
 from click.core import ParameterSource
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach_cli import compatibility, exits, flow_fit, inputs, launcher
-from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli import compatibility, exits, flow_check, inputs, launcher
+from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import Screen, print_json, styled
 from agent_reach_cli.session import Session, run, url_option
 from agent_reach_hosting import settings_file
@@ -65,7 +65,7 @@ def check(
     except AgentReachError as error:
         if as_json:
             print_json({"ok": False, "error": error.detail, "warnings": []})
-        raise Failure(Exit.FAILED, error.detail) from None
+        raise CommandError(Exit.FAILED, error.detail) from None
     warnings = _about_flows(settings, url) if settings.flows else []
     if as_json:
         return print_json({"ok": True, "error": None, "warnings": warnings})
@@ -79,9 +79,9 @@ def _about_flows(settings: Settings, url: str | None) -> list[str]:
     own = Address.parse(settings.router.listen).url(settings.tls)
     session = Session("router", url or os.environ.get("AGENT_REACH_ROUTER") or own, False)
     try:
-        return asyncio.run(flow_fit.warnings(session, settings))
-    except (AgentReachError, Failure) as error:
-        cause = error.message if isinstance(error, Failure) else exits.explained(error)
+        return asyncio.run(flow_check.warnings(session, settings))
+    except (AgentReachError, CommandError) as error:
+        cause = error.message if isinstance(error, CommandError) else exits.explained(error)
         return [f"the flows were not compared with live skills: {cause}"]
 
 

@@ -15,8 +15,8 @@ from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.tasks import Denial, Resolution, TaskRecord, Verdict
 from agent_reach_cli import following, inputs, views
-from agent_reach_cli.exits import Exit, Failure
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.exits import CommandError, Exit
+from agent_reach_cli.session import Session, client_command
 
 Held = TaskRecord | CallRecord
 
@@ -35,7 +35,7 @@ _KINDS_OF_HOLD = {
 
 
 @click.command(epilog=_HOW)
-@talks_to("router")
+@client_command("router")
 @_which_hold
 async def approve(session: Session, name: str, hold_id: str | None, note: str) -> Exit:
     """Let a held task or call go ahead.
@@ -51,7 +51,7 @@ async def approve(session: Session, name: str, hold_id: str | None, note: str) -
 
 
 @click.command(epilog=_HOW)
-@talks_to("router")
+@client_command("router")
 @_which_hold
 @click.option("--reason", metavar="TEXT", default="", help="What the caller is told.")
 async def deny(session: Session, name: str, hold_id: str | None, note: str, reason: str) -> None:
@@ -61,7 +61,7 @@ async def deny(session: Session, name: str, hold_id: str | None, note: str, reas
 
 
 @click.command(epilog=_HOW)
-@talks_to("router")
+@client_command("router")
 @_which_hold
 @click.option("--output", metavar="JSON", help="Succeed with this: JSON, @FILE, or - for stdin.")
 @click.option("--tag", "tags", metavar="TAG", multiple=True, help="Route it again, to this tag.")
@@ -100,17 +100,19 @@ async def _seen(session: Session, verb: str, name: str, hold_id: str | None) -> 
     """What is held, and the hold that the operator has seen."""
     record = await _find(session, name, hold_id)
     if record.hold is None or record.hold.kind not in _KINDS_OF_HOLD[verb]:
-        raise Failure(Exit.REFUSED, f"cannot {verb} {name}: it is {record.state}{_hint(record)}")
+        raise CommandError(
+            Exit.REFUSED, f"cannot {verb} {name}: it is {record.state}{_hint(record)}"
+        )
     if hold_id is not None:
         return record, hold_id
     views.case(session.err, record)
     session.err.gap()
     if not sys.stdin.isatty():
         detail = f"to {verb} what is shown above, put {record.hold.hold_id} after the id"
-        raise Failure(Exit.USAGE, detail)
+        raise CommandError(Exit.USAGE, detail)
     await session.remote.close()  # the connection would go stale while the person thinks
     if not click.confirm(f"{verb.capitalize()} this?", err=True):
-        raise Failure(Exit.FAILED, "nothing was decided")
+        raise CommandError(Exit.FAILED, "nothing was decided")
     return record, record.hold.hold_id
 
 
@@ -122,7 +124,7 @@ async def _find(session: Session, name: str, hold_id: str | None) -> Held:
     with contextlib.suppress(NotFound):
         found.append(await session.get(TaskRecord, "tasks", name))
     if not found:
-        raise Failure(Exit.REFUSED, f"there is no task or call {name} that this token can see")
+        raise CommandError(Exit.REFUSED, f"there is no task or call {name} that this token can see")
     held = (each for each in found if each.hold and hold_id in (None, each.hold.hold_id))
     return next(held, found[0])
 

@@ -3,13 +3,13 @@
 import click
 
 from agent_reach.protocol.errors import NotFound
-from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import print_json
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.session import Session, client_command
 
 
 @click.command()
-@talks_to("registry")
+@client_command("registry")
 @click.argument("name", metavar="ID")
 @click.option("--undo", is_flag=True, help="Send it hops again.")
 @click.option("--instance", is_flag=True, help="ID is an instance's, even if an agent has it too.")
@@ -29,4 +29,4 @@ async def drain(session: Session, name: str, undo: bool, instance: bool) -> None
         return session.out.line(
             f"The {kind} {name} gets {'hops again' if undo else 'no new hops'}."
         )
-    raise Failure(Exit.REFUSED, f"there is no {' or '.join(kinds)} {name}")
+    raise CommandError(Exit.REFUSED, f"there is no {' or '.join(kinds)} {name}")

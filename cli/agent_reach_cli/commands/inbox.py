@@ -7,7 +7,7 @@ from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_cli import inputs, render, views
 from agent_reach_cli.screen import Screen
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.session import Session, client_command
 
 
 class Inbox(Struct):
@@ -18,7 +18,7 @@ class Inbox(Struct):
 
 
 @click.command()
-@talks_to("router")
+@client_command("router")
 @inputs.limit_option(20, "The most to show of each kind.")
 async def inbox(session: Session, limit: int) -> None:
     """Show what waits for a person, with exactly what would be sent.

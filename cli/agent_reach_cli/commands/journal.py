@@ -7,7 +7,7 @@ import click
 
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach_cli import inputs, launcher, render
-from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import Screen, print_json
 from agent_reach_hosting import settings_file
 from agent_reach_hosting.settings import Settings
@@ -32,11 +32,11 @@ def copy(url: str | None, config: Path | None, as_json: bool) -> None:
     settings = _settings(config)
     url = settings.router.journal if url is None else url
     if not url.startswith(("postgresql://", "postgres://")):
-        raise Failure(Exit.USAGE, "give a postgresql:// URL, here or as router.journal")
+        raise CommandError(Exit.USAGE, "give a postgresql:// URL, here or as router.journal")
     try:
         rows = asyncio.run(launcher.copy_journal(settings, url))
     except AgentReachError as error:
-        raise Failure(Exit.FAILED, f"the copy failed: {error.detail}") from None
+        raise CommandError(Exit.FAILED, f"the copy failed: {error.detail}") from None
     if as_json:
         return print_json({"rows": rows})
     tasks, calls = render.count(rows["tasks"], "task"), render.count(rows["calls"], "call")
@@ -50,4 +50,4 @@ def _settings(config: Path | None) -> Settings:
     try:
         return settings_file.load(config or _DEFAULT_FILE)
     except settings_file.SettingsError as error:
-        raise Failure(Exit.USAGE, error.detail) from None
+        raise CommandError(Exit.USAGE, error.detail) from None

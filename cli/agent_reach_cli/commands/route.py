@@ -8,11 +8,11 @@ from agent_reach.protocol.tasks import Decision
 from agent_reach_cli import inputs, render, views
 from agent_reach_cli.exits import Exit
 from agent_reach_cli.screen import Screen
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.session import Session, client_command
 
 
 @click.command()
-@talks_to("router")
+@client_command("router")
 @inputs.task_options
 async def route(session: Session, **fields: Any) -> Exit:
     """Explain where a task would go, without running it.

@@ -5,9 +5,9 @@ import click
 from agent_reach.protocol.schedules import Firing, ScheduleRecord
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_cli import exits, following, inputs, render
-from agent_reach_cli.exits import Exit, Failure
+from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import Cell, Screen, command_line
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.session import Session, client_command
 
 
 @click.group(cls=inputs.ListsByDefault)
@@ -16,25 +16,25 @@ def schedules() -> None:
 
 
 @schedules.command("list")
-@talks_to("router")
+@client_command("router")
 async def list_schedules(session: Session) -> None:
     """List schedules, with their last and next firing."""
     session.answer(await session.items(ScheduleRecord, "schedules"), _table)
 
 
 @schedules.command()
-@talks_to("router")
+@client_command("router")
 @click.argument("schedule_id")
 async def show(session: Session, schedule_id: str) -> None:
     """Show a schedule's firings, skipped and missed ones too."""
     for each in await session.items(ScheduleRecord, "schedules"):
         if each.schedule_id == schedule_id:
             return session.answer(each, _describe)
-    raise Failure(Exit.REFUSED, f"there is no schedule {schedule_id!r}")
+    raise CommandError(Exit.REFUSED, f"there is no schedule {schedule_id!r}")
 
 
 @schedules.command()
-@talks_to("router")
+@client_command("router")
 @click.argument("schedule_id")
 @following.options
 async def run(session: Session, schedule_id: str, wait_sec: float | None, quiet: bool) -> Exit:

@@ -8,11 +8,11 @@ from agent_reach.caller.client import pinned
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_cli import exits, following, inputs
 from agent_reach_cli.exits import Exit
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.session import Session, client_command
 
 
 @click.command()
-@talks_to("router")
+@client_command("router")
 @inputs.task_options
 @click.option("--id", "task_id", metavar="ID", help="Given again, it joins the same task.")
 @click.option("--timeout", "timeout_sec", type=float, metavar="SECONDS", help="For the whole task.")

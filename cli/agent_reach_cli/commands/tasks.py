@@ -11,7 +11,7 @@ from agent_reach.protocol.tasks import Attempt, Event, Retry, State, TaskRecord
 from agent_reach_cli import following, history, inputs, render, views
 from agent_reach_cli.exits import Exit
 from agent_reach_cli.screen import Screen, print_json, styled
-from agent_reach_cli.session import Session, talks_to
+from agent_reach_cli.session import Session, client_command
 
 _MAX_EVENTS = 40
 _MAX_FAILED_SUBTASKS = 3
@@ -25,7 +25,7 @@ def tasks() -> None:
 
 
 @tasks.command("list")
-@talks_to("router")
+@client_command("router")
 @click.option(
     "--state", type=click.Choice(get_args(State)), metavar="STATE", help="Such as failed."
 )
@@ -42,7 +42,7 @@ async def list_tasks(session: Session, limit: int, **filters: Any) -> None:
 
 
 @tasks.command()
-@talks_to("router")
+@client_command("router")
 @_task_id
 @click.option("--full", is_flag=True, help="Cut no value and no timeline short.")
 async def show(session: Session, task_id: str, full: bool) -> None:
@@ -77,7 +77,7 @@ async def show(session: Session, task_id: str, full: bool) -> None:
 
 
 @tasks.command()
-@talks_to("router")
+@client_command("router")
 @_task_id
 @following.options
 async def watch(session: Session, task_id: str, wait_sec: float | None, quiet: bool) -> Exit:
@@ -87,7 +87,7 @@ async def watch(session: Session, task_id: str, wait_sec: float | None, quiet: b
 
 
 @tasks.command()
-@talks_to("router")
+@client_command("router")
 @_task_id
 @following.options
 @click.option("--again", is_flag=True, help="Even if an earlier retry is open or has succeeded.")
@@ -101,7 +101,7 @@ async def retry(
 
 
 @tasks.command()
-@talks_to("router")
+@client_command("router")
 @_task_id
 async def cancel(session: Session, task_id: str) -> None:
     """Stop a task and its sub-tasks."""
@@ -109,7 +109,7 @@ async def cancel(session: Session, task_id: str) -> None:
 
 
 @tasks.command()
-@talks_to("router")
+@client_command("router")
 @_task_id
 async def pause(session: Session, task_id: str) -> None:
     """Hold a task before its next hop."""
@@ -120,7 +120,7 @@ async def pause(session: Session, task_id: str) -> None:
 
 
 @tasks.command()
-@talks_to("router")
+@client_command("router")
 @_task_id
 async def resume(session: Session, task_id: str) -> None:
     """Let a paused task go on."""
@@ -133,13 +133,13 @@ def _table(screen: Screen, found: list[TaskRecord]) -> None:
     return screen.table(
         ["task", "state", "age", "took", "what"],
         (
-            (t.task_id, render.state(t.state), render.age(t.created_at), _took(t), _gist(t))
+            (t.task_id, render.state(t.state), render.age(t.created_at), _took(t), _summary(t))
             for t in found
         ),
     )
 
 
-def _gist(task: TaskRecord) -> str:
+def _summary(task: TaskRecord) -> str:
     why = task.hold.reason if task.hold else task.error.detail if task.error else ""
     return ": ".join(filter(None, (render.wanted(task.request), why)))
 

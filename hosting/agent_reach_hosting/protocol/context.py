@@ -17,7 +17,7 @@ class _Collected(Struct):
     blockers: list[Any] = []
 
 
-class Shape(Struct):
+class ContextShape(Struct):
     """Other fields may be added freely."""
 
     goal: str | None = None
@@ -29,4 +29,4 @@ class Shape(Struct):
 
 
 def check_context(context: Context) -> None:
-    codec.convert(context, Shape, under="/context")
+    codec.convert(context, ContextShape, under="/context")

@@ -7,9 +7,9 @@ from msgspec import Meta, Struct
 from agent_reach.protocol.manifest import Count, JsonSchema, Manifest, Report
 from agent_reach.protocol.names import Id, Name
 
-MAX_REMARK = 500
+MAX_MESSAGE = 500
 MAX_WARNINGS = 50
-Remark = Annotated[str, Meta(max_length=MAX_REMARK)]
+ProbeMessage = Annotated[str, Meta(max_length=MAX_MESSAGE)]
 
 
 class Instance(Struct, frozen=True):
@@ -62,19 +62,19 @@ class Outcomes(Struct):
     slowness: Annotated[float, Meta(ge=0)] = 0.0
 
 
-class Findings(Report):
+class ProbeReport(Report):
     """The report of an external agent, which a router makes for it."""
 
-    fault: Remark | None = None  # why it is down
-    warnings: Annotated[list[Remark], Meta(max_length=MAX_WARNINGS)] = []
+    fault: ProbeMessage | None = None  # why it is down
+    warnings: Annotated[list[ProbeMessage], Meta(max_length=MAX_WARNINGS)] = []
 
 
 class Probe(Struct):
-    """One router's word on an external agent. It stands in for a heartbeat."""
+    """One router's report on an external agent. It stands in for a heartbeat."""
 
     prober_id: Id
     agent_id: Name
-    report: Findings | None  # None: the router's settings no longer name the agent
+    report: ProbeReport | None  # None: the router's settings no longer name the agent
     manifest: Manifest[JsonSchema] | None = None  # None: the one that it sent before
 
 

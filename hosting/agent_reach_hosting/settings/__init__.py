@@ -25,10 +25,10 @@ from agent_reach_hosting.settings.schedules import Schedule
 from agent_reach_hosting.settings.sections import (
     BadValue,
     FilePath,
+    OmittedList,
     Positive,
     Secret,
     Section,
-    Unstated,
     check_not_absent,
     check_tokens,
     check_unique,
@@ -199,7 +199,7 @@ class Identity(Section, frozen=True):
     may_offer: tuple[str, ...] = ("*",)
     may_use: tuple[str, ...] = ("*",)
     zones: tuple[str, ...] = ()
-    allowed_targets: tuple[str, ...] = Unstated()
+    allowed_targets: tuple[str, ...] = OmittedList()
     rate_limit: str | None = None
     enabled: bool = True
 

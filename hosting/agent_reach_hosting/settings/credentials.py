@@ -8,7 +8,7 @@ from agent_reach_hosting.settings.sections import BadValue
 
 _HEADER_NAME = re.compile(r"[A-Za-z0-9!#$%&'*+.^_`|~-]+")
 _CREDENTIAL_NAME = re.compile("auth|key|token|secret|password|signature|cookie", re.IGNORECASE)
-# Text shorter than this turns up in honest data, so it is not hunted for in replies.
+# Text shorter than this turns up in honest data, so it is not redacted from replies.
 _SHORTEST_SECRET = 8
 # What the names in a path are made of: `tickets`, `sendMessage`, `v1beta1`, `4o`, an id or a year.
 _WORD = re.compile(
@@ -59,7 +59,7 @@ def in_path(path: str, *, is_only_credential: bool = False) -> Iterator[str]:
             yield from (segment, unquote(segment), unquote(segment).rpartition(":")[2])
 
 
-def to_hunt(found: Iterable[str]) -> list[str]:
+def to_redact(found: Iterable[str]) -> list[str]:
     """The longest first. A link to the next page, or an error page, may quote a URL."""
     long = [each for each in found if len(each) >= _SHORTEST_SECRET]
     forms = {*long, *(quote(each, safe="") for each in long), *map(quote_plus, long)}

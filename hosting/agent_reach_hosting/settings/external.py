@@ -21,7 +21,7 @@ from agent_reach_hosting.settings.sections import (
 )
 
 
-class Onward(Section, frozen=True):
+class HandoffSettings(Section, frozen=True):
     """The handoff that an unchanged agent cannot ask for itself."""
 
     tags: tuple[Tag, ...] = ()
@@ -37,21 +37,21 @@ class Onward(Section, frozen=True):
             raise BadValue("payload", f"is not JMESPath: {str(error).splitlines()[0]}") from None
 
 
-class Terms(Section, frozen=True):
-    """What neither protocol says about a skill. A skill's own terms go before its agent's."""
+class SkillDefaults(Section, frozen=True):
+    """What neither protocol says about a skill. A skill's own values override its agent's."""
 
     tags: tuple[Tag, ...] = ()
     timeout_sec: Seconds | None = None
     at_most_once: bool | None = None
     approval_required: bool | None = None
-    next: Onward | None = None
+    next: HandoffSettings | None = None
 
 
-class SkillTerms(Terms, frozen=True):
+class SkillSettings(SkillDefaults, frozen=True):
     skill_id: Name | None = None
 
 
-class Dial(NamedTuple):
+class Connection(NamedTuple):
     """How an external agent is reached. A reload that leaves this alone keeps the connection."""
 
     protocol: Literal["a2a", "mcp"]
@@ -78,10 +78,10 @@ class Dial(NamedTuple):
                 sent.append((name, value) if is_joined else (before, argument))
         url = URL(self.url or "")
         in_url = *credentials.in_query(url.raw_query_string), *credentials.in_path(url.raw_path)
-        return credentials.to_hunt([*credentials.in_pairs(sent), *in_url])
+        return credentials.to_redact([*credentials.in_pairs(sent), *in_url])
 
 
-class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):
+class ExternalAgent(SkillDefaults, frozen=True, kw_only=True, dict=True):
     agent_id: Name
     a2a: str | None = None
     mcp: str | None = None
@@ -94,7 +94,7 @@ class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):
     max_concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] = 32
     probe_interval_sec: Seconds = 10
     only: tuple[str, ...] = ()
-    skills: dict[str, SkillTerms] = {}  # by the name that the agent gives each
+    skills: dict[str, SkillSettings] = {}  # by the name that the agent gives each
 
     def __post_init__(self) -> None:
         ways = [key for key in ("a2a", "mcp", "mcp_command") if getattr(self, key)]
@@ -112,29 +112,31 @@ class ExternalAgent(Terms, frozen=True, kw_only=True, dict=True):
             credentials.check_header(name, value, bool(self.secret))
             if not value.isascii() or value != value.strip():  # which the protocols' clients refuse
                 raise BadValue(f"headers.{name}", "must be ASCII, with no space at either end")
-        for name, terms in self.skills.items():
-            if terms.skill_id and (first := self.name_of(terms.skill_id)) != name:
+        for name, skill in self.skills.items():
+            if skill.skill_id and (first := self.name_of(skill.skill_id)) != name:
                 raise BadValue(f"skills.{name}.skill_id", f"is given to {first} already")
 
     @cached_property
-    def dial(self) -> Dial:
+    def connection(self) -> Connection:
         headers = self.headers | ({"Authorization": f"Bearer {self.secret}"} if self.secret else {})
         protocol: Literal["a2a", "mcp"] = "a2a" if self.a2a else "mcp"
-        return Dial(protocol, self.a2a or self.mcp, headers, self.mcp_command, self.env, self.cwd)
+        return Connection(
+            protocol, self.a2a or self.mcp, headers, self.mcp_command, self.env, self.cwd
+        )
 
     def offers(self, name: str) -> bool:
         return not self.only or name in self.only
 
-    def terms_of(self, name: str) -> SkillTerms:
-        """The skill's own terms, filled in from the agent's. A manifest adds the agent's tags."""
-        own = self.skills.get(name, SkillTerms())
-        terms = {
+    def skill_settings(self, name: str) -> SkillSettings:
+        """A skill's settings, filled in from the agent's. A manifest adds the agent's tags."""
+        own = self.skills.get(name, SkillSettings())
+        values = {
             key: getattr(self if getattr(own, key) is None else own, key)
-            for key in Terms.__struct_fields__
+            for key in SkillDefaults.__struct_fields__
         }
-        return SkillTerms(**terms, skill_id=own.skill_id or name)
+        return SkillSettings(**values, skill_id=own.skill_id or name)
 
     def name_of(self, skill_id: str) -> str:
         """What the agent itself calls the skill."""
-        renamed = (name for name, terms in self.skills.items() if terms.skill_id == skill_id)
+        renamed = (name for name, skill in self.skills.items() if skill.skill_id == skill_id)
         return next(renamed, skill_id)

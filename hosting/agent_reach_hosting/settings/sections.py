@@ -21,7 +21,7 @@ class Section(Struct, frozen=True, kw_only=True):
     pass
 
 
-class Unstated(tuple[str, ...]):
+class OmittedList(tuple[str, ...]):
     """An empty list that the file does not mention, where that differs from writing `[]`."""
 
 

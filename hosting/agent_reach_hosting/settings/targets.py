@@ -73,7 +73,7 @@ def compile_schema(key: str, document: Any) -> Schema | None:
 class Retry(Section, frozen=True):
     max_attempts: Annotated[int, Meta(ge=1, le=100)] = 3
     backoff_ms: MillisecondsOrZero = 300
-    # The user's word that a reply with one of these means that nothing was done.
+    # The user's promise that a reply with one of these means that nothing was done.
     statuses: tuple[Annotated[int, Meta(ge=400, le=599)], ...] = ()
     max_elapsed_ms: Milliseconds = 60_000
 
@@ -181,7 +181,7 @@ class Target(Section, frozen=True, dict=True):
         if self.proxy and (proxy := URL(self.proxy)).password:
             login = f"{proxy.user or ''}:{proxy.password}"
             found |= {proxy.password, base64.b64encode(login.encode()).decode()}
-        return credentials.to_hunt(found)
+        return credentials.to_redact(found)
 
 
 def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> None:

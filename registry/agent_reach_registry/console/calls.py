@@ -13,8 +13,8 @@ from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.invisible import escape_invisible
 from agent_reach_hosting.protocol.overview import TargetStatus
 from agent_reach_registry.console.assets import HEADERS
+from agent_reach_registry.console.page_request import PageRequest
 from agent_reach_registry.console.tasks import PERIODS, Period, start_of
-from agent_reach_registry.console.visit import Visit
 
 _EXPORT_PAGE = 1000
 _EXPORT_HEADERS = HEADERS | {
@@ -37,13 +37,13 @@ class CallsQuery(Query):
         return filters
 
 
-async def list_calls(visit: Visit) -> web.Response:
-    query = visit.query(CallsQuery)
+async def list_calls(page_request: PageRequest) -> web.Response:
+    query = page_request.query(CallsQuery)
     page, targets = await asyncio.gather(
-        visit.get(Page[CallRecord], "calls", **query.for_router()),
-        visit.get(Page[TargetStatus], "targets"),
+        page_request.get(Page[CallRecord], "calls", **query.for_router()),
+        page_request.get(Page[TargetStatus], "targets"),
     )
-    return visit.render(
+    return page_request.render(
         "calls.html",
         query=query,
         page=page,
@@ -54,21 +54,23 @@ async def list_calls(visit: Visit) -> web.Response:
     )
 
 
-async def show_call(visit: Visit) -> web.Response:
-    return visit.render("call.html", call=await visit.get(CallRecord, "calls", visit.subject))
+async def show_call(page_request: PageRequest) -> web.Response:
+    return page_request.render(
+        "call.html", call=await page_request.get(CallRecord, "calls", page_request.subject)
+    )
 
 
-async def export(visit: Visit) -> web.StreamResponse:
+async def export(page_request: PageRequest) -> web.StreamResponse:
     """Every matching call, one a line. One page is in memory at a time."""
-    filters = visit.query(CallsQuery).for_router()
+    filters = page_request.query(CallsQuery).for_router()
 
     async def fetch(cursor: str | None) -> Page[msgspec.Raw]:
         query = filters | {"cursor": cursor, "limit": _EXPORT_PAGE}
-        return await visit.get(Page[msgspec.Raw], "calls", **query)
+        return await page_request.get(Page[msgspec.Raw], "calls", **query)
 
     page, response = await fetch(None), web.StreamResponse(headers=_EXPORT_HEADERS)
     try:
-        await response.prepare(visit.request)
+        await response.prepare(page_request.request)
         while True:
             lines = b"".join(bytes(each) + b"\n" for each in page.items)
             await response.write(escape_invisible(lines.decode()).encode())
@@ -76,6 +78,6 @@ async def export(visit: Visit) -> web.StreamResponse:
                 break
             page = await fetch(page.next)
     except (AgentReachError, ConnectionError):
-        if transport := visit.request.transport:
+        if transport := page_request.request.transport:
             transport.abort()  # so that half a log is a failed download, not a short file
     return response

@@ -16,12 +16,12 @@ from agent_reach.protocol.names import Page
 from agent_reach_hosting import log
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol.overview import Queue
-from agent_reach_hosting.protocol.snapshot import Findings, Score
+from agent_reach_hosting.protocol.snapshot import ProbeReport, Score
 from agent_reach_hosting.settings import HealthWeights
 from agent_reach_registry.console.outline import outline
-from agent_reach_registry.console.visit import Visit
+from agent_reach_registry.console.page_request import PageRequest
 from agent_reach_registry.health import TREND_SAMPLES, Health, mean_trend, with_sample
-from agent_reach_registry.listing import Census, InstanceState, Replica, standing
+from agent_reach_registry.listing import FleetView, InstanceState, Replica, health_of
 from agent_reach_registry.registry import Registry
 
 _PAGE = 50
@@ -43,7 +43,7 @@ class AgentQuery(Query):
     skills_after: str = ""
 
 
-class Vitals(NamedTuple):
+class HealthSummary(NamedTuple):
     """The health of one replica, or the mean of several."""
 
     score: float
@@ -55,7 +55,7 @@ class Agent(NamedTuple):
     agent_id: str
     replicas: list[Replica]
     is_drained: bool
-    vitals: Vitals | None  # None with no replica
+    health_summary: HealthSummary | None  # None with no replica
 
     @property
     def display_name(self) -> str | None:
@@ -74,10 +74,10 @@ class Agent(NamedTuple):
         return max((each.lease.renewed_at for each in self.replicas if each.lease), default=None)
 
     @property
-    def findings(self) -> Findings:
+    def findings(self) -> ProbeReport:
         """What routers have found amiss, if it is an external agent."""
         reports = (each.lease.report for each in self.replicas if each.lease)
-        return next((each for each in reports if isinstance(each, Findings)), Findings())
+        return next((each for each in reports if isinstance(each, ProbeReport)), ProbeReport())
 
     @property
     def skills(self) -> list[Skill[str]]:
@@ -107,18 +107,18 @@ class FleetPages:
                 for each in snapshot.instances
             }
 
-    async def list_agents(self, visit: Visit) -> web.Response:
-        query, census = visit.query(FleetQuery), Census(self._registry)
-        found = census.find(query.q, query.tag, query.state)
+    async def list_agents(self, page_request: PageRequest) -> web.Response:
+        query, fleet = page_request.query(FleetQuery), FleetView(self._registry)
+        found = fleet.find(query.q, query.tag, query.state)
         shown, cursor = _after(found, query.cursor)
         by_tag = self._registry.catalog.snapshot.by_tag
-        return visit.render(
+        return page_request.render(
             "fleet.html",
             query=query,
-            census=census,
-            queues=await _queues(visit),
+            fleet=fleet,
+            queues=await _queues(page_request),
             found=len(found),
-            agents=[self._agent(each, census, visit) for each in shown],
+            agents=[self._agent(each, fleet, page_request) for each in shown],
             cursor=cursor,
             popular_tags=heapq.nsmallest(
                 _POPULAR_TAGS, by_tag, key=lambda tag: (-len(by_tag[tag]), tag)
@@ -127,25 +127,26 @@ class FleetPages:
             trend_sec=self._sample_sec * TREND_SAMPLES,
         )
 
-    async def show_agent(self, visit: Visit) -> web.Response:
-        query, census = visit.query(AgentQuery), Census(self._registry)
-        if visit.subject not in census.agents:
-            detail = f"no instance of {visit.subject} is registered now"
+    async def show_agent(self, page_request: PageRequest) -> web.Response:
+        query, fleet = page_request.query(AgentQuery), FleetView(self._registry)
+        if page_request.subject not in fleet.agents:
+            detail = f"no instance of {page_request.subject} is registered now"
             raise NotFound("unknown_agent", detail)
-        agent = self._agent(visit.subject, census, visit)
-        weights = visit.settings.registry.health_weights
+        agent = self._agent(page_request.subject, fleet, page_request)
+        weights = page_request.settings.registry.health_weights
         replicas = {each.instance.instance_id: each for each in agent.replicas}
         skills = {each.skill_id: each for each in agent.skills}
         instance_ids, cursor = _after(sorted(replicas), query.cursor)
         skill_ids, skills_after = _after(list(skills), query.skills_after)
         schemas = self._registry.catalog.snapshot.schemas
-        return visit.render(
+        return page_request.render(
             "agent.html",
             query=query,
             agent=agent,
             weights=weights,
             replicas=[
-                (replicas[each], self._vitals([replicas[each]], weights)) for each in instance_ids
+                (replicas[each], self._health_summary([replicas[each]], weights))
+                for each in instance_ids
             ],
             cursor=cursor,
             skills=[skills[each] for each in skill_ids],
@@ -156,39 +157,41 @@ class FleetPages:
             trend_sec=self._sample_sec * TREND_SAMPLES,
         )
 
-    async def drain(self, visit: Visit) -> web.Response:
-        action = visit.request.match_info["action"]
-        drained, by = action == "drain", visit.identity and visit.identity.id
-        if instance_id := visit.form.get("instance_id"):
+    async def drain(self, page_request: PageRequest) -> web.Response:
+        action = page_request.request.match_info["action"]
+        drained, by = action == "drain", page_request.identity and page_request.identity.id
+        if instance_id := page_request.form.get("instance_id"):
             await self._registry.drain_instance(instance_id, drained)
             log.info("drain_changed", by=by, drained=drained, instance_id=instance_id)
         else:
-            await self._registry.drain_agent(visit.subject, drained)
-            log.info("drain_changed", by=by, drained=drained, agent_id=visit.subject)
-        if visit.subject not in Census(self._registry).agents:  # only its flag had kept it listed
-            return visit.redirect(f"?done={action}")
-        return visit.go_back(action)
+            await self._registry.drain_agent(page_request.subject, drained)
+            log.info("drain_changed", by=by, drained=drained, agent_id=page_request.subject)
+        if (
+            page_request.subject not in FleetView(self._registry).agents
+        ):  # only its flag had kept it listed
+            return page_request.redirect(f"?done={action}")
+        return page_request.go_back(action)
 
-    def _agent(self, agent_id: str, census: Census, visit: Visit) -> Agent:
-        replicas, weights = census.agents[agent_id], visit.settings.registry.health_weights
+    def _agent(self, agent_id: str, fleet: FleetView, page_request: PageRequest) -> Agent:
+        replicas, weights = fleet.agents[agent_id], page_request.settings.registry.health_weights
         is_drained = agent_id in self._registry.catalog.snapshot.drained_agents
-        vitals = self._vitals(replicas, weights) if replicas else None
-        return Agent(agent_id, replicas, is_drained, vitals)
+        health_summary = self._health_summary(replicas, weights) if replicas else None
+        return Agent(agent_id, replicas, is_drained, health_summary)
 
-    def _vitals(self, replicas: Sequence[Replica], weights: HealthWeights) -> Vitals:
-        standings = [standing(self._registry, each.instance, weights) for each in replicas]
-        score = fmean(score.health for score, _ in standings)
-        known = [health for _, health in standings if health]
+    def _health_summary(self, replicas: Sequence[Replica], weights: HealthWeights) -> HealthSummary:
+        scores = [health_of(self._registry, each.instance, weights) for each in replicas]
+        score = fmean(score.health for score, _ in scores)
+        known = [health for _, health in scores if health]
         parts = Health(*map(fmean, zip(*known, strict=True))) if known else None
         trends = [self._trends.get(each.instance.instance_id, b"") for each in replicas]
-        return Vitals(score, parts, [*mean_trend(trends), score])
+        return HealthSummary(score, parts, [*mean_trend(trends), score])
 
 
-async def _queues(visit: Visit) -> list[Queue]:
+async def _queues(page_request: PageRequest) -> list[Queue]:
     """The fleet's page is the registry's own, and needs no router."""
     try:
         async with asyncio.timeout(_QUEUES_TIMEOUT_SEC):
-            return (await visit.get(Page[Queue], "queues")).items
+            return (await page_request.get(Page[Queue], "queues")).items
     except (AgentReachError, TimeoutError):
         return []
 

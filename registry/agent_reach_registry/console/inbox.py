@@ -9,18 +9,18 @@ from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach_registry.console.visit import Visit
+from agent_reach_registry.console.page_request import PageRequest
 
 _PER_STATE = 20
 _CALL_WAIT_SEC = 3
 
 
-async def show_inbox(visit: Visit) -> web.Response:
+async def show_inbox(page_request: PageRequest) -> web.Response:
     async def tasks(state: str) -> Page[TaskRecord]:
-        return await visit.get(Page[TaskRecord], "tasks", state=state, limit=_PER_STATE)
+        return await page_request.get(Page[TaskRecord], "tasks", state=state, limit=_PER_STATE)
 
     async def calls(state: str) -> Page[CallRecord]:
-        return await visit.get(Page[CallRecord], "calls", state=state, limit=_PER_STATE)
+        return await page_request.get(Page[CallRecord], "calls", state=state, limit=_PER_STATE)
 
     held_tasks, stuck, held_calls, failed, unknown = await asyncio.gather(
         tasks("awaiting_approval"),
@@ -32,7 +32,7 @@ async def show_inbox(visit: Visit) -> web.Response:
     # A held call holds its task under the same hold_id. That is one decision, shown as the call's.
     approvals = {each.hold.hold_id: each for each in _records(held_tasks, held_calls) if each.hold}
     asked_about = {each.hold.pending.get("call_id") for each in stuck.items if each.hold}
-    return visit.render(
+    return page_request.render(
         "inbox.html",
         approvals=_oldest_first(list(approvals.values())),
         more_approvals=_older(
@@ -47,55 +47,58 @@ async def show_inbox(visit: Visit) -> web.Response:
     )
 
 
-async def decide_task(visit: Visit) -> web.Response:
-    action, body = visit.request.match_info["action"], _verdict(visit)
+async def decide_task(page_request: PageRequest) -> web.Response:
+    action, body = page_request.request.match_info["action"], _verdict(page_request)
     if action == "resolve":
-        body |= _finding(visit) or _resolution(visit)
-    await visit.post(TaskRecord, "tasks", visit.subject, action, body=body)
-    return visit.go_back(action)
+        body |= _finding(page_request) or _resolution(page_request)
+    await page_request.post(TaskRecord, "tasks", page_request.subject, action, body=body)
+    return page_request.go_back(action)
 
 
-async def decide_call(visit: Visit) -> web.Response:
-    action, body = visit.request.match_info["action"], _verdict(visit) | _finding(visit)
-    if action == "retry" and visit.form.get("attempt_count", "").isdecimal():
-        body["attempt_count"] = int(visit.form["attempt_count"])
-    call = await visit.post(
-        CallRecord, "calls", visit.subject, action, body=body, wait=_CALL_WAIT_SEC
+async def decide_call(page_request: PageRequest) -> web.Response:
+    action, body = (
+        page_request.request.match_info["action"],
+        _verdict(page_request) | _finding(page_request),
+    )
+    if action == "retry" and page_request.form.get("attempt_count", "").isdecimal():
+        body["attempt_count"] = int(page_request.form["attempt_count"])
+    call = await page_request.post(
+        CallRecord, "calls", page_request.subject, action, body=body, wait=_CALL_WAIT_SEC
     )
     if action not in ("approve", "retry"):
-        return visit.go_back(action)
+        return page_request.go_back(action)
     if call.state in OPEN:
-        return visit.go_back("held" if call.hold else "running")
-    return visit.go_back(call.effect)
+        return page_request.go_back("held" if call.hold else "running")
+    return page_request.go_back(call.effect)
 
 
-def _verdict(visit: Visit) -> dict[str, Any]:
-    is_denial = visit.request.match_info["action"] == "deny"
+def _verdict(page_request: PageRequest) -> dict[str, Any]:
+    is_denial = page_request.request.match_info["action"] == "deny"
     keys = ("hold_id", "note", "reason") if is_denial else ("hold_id", "note")
-    return {key: visit.form[key] for key in keys if key in visit.form}
+    return {key: page_request.form[key] for key in keys if key in page_request.form}
 
 
-def _finding(visit: Visit) -> dict[str, Any]:
+def _finding(page_request: PageRequest) -> dict[str, Any]:
     """What the button that was pressed says of a call."""
-    if "same_as" in visit.form:
-        return {"same_as": visit.form["same_as"]}
-    if "applied" not in visit.form:
+    if "same_as" in page_request.form:
+        return {"same_as": page_request.form["same_as"]}
+    if "applied" not in page_request.form:
         return {}
-    if visit.form["applied"] != "true":
+    if page_request.form["applied"] != "true":
         return {"applied": False}
-    has_result = visit.form.get("result", "").strip()
-    return {"applied": True} | ({"result": visit.json_field("result")} if has_result else {})
+    has_result = page_request.form.get("result", "").strip()
+    return {"applied": True} | ({"result": page_request.json_field("result")} if has_result else {})
 
 
-def _resolution(visit: Visit) -> dict[str, Any]:
-    how = visit.form.get("how", "")
+def _resolution(page_request: PageRequest) -> dict[str, Any]:
+    how = page_request.form.get("how", "")
     if how not in ("output", "tags", "error"):
         raise invalid_field("/how", "choose one of output, tags and error")
-    if not (text := visit.form.get(how, "").strip()):
+    if not (text := page_request.form.get(how, "").strip()):
         raise invalid_field(f"/{how}", "is empty")
     if how == "error":
         return {how: text}
-    return {how: visit.json_field(how) if how == "output" else visit.list_field(how)}
+    return {how: page_request.json_field(how) if how == "output" else page_request.list_field(how)}
 
 
 def _records(*pages: Page[Any]) -> list[Any]:

@@ -20,7 +20,7 @@ _NOTED = (
 _BLANKS = {"string": "", "integer": 0, "number": 0, "boolean": False, "array": [], "object": {}}
 
 
-class Field(NamedTuple):
+class OutlineField(NamedTuple):
     name: str  # such as `lines[].sku`; empty for the value as a whole
     type: str
     required: bool
@@ -28,11 +28,11 @@ class Field(NamedTuple):
     notes: list[str]
 
 
-def outline(schema: Any) -> list[Field]:
+def outline(schema: Any) -> list[OutlineField]:
     """The value as a whole, then its fields. A list that is cut short ends with the name `…`."""
     fields = list(islice(_fields(schema, schema, "", False, 0), _MAX_FIELDS + 1))
     if len(fields) > _MAX_FIELDS:
-        fields[-1] = Field("…", "", False, "More fields are in the schema.", [])
+        fields[-1] = OutlineField("…", "", False, "More fields are in the schema.", [])
     return fields
 
 
@@ -55,10 +55,10 @@ def starter(schema: Any) -> Any:
     return value(schema, 0)
 
 
-def _fields(node: Any, root: Any, name: str, required: bool, depth: int) -> Iterator[Field]:
+def _fields(node: Any, root: Any, name: str, required: bool, depth: int) -> Iterator[OutlineField]:
     kind, node = _type(node, root, 0), _resolved(node, root)
     notes = [f"{key} {brief(node[key], 60) or 'empty'}" for key in _NOTED if key in node]
-    yield Field(name, kind, required, brief(node.get("description", "")), notes)
+    yield OutlineField(name, kind, required, brief(node.get("description", "")), notes)
     if depth == _MAX_DEPTH:
         return
     for shape in [node, *(_resolved(each, root) for each in _branches(node))]:

@@ -101,7 +101,7 @@ class Sessions:
         return Fernet.generate_key().decode()
 
 
-class FormGuard:
+class CsrfGuard:
     """Against CSRF. Each form holds a MAC of a random cookie, keyed by the visitor's token.
 
     So a neighbouring site that can plant the cookie still cannot forge the form. A bearer token is

@@ -13,7 +13,7 @@ from agent_reach.protocol.tasks import FINAL, Event, State, StepRecord, TaskReco
 from agent_reach_hosting.exchange import Query
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.layout import Layout, lay_out
-from agent_reach_registry.console.visit import Visit, address
+from agent_reach_registry.console.page_request import PageRequest, address
 from agent_reach_registry.console.waterfall import Waterfall
 
 Period = Literal["15m", "1h", "24h", "7d"]
@@ -42,11 +42,11 @@ def start_of(period: Period | None) -> str | None:
     return (datetime.now(UTC) - timedelta(minutes=_PERIOD_MINUTES[period])).isoformat()
 
 
-async def list_tasks(visit: Visit) -> web.Response:
-    query = visit.query(TasksQuery)
+async def list_tasks(page_request: PageRequest) -> web.Response:
+    query = page_request.query(TasksQuery)
     if query.id:
-        return visit.redirect(address("tasks", query.id))
-    page = await visit.get(
+        return page_request.redirect(address("tasks", query.id))
+    page = await page_request.get(
         Page[TaskRecord],
         "tasks",
         state=query.state,
@@ -57,7 +57,7 @@ async def list_tasks(visit: Visit) -> web.Response:
         since=start_of(query.last),
         cursor=query.cursor,
     )
-    return visit.render(
+    return page_request.render(
         "tasks.html",
         query=query,
         page=page,
@@ -67,16 +67,18 @@ async def list_tasks(visit: Visit) -> web.Response:
     )
 
 
-async def show_task(visit: Visit) -> web.Response:
+async def show_task(page_request: PageRequest) -> web.Response:
     # The record comes first, so the rest is no older, and a final task's page is whole.
-    task = await visit.get(TaskRecord, "tasks", visit.subject)
+    task = await page_request.get(TaskRecord, "tasks", page_request.subject)
     (events, has_more_events), subtasks, calls = await asyncio.gather(
-        _timeline(visit, task.task_id),
-        visit.get(Page[TaskRecord], "tasks", parent_task_id=task.task_id, limit=_MAX_CHILDREN),
-        visit.get(Page[CallRecord], "calls", task_id=task.task_id, limit=_MAX_CHILDREN),
+        _timeline(page_request, task.task_id),
+        page_request.get(
+            Page[TaskRecord], "tasks", parent_task_id=task.task_id, limit=_MAX_CHILDREN
+        ),
+        page_request.get(Page[CallRecord], "calls", task_id=task.task_id, limit=_MAX_CHILDREN),
     )
     pauses = [each.type for each in events if each.type in ("pause_requested", "resumed")]
-    return visit.render(
+    return page_request.render(
         "task.html",
         task=task,
         is_final=task.state in FINAL,
@@ -90,21 +92,25 @@ async def show_task(visit: Visit) -> web.Response:
     )
 
 
-async def show_record(visit: Visit) -> web.Response:
+async def show_record(page_request: PageRequest) -> web.Response:
     """As plain text, because a browser's JSON viewer rounds large integers."""
-    return web.Response(text=json_text(await visit.get(object, "tasks", visit.subject)))
+    return web.Response(
+        text=json_text(await page_request.get(object, "tasks", page_request.subject))
+    )
 
 
-async def steer(visit: Visit) -> web.Response:
-    action = visit.request.match_info["action"]
-    await visit.post(TaskRecord, "tasks", visit.subject, action, body={})
-    return visit.go_back(action)
+async def steer(page_request: PageRequest) -> web.Response:
+    action = page_request.request.match_info["action"]
+    await page_request.post(TaskRecord, "tasks", page_request.subject, action, body={})
+    return page_request.go_back(action)
 
 
-async def retry(visit: Visit) -> web.Response:
-    body = {"task_id": visit.form.get("task_id")}  # so that a second click joins the first
-    task = await visit.post(TaskRecord, "tasks", visit.subject, "retry", body=body, wait=0)
-    return visit.redirect(address("tasks", task.task_id, done="retry"))
+async def retry(page_request: PageRequest) -> web.Response:
+    body = {"task_id": page_request.form.get("task_id")}  # so that a second click joins the first
+    task = await page_request.post(
+        TaskRecord, "tasks", page_request.subject, "retry", body=body, wait=0
+    )
+    return page_request.redirect(address("tasks", task.task_id, done="retry"))
 
 
 def _graph(steps: list[StepRecord]) -> Layout | None:
@@ -114,12 +120,12 @@ def _graph(steps: list[StepRecord]) -> Layout | None:
     return lay_out([step.step_id for step in steps], links)
 
 
-async def _timeline(visit: Visit, task_id: str) -> tuple[list[Event], bool]:
+async def _timeline(page_request: PageRequest, task_id: str) -> tuple[list[Event], bool]:
     """The events, and whether there are more than a page should hold."""
     events: list[Event] = []
     cursor, size = None, 0
     while True:
-        body = await visit.fetch("tasks", task_id, "events", cursor=cursor)
+        body = await page_request.fetch("tasks", task_id, "events", cursor=cursor)
         page = codec.from_json(body, Page[Event])
         events += page.items
         cursor, size = page.next, size + len(body)

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from agent_reach_hosting.protocol.overview import Edge, EdgeKind, TrafficMap
 from agent_reach_registry.console.layout import lay_out
-from agent_reach_registry.console.visit import Visit
+from agent_reach_registry.console.page_request import PageRequest
 
 NodeKind = Literal["skill", "flow", "target"]
 
@@ -38,8 +38,8 @@ class Link(NamedTuple):
     failed: int
 
 
-async def show_map(visit: Visit) -> web.Response:
-    traffic = await visit.get(TrafficMap, "map")
+async def show_map(page_request: PageRequest) -> web.Response:
+    traffic = await page_request.get(TrafficMap, "map")
     links = (_link(edge) for edge in traffic.edges if edge.kind in _KINDS)
     busiest = sorted(links, key=lambda link: -link.times)
     uses = Counter({Node("skill", name): count for name, count in traffic.skills.items()})
@@ -53,7 +53,7 @@ async def show_map(visit: Visit) -> web.Response:
     ends = [(link.source, link.to) for link in drawn]
     firsts = {Node("skill", name) for name in traffic.first_skills}  # a loop is drawn from these
     in_order = sorted(nodes.union(*ends), key=lambda node: (node not in firsts, node))
-    return visit.render(
+    return page_request.render(
         "map.html",
         traffic=traffic,
         links=busiest[:_MAX_LISTED],

@@ -12,7 +12,7 @@ from agent_reach.protocol.tasks import Decision, Task, TaskRecord
 from agent_reach_hosting.exchange import Query
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.outline import starter
-from agent_reach_registry.console.visit import Visit, address, convert
+from agent_reach_registry.console.page_request import PageRequest, address, convert
 from agent_reach_registry.registry import Registry
 
 _MAX_SUGGESTIONS = 40
@@ -27,40 +27,44 @@ class TryPage:
     def __init__(self, registry: Registry) -> None:
         self._registry = registry
 
-    async def show_form(self, visit: Visit) -> web.Response:
-        snapshot, query = self._registry.catalog.snapshot, visit.query(TryQuery)
+    async def show_form(self, page_request: PageRequest) -> web.Response:
+        snapshot, query = self._registry.catalog.snapshot, page_request.query(TryQuery)
         payload: Any = {}
         if digest := self._input_schemas().get(query.skill_id):
             payload = starter(codec.from_json(snapshot.schemas[digest].encode(), object))
-        elif flow := visit.settings.flows_by_id.get(query.flow):
+        elif flow := page_request.settings.flows_by_id.get(query.flow):
             payload = starter(flow.input_schema)
-        return self._render(visit, asdict(query) | {"payload": json_text(payload)})
+        return self._render(page_request, asdict(query) | {"payload": json_text(payload)})
 
-    async def submit(self, visit: Visit) -> web.Response:
+    async def submit(self, page_request: PageRequest) -> web.Response:
         try:
-            task = _task_of(visit)
-            if visit.form.get("do") == "submit":
-                record = await visit.post(TaskRecord, "tasks", body=task, wait=0)
-                return visit.redirect(address("tasks", record.task_id, done="submit"))
-            return self._render(visit, visit.form, await visit.post(Decision, "route", body=task))
+            task = _task_of(page_request)
+            if page_request.form.get("do") == "submit":
+                record = await page_request.post(TaskRecord, "tasks", body=task, wait=0)
+                return page_request.redirect(address("tasks", record.task_id, done="submit"))
+            return self._render(
+                page_request,
+                page_request.form,
+                await page_request.post(Decision, "route", body=task),
+            )
         except AgentReachError as error:
-            return self._render(visit, visit.form, error=error)
+            return self._render(page_request, page_request.form, error=error)
 
     def _render(
         self,
-        visit: Visit,
+        page_request: PageRequest,
         typed: dict[str, str],
         decision: Decision | None = None,
         error: AgentReachError | None = None,
     ) -> web.Response:
-        return visit.render(
+        return page_request.render(
             "try.html",
             error.status if error else 200,
             typed=typed,
             decision=decision,
             error=error,
             skill_ids=heapq.nsmallest(_MAX_SUGGESTIONS, self._input_schemas()),
-            flow_ids=heapq.nsmallest(_MAX_SUGGESTIONS, visit.settings.flows_by_id),
+            flow_ids=heapq.nsmallest(_MAX_SUGGESTIONS, page_request.settings.flows_by_id),
         )
 
     def _input_schemas(self) -> dict[str, str]:
@@ -69,9 +73,11 @@ class TryPage:
         return {skill.skill_id: skill.input_schema for each in manifests for skill in each.skills}
 
 
-def _task_of(visit: Visit) -> Task:
-    typed = {name: text.strip() for name, text in visit.form.items() if text.strip()}
+def _task_of(page_request: PageRequest) -> Task:
+    typed = {name: text.strip() for name, text in page_request.form.items() if text.strip()}
     plain = typed.keys() & set(Task.__struct_fields__)
     fields: dict[str, Any] = {name: typed[name] for name in plain}
-    fields |= {name: visit.json_field(name) for name in typed.keys() & {"payload", "context"}}
-    return convert(fields | {"tags": visit.list_field("tags")}, Task)
+    fields |= {
+        name: page_request.json_field(name) for name in typed.keys() & {"payload", "context"}
+    }
+    return convert(fields | {"tags": page_request.list_field("tags")}, Task)

@@ -1,4 +1,4 @@
-"""The pages' routes, and the door that every request for one goes through."""
+"""The pages' routes, and the access check that every request for one goes through."""
 
 from collections.abc import Awaitable, Callable, Sequence
 
@@ -16,13 +16,13 @@ from agent_reach_hosting.routes import Route
 from agent_reach_hosting.settings import Identity
 from agent_reach_registry.console import assets, calls, inbox, schedules, tasks, traffic_map
 from agent_reach_registry.console.fleet import FleetPages
+from agent_reach_registry.console.page_request import PageRequest, address
 from agent_reach_registry.console.sessions import Sessions
 from agent_reach_registry.console.try_it import TryPage
-from agent_reach_registry.console.visit import Visit, address
 from agent_reach_registry.registry import Registry
 
-View = Callable[[Visit], Awaitable[web.StreamResponse]]
-Door = Callable[[Visit], Awaitable[None]]
+View = Callable[[PageRequest], Awaitable[web.StreamResponse]]
+AccessCheck = Callable[[PageRequest], Awaitable[None]]
 
 
 class Console:
@@ -71,80 +71,88 @@ class Console:
             page("GET", "/map", traffic_map.show_map),
             page("GET", "/try", self._try.show_form),
             page("POST", "/try", self._try.submit),
-            page("GET", "/login", self._show_sign_in, door=_let_anyone_in),
-            page("POST", "/login", self._sign_in, door=_let_anyone_in),
-            page("POST", "/logout", self._sign_out, door=self._let_any_session_in),
+            page("GET", "/login", self._show_sign_in, access=_allow_anyone),
+            page("POST", "/login", self._sign_in, access=_allow_anyone),
+            page("POST", "/logout", self._sign_out, access=self._require_session),
             Route("GET", "/static/{name}", "public", assets.static_file),
         ]
 
-    def _page(self, method: str, path: str, view: View, door: Door | None = None) -> Route:
-        admit = door or self._let_operators_in
+    def _page(self, method: str, path: str, view: View, access: AccessCheck | None = None) -> Route:
+        admit = access or self._require_operator
 
         async def handle(exchange: Exchange) -> web.StreamResponse:
-            visit = Visit(exchange, self._router)
+            page_request = PageRequest(exchange, self._router)
             try:
-                if visit.settings.agents:
-                    await admit(visit)
+                if page_request.settings.agents:
+                    await admit(page_request)
                 else:
-                    visit.identity = await identify(visit.request, self._config)
+                    page_request.identity = await identify(page_request.request, self._config)
                 if method == "POST":
-                    await visit.read_form()
-                response = await view(visit)
+                    await page_request.read_form()
+                response = await view(page_request)
             except AgentReachError as error:
-                response = _refusal(visit, error)
+                response = _refusal(page_request, error)
             if not response.prepared:
                 response.headers.update(assets.HEADERS)
             return response
 
         return Route(method, path, "public", handle)
 
-    async def _let_operators_in(self, visit: Visit) -> None:
-        bearer = bearer_token(visit.request)
-        token = bearer or self._sessions.token_of(visit.request)
-        visit.identity = await self._operator(token)
-        visit.token, visit.has_session = token, not bearer
+    async def _require_operator(self, page_request: PageRequest) -> None:
+        bearer = bearer_token(page_request.request)
+        token = bearer or self._sessions.token_of(page_request.request)
+        page_request.identity = await self._operator(token)
+        page_request.token, page_request.has_session = token, not bearer
 
-    async def _let_any_session_in(self, visit: Visit) -> None:
+    async def _require_session(self, page_request: PageRequest) -> None:
         """To sign out. A token that is refused today may be taken again tomorrow."""
-        visit.token = self._sessions.token_of(visit.request)
+        page_request.token = self._sessions.token_of(page_request.request)
 
     async def _operator(self, token: str) -> Identity:
         return check_role((await grant_for(token, self._config)).identity, ("operator",))
 
-    async def _show_sign_in(self, visit: Visit) -> web.Response:
-        return visit.go_back() if visit.identity else visit.render("login.html", error=None)
+    async def _show_sign_in(self, page_request: PageRequest) -> web.Response:
+        return (
+            page_request.go_back()
+            if page_request.identity
+            else page_request.render("login.html", error=None)
+        )
 
-    async def _sign_in(self, visit: Visit) -> web.Response:
-        token, response = visit.form.get("token", "").strip(), visit.go_back()
+    async def _sign_in(self, page_request: PageRequest) -> web.Response:
+        token, response = page_request.form.get("token", "").strip(), page_request.go_back()
         try:
             identity = await self._operator(token)
-            await self._sessions.begin(token, visit.request, response)
+            await self._sessions.begin(token, page_request.request, response)
         except AgentReachError as error:
             log.warning("sign_in_refused", code=error.code)
             detail = "this token is unknown, or has expired" if error.status == 401 else str(error)
-            return visit.render("login.html", 403, error=detail)
+            return page_request.render("login.html", 403, error=detail)
         log.info("signed_in", identity_id=identity.id)
         return response
 
-    async def _sign_out(self, visit: Visit) -> web.Response:
-        response = visit.redirect("login")
-        await self._sessions.end(visit.request, response)
+    async def _sign_out(self, page_request: PageRequest) -> web.Response:
+        response = page_request.redirect("login")
+        await self._sessions.end(page_request.request, response)
         return response
 
 
-async def _let_anyone_in(visit: Visit) -> None:
+async def _allow_anyone(page_request: PageRequest) -> None:
     pass
 
 
-def _refusal(visit: Visit, error: AgentReachError) -> web.Response:
-    is_stranger = isinstance(error, AccessDenied) and visit.identity is None
-    is_browser = "text/html" in visit.request.headers.get("Accept", "")
-    could_sign_in = is_browser and visit.settings.agents and not bearer_token(visit.request)
-    if is_stranger and could_sign_in and visit.request.method == "GET":
-        return visit.redirect(address("login", back=visit.here or None))
+def _refusal(page_request: PageRequest, error: AgentReachError) -> web.Response:
+    is_stranger = isinstance(error, AccessDenied) and page_request.identity is None
+    is_browser = "text/html" in page_request.request.headers.get("Accept", "")
+    could_sign_in = (
+        is_browser and page_request.settings.agents and not bearer_token(page_request.request)
+    )
+    if is_stranger and could_sign_in and page_request.request.method == "GET":
+        return page_request.redirect(address("login", back=page_request.here or None))
     if is_stranger and could_sign_in and error.code != "stale_form":
-        return visit.render("login.html", 403, error="your sign-in has ended, so nothing was done")
-    response = visit.render("error.html", error.status, error=error)
+        return page_request.render(
+            "login.html", 403, error="your sign-in has ended, so nothing was done"
+        )
+    response = page_request.render("error.html", error.status, error=error)
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response

@@ -45,7 +45,7 @@ class Span:
     link: tuple[str, str] | None = None
     piece: str = ""  # its name, if it is part of a run
     children: list["Span"] = field(default_factory=list)
-    story: "Story | None" = None  # for an attempt
+    details: "AttemptDetails | None" = None  # for an attempt
     step: StepRecord | None = None
 
     @property
@@ -54,7 +54,7 @@ class Span:
 
 
 @dataclass
-class Story:
+class AttemptDetails:
     """An attempt, and the events that belong to it."""
 
     attempt: Attempt
@@ -178,9 +178,9 @@ class Waterfall:
         for each in task.attempts:
             start = self._at(each.started_at)
             end = self.total_sec if each.duration_ms is None else start + each.duration_ms / 1000
-            story = Story(each, of_attempt[each.hop, each.attempt])
+            details = AttemptDetails(each, of_attempt[each.hop, each.attempt])
             key = f"hop-{each.hop}-{each.attempt}"
-            yield Span("attempt", key, each.skill_id, each.status, start, end, story=story)
+            yield Span("attempt", key, each.skill_id, each.status, start, end, details=details)
 
     def _waits(self, events: Sequence[Event]) -> Iterator[Span]:
         wait: Span | None = None

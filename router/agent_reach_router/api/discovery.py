@@ -41,15 +41,15 @@ class DiscoveryApi:
         if body.flow:
             reasons = rules.unfit(body.flow, body.payload, exchange.identity, exchange.settings)
             return Decision("unrouted" if reasons else "routed", reasons=reasons)
-        demands = routing.for_new(body, exchange.identity.may_use, exchange.settings)
-        return await self._engine.decide(demands)
+        wanted = routing.for_new(body, exchange.identity.may_use, exchange.settings)
+        return await self._engine.decide(wanted)
 
     async def candidates(self, exchange: Exchange, query: CandidateQuery) -> Page[Candidate]:
         """The offers with all the tags that the caller's tasks could go to."""
         await self._registry.catch_up()
         self._registry.check_ready()
         fleet, now = self._registry.fleet, time.monotonic()
-        demand = PlacementRequest(query.tag, None, None, "tags", may_use=exchange.identity.may_use)
+        request = PlacementRequest(query.tag, None, None, "tags", may_use=exchange.identity.may_use)
         offers = (
             (offer for group in fleet.lookup(query.tag) for offer in group.offers)
             if query.tag
@@ -58,7 +58,7 @@ class DiscoveryApi:
         later = (
             each
             for each in offers
-            if _key(each) > query.cursor and not ruled_out(each, demand, now)
+            if _key(each) > query.cursor and not ruled_out(each, request, now)
         )
         found = heapq.nsmallest(query.limit + 1, later, key=_key)
         shown = found[: query.limit]

@@ -1,6 +1,6 @@
 """The fleet as one MCP server and one A2A agent.
 
-A door keeps nothing of its own. It turns a request into a task or a call, and reads the answer off
+Neither keeps any state. Each turns a request into a task or a call, and reads the answer off
 the journal, so any router can serve any request.
 """
 
@@ -17,23 +17,23 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.origins import refuse_foreign
 from agent_reach_hosting.routes import Route, Signature
-from agent_reach_router.api.submissions import Desk
-from agent_reach_router.api.tool_catalog import Menus
+from agent_reach_router.api.submissions import Submissions
+from agent_reach_router.api.tool_catalog import ToolCatalog
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks.engine import Engine
 
 if TYPE_CHECKING:
-    from agent_reach_router.api.a2a.server import A2aDoor
-    from agent_reach_router.api.mcp.server import McpDoor
+    from agent_reach_router.api.a2a.server import A2aServer
+    from agent_reach_router.api.mcp.server import McpServer
 
 
-class FrontDoors:
+class ProtocolApi:
     def __init__(
         self, engine: Engine, gateway: Gateway, registry: RegistryWatcher, config: Config
     ) -> None:
-        self._desk = Desk(engine)
-        self._menus = Menus(registry, config)
+        self._tasks = Submissions(engine)
+        self._catalog = ToolCatalog(registry, config)
         self._gateway = gateway
         self._config = config
         self._imported: set[str] = set()
@@ -69,11 +69,11 @@ class FrontDoors:
 
     async def mcp(self, exchange: Exchange) -> web.StreamResponse:
         await self._import("mcp")
-        return await self._mcp_door.answer(exchange)
+        return await self._mcp_server.answer(exchange)
 
     async def a2a(self, exchange: Exchange) -> web.StreamResponse:
         await self._import("a2a")
-        return await self._a2a_door.answer(exchange)
+        return await self._a2a_server.answer(exchange)
 
     async def card(self, exchange: Exchange) -> web.Response:
         """Anyone may learn how to sign in. A wrong token is refused, not taken for none."""
@@ -82,10 +82,10 @@ class FrontDoors:
         if is_signed_in := not settings.agents or "Authorization" in request.headers:
             exchange = Exchange(request, await admit(request, CALLER, self._config), settings)
         await self._import("a2a")
-        return await self._a2a_door.card(exchange, is_signed_in=is_signed_in)
+        return await self._a2a_server.card(exchange, is_signed_in=is_signed_in)
 
     async def close(self) -> None:
-        await self._desk.close()
+        await self._tasks.close()
 
     async def _import(self, extra: str) -> None:
         """An SDK takes about a second to import, so that waits for its first use, in a thread."""
@@ -97,13 +97,13 @@ class FrontDoors:
             self._imported.add(extra)
 
     @cached_property
-    def _mcp_door(self) -> "McpDoor":
-        from agent_reach_router.api.mcp.server import McpDoor
+    def _mcp_server(self) -> "McpServer":
+        from agent_reach_router.api.mcp.server import McpServer
 
-        return McpDoor(self._desk, self._menus, self._gateway)
+        return McpServer(self._tasks, self._catalog, self._gateway)
 
     @cached_property
-    def _a2a_door(self) -> "A2aDoor":
-        from agent_reach_router.api.a2a.server import A2aDoor
+    def _a2a_server(self) -> "A2aServer":
+        from agent_reach_router.api.a2a.server import A2aServer
 
-        return A2aDoor(self._desk, self._menus)
+        return A2aServer(self._tasks, self._catalog)

@@ -1,4 +1,4 @@
-"""What both doors do with tasks, on behalf of whoever knocks."""
+"""What `/mcp` and `/a2a` both do with tasks, on behalf of their callers."""
 
 import asyncio
 import contextlib
@@ -19,10 +19,10 @@ from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import no_such_task
 from agent_reach_router.tasks.stored_task import Entry
 
-_MAX_REASONS_IN_WORDS = 10
+_MAX_REASONS_IN_TEXT = 10
 
 
-class Desk:
+class Submissions:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self._jobs = Jobs()
@@ -111,7 +111,7 @@ class Desk:
         await self._jobs.stop()
 
 
-def in_words(record: TaskRecord) -> str:
+def status_text(record: TaskRecord) -> str:
     """Why a task has no result, for a model or a person to act on."""
     lines = [f"The task {record.task_id} is {record.state}"]
     if record.hold:
@@ -119,13 +119,13 @@ def in_words(record: TaskRecord) -> str:
     elif record.error:
         code = "" if record.error.code == record.state else f" ({record.error.code})"
         lines[0] += f"{code}: {record.error.detail}"
-    for reason in record.reasons[:_MAX_REASONS_IN_WORDS]:
+    for reason in record.reasons[:_MAX_REASONS_IN_TEXT]:
         who = f"{reason.skill_id} of {reason.agent_id}: " if reason.agent_id else ""
         lines.append(f"- {who}{reason.detail}")
     return "\n".join(lines)
 
 
-def in_brief(record: TaskRecord) -> dict[str, object]:
+def status_data(record: TaskRecord) -> dict[str, object]:
     """The same for a program. The fields are those of the record."""
     hold = record.hold and {
         "hold_id": record.hold.hold_id,

@@ -23,7 +23,7 @@ from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.registry_watcher import RegistryWatcher
 
-# The name of the MCP door's own tool.
+# The name of the MCP server's own tool.
 WAIT = "wait_for_result"
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
@@ -59,8 +59,8 @@ class Item(Struct, frozen=True):
         return may_submit and allows(identity.may_use, self.id)
 
 
-class Menus:
-    """Keeps the menu until the fleet or the settings change."""
+class ToolCatalog:
+    """Cached until the fleet or the settings change."""
 
     def __init__(self, registry: RegistryWatcher, config: Config) -> None:
         self._registry = registry

@@ -1,4 +1,4 @@
-"""The manifest of an external agent: what it says of itself, on the terms of the settings."""
+"""The manifest of an external agent: what it says of itself, overridden by the settings."""
 
 from typing import Any
 
@@ -9,7 +9,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema, Manifest, Runtime, Skill
 from agent_reach.protocol.names import Name, Tag
-from agent_reach_hosting.protocol.snapshot import MAX_REMARK, MAX_WARNINGS
+from agent_reach_hosting.protocol.snapshot import MAX_MESSAGE, MAX_WARNINGS
 from agent_reach_hosting.settings import Limits
 from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_router.transports.connector import Connector
@@ -20,8 +20,8 @@ _MAX_DISPLAY_NAME = 256
 
 def bare(entry: ExternalAgent) -> Manifest[JsonSchema]:
     runtime = Runtime(
-        entry.dial.shown,
-        entry.dial.protocol,
+        entry.connection.shown,
+        entry.connection.protocol,
         max_concurrency=entry.max_concurrency,
         zone=entry.zone,
     )
@@ -38,7 +38,7 @@ def build(
     warnings = [f"the settings name {name}, which it does not offer" for name in unknown]
     skills: dict[str, Skill[JsonSchema]] = {}
     for theirs in (skill for skill in listing.skills if entry.offers(skill.skill_id)):
-        name, skill = theirs.skill_id, _on_terms(theirs, entry)
+        name, skill = theirs.skill_id, _with_settings(theirs, entry)
         if not _fits(skill.skill_id, Name):
             warnings.append(f"{name!r} is left out: that cannot be a skill_id, so give it another")
         elif skill.skill_id in skills or entry.name_of(skill.skill_id) != name:
@@ -49,24 +49,24 @@ def build(
             skills[skill.skill_id] = replace(skill, description=redact.text(skill.description))
     display_name = redact.text(listing.display_name or "")[:_MAX_DISPLAY_NAME] or None
     manifest = replace(bare(entry), skills=list(skills.values()), display_name=display_name)
-    remarks = [redact.text(each)[:MAX_REMARK] for each in warnings + listing.warnings]
+    remarks = [redact.text(each)[:MAX_MESSAGE] for each in warnings + listing.warnings]
     return redact.schemas(manifest), remarks[:MAX_WARNINGS]
 
 
-def _on_terms(skill: Skill[JsonSchema], entry: ExternalAgent) -> Skill[JsonSchema]:
-    terms = entry.terms_of(skill.skill_id)
-    tags = dict.fromkeys(tag for tag in (*terms.tags, *skill.tags) if _fits(tag, Tag))
+def _with_settings(skill: Skill[JsonSchema], entry: ExternalAgent) -> Skill[JsonSchema]:
+    settings = entry.skill_settings(skill.skill_id)
+    tags = dict.fromkeys(tag for tag in (*settings.tags, *skill.tags) if _fits(tag, Tag))
     output = skill.output_schema
-    if terms.next and isinstance(output, dict):
+    if settings.next and isinstance(output, dict):
         output = output | {HANDS_OFF: True}
     return replace(
         skill,
         output_schema=output,
-        skill_id=terms.skill_id or "",
+        skill_id=settings.skill_id or "",
         tags=list(tags)[:_MAX_TAGS],
-        timeout_sec=terms.timeout_sec,
-        at_most_once=skill.at_most_once if terms.at_most_once is None else terms.at_most_once,
-        approval_required=bool(terms.approval_required),
+        timeout_sec=settings.timeout_sec,
+        at_most_once=skill.at_most_once if settings.at_most_once is None else settings.at_most_once,
+        approval_required=bool(settings.approval_required),
     )
 
 

@@ -17,7 +17,7 @@ from agent_reach.protocol.manifest import JsonSchema, Manifest, Registration, de
 from agent_reach.protocol.names import new_id
 from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
-from agent_reach_hosting.protocol.snapshot import MAX_REMARK, Findings, Probe
+from agent_reach_hosting.protocol.snapshot import MAX_MESSAGE, Probe, ProbeReport
 from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_router.external import manifests
 from agent_reach_router.transports.connector import Connector, Fault
@@ -28,7 +28,7 @@ _PROBE_TIMEOUT_SEC = 10
 _START_WAIT_SEC = 5
 _FIRST_RETRY_SEC = 0.5
 _REPORT_TIMEOUT_SEC = 30
-_LOOK_EVERY_SEC = 0.1
+_POLL_EVERY_SEC = 0.1
 
 
 class Probers:
@@ -41,7 +41,7 @@ class Probers:
 
     async def start(self) -> None:
         entries = self._config.current.external_agents
-        for protocol in {entry.dial.protocol for entry in entries}:
+        for protocol in {entry.connection.protocol for entry in entries}:
             with contextlib.suppress(Fault):  # its probes will say so
                 await self._connectors.load(protocol)
         self._follow(entries)
@@ -58,7 +58,7 @@ class Probers:
     async def _keep_following(self) -> None:
         entries = None
         while True:
-            await asyncio.sleep(_LOOK_EVERY_SEC)
+            await asyncio.sleep(_POLL_EVERY_SEC)
             if entries is not self._config.current.external_agents:
                 entries = self._config.current.external_agents
                 self._follow(entries)
@@ -141,7 +141,7 @@ class _Prober:
         elif time.monotonic() - self._up_at > (self._ttl_sec or 0):
             manifest = manifests.bare(self._entry)  # as any agent's skills go, after one TTL
         self._manifest = manifest
-        self._fault, self._warnings = (fault[:MAX_REMARK], []) if fault else (None, warnings)
+        self._fault, self._warnings = (fault[:MAX_MESSAGE], []) if fault else (None, warnings)
 
     async def _keep_reporting(self) -> None:
         await self._news.wait()
@@ -166,7 +166,7 @@ class _Prober:
         if self._refused and self._refused[0] == manifest:
             manifest, fault = manifests.bare(self._entry), self._refused[1]
         hops = self._connectors.running_hops[self._entry.agent_id]
-        report = Findings(running_hops=hops, fault=fault, warnings=self._warnings)
+        report = ProbeReport(running_hops=hops, fault=fault, warnings=self._warnings)
         if manifest == self._sent:
             with contextlib.suppress(NotFound):
                 return await self._send(report, None)
@@ -176,13 +176,15 @@ class _Prober:
         except InvalidRequest as error:
             if not manifest.skills:
                 raise
-            self._refused = manifest, f"the registry refuses its skills: {error}"[:MAX_REMARK]
+            self._refused = manifest, f"the registry refuses its skills: {error}"[:MAX_MESSAGE]
             log.warning("external_down", agent_id=manifest.agent_id, detail=self._refused[1])
             return await self._report()
         self._sent = manifest
         return None
 
-    async def _send(self, report: Findings | None, manifest: Manifest[JsonSchema] | None) -> None:
+    async def _send(
+        self, report: ProbeReport | None, manifest: Manifest[JsonSchema] | None
+    ) -> None:
         probe = Probe(self._id, self._entry.agent_id, report, manifest)
         reply = await self._registry.call(
             "POST", path("probes"), probe, timeout_sec=_REPORT_TIMEOUT_SEC

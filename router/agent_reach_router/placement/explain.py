@@ -20,45 +20,45 @@ DETAILS = {
 }
 
 
-def explain(fleet: Fleet, demands: Iterable[PlacementRequest], now: float) -> list[Reason]:
-    reasons = (each for demand in demands for each in _reasons(fleet, demand, now))
+def explain(fleet: Fleet, requests: Iterable[PlacementRequest], now: float) -> list[Reason]:
+    reasons = (each for request in requests for each in _reasons(fleet, request, now))
     return list(islice(_distinct(reasons), _MAX_REASONS))
 
 
-def _reasons(fleet: Fleet, demand: PlacementRequest, now: float) -> Iterator[Reason]:
-    groups = fleet.lookup(demand.tags, demand.skill_id)
-    if not groups and (demand.tags or demand.skill_id or not demand.doubts):
-        has_left = fleet.lost_at(demand.tags, demand.skill_id, now - REMEMBERED_SEC) is not None
+def _reasons(fleet: Fleet, request: PlacementRequest, now: float) -> Iterator[Reason]:
+    groups = fleet.lookup(request.tags, request.skill_id)
+    if not groups and (request.tags or request.skill_id or not request.doubts):
+        has_left = fleet.lost_at(request.tags, request.skill_id, now - REMEMBERED_SEC) is not None
         advice = '; one has left lately, and on_unrouted="wait" would wait for it' * has_left
-        yield Reason("no_match", _no_match(fleet, demand) + advice)
-    yield from demand.doubts
+        yield Reason("no_match", _no_match(fleet, request) + advice)
+    yield from request.doubts
     for group in groups:
-        errors = group.input_schema.errors(demand.payload)
+        errors = group.input_schema.errors(request.payload)
         for offer in group.offers:
             who = offer.agent_id, offer.skill.skill_id
-            code = ruled_out(offer, demand, now)
+            code = ruled_out(offer, request, now)
             if code in DETAILS:
                 yield Reason(code, DETAILS[code], *who)
-            if code is None and not errors and demand.preference:
-                detail = f"the policy {demand.preference.task.policy!r} left it out"
+            if code is None and not errors and request.preference:
+                detail = f"the policy {request.preference.task.policy!r} left it out"
                 yield Reason("policy", detail, *who)
             if code not in ("not_permitted", "not_meant"):
                 for error in errors:
                     yield Reason("schema_mismatch", str(error), *who, error.pointer)
 
 
-def _no_match(fleet: Fleet, demand: PlacementRequest) -> str:
-    if not demand.tags and not demand.skill_id:
+def _no_match(fleet: Fleet, request: PlacementRequest) -> str:
+    if not request.tags and not request.skill_id:
         return "there is no skill to match the intent with, or router.intent.matcher is none"
-    if demand.skill_id and not fleet.lookup([], demand.skill_id):
+    if request.skill_id and not fleet.lookup([], request.skill_id):
         skill_ids = (key for member in fleet.members.values() for key in member.offers)
-        hint = _nearest(demand.skill_id, skill_ids)
-        return f"no live agent has the skill {demand.skill_id!r}{hint}"
-    for tag in demand.tags:
+        hint = _nearest(request.skill_id, skill_ids)
+        return f"no live agent has the skill {request.skill_id!r}{hint}"
+    for tag in request.tags:
         if fold_tag(tag) not in fleet.tags:
             return f"no live skill has the tag {tag!r}{_nearest(fold_tag(tag), fleet.tags)}"
-    skill = f" and the id {demand.skill_id!r}" if demand.skill_id else ""
-    return f"no one skill has all of the tags {', '.join(demand.tags)}{skill}"
+    skill = f" and the id {request.skill_id!r}" if request.skill_id else ""
+    return f"no one skill has all of the tags {', '.join(request.tags)}{skill}"
 
 
 def _nearest(name: str, names: Iterable[str]) -> str:

@@ -108,7 +108,7 @@ class Fleet:
     def apply(self, delta: Delta, now: float) -> bool:
         """Says whether anything but scores changed.
 
-        Instances leave only here, on the registry's word: a router that is cut off expires nobody.
+        Instances leave only here, as the registry says: a router that is cut off expires nobody.
         """
         same_epoch = delta.epoch == self.epoch
         is_news = delta.version > self.version if same_epoch else delta.full
@@ -122,7 +122,7 @@ class Fleet:
     def to_snapshot(self) -> Delta:
         """To restart from. It has no scores, so its version asks the registry for everything.
 
-        Under its own epoch, the registry's word removes at once whoever has left meanwhile. With
+        Under its own epoch, the registry's report removes at once whoever has left meanwhile. With
         carried instances it belongs to no epoch, so that they are carried again. Skills that
         have left come as instances that are removed at once, so that they are still waited for.
         """

@@ -1,4 +1,4 @@
-"""An instance as this router knows it: the registry's word, and its own experience."""
+"""An instance as this router knows it: the registry's report, and its own experience."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -61,75 +61,77 @@ class Placement(NamedTuple):
     busy: Sequence[Offer] = ()
 
 
-def place(fleet: Fleet, demand: PlacementRequest, now: float, random: Random) -> Placement | None:
-    groups = fleet.lookup(demand.tags, demand.skill_id)
-    fitting = [group for group in groups if group.input_schema.accepts(demand.payload)]
-    if demand.preference:
-        return _scan(fleet, fitting, demand, now, random)
+def place(fleet: Fleet, request: PlacementRequest, now: float, random: Random) -> Placement | None:
+    groups = fleet.lookup(request.tags, request.skill_id)
+    fitting = [group for group in groups if group.input_schema.accepts(request.payload)]
+    if request.preference:
+        return _scan(fleet, fitting, request, now, random)
     nearest = [group.near for group in fitting if group.near] or [each.offers for each in fitting]
     for offer in sorted(_sample(nearest, random), key=_rank, reverse=True):
-        is_doubtful = offer.is_doubtful(now) or offer.instance_id in demand.tried
-        if _has_room(offer, demand, now) and not is_doubtful and not ruled_out(offer, demand, now):
+        doubtful = offer.is_doubtful(now) or offer.instance_id in request.tried
+        if _has_room(offer, request, now) and not doubtful and not ruled_out(offer, request, now):
             return Placement(offer)
-    return _scan(fleet, fitting, demand, now, random)
+    return _scan(fleet, fitting, request, now, random)
 
 
-def ruled_out(offer: Offer, demand: PlacementRequest, now: float) -> str | None:
+def ruled_out(offer: Offer, request: PlacementRequest, now: float) -> str | None:
     """The policy step. Gives the code of the reason, if there is one."""
     instance, skill_id = offer.member.instance, offer.skill.skill_id
-    if not allows(demand.may_use, skill_id):
+    if not allows(request.may_use, skill_id):
         return "not_permitted"
-    if demand.zone is not None and not offer.is_in(demand.zone):
+    if request.zone is not None and not offer.is_in(request.zone):
         return "wrong_zone"
     if instance.drained:
         return "drained"
-    if demand.rejected_by and (offer.agent_id, skill_id) in demand.rejected_by:
+    if request.rejected_by and (offer.agent_id, skill_id) in request.rejected_by:
         return "rejected"
-    if not demand.last_resort and (offer.is_doubtful(now) or offer.instance_id in demand.stalled):
+    if not request.last_resort and (offer.is_doubtful(now) or offer.instance_id in request.stalled):
         return "ejected"
-    if demand.profiles and offer.profile not in demand.profiles:
+    if request.profiles and offer.profile not in request.profiles:
         return "not_meant"
     return None
 
 
-def last_seen_at(fleet: Fleet, demand: PlacementRequest, since: float) -> float | None:
-    """When the demand's last offer left, if that was after `since`: it may only be restarting."""
+def last_seen_at(fleet: Fleet, request: PlacementRequest, since: float) -> float | None:
+    """When the request's last offer left, if that was after `since`: it may only be restarting."""
 
     def counts(offer: Offer) -> bool:
-        is_meant = not demand.profiles or offer.profile in demand.profiles
-        return is_meant and offer.is_in(demand.zone)
+        is_meant = not request.profiles or offer.profile in request.profiles
+        return is_meant and offer.is_in(request.zone)
 
-    groups = fleet.lookup(demand.tags, demand.skill_id)
+    groups = fleet.lookup(request.tags, request.skill_id)
     if any(counts(offer) for group in groups for offer in group.offers):
         return None
-    return fleet.lost_at(demand.tags, demand.skill_id, since, counts)
+    return fleet.lost_at(request.tags, request.skill_id, since, counts)
 
 
-def awaited_offer(fleet: Fleet, demand: PlacementRequest, since: float, now: float) -> Offer | None:
+def awaited_offer(
+    fleet: Fleet, request: PlacementRequest, since: float, now: float
+) -> Offer | None:
     """One that would take the hop, had it not left after `since`, or been drained."""
 
     def would_fit(offer: Offer) -> bool:
-        is_allowed = ruled_out(offer, demand, now) in (None, "drained", "ejected")
-        is_refused = (offer.agent_id, offer.skill.skill_id) in demand.rejected_by
-        is_meant = not demand.profiles or offer.profile in demand.profiles
+        is_allowed = ruled_out(offer, request, now) in (None, "drained", "ejected")
+        is_refused = (offer.agent_id, offer.skill.skill_id) in request.rejected_by
+        is_meant = not request.profiles or offer.profile in request.profiles
         fits = is_allowed and is_meant and not is_refused
-        return fits and offer.input_schema.accepts(demand.payload)
+        return fits and offer.input_schema.accepts(request.payload)
 
-    groups = fleet.lookup(demand.tags, demand.skill_id)
+    groups = fleet.lookup(request.tags, request.skill_id)
     drained = (each for group in groups for each in group.offers if each.member.instance.drained)
-    lost = (offer for _, offer in fleet.lost(demand.tags, demand.skill_id, since))
+    lost = (offer for _, offer in fleet.lost(request.tags, request.skill_id, since))
     return next(filter(would_fit, chain(drained, lost)), None)
 
 
-def _has_room(offer: Offer, demand: PlacementRequest, now: float) -> bool:
-    is_open = demand.is_probe or not offer.health.is_failing
+def _has_room(offer: Offer, request: PlacementRequest, now: float) -> bool:
+    is_open = request.is_probe or not offer.health.is_failing
     return is_open and offer.member.has_room(
-        now, demand.depth, demand.identity_id, demand.max_suspects
+        now, request.depth, request.identity_id, request.max_suspects
     )
 
 
 def _scan(
-    fleet: Fleet, fitting: list[Group], demand: PlacementRequest, now: float, random: Random
+    fleet: Fleet, fitting: list[Group], request: PlacementRequest, now: float, random: Random
 ) -> Placement | None:
     """Look at every offer. It is better to wait for a good one than to take a doubtful one."""
 
@@ -137,7 +139,7 @@ def _scan(
         member, is_failing = offer.member, offer.health.is_failing
         if is_failing:  # then its instances are all alike, and one line waits for them
             return member.is_out(now), True
-        is_tried = offer.instance_id in demand.tried
+        is_tried = offer.instance_id in request.tried
         return (
             member.is_out(now),
             False,
@@ -147,16 +149,16 @@ def _scan(
         )
 
     offers = (offer for group in fitting for offer in group.offers)
-    allowed = _rotated([each for each in offers if not ruled_out(each, demand, now)], random)
+    allowed = _rotated([each for each in offers if not ruled_out(each, request, now)], random)
     allowed.sort(key=_rank, reverse=True)
-    if allowed and demand.preference:
-        allowed = demand.preference.order(allowed)
+    if allowed and request.preference:
+        allowed = request.preference.order(allowed)
     if not allowed:
         return None
     tiers = list(map(reluctance, allowed))
     least = min(tiers)
     best = [offer for tier, offer in zip(tiers, allowed, strict=True) if tier == least]
-    free = next((offer for offer in best if _has_room(offer, demand, now)), None)
+    free = next((offer for offer in best if _has_room(offer, request, now)), None)
     return Placement(free) if free else Placement(best[0], best)
 
 

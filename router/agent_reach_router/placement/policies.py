@@ -42,7 +42,7 @@ class Preference(NamedTuple):
     def order(self, offers: list[Offer]) -> list[Offer]:
         """Takes offers by health, and gives those that are wanted, best first."""
         if (key := self.task.affinity_key) is not None:
-            offers = sorted(offers, key=lambda offer: _pull(key, offer), reverse=True)
+            offers = sorted(offers, key=lambda offer: _rendezvous_weight(key, offer), reverse=True)
         candidates, name = [offer.candidate for offer in offers], self.task.policy
         given = dict(zip(map(id, candidates), offers, strict=True))
         policy = _load(name, self.reference)
@@ -111,7 +111,7 @@ def _load(name: str, reference: str | None) -> Policy:
     return policy
 
 
-def _pull(key: str, offer: Offer) -> tuple[bool, bytes, str]:
+def _rendezvous_weight(key: str, offer: Offer) -> tuple[bool, bytes, str]:
     """Rendezvous hashing: all routers agree, and only a leaver's keys move."""
     weight = hashlib.blake2b(f"{offer.instance_id} {key}".encode(), digest_size=8).digest()
     return _is_healthy(*offer.member.score), weight, offer.skill.skill_id

@@ -5,10 +5,10 @@ from typing import Any
 import msgspec
 
 from agent_reach.protocol import codec
-from agent_reach_hosting.protocol.context import Context, Shape
+from agent_reach_hosting.protocol.context import Context, ContextShape
 
 # Contexts share its lists, which is safe because no context is ever changed in place.
-_BLANK: Context = msgspec.to_builtins(Shape())
+_BLANK: Context = msgspec.to_builtins(ContextShape())
 
 
 def start(task_id: str, given: Context) -> Context:

@@ -16,7 +16,7 @@ from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
-from agent_reach_hosting.settings.external import Dial
+from agent_reach_hosting.settings.external import Connection
 from agent_reach_router.transports import a2a_card, sdk_http
 from agent_reach_router.transports.a2a_messages import RemoteTask, to_request
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Outcome, TransportError
@@ -25,14 +25,14 @@ from agent_reach_router.transports.connector import CONTENT_SCHEMA, Call, Connec
 _FIRST_POLL_SEC = 0.05
 _LONGEST_POLL_SEC = 1.0
 # How long a task that has started may stay out of reach.
-_PATIENCE_SEC = 10
+_UNREACHABLE_SEC = 10
 
 
 class A2aConnector(Connector):
-    def __init__(self, agent_id: str, dial: Dial, config: Config) -> None:
-        super().__init__(agent_id, dial, config)
-        self._url = URL(dial.url or "")
-        self._http = sdk_http.open_client(dial.headers, config)
+    def __init__(self, agent_id: str, connection: Connection, config: Config) -> None:
+        super().__init__(agent_id, connection, config)
+        self._url = URL(connection.url or "")
+        self._http = sdk_http.open_client(connection.headers, config)
         self._known: tuple[a2a.AgentCard, Client] | None = None
 
     async def refresh(self) -> None:
@@ -82,13 +82,13 @@ class A2aConnector(Connector):
         pause_sec, heard_at = _FIRST_POLL_SEC, time.monotonic()
         while True:
             try:
-                async with asyncio.timeout(_PATIENCE_SEC):
+                async with asyncio.timeout(_UNREACHABLE_SEC):
                     _, client = self._known or await self._read_card()
                     found = await client.get_task(a2a.GetTaskRequest(id=remote_id))
             except TaskNotFoundError:
                 return TransportError("connection_lost", "the agent has no record of its task")
             except Exception as error:
-                if time.monotonic() - heard_at >= _PATIENCE_SEC:
+                if time.monotonic() - heard_at >= _UNREACHABLE_SEC:
                     return TransportError("connection_lost", sdk_http.describe(error))
             else:
                 heard_at = time.monotonic()

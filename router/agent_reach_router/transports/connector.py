@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach_hosting.config import Config
-from agent_reach_hosting.settings.external import Dial
+from agent_reach_hosting.settings.external import Connection
 from agent_reach_router.transports.channel import Outcome, TransportError
 from agent_reach_router.transports.redaction import Redactor
 
@@ -74,11 +74,11 @@ class Begun(NamedTuple):
 class Connector(ABC):
     """The way to one external agent, for probes and hops alike. It connects when it must."""
 
-    def __init__(self, agent_id: str, dial: Dial, config: Config) -> None:
+    def __init__(self, agent_id: str, connection: Connection, config: Config) -> None:
         self.agent_id = agent_id
-        self.dial = dial
+        self.connection = connection
         self.listing = Listing()  # the last one
-        self.redact = Redactor(dial.secrets)
+        self.redact = Redactor(connection.secrets)
         self._config = config
 
     @abstractmethod

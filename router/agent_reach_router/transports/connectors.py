@@ -45,14 +45,18 @@ class Connectors:
     @contextlib.asynccontextmanager
     async def use(self, agent_id: str) -> AsyncIterator[tuple[ExternalAgent, Connector]]:
         """Raises Fault. A reload closes no connector under those who are using it."""
-        while (entry := self.settings_of(agent_id)) and entry.dial.protocol not in self._kinds:
-            await self.load(entry.dial.protocol)
+        while (
+            entry := self.settings_of(agent_id)
+        ) and entry.connection.protocol not in self._kinds:
+            await self.load(entry.connection.protocol)
         if entry is None:
             raise Fault(f"this router has no {agent_id} in its external_agents")
         connector = self._current.get(agent_id)
-        if connector is None or connector.dial != entry.dial:
+        if connector is None or connector.connection != entry.connection:
             self.drop(agent_id)
-            connector = self._kinds[entry.dial.protocol](agent_id, entry.dial, self._config)
+            connector = self._kinds[entry.connection.protocol](
+                agent_id, entry.connection, self._config
+            )
             self._current[agent_id] = connector
         self._users[connector] += 1
         try:

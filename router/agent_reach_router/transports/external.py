@@ -21,7 +21,7 @@ from agent_reach.protocol.manifest import Runtime
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
-from agent_reach_hosting.settings.external import ExternalAgent, Onward
+from agent_reach_hosting.settings.external import ExternalAgent, HandoffSettings
 from agent_reach_router.transports.channel import (
     Channel,
     Listener,
@@ -142,7 +142,7 @@ class ExternalChannel(Channel):
 
 def _on_terms(outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: Listing) -> Outcome:
     name = entry.name_of(hop.skill_id)
-    terms = entry.terms_of(name)
+    terms = entry.skill_settings(name)
     if isinstance(outcome, TransportError) and outcome.code == "input_required":
         once = listing.is_at_most_once(name) if terms.at_most_once is None else terms.at_most_once
         return outcome if once else Rejected(outcome.detail)  # a retry would only ask again
@@ -151,7 +151,7 @@ def _on_terms(outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: 
     return outcome
 
 
-def _hand_on(done: Done, onward: Onward, hop: HopRequest) -> Outcome:
+def _hand_on(done: Done, onward: HandoffSettings, hop: HopRequest) -> Outcome:
     known = {
         "output": done.output,
         "payload": hop.payload,

@@ -29,7 +29,7 @@ from agent_reach_router.transports.channel import (
     TransportError,
 )
 
-_MISHAPS: dict[int, TransportError] = {
+_ERRORS: dict[int, TransportError] = {
     Kind.BUSY: TransportError("busy", "the agent is busy"),
     Kind.HANDED_BACK: HANDED_BACK,
     Kind.UNKNOWN: TransportError("connection_lost", "the agent has no record of this attempt"),
@@ -42,7 +42,7 @@ _DIAL_FAULTS = aiohttp.ClientError, TimeoutError, ValueError
 _PING_EVERY_SEC = 10
 # A hop goes behind a ping of its own if the last is this old. Until that is answered, it is unread.
 _PING_BEFORE_HOP_SEC = 0.1
-_LOOK_EVERY_SEC = 0.5
+_POLL_EVERY_SEC = 0.5
 
 Socket = aiohttp.ClientWebSocketResponse
 
@@ -73,7 +73,7 @@ class LinkChannel(Channel):
     _carrier: asyncio.Task[None] | None = None
     _frames_heard = 0
     # It doubles with each link that is replaced, or a hop that is slow to send would never arrive.
-    _patience_sec: float = SILENCE_SEC
+    _silence_limit_sec: float = SILENCE_SEC
 
     @cached_property
     def _repeatable(self) -> dict[str, HopRequest]:
@@ -97,7 +97,7 @@ class LinkChannel(Channel):
         still_runs = self.listeners.pop(hop_token, None) is not None
         self._repeatable.pop(hop_token, None)
         if over and self._link is not None:
-            (self._link.send if still_runs else self._link.send_unhurried)(Kind.RELEASE, hop_token)
+            (self._link.send if still_runs else self._link.send_lazily)(Kind.RELEASE, hop_token)
 
     def close(self) -> None:
         if self._carrier is not None:
@@ -165,19 +165,19 @@ class LinkChannel(Channel):
             if not pings.is_out:
                 await pings.wakeup.wait(_PING_EVERY_SEC)
                 pings.send_if_older_than(_PING_EVERY_SEC)
-            await asyncio.sleep(_LOOK_EVERY_SEC)
+            await asyncio.sleep(_POLL_EVERY_SEC)
             is_quiet = pings.is_out and (heard, ping) == (self._frames_heard, pings.sent_at)
-            quiet_sec = quiet_sec + _LOOK_EVERY_SEC if is_quiet else 0.0
+            quiet_sec = quiet_sec + _POLL_EVERY_SEC if is_quiet else 0.0
             if quiet_sec < SILENCE_SEC:
                 continue
             self.on_silence(True)
             while pings.behind:
                 self._end(pings.behind.pop(), _UNREAD)
-            if quiet_sec >= self._patience_sec:
+            if quiet_sec >= self._silence_limit_sec:
                 with contextlib.suppress(*_DIAL_FAULTS):
                     socket = await self._dial()
                     if pings.is_out and ping == pings.sent_at:
-                        self._patience_sec *= 2
+                        self._silence_limit_sec *= 2
                         return socket
                     self._jobs.spawn(socket.close())
 
@@ -196,10 +196,10 @@ class LinkChannel(Channel):
     def _receive(self, kind: int, hop_token: str, body: bytes) -> None:
         self._frames_heard += 1
         if kind == Kind.ANSWER:
-            self._patience_sec = SILENCE_SEC
+            self._silence_limit_sec = SILENCE_SEC
             self._end(hop_token, self._read_answer(body))
-        elif kind in _MISHAPS:
-            self._end(hop_token, _MISHAPS[kind])
+        elif kind in _ERRORS:
+            self._end(hop_token, _ERRORS[kind])
         elif kind == Kind.DELAYED:
             self._agent_clock.set(body, time.monotonic())
             if hop_token in self.listeners:

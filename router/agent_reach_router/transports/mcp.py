@@ -16,7 +16,7 @@ from agent_reach.protocol.hops import Failed, HopRequest, Note
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
-from agent_reach_hosting.settings.external import Dial
+from agent_reach_hosting.settings.external import Connection
 from agent_reach_router.transports import mcp_results, sdk_http
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Outcome, TransportError
 from agent_reach_router.transports.connector import (
@@ -26,7 +26,7 @@ from agent_reach_router.transports.connector import (
     Fault,
     Listing,
 )
-from agent_reach_router.transports.mcp_session import Session
+from agent_reach_router.transports.mcp_session import McpSession
 
 _MAX_PAGES = 1000
 _MAX_TOOLS = 10_000
@@ -39,10 +39,10 @@ _CUT_OFF = "Connection closed", "SSE stream failed"
 
 
 class McpConnector(Connector):
-    def __init__(self, agent_id: str, dial: Dial, config: Config) -> None:
-        super().__init__(agent_id, dial, config)
-        self._sessions: list[Session] = []  # all but the last are retired
-        self._listed_by: Session | None = None
+    def __init__(self, agent_id: str, connection: Connection, config: Config) -> None:
+        super().__init__(agent_id, connection, config)
+        self._sessions: list[McpSession] = []  # all but the last are retired
+        self._listed_by: McpSession | None = None
         self._warnings: list[str] = []  # of the list that is being read
         self._refreshing = asyncio.Lock()
 
@@ -98,13 +98,15 @@ class McpConnector(Connector):
                 return failure
         return mcp_results.outcome_of(result, schema, call)
 
-    def _session(self) -> Session:
+    def _session(self) -> McpSession:
         self._sessions = [each for each in self._sessions if not each.holder.done()]
         if not self._sessions or self._sessions[-1].is_retired:
-            self._sessions.append(Session(self.dial, self._config, self._sift, self._log_line))
+            self._sessions.append(
+                McpSession(self.connection, self._config, self._filter_tools, self._log_line)
+            )
         return self._sessions[-1]
 
-    async def _ready_session(self) -> Session:
+    async def _ready_session(self) -> McpSession:
         """A call to a dead command cannot be told from one that killed it, so ask first."""
         session = self._session()
         if session is not self._listed_by or session.stderr.has_ended:
@@ -134,7 +136,7 @@ class McpConnector(Connector):
         self.listing = Listing(title, skills, list(dict.fromkeys(self._warnings)))
         self._listed_by = session
 
-    async def _sift(
+    async def _filter_tools(
         self, message: Any, send: Callable[[Any], Awaitable[dict[str, Any]]]
     ) -> dict[str, Any]:
         """The SDK refuses a whole list for one malformed tool, so take such tools out first."""

@@ -18,7 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from agent_reach.protocol.names import new_id
 from agent_reach_hosting.config import Config
-from agent_reach_hosting.settings.external import Dial
+from agent_reach_hosting.settings.external import Connection
 from agent_reach_router.transports import sdk_http
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC
 from agent_reach_router.transports.connector import Fault
@@ -42,18 +42,18 @@ def _without_traceback(record: logging.LogRecord) -> bool:
 logging.getLogger(stdio_client.__module__).addFilter(_without_traceback)
 
 
-class Session:
+class McpSession:
     def __init__(
         self,
-        dial: Dial,
+        connection: Connection,
         config: Config,
         middleware: ClientMiddleware,
         on_line: Callable[[str], None],
     ) -> None:
         self.users = 0
         self.is_retired = False  # it gets no new work, and ends with its last user
-        self.stderr = _Lines(on_line)
-        self._dial = dial
+        self.stderr = _StderrReader(on_line)
+        self._connection = connection
         self._config = config
         self._middleware = middleware
         self._client: Client | None = None
@@ -100,7 +100,7 @@ class Session:
                 self._client = client
                 self._opened.set()
                 await self._closing.wait()
-                if self._dial.url:
+                if self._connection.url:
                     deadline.reschedule(asyncio.get_running_loop().time() + _CLOSE_TIMEOUT_SEC)
         except Exception as error:
             self._fault = self._describe(error)
@@ -111,35 +111,35 @@ class Session:
     def _describe(self, error: Exception) -> str:
         if isinstance(error, TimeoutError):
             return f"the server was not ready within {_OPEN_TIMEOUT_SEC} seconds"
-        if self._dial.url:
+        if self._connection.url:
             return f"no MCP session: {sdk_http.describe(error)}"
         if isinstance(error, OSError):
-            is_one_line = len(self._dial.command) == 1 and " " in self._dial.command[0]
+            is_one_line = len(self._connection.command) == 1 and " " in self._connection.command[0]
             hint = "; give the program and its arguments as a list" if is_one_line else ""
-            return f"cannot run {self._dial.shown}: {error.strerror}{hint}"
+            return f"cannot run {self._connection.shown}: {error.strerror}{hint}"
         said = f"; it last wrote: {self.stderr.last}" if self.stderr.last else ""
         return f"the command gave no MCP session: {sdk_http.describe(error)}{said}"
 
     @contextlib.asynccontextmanager
     async def _connect(self) -> AsyncIterator[Client]:
-        dial = self._dial
+        connection = self._connection
         async with contextlib.AsyncExitStack() as stack:
             transport: Any
-            if dial.url:
+            if connection.url:
                 http = await stack.enter_async_context(
-                    sdk_http.open_client(dial.headers, self._config)
+                    sdk_http.open_client(connection.headers, self._config)
                 )
                 http.event_hooks["response"].append(partial(_notice_lost_session, http))
                 transport = streamable_http_client(
-                    dial.url,
+                    connection.url,
                     http_client=http,
                     max_sse_event_size=self._config.current.limits.max_body_bytes,
                     keep_open_on_network_error=True,
                 )
             else:
-                program, *args = dial.command
+                program, *args = connection.command
                 server = StdioServerParameters(
-                    command=program, args=args, env=dial.env, cwd=dial.cwd
+                    command=program, args=args, env=connection.env, cwd=connection.cwd
                 )
                 transport = self._started(server)
             # The router checks outputs itself, with a validator whose patterns cannot run away.
@@ -179,7 +179,7 @@ async def _notice_lost_session(http: httpx2.AsyncClient, response: httpx2.Respon
                 response.status_code = 404
 
 
-class _Lines:
+class _StderrReader:
     """A command's standard error. Left alone, it would break the log's lines and skip redaction."""
 
     def __init__(self, on_line: Callable[[str], None]) -> None:

@@ -20,7 +20,7 @@ def listen(
         if host is None and _is_own_address(url.host or ""):
             host = url.host
     if host is None:
-        host = _facing(registry_url)
+        host = _local_address_towards(registry_url)
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host.strip("[]"), port), family=family, backlog=1024)
@@ -29,7 +29,7 @@ def listen(
         raise AgentReachError("cannot_listen", f"cannot listen on {host}:{port}: {cause}") from None
     bound, port = listener.getsockname()[:2]
     if ipaddress.ip_address(bound).is_unspecified:  # a fine address to bind, and none to dial
-        bound = _facing(registry_url)
+        bound = _local_address_towards(registry_url)
         if (family == socket.AF_INET6) != (":" in bound):
             listener.close()
             everywhere = ("::", port)
@@ -41,7 +41,7 @@ def listen(
     )
 
 
-def let_go_after_fork(address: tuple[str, int]) -> None:
+def close_after_fork(address: tuple[str, int]) -> None:
     """Drop this process's copies of the listener at `address`, and of the connections it accepted.
 
     While a child holds them, routers cannot see that the agent has died. The descriptors stay
@@ -88,7 +88,7 @@ def _is_own_address(host: str) -> bool:
     return True
 
 
-def _facing(url: str) -> str:
+def _local_address_towards(url: str) -> str:
     """Connecting a UDP socket sends nothing, but makes the kernel pick the address it would use."""
     target = URL(url)
     try:

@@ -1,6 +1,6 @@
 """Holding back a hop that was delayed on its way, until its router says that it is still wanted.
 
-After a cut or a freeze, hops arrive whose attempts ended long ago, and the word to stop is still
+After a cut or a freeze, hops arrive whose attempts ended long ago, and the cancel is still
 behind them. Asking about every hop would cost each a round trip. So the router stamps a hop with
 this agent's own time, which it reckons from the last reading that it was sent, and only a hop with
 an old stamp waits. The wall clock is used because it also runs while the machine sleeps.

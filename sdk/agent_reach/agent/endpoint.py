@@ -179,7 +179,7 @@ class Endpoint:
         hangs up on an attempt that is over, and that cancels this wait.
         """
         asked_at, quiet_until = time.time(), time.monotonic() + _HANG_UP_SEC
-        ping = self._jobs.spawn(self._tell_router(hop.task_id, PostedNote(hop.hop_token, "ping")))
+        ping = self._jobs.spawn(self._notify_router(hop.task_id, PostedNote(hop.hop_token, "ping")))
         await asyncio.wait([ping], timeout=_HANG_UP_SEC)
         if not (ping.done() and self._in_touch):
             await asyncio.sleep(quiet_until - time.monotonic())
@@ -188,7 +188,7 @@ class Endpoint:
 
     async def _post_notes(self, hop: HopRequest, post: _Post) -> None:
         for note in post.take_notes():
-            if not await self._tell_router(
+            if not await self._notify_router(
                 hop.task_id, PostedNote(hop.hop_token, note.type, note.data)
             ):
                 post.notes.clear()  # or each batch would hold the answer up in turn
@@ -203,10 +203,10 @@ class Endpoint:
                 hop = execution.hop
                 if execution.sinks or hop.cancelled:
                     continue
-                if not await self._tell_router(hop.task_id, PostedNote(hop.hop_token, "ping")):
+                if not await self._notify_router(hop.task_id, PostedNote(hop.hop_token, "ping")):
                     break
 
-    async def _tell_router(self, task_id: str, note: PostedNote) -> bool:
+    async def _notify_router(self, task_id: str, note: PostedNote) -> bool:
         """Says whether a router answered."""
         try:
             await self._router.call("POST", path("tasks", task_id, "events"), note, timeout_sec=5)

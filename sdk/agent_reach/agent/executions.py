@@ -16,7 +16,7 @@ from typing import Protocol
 from agent_reach.agent.delays import Confirmation, is_recent
 from agent_reach.agent.handler import Handler, failure
 from agent_reach.agent.hop import Hop
-from agent_reach.agent.polling import Polling
+from agent_reach.agent.polling import Poller
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
@@ -67,7 +67,7 @@ class Executions:
         self.running: dict[str, Execution] = {}
         self._handlers = handlers
         self._router = router
-        self._polling = Polling()
+        self._polling = Poller()
         self._max_concurrency = max_concurrency
         self._jobs = Jobs()
         self._accepting = True
@@ -195,7 +195,7 @@ class Executions:
         except BaseException as error:  # unanswered, the task would wait out its whole timeout
             if _is_ctrl_c(error, execution.handler):
                 raise
-            answer = _last_resort(error)
+            answer = _fallback_answer(error)
         if hop.cancelled:
             return
         body = _encode(answer, execution.max_body_bytes)
@@ -230,18 +230,18 @@ class Executions:
 async def _is_confirmed(execution: Execution) -> bool:
     hop = execution.hop
 
-    def tell_routers(kind: Kind, body: bytes = b"") -> None:
+    def notify_routers(kind: Kind, body: bytes = b"") -> None:
         for sink in execution.sinks:
             sink.send(kind, hop.hop_token, body)
 
     execution.confirmation = Confirmation()
     is_confirmed = await execution.confirmation.wait(
-        ask=lambda now: tell_routers(Kind.DELAYED, codec.to_json(now)),
+        ask=lambda now: notify_routers(Kind.DELAYED, codec.to_json(now)),
         is_over=lambda: hop.cancelled or not execution.sinks,
     )
     execution.confirmation = None
     if not is_confirmed and not hop.cancelled:
-        tell_routers(Kind.BUSY)
+        notify_routers(Kind.BUSY)
     return is_confirmed
 
 
@@ -258,7 +258,7 @@ def _is_ctrl_c(error: BaseException, handler: Handler) -> bool:
     return on_main and isinstance(error, KeyboardInterrupt)
 
 
-def _last_resort(error: BaseException) -> Failed:
+def _fallback_answer(error: BaseException) -> Failed:
     try:
         return failure(error)
     except Exception:  # it cannot even be printed
@@ -269,7 +269,7 @@ def _encode(answer: Answer, max_bytes: int) -> bytes:
     try:
         body = codec.to_json(answer)
     except Exception as error:  # a user's model may raise anything while it is dumped
-        detail = f"the output is not JSON: {_last_resort(error).error.detail[:_MAX_DETAIL]}"
+        detail = f"the output is not JSON: {_fallback_answer(error).error.detail[:_MAX_DETAIL]}"
         return codec.to_json(Failed(Error("invalid_output", detail)))
     if len(body) > max_bytes:
         detail = f"the answer is larger than limits.max_body_bytes ({max_bytes})"

@@ -113,13 +113,13 @@ def failure(error: BaseException) -> Failed:
         Error("call_failed" if is_call else "handler_error", _text(detail, _MAX_DETAIL)),
         retryable=error.may_pass if isinstance(error, CallError) else not is_refusal,
         traceback=_text(_traceback(error)[-_MAX_TRACEBACK:], _MAX_TRACEBACK),
-        retry_after_sec=_asked_pause_sec(error),
+        retry_after_sec=_requested_delay_sec(error),
     )
 
 
-def _asked_pause_sec(error: BaseException) -> float | None:
+def _requested_delay_sec(error: BaseException) -> float | None:
     with contextlib.suppress(Exception):  # its attributes may be properties, and raise
-        return throttling.asked_pause_sec(error)
+        return throttling.requested_delay_sec(error)
     return None
 
 

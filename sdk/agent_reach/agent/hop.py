@@ -13,7 +13,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from agent_reach.agent.polling import Polling
+from agent_reach.agent.polling import Poller
 from agent_reach.caller import reach
 from agent_reach.caller.client import RETRY_SEC, frozen, poll
 from agent_reach.net.remote import Remote
@@ -35,7 +35,7 @@ from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_RATE_LIMIT_PATIENCE_SEC = 10
+_MAX_RATE_LIMIT_WAIT_SEC = 10
 _MAX_DETAIL = 2000
 _COLLECTED = ("key_facts", "source_links", "user_preferences", "already_done", "blockers")
 _TOP_LEVEL = ("current_state", "next_expected_steps", "constraints", "approval_required")
@@ -140,7 +140,7 @@ class Hop:
         self,
         request: HopRequest,
         router: Remote,
-        polling: Polling,
+        polling: Poller,
         send_note: Callable[[bytes], None],
     ) -> None:
         self.task_id = request.task_id
@@ -244,7 +244,7 @@ class Hop:
         """`reach` for `async def` handlers."""
         request = reach.request(action, params, request_id, hop_token=self.hop_token)
         headers = {"traceparent": self.traceparent} if self.traceparent else None
-        give_up_at = time.monotonic() + _RATE_LIMIT_PATIENCE_SEC
+        give_up_at = time.monotonic() + _MAX_RATE_LIMIT_WAIT_SEC
         while True:
             try:
                 call = await reach.send(self._router, target_id, request, None, RETRY_SEC, headers)

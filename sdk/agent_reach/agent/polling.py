@@ -16,7 +16,7 @@ _LONG_POLL_SEC = 20.0
 _FIRST_PAUSE_SEC, _LONGEST_PAUSE_SEC = 0.05, 5.0
 
 
-class Polling:
+class Poller:
     """One for all the handlers of an instance."""
 
     def __init__(self) -> None:

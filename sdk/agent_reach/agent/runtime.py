@@ -21,7 +21,7 @@ from agent_reach.agent import addresses
 from agent_reach.agent.executions import Executions
 from agent_reach.agent.handler import Handler
 from agent_reach.agent.hop import tag_list
-from agent_reach.agent.presence import Presence
+from agent_reach.agent.registry_client import RegistryClient
 from agent_reach.net import tls
 from agent_reach.net.remote import Remote, Urls
 from agent_reach.net.threads import LoopThread, background
@@ -43,7 +43,7 @@ _STOP_MARGIN_SEC = 10.0
 class _Started:
     endpoint: "Endpoint"
     executions: Executions
-    presence: Presence
+    registry_client: RegistryClient
     loop: asyncio.AbstractEventLoop
     address: tuple[str, int]  # where it listens
 
@@ -206,7 +206,7 @@ class AgentRuntime:
                 stopping.result(min(timeout + _STOP_MARGIN_SEC, threading.TIMEOUT_MAX))
             except TimeoutError:
                 self._started = None
-                background().call(started.presence.leave())
+                background().call(started.registry_client.leave())
             finally:
                 if thread is not None:
                     thread.close()
@@ -259,18 +259,18 @@ class AgentRuntime:
 
         executions = Executions(self._handlers, self._router, self._runtime.max_concurrency)
         endpoint = Endpoint(executions, self._router, self._runtime.auth_token or "")
-        presence = Presence(self._registry, self._manifest, executions)
-        registry_url = await background().acall(presence.find_registry())
+        registry_client = RegistryClient(self._registry, self._manifest, executions)
+        registry_url = await background().acall(registry_client.find_registry())
         listener, url = await asyncio.to_thread(
             addresses.listen, *self._address, registry_url, "https" if self._tls else "http"
         )
         self._runtime = replace(self._runtime, endpoint=url)
         loop = asyncio.get_running_loop()
-        started = _Started(endpoint, executions, presence, loop, listener.getsockname()[:2])
+        started = _Started(endpoint, executions, registry_client, loop, listener.getsockname()[:2])
         self._started = started
         try:
             await endpoint.open(listener, self._tls)
-            await background().acall(presence.register())
+            await background().acall(registry_client.register())
         except BaseException:
             await self._stop(started, 0)
             raise
@@ -279,7 +279,7 @@ class AgentRuntime:
         if self._started is started:
             self._started = None
         try:
-            await background().acall(started.presence.leave())
+            await background().acall(started.registry_client.leave())
             await started.executions.finish(timeout_sec)
         finally:  # also when the wait is cancelled
             await started.endpoint.close()
@@ -293,7 +293,7 @@ class AgentRuntime:
         """The child has a copy of this object and none of its threads. It is another instance."""
         if self._started:
             _inherited.append(self._started)
-            addresses.let_go_after_fork(self._started.address)
+            addresses.close_after_fork(self._started.address)
         self.instance_id = new_id()
         self._runtime = replace(
             self._runtime, instance_id=self.instance_id, auth_token=secrets.token_urlsafe(32)
@@ -308,7 +308,7 @@ class AgentRuntime:
         if (started := self._started) is None:
             return
         try:
-            background().call(started.presence.register())
+            background().call(started.registry_client.register())
         except AgentReachError:
             if before[0] and before[1]:
                 self._skills[key], self._handlers[key] = before[0], before[1]

@@ -12,12 +12,12 @@ _MAX_CAUSES = 5
 _LONGEST_SEC = 60.0
 
 
-def asked_pause_sec(error: BaseException | None, causes: int = _MAX_CAUSES) -> float | None:
+def requested_delay_sec(error: BaseException | None, causes: int = _MAX_CAUSES) -> float | None:
     """None unless the error, or its cause, says to come back later. 0 if it names no time."""
     if error is None or not causes:
         return None
     if isinstance(error, BaseExceptionGroup):
-        pauses = [asked_pause_sec(each, causes - 1) for each in error.exceptions]
+        pauses = [requested_delay_sec(each, causes - 1) for each in error.exceptions]
         return None if None in pauses else max(each or 0.0 for each in pauses)
     if isinstance(error, CallError):
         is_throttled = error.call.was_throttled if error.call else error.status == 429
@@ -26,7 +26,7 @@ def asked_pause_sec(error: BaseException | None, causes: int = _MAX_CAUSES) -> f
         statuses = (getattr(holder, name, None) for name in _STATUS_NAMES)
         if any(isinstance(each, int) and each in THROTTLED for each in statuses):
             return min(_retry_after_sec(error) or 0.0, _LONGEST_SEC)
-    return asked_pause_sec(error.__cause__, causes - 1)
+    return requested_delay_sec(error.__cause__, causes - 1)
 
 
 def _retry_after_sec(error: BaseException) -> float | None:

@@ -31,11 +31,11 @@ def _blocking(
 def _off_the_loop(listener: Callable[[T], object]) -> Callable[[T], object]:
     """Users' callbacks may block, or use the client themselves."""
 
-    def tell(news: T) -> None:
-        if asyncio.iscoroutine(told := listener(news)):
-            asyncio.run(told)
+    def notify(value: T) -> None:
+        if asyncio.iscoroutine(returned := listener(value)):
+            asyncio.run(returned)
 
-    return lambda news: in_thread(partial(tell, news))
+    return lambda value: in_thread(partial(notify, value))
 
 
 class Client:

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from agent_reach.caller import event_stream, reach
 from agent_reach.caller.express import Express
-from agent_reach.caller.rejoining import Rejoining
+from agent_reach.caller.rejoin_hint import RejoinHint
 from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, pace, path
@@ -41,7 +41,7 @@ T = TypeVar("T")
 logger = logging.getLogger("agent_reach")
 
 RETRY_SEC = 60.0
-# A long wait is made of short ones, which outlast no proxy's patience and expose a frozen router.
+# A long wait is made of short ones, which outlast no proxy's timeout and expose a frozen router.
 _POLL_SEC = 20.0
 _EXPRESS_FROM = 4  # submissions at once
 _SUBMIT_AGAIN = "submit it again with task_id={task_id!r}"
@@ -179,7 +179,9 @@ class AsyncClient:
         task_id = task if isinstance(task, str) else (await self.submit_task(task, wait=0)).task_id
         events = event_stream.follow(self._router, task_id, after, self._retry_sec)
         async with contextlib.aclosing(events):
-            with contextlib.nullcontext() if task is task_id else Rejoining(_STREAM_AGAIN, task_id):
+            with (
+                contextlib.nullcontext() if task is task_id else RejoinHint(_STREAM_AGAIN, task_id)
+            ):
                 async for event in events:
                     yield event
 
@@ -202,7 +204,7 @@ class AsyncClient:
         Without `again`, this raises Conflict if an earlier retry is open or has succeeded.
         """
         body = Retry(new_id(), again)
-        with Rejoining(
+        with RejoinHint(
             "call wait({task_id!r}), and retry only if that finds nothing", body.task_id
         ):
             return await self._poll("POST", ["tasks", task_id, "retry"], body, AT_REST, wait)
@@ -214,7 +216,7 @@ class AsyncClient:
     async def deny(
         self, task_id: str, hold_id: str, *, reason: str = "", note: str = ""
     ) -> TaskRecord:
-        """For operators. The caller is told the `reason`; only operators see the `note`."""
+        """For operators. The caller is returned the `reason`; only operators see the `note`."""
         return await self._act(task_id, "deny", Denial(hold_id, note, reason))
 
     async def resolve(
@@ -257,7 +259,7 @@ class AsyncClient:
         request_id = request_id or (None if task_id else new_id())
         request = reach.request(action, params, request_id, task_id=task_id)
         name = "request_id={request_id!r}" if request_id else "task_id={task_id!r}"
-        with Rejoining(f"make the same call again with {name}", task_id, request_id):
+        with RejoinHint(f"make the same call again with {name}", task_id, request_id):
             call = await reach.send(self._router, target_id, request, wait, self._retry_sec)
         return reach.checked(call) if check else call
 
@@ -287,7 +289,7 @@ class AsyncClient:
     async def deny_call(
         self, call_id: str, hold_id: str, *, reason: str = "", note: str = ""
     ) -> CallRecord:
-        """For operators. The caller is told the `reason`; only operators see the `note`."""
+        """For operators. The caller is returned the `reason`; only operators see the `note`."""
         return await self._act_on_call(call_id, "deny", Denial(hold_id, note, reason))
 
     async def resolve_call(
@@ -349,10 +351,10 @@ class AsyncClient:
     ) -> TaskRecord:
         with (
             tracing.span("submit_task", "client", {"task_id": task.task_id}),
-            Rejoining(_SUBMIT_AGAIN, task.task_id),
+            RejoinHint(_SUBMIT_AGAIN, task.task_id),
         ):
             if on_event is not None:
-                return await self._submit_and_tell(task, states, wait_sec, on_event)
+                return await self._submit_and_notify(task, states, wait_sec, on_event)
             record = await self._submit_and_wait(task, wait_sec)
             return await self.wait(record.task_id) if record.hold and states == FINAL else record
 
@@ -368,7 +370,7 @@ class AsyncClient:
         finally:
             self._submitting -= 1
 
-    async def _submit_and_tell(
+    async def _submit_and_notify(
         self, task: Task, states: Collection[State], wait_sec: float | None, on_event: OnEvent
     ) -> TaskRecord:
         task_id = (await self._poll("POST", ["tasks"], task, AT_REST, 0)).task_id
@@ -377,7 +379,7 @@ class AsyncClient:
             async with asyncio.timeout(wait_sec) as timeout:
                 async with contextlib.aclosing(events):
                     async for event in events:
-                        await _tell(on_event, event)
+                        await _notify(on_event, event)
                         if event.type == "held" and states != FINAL:
                             record = await self.get_task(task_id)
                             if record.hold and record.hold.hold_id == event.data["hold_id"]:
@@ -392,7 +394,7 @@ class AsyncClient:
     ) -> TaskRecord:
         record = await self._submit(task, FINAL, None, on_event)
         try:
-            await _tell(callback, record)
+            await _notify(callback, record)
         except Exception:
             logger.exception("the callback for task %s failed", record.task_id)
         return record
@@ -413,6 +415,6 @@ class AsyncClient:
         return codec.from_json(reply, TaskRecord)
 
 
-async def _tell(listener: Callable[[Any], object], news: object) -> None:
-    if inspect.isawaitable(told := listener(news)):
-        await told
+async def _notify(listener: Callable[[Any], object], value: object) -> None:
+    if inspect.isawaitable(returned := listener(value)):
+        await returned

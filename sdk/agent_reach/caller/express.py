@@ -20,7 +20,7 @@ from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.tasks import Task, TaskRecord
 
 _MAX_TASK_BYTES = 64 * 1024  # a larger one would hold up the others
-_REST_SEC = 10  # after a failure, as behind a proxy that passes no WebSocket
+_COOL_DOWN_SEC = 10  # after a failure, as behind a proxy that passes no WebSocket
 _MAX_LINKS = 32  # in a process, which may make any number of clients and close none
 
 _links: "WeakSet[Express]" = WeakSet()  # those that have one
@@ -66,7 +66,7 @@ class Express:
                             return
                 finally:
                     reader.cancel()
-        self._closed_until = time.monotonic() + _REST_SEC
+        self._closed_until = time.monotonic() + _COOL_DOWN_SEC
 
     def _ended(self, carrier: object) -> None:
         self._link = None

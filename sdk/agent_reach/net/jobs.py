@@ -1,4 +1,4 @@
-"""Background coroutines that are kept alive, heard when they fail, and stopped together.
+"""Background coroutines that are kept alive, logged when they fail, and stopped together.
 
 A loop that dies leaves a process that looks well and does part of its work no more. So loops are
 supervised: one that raises is logged and started again, and counts as down until then.

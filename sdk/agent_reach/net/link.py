@@ -14,7 +14,7 @@ from agent_reach.protocol import frames
 if TYPE_CHECKING:
     from aiohttp import web
 
-_UNHURRIED_SEC = 0.05
+_LAZY_DELAY_SEC = 0.05
 
 
 class LinkEnd:
@@ -34,11 +34,11 @@ class LinkEnd:
         self._queue(frames.pack(kind, hop_token, body))
         self._wakeup.set()
 
-    def send_unhurried(self, kind: frames.Kind, hop_token: str) -> None:
+    def send_lazily(self, kind: frames.Kind, hop_token: str) -> None:
         """Let the frame ride with the next message, if one leaves soon."""
         self._queue(frames.pack(kind, hop_token, b""))
         if len(self._outgoing) == 1:
-            asyncio.get_running_loop().call_later(_UNHURRIED_SEC, self._wakeup.set)
+            asyncio.get_running_loop().call_later(_LAZY_DELAY_SEC, self._wakeup.set)
 
     async def flushed(self) -> None:
         while self._outgoing:  # noqa: ASYNC110 (only when stopping)
@@ -49,7 +49,7 @@ class LinkEnd:
         socket: "aiohttp.ClientWebSocketResponse | web.WebSocketResponse",
         receive: Callable[[int, str, bytes], None],
     ) -> None:
-        """Carry frames both ways until the socket closes or the other end talks nonsense."""
+        """Carry frames both ways until the socket closes or the other end sends a bad frame."""
         writer = asyncio.create_task(self._write(socket))
         try:
             with contextlib.suppress(ValueError, ConnectionError):

@@ -148,4 +148,4 @@ def test_time_is_split_into_queued_run_and_held_and_the_routers_reasons_are_kept
     ]
     waterfall = Waterfall(task, events, [], [], at(60))
     assert (waterfall.queued_sec, waterfall.run_sec, waterfall.held_sec) == (2, 3, 5)
-    assert waterfall.last_attempt.story.why == {"matched_by": "tags", "novel": {"rank": 2}}
+    assert waterfall.last_attempt.details.why == {"matched_by": "tags", "novel": {"rank": 2}}

@@ -1,4 +1,4 @@
-"""Both doors have the router's own guards, and answer bad requests in their protocol's terms."""
+"""`/mcp` and `/a2a` have the router's guards, and refuse bad requests in their own terms."""
 
 import json
 import subprocess
@@ -28,7 +28,7 @@ def test_an_open_router_refuses_web_pages(small, route):
 
 
 @pytest.mark.settings({"agents": identities(former={"enabled": False}, agent={"roles": ["agent"]})})
-def test_with_identities_each_door_needs_one(cluster):
+def test_with_identities_each_protocol_needs_one(cluster):
     for route in ROUTES:
         for token in ["unknown"] if CARD in route else ["unknown", None]:
             assert send(cluster.router_url, *route, token=token).problem == (401, "unauthenticated")

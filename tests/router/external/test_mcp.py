@@ -275,7 +275,7 @@ def test_a_failing_command_closes_no_descriptor_but_its_own():
 
     async def main():
         entry = ExternalAgent(agent_id="a", mcp_command=("./no-such-program",))
-        connector = McpConnector("a", entry.dial, Config(Settings()))
+        connector = McpConnector("a", entry.connection, Config(Settings()))
         failing, descriptors = asyncio.create_task(connector.refresh()), []
         for _ in range(40):  # at each turn of the loop, take whichever have come free
             descriptors += [os.open(os.devnull, os.O_RDONLY) for _ in range(4)]

@@ -18,7 +18,7 @@ def chosen(fleet, now=0):
     return {place(fleet, WORK, now, Random(seed)).offer.instance_id for seed in range(20)}
 
 
-def naive_choices(fleet, demand, now):
+def naive_choices(fleet, request, now):
     """Whether there is room, and the rank of each offer that would do."""
     found = []
     for member in fleet.members.values():
@@ -26,16 +26,16 @@ def naive_choices(fleet, demand, now):
         limit, ejected = manifest.runtime.max_concurrency, now < member.ejected_until
         for skill in manifest.skills:
             if (
-                set(demand.tags) <= {*manifest.tags, skill.skill_id}
-                and demand.skill_id in (None, skill.skill_id)
-                and skill.input_schema in ("any", "text" if demand.payload == "a" else "number")
-                and {"*", skill.skill_id} & set(demand.may_use)
-                and demand.zone in (None, manifest.runtime.zone)
+                set(request.tags) <= {*manifest.tags, skill.skill_id}
+                and request.skill_id in (None, skill.skill_id)
+                and skill.input_schema in ("any", "text" if request.payload == "a" else "number")
+                and {"*", skill.skill_id} & set(request.may_use)
+                and request.zone in (None, manifest.runtime.zone)
                 and not member.instance.drained
-                and (manifest.agent_id, skill.skill_id) not in demand.rejected_by
-                and (demand.last_resort or not ejected)
+                and (manifest.agent_id, skill.skill_id) not in request.rejected_by
+                and (request.last_resort or not ejected)
             ):
-                tier = ejected, name in demand.tried, member.in_flight >= limit or ejected
+                tier = ejected, name in request.tried, member.in_flight >= limit or ejected
                 health = member.score.health - member.in_flight / limit / 2
                 found.append((tier, (name, skill.skill_id), (health, member.score.success_rate)))
     best = min((tier for tier, _, _ in found), default=(False,))
@@ -65,7 +65,7 @@ def test_place_agrees_with_a_naive_twin(seed, size):
         if random.random() < 0.2:
             member.failed(0, unreachable=True)
     for _ in range(20):
-        demand = PlacementRequest(
+        request = PlacementRequest(
             *pick([(["red"], None), (["red", "x"], None), ([], "x"), (["x"], "y")]),
             payload=pick(["a", 1]),
             matched_by="tags",
@@ -75,8 +75,8 @@ def test_place_agrees_with_a_naive_twin(seed, size):
             tried=pick([(), ["0", "1"]]),
             last_resort=pick([True, False]),
         )
-        has_room, ranks = naive_choices(fleet, demand, 0)
-        placement = place(fleet, demand, 0, random)
+        has_room, ranks = naive_choices(fleet, request, 0)
+        placement = place(fleet, request, 0, random)
         assert (placement is not None) == bool(ranks)
         if placement:
             rank = ranks[placement.offer.instance_id, placement.offer.skill.skill_id]

@@ -21,8 +21,8 @@ from tests.router.tasks.stage import Gate, ending, failed, handoff, rejected, st
 
 
 def chosen(fleet, seed=0, **task):
-    [demand] = routing.for_new(Task(tags=["work"], **task), ("*",), Settings())
-    return place(fleet, demand, 0, Random(seed)).offer.instance_id
+    [request] = routing.for_new(Task(tags=["work"], **task), ("*",), Settings())
+    return place(fleet, request, 0, Random(seed)).offer.instance_id
 
 
 def priced(**costs):

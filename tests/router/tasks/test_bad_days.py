@@ -1,6 +1,6 @@
 """Accepted work when a skill fails, an agent is away or there is too much to do.
 
-`benchmarks.bad_days` has the same days at full size.
+`benchmarks.failure_modes` has the same days at full size.
 """
 
 import asyncio

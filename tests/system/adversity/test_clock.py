@@ -8,7 +8,7 @@ DAY = 86400
 
 def test_a_jump_forwards_ends_what_it_takes_past_a_deadline_and_expires_no_agent(deploy):
     site = deploy()
-    brief, patient = (site.in_mid_handler(timeout_sec=each) for each in (600, 3 * DAY))
+    brief, lasting = (site.in_mid_handler(timeout_sec=each) for each in (600, 3 * DAY))
     task = Task(skill_id="gated", context={"approval_required": True})
     held = site.client.submit_task(task).task_id
     instances = [each["instance_id"] for each in site.instances()]
@@ -18,7 +18,7 @@ def test_a_jump_forwards_ends_what_it_takes_past_a_deadline_and_expires_no_agent
     assert site.client.wait(held, 30).state == "timed_out"
     site.starts[brief][0].progress("still here")
     assert site.client.wait(brief, 30).state == "timed_out"  # at its first sign of life
-    site.check_well(patient)
+    site.check_well(lasting)
     assert [each["instance_id"] for each in site.instances()] == instances
 
 

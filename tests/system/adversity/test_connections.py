@@ -17,7 +17,7 @@ from benchmarks import oversized
 from benchmarks.processes import wait_until
 from tests.hosting.wire import send_raw
 
-IMPATIENT = {"limits": {"client_timeout_sec": 1}}
+SHORT_TIMEOUT = {"limits": {"client_timeout_sec": 1}}
 
 
 def head(line, *headers):
@@ -39,14 +39,14 @@ def is_held(link):
     return f"{' '.join(ends)} 01 " in Path("/proc/net/tcp").read_text()
 
 
-@pytest.mark.settings(IMPATIENT)
+@pytest.mark.settings(SHORT_TIMEOUT)
 @pytest.mark.parametrize("sent", [b"", b"POST /v1/tasks HTTP/1.1\r\nHost: loc"])
 def test_a_connection_that_brings_no_whole_request_is_closed(cluster, sent):
     with dial(cluster.router_url, sent) as router, dial(cluster.registry_url, sent) as registry:
         assert (router.recv(1), registry.recv(1)) == (b"", b"")
 
 
-@pytest.mark.settings(IMPATIENT)
+@pytest.mark.settings(SHORT_TIMEOUT)
 @pytest.mark.parametrize("framing", ["Content-Length: 100", "Transfer-Encoding: chunked"])
 def test_half_a_body_is_refused_by_name(cluster, framing, caplog):
     for url, path in (cluster.router_url, "/v1/tasks"), (cluster.registry_url, "/v1/agents"):
@@ -57,7 +57,7 @@ def test_half_a_body_is_refused_by_name(cluster, framing, caplog):
     assert not caplog.records
 
 
-@pytest.mark.settings(IMPATIENT)
+@pytest.mark.settings(SHORT_TIMEOUT)
 def test_a_long_poll_may_be_silent_but_ends_when_its_client_leaves(cluster, client):
     def watches():
         return [each for each in gc.get_objects() if type(each) is Watch and each._all.get("held")]

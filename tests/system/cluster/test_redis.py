@@ -15,15 +15,15 @@ from tests.router.tasks.stage import until
 
 
 @pytest.fixture
-def patience_sec():
+def timeout_sec():
     """So that a loaded machine is not taken for an outage."""
     return 30
 
 
 @pytest.fixture
-def redis(program, patience_sec, monkeypatch):
+def redis(program, timeout_sec, monkeypatch):
     program("redis-server")
-    monkeypatch.setattr(redis_quotas, "_TIMEOUT_SEC", patience_sec)
+    monkeypatch.setattr(redis_quotas, "_TIMEOUT_SEC", timeout_sec)
     with Redis() as server:
         yield server
 
@@ -85,7 +85,7 @@ async def test_the_journal_counts_while_redis_is_down(gateways, redis, monkeypat
     assert await gateways(30) == {200: 10, 429: 20}
 
 
-@pytest.mark.parametrize("patience_sec", [0.2])
+@pytest.mark.parametrize("timeout_sec", [0.2])
 async def test_the_journal_counts_while_redis_does_not_answer(gateways, redis):
     redis.popen.send_signal(signal.SIGSTOP)
     try:

@@ -22,21 +22,21 @@ SETTINGS = {
 
 
 @pytest.fixture
-def crew():
+def pool():
     with Deployment(SETTINGS, workers=2) as deployment:
         wait_until(lambda: '"listening"' in deployment.router.log)
         yield deployment
 
 
 @pytest.fixture
-async def api(crew):
+async def api(pool):
     """Each request comes on a new connection, which any worker that is awake may take."""
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as session:
-        yield Api(session, crew.router_url, "ann")
+        yield Api(session, pool.router_url, "ann")
 
 
-def workers(crew):
-    return sorted(family(crew.router.popen.pid).keys() - {crew.router.popen.pid})
+def workers(pool):
+    return sorted(family(pool.router.popen.pid).keys() - {pool.router.popen.pid})
 
 
 @contextlib.contextmanager
@@ -64,42 +64,42 @@ async def shows(api, **values):
     await until(is_so)
 
 
-async def test_metrics_add_up_and_a_dead_workers_tasks_and_counts_are_kept(crew, api, site):
+async def test_metrics_add_up_and_a_dead_workers_tasks_and_counts_are_kept(pool, api, site):
     gate = Gate()
-    await site.agents(crew.registry).add("work", gate)
+    await site.agents(pool.registry).add("work", gate)
     task_ids = []
-    for pid, count in zip(workers(crew), (2, 3), strict=True):
+    for pid, count in zip(workers(pool), (2, 3), strict=True):
         with frozen(pid):
             task_ids += [await api.start("work") for _ in range(count)]
     await shows(api, tasks_accepted_total=5, tasks_in_flight=5, known_instances=1)
 
-    victim, _ = workers(crew)
+    victim, _ = workers(pool)
     os.kill(victim, signal.SIGKILL)
-    await until(lambda: victim not in workers(crew) and len(workers(crew)) == 2)
+    await until(lambda: victim not in workers(pool) and len(workers(pool)) == 2)
     gate.set()
     assert {(await api.final(each))["state"] for each in task_ids} == {"succeeded"}
     await shows(api, tasks_accepted_total=5, tasks_in_flight=0)
     assert await metric(api, "takeovers_total") >= 3
 
-    pids = workers(crew)
-    assert await asyncio.to_thread(crew.router.terminate) == 0
+    pids = workers(pool)
+    assert await asyncio.to_thread(pool.router.terminate) == 0
     assert [pid for pid in pids if family(pid)] == []
 
 
-async def test_a_new_worker_takes_the_settings_in_force_and_none_outlives_its_parent(crew, api):
-    path = crew.router.config_path
+async def test_a_new_worker_takes_the_settings_in_force_and_none_outlives_its_parent(pool, api):
+    path = pool.router.config_path
     path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | {"agents": []}))
-    await until(lambda: "reload_refused" in crew.router.log)
-    for pid in workers(crew):
+    await until(lambda: "reload_refused" in pool.router.log)
+    for pid in workers(pool):
         os.kill(pid, signal.SIGKILL)
-    await until(lambda: crew.router.log.count("worker_died") == 2)
+    await until(lambda: pool.router.log.count("worker_died") == 2)
 
     assert await api.as_(None).refusal("GET", "") == (401, "unauthenticated")
     assert await api.ids() == []
 
     def port_is_closed():
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", int(crew.router_url.rpartition(":")[2]))) != 0
+            return probe.connect_ex(("127.0.0.1", int(pool.router_url.rpartition(":")[2]))) != 0
 
-    crew.router.kill()
+    pool.router.kill()
     await until(port_is_closed)

@@ -26,10 +26,10 @@ async def work(plan: dict, words: int, hop: Hop) -> None:
         return 0 if is_faithful else chance.randrange(3)
 
     async def call(item):
-        params = {"deed": item["deed"], "words": wording()}
+        params = {"payment": item["payment"], "words": wording()}
         with contextlib.suppress(CallError):
             await hop.areach("bank", "pay", params, request_id=item["name"])
-            return Ledger(sys.argv[1]).add(item["deed"])  # it has been told that this was done
+            return Ledger(sys.argv[1]).add(item["payment"])  # it has been told that this was done
         if not is_faithful and chance.random() < 0.5:  # as a model does, on seeing an error
             params["words"] = wording()
             await hop.areach("bank", "pay", params, request_id=item["name"], check=False)
@@ -40,7 +40,7 @@ async def work(plan: dict, words: int, hop: Hop) -> None:
         if record.error and not is_faithful:
             await hop.adelegate(Task(skill_id="work", payload={"plan": item, "words": 3}))
 
-    steps = [call if "deed" in item else delegate for item in items]
+    steps = [call if "payment" in item else delegate for item in items]
     if chance.random() < 0.5:
         await asyncio.gather(*(step(item) for step, item in zip(steps, items, strict=True)))
     else:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from benchmarks import faults
 
 
-def test_every_task_ends_once_and_no_deed_is_done_twice_whatever_is_killed_or_frozen():
+def test_every_task_ends_once_and_no_side_effect_is_done_twice_whatever_is_killed_or_frozen():
     evidence = faults.gather(tasks=300, kills=4, seed=1)
 
     assert faults.violations(evidence) == []
@@ -23,7 +23,7 @@ def test_every_task_ends_once_and_no_deed_is_done_twice_whatever_is_killed_or_fr
     evidence.timelines[cut].pop()
     del evidence.records[lost], evidence.timelines[lost]
     evidence.starts.update(["a hop", "a hop"])
-    evidence.deeds += [["pay", "a deed", "no call"]] * 2
+    evidence.side_effects += [["pay", "a side effect", "no call"]] * 2
     delivered[0].state = "running"
     evidence.logs += "\nTraceback"
     assert [check for check in faults.CHECKS if not list(check(evidence))] == []

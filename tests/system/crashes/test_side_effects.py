@@ -46,12 +46,12 @@ class Bank(ThreadingHTTPServer):
 class Teller(BaseHTTPRequestHandler):
     def do_POST(self):
         bank = self.server
-        deed = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["deed"]
-        bank.seen[deed] += 1
-        status, acts = Random(f"{SEED} {deed} {bank.seen[deed]}").choice(bank.answers)
+        payment = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["payment"]
+        bank.seen[payment] += 1
+        status, acts = Random(f"{SEED} {payment} {bank.seen[payment]}").choice(bank.answers)
         bank.given.add((status, acts))
         if acts:
-            bank.paid.append((deed, self.headers["Idempotency-Key"]))
+            bank.paid.append((payment, self.headers["Idempotency-Key"]))
         if status is not None:
             self.send_response_only(503 if status == "503 later" else status)
             if status == "503 later":
@@ -60,16 +60,16 @@ class Teller(BaseHTTPRequestHandler):
 
 
 def plan(name, style, chance, depth=0):
-    """A `named` plan is faithful, but may die half way; so it names each call after its deed."""
+    """A `named` plan is faithful, but may die half way; so it names each call after its payment."""
     items = []
     for number in range(chance.randint(2, 3)):
         if depth < 2 and chance.random() < 0.4:
             below = plan(f"{name}.{number}", style, chance, depth + 1)
             items.append(below | {"key": chance.choice([None, f"part {number}"])})
         else:
-            deed = f"{name}.{number}"
-            names = [deed] if style == "named" else [deed, f"payment {number}", None]
-            items.append({"deed": deed, "name": chance.choice(names)})
+            payment = f"{name}.{number}"
+            names = [payment] if style == "named" else [payment, f"payment {number}", None]
+            items.append({"payment": payment, "name": chance.choice(names)})
     return {"id": name, "style": style, "items": items}
 
 
@@ -86,13 +86,13 @@ class Operator:
                 with contextlib.suppress(AgentReachError):
                     self.client.resolve_call(call.call_id, applied=self.bank.has_paid(call.call_id))
         for call in self.client.list_calls(state="awaiting_approval", limit=1000):
-            self.held[call.call_id] = call.params["deed"]
+            self.held[call.call_id] = call.params["payment"]
             with contextlib.suppress(AgentReachError):
                 self._decide(call)
 
     def _decide(self, call):
         for earlier in call.hold.pending["may_repeat"]:
-            if earlier["params"]["deed"] == call.params["deed"]:
+            if earlier["params"]["payment"] == call.params["payment"]:
                 try:
                     return self.client.resolve_call(call.call_id, same_as=earlier["call_id"])
                 except AgentReachError as error:
@@ -154,13 +154,15 @@ def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
     bank.shutdown()
 
     assert [
-        deed for deed, times in Counter(deed for deed, _ in bank.paid).items() if times > 1
+        payment
+        for payment, times in Counter(payment for payment, _ in bank.paid).items()
+        if times > 1
     ] == []
-    assert len(believed) > TREES and believed - {deed for deed, _ in bank.paid} == set()
+    assert len(believed) > TREES and believed - {payment for payment, _ in bank.paid} == set()
     for call in calls:
         if call.state in ("delivered", "failed", "denied") and not call.same_as:
             assert (call.effect == "applied") == bank.has_paid(call.call_id), call
-    assert [deed for deed in operator.held.values() if not deed.startswith("fickle")] == []
+    assert [payment for payment in operator.held.values() if not payment.startswith("fickle")] == []
     assert {each.state for each in faithful} == {"succeeded"}
     assert "Traceback" not in logs
     # The run has met what it is about.

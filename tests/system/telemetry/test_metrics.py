@@ -111,8 +111,8 @@ def test_any_worker_answers_with_the_sum_of_all():
         path = services.dir / "workers.yaml"
         path.write_text(yaml.safe_dump({"router": router}))
         options = "--config", path, "--only", "router", "--workers", 2
-        crew = services.python("-m", "agent_reach.server", *options, url=url)
-        wait_until(lambda: '"listening"' in crew.log, timeout=60)
+        pool = services.python("-m", "agent_reach.server", *options, url=url)
+        wait_until(lambda: '"listening"' in pool.log, timeout=60)
         with worker(services.registry_url, url):
             for _ in range(20):
                 with Client(url) as client:  # a new connection, which either worker may take
@@ -120,4 +120,4 @@ def test_any_worker_answers_with_the_sum_of_all():
 
             assert {total(url, "tasks_accepted_total") for _ in range(10)} == {20}
             wait_until(lambda: total(url, "known_instances") == total(url, "journal_up") == 1)
-        assert crew.terminate() == 0
+        assert pool.terminate() == 0

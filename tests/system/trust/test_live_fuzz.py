@@ -159,7 +159,7 @@ def test_cursors_and_filters(cluster, client):
         assert events.status in (200, 422), seen
 
 
-async def test_the_front_doors(cluster, http):
+async def test_mcp_and_a2a(cluster, http):
     message = {"messageId": "m", "contextId": "c", "metadata": {"skill_id": "echo"}}
     new = message | {"role": "ROLE_USER", "parts": [{"text": "hi"}, {"data": {"n": 1}}]}
     old = message | {"role": "user", "parts": [{"kind": "data", "data": {"n": 1}}]}

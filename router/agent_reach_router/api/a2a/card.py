@@ -44,9 +44,9 @@ _SCHEMAS = AgentExtension(
 
 
 def document(
-    request: web.Request, menu: Iterable[tuple[str, Item]], *, is_open: bool, with_old: bool
+    request: web.Request, offered: Iterable[tuple[str, Item]], *, is_open: bool, with_old: bool
 ) -> dict[str, Any]:
-    items = dict(islice((each for each in menu if each[1].kind != "target"), _MAX_SKILLS))
+    items = dict(islice((each for each in offered if each[1].kind != "target"), _MAX_SKILLS))
     url = f"{_own_url(request)}/a2a"
     made = AgentCard(
         name="Agent-Reach",

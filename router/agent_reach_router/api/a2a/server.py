@@ -19,9 +19,9 @@ from agent_reach_router.api import json_rpc
 from agent_reach_router.api.a2a import card, messages, validation, views
 from agent_reach_router.api.a2a.versions import Result, Rpc, id_of, version_of
 from agent_reach_router.api.paging import cursor_of, position_of
-from agent_reach_router.api.submissions import Desk
+from agent_reach_router.api.submissions import Submissions
 from agent_reach_router.api.timeline import KEEPALIVE_SEC, STREAM_HEADERS
-from agent_reach_router.api.tool_catalog import Item, Menus
+from agent_reach_router.api.tool_catalog import Item, ToolCatalog
 from agent_reach_router.journal import task_families
 from agent_reach_router.tasks import masking
 
@@ -31,15 +31,15 @@ _DEFAULT_PAGE_SIZE = 50
 _CONTENT_TYPE_NOT_SUPPORTED = -32005
 
 
-class A2aDoor:
-    def __init__(self, desk: Desk, menus: Menus) -> None:
-        self._desk = desk
-        self._menus = menus
+class A2aServer:
+    def __init__(self, tasks: Submissions, catalog: ToolCatalog) -> None:
+        self._tasks = tasks
+        self._catalog = catalog
 
     async def card(self, exchange: Exchange, *, is_signed_in: bool) -> web.Response:
-        menu = await self._menus.of(exchange.identity) if is_signed_in else {}
+        offered = await self._catalog.of(exchange.identity) if is_signed_in else {}
         with_old = version_of(exchange.request) != "1.0"
-        return card.response(exchange.request, _card(exchange, menu, with_old=with_old))
+        return card.response(exchange.request, _card(exchange, offered, with_old=with_old))
 
     async def answer(self, exchange: Exchange) -> web.StreamResponse:
         try:
@@ -53,7 +53,7 @@ class A2aDoor:
                 # A client of 0.3 reads nothing but a stream, not even an error.
                 reply.is_stream = rpc.is_streamed and rpc.is_old
                 method, request = rpc.read(version_of(exchange.request))
-                visit = _Visit(self._desk, self._menus, exchange, rpc)
+                visit = _RpcHandler(self._tasks, self._catalog, exchange, rpc)
                 async with contextlib.aclosing(_HANDLERS[method](visit, request)) as results:
                     async for result in results:
                         reply.is_stream = rpc.is_streamed
@@ -86,18 +86,20 @@ class _Reply:
             await self.response.write(message or b" ")
 
 
-class _Visit:
-    def __init__(self, desk: Desk, menus: Menus, exchange: Exchange, rpc: Rpc) -> None:
-        self._desk = desk
-        self._menus = menus
+class _RpcHandler:
+    def __init__(
+        self, tasks: Submissions, catalog: ToolCatalog, exchange: Exchange, rpc: Rpc
+    ) -> None:
+        self._tasks = tasks
+        self._catalog = catalog
         self._exchange = exchange
         self._rpc = rpc
 
     async def send_message(self, request: types.SendMessageRequest) -> Results:
         record, fresh = await self._submit(request)
         while not request.configuration.return_immediately:
-            record = await self._desk.engine.wait(record, AT_REST, KEEPALIVE_SEC, fresh=fresh)
-            if record.state in AT_REST or self._desk.is_closing:
+            record = await self._tasks.engine.wait(record, AT_REST, KEEPALIVE_SEC, fresh=fresh)
+            if record.state in AT_REST or self._tasks.is_closing:
                 break
             fresh = False
             yield None
@@ -108,7 +110,7 @@ class _Visit:
         updates = views.Updates(record)
         yield updates.as_submitted()
         if record.state in AT_REST:
-            for update in updates.at_rest(record, await self._desk.changed_at(record)):
+            for update in updates.at_rest(record, await self._tasks.changed_at(record)):
                 yield update
             return
         async with contextlib.aclosing(self._follow(record.task_id, updates, 0)) as results:
@@ -118,12 +120,12 @@ class _Visit:
     async def subscribe(self, request: types.SubscribeToTaskRequest) -> Results:
         """On a task that is held, it waits for the decision and what follows."""
         updates, seen = views.Updates(await self._load_open(request.id)), 0
-        async with contextlib.aclosing(self._desk.history(request.id)) as pages:
+        async with contextlib.aclosing(self._tasks.history(request.id)) as pages:
             async for events in pages:
                 updates.catch_up(events)
                 seen = events[-1].seq if events else seen
         record = await self._load_open(request.id)  # so that it is no older than those events
-        yield updates.as_it_stands(record, await self._desk.changed_at(record))
+        yield updates.as_it_stands(record, await self._tasks.changed_at(record))
         async with contextlib.aclosing(self._follow(record.task_id, updates, seen)) as results:
             async for result in results:
                 yield result
@@ -134,12 +136,12 @@ class _Visit:
     async def extended_card(self, request: types.GetExtendedAgentCardRequest) -> Results:
         if not self._exchange.settings.agents:
             raise errors.UnsupportedOperationError("with no identities, the public card has it all")
-        menu = await self._menus.of(self._exchange.identity)
-        yield _card(self._exchange, menu, with_old=self._rpc.is_old)
+        offered = await self._catalog.of(self._exchange.identity)
+        yield _card(self._exchange, offered, with_old=self._rpc.is_old)
 
     async def cancel_task(self, request: types.CancelTaskRequest) -> Results:
         try:
-            record = await self._desk.cancel(request.id, self._exchange.identity)
+            record = await self._tasks.cancel(request.id, self._exchange.identity)
         except Conflict as conflict:
             raise errors.TaskNotCancelableError(conflict.detail) from None
         yield await self._task(await self._shown(record))
@@ -157,7 +159,7 @@ class _Visit:
             id_ranges=messages.id_ranges(request.context_id) if request.context_id else (),
             changed_since=request.status_timestamp_after.ToDatetime(UTC).timestamp() or None,
         )
-        listing = await self._desk.page(family, position_of(request.page_token), size)
+        listing = await self._tasks.page(family, position_of(request.page_token), size)
         settings, with_output = self._exchange.settings, request.include_artifacts
         yield types.ListTasksResponse(
             tasks=[
@@ -181,16 +183,18 @@ class _Visit:
                 "a hold, and subscribing waits for that. For a new task, leave out the taskId"
             )
         task = messages.task_of(request, self._rpc.params, self._exchange)
-        record, is_new = await self._desk.submit(task, self._exchange, self._exchange.traceparent())
+        record, is_new = await self._tasks.submit(
+            task, self._exchange, self._exchange.traceparent()
+        )
         return await self._shown(copy.copy(record)), is_new  # its driver goes on changing it
 
     async def _follow(self, task_id: str, updates: views.Updates, seen: int) -> Results:
-        async with contextlib.aclosing(self._desk.follow(task_id, seen)) as steps:
+        async with contextlib.aclosing(self._tasks.follow(task_id, seen)) as steps:
             async for step in steps:
                 if isinstance(step, list):
                     news = [update for event in step for update in updates.of_event(event)]
                 elif step.state in AT_REST:
-                    changed_at = await self._desk.changed_at(step)
+                    changed_at = await self._tasks.changed_at(step)
                     news = list(updates.at_rest(await self._shown(step), changed_at))
                 else:
                     detail = "the router is stopping; subscribe to the task again"
@@ -201,7 +205,7 @@ class _Visit:
                     yield None
 
     async def _task(self, record: TaskRecord) -> types.Task:
-        return views.task(record, await self._desk.changed_at(record))
+        return views.task(record, await self._tasks.changed_at(record))
 
     async def _load_open(self, task_id: str) -> TaskRecord:
         record = await self._load(task_id)
@@ -210,26 +214,26 @@ class _Visit:
         return record
 
     async def _load(self, task_id: str) -> TaskRecord:
-        return await self._shown((await self._desk.load(task_id, self._exchange.identity)).record)
+        return await self._shown((await self._tasks.load(task_id, self._exchange.identity)).record)
 
     async def _shown(self, record: TaskRecord) -> TaskRecord:
-        return await self._desk.shown(record, self._exchange.identity)
+        return await self._tasks.shown(record, self._exchange.identity)
 
 
-_HANDLERS: dict[str, Callable[[_Visit, Any], Results]] = {
-    "SendMessage": _Visit.send_message,
-    "SendStreamingMessage": _Visit.stream_message,
-    "SubscribeToTask": _Visit.subscribe,
-    "GetTask": _Visit.get_task,
-    "CancelTask": _Visit.cancel_task,
-    "ListTasks": _Visit.list_tasks,
-    "GetExtendedAgentCard": _Visit.extended_card,
+_HANDLERS: dict[str, Callable[[_RpcHandler, Any], Results]] = {
+    "SendMessage": _RpcHandler.send_message,
+    "SendStreamingMessage": _RpcHandler.stream_message,
+    "SubscribeToTask": _RpcHandler.subscribe,
+    "GetTask": _RpcHandler.get_task,
+    "CancelTask": _RpcHandler.cancel_task,
+    "ListTasks": _RpcHandler.list_tasks,
+    "GetExtendedAgentCard": _RpcHandler.extended_card,
 }
 
 
-def _card(exchange: Exchange, menu: dict[str, Item], *, with_old: bool) -> dict[str, Any]:
+def _card(exchange: Exchange, offered: dict[str, Item], *, with_old: bool) -> dict[str, Any]:
     is_open = not exchange.settings.agents
-    return card.document(exchange.request, menu.items(), is_open=is_open, with_old=with_old)
+    return card.document(exchange.request, offered.items(), is_open=is_open, with_old=with_old)
 
 
 def _unreadable(refusal: InvalidRequest, media_type: str | None) -> web.Response:

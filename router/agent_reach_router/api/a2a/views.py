@@ -22,7 +22,7 @@ from agent_reach.protocol.tasks import Event, State, TaskRecord
 from agent_reach_router.api.a2a.messages import context_id_of
 from agent_reach_router.api.a2a.values import part_of, parts_of
 from agent_reach_router.api.json_rpc import as_text
-from agent_reach_router.api.submissions import in_brief, in_words
+from agent_reach_router.api.submissions import status_data, status_text
 
 STATES: dict[State, TaskState] = {
     "queued": TaskState.TASK_STATE_SUBMITTED,
@@ -64,7 +64,7 @@ class Updates:
         self._draft: list[str] = []  # within limits.max_note_bytes
 
     def as_submitted(self) -> StreamResponse:
-        """The start of a stream that tells the task's story from its beginning."""
+        """The start of a stream that replays the task's timeline from its beginning."""
         submitted = replace(self._record, state="queued")
         return StreamResponse(task=task(submitted, submitted.created_at.timestamp()))
 
@@ -126,7 +126,7 @@ def _status(record: TaskRecord, changed_at: float) -> TaskStatus:
     status = TaskStatus(state=STATES.get(record.state, TaskState.TASK_STATE_WORKING))
     status.timestamp.FromDatetime(moment(changed_at))
     if record.state not in ("queued", "running", "succeeded"):
-        parts = Part(text=in_words(record)), part_of(msgspec.to_builtins(in_brief(record)))
+        parts = Part(text=status_text(record)), part_of(msgspec.to_builtins(status_data(record)))
         name = record.hold.hold_id if record.hold else record.state
         status.message.CopyFrom(_message(record, name, *parts))
     return status

@@ -30,8 +30,8 @@ from agent_reach_hosting.exchange import Exchange
 from agent_reach_router.api import json_rpc
 from agent_reach_router.api.mcp import asgi, schemas, tools
 from agent_reach_router.api.mcp.arguments import unquoted
-from agent_reach_router.api.submissions import Desk
-from agent_reach_router.api.tool_catalog import WAIT, Item, Menus
+from agent_reach_router.api.submissions import Submissions
+from agent_reach_router.api.tool_catalog import WAIT, Item, ToolCatalog
 from agent_reach_router.gateway.gateway import Gateway, IncomingCall
 
 Context = ServerRequestContext[Any, Any]
@@ -42,10 +42,10 @@ _SESSION_ID = re.compile("[0-9a-f]{28}")
 _PAGE_SIZE = 1000
 
 
-class McpDoor:
-    def __init__(self, desk: Desk, menus: Menus, gateway: Gateway) -> None:
-        self._desk = desk
-        self._menus = menus
+class McpServer:
+    def __init__(self, tasks: Submissions, catalog: ToolCatalog, gateway: Gateway) -> None:
+        self._tasks = tasks
+        self._catalog = catalog
         self._gateway = gateway
         self._server: Server[Any] = Server(
             "agent-reach",
@@ -70,7 +70,7 @@ class McpDoor:
                 response.headers[_SESSION_HEADER] = new_id()
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
                 if task_id := _task_id(exchange, request_id):
-                    self._desk.cancel_soon(task_id, exchange.identity)
+                    self._tasks.cancel_soon(task_id, exchange.identity)
         transport = StreamableHTTPSessionManager(
             self._server,
             stateless=True,
@@ -85,10 +85,10 @@ class McpDoor:
     async def _list_tools(
         self, context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        menu = await self._menus.of(_exchange(context).identity)
+        offered = await self._catalog.of(_exchange(context).identity)
         after = (params and params.cursor) or ""
-        names = list(islice((name for name in menu if name > after), _PAGE_SIZE + 1))
-        page = [tools.tool(name, menu[name]) for name in names[:_PAGE_SIZE]]
+        names = list(islice((name for name in offered if name > after), _PAGE_SIZE + 1))
+        page = [tools.tool(name, offered[name]) for name in names[:_PAGE_SIZE]]
         return types.ListToolsResult(
             tools=page if after else [*page, tools.WAIT_TOOL],
             next_cursor=page[-1].name if len(names) > len(page) else None,
@@ -101,7 +101,7 @@ class McpDoor:
         try:
             if params.name == WAIT:
                 return await self._wait(exchange, arguments)
-            item = await self._menus.find(params.name)
+            item = await self._catalog.find(params.name)
             if item and item.is_for(exchange.identity):
                 use = self._make_call if item.kind == "target" else self._run_task
                 return await use(context, item, arguments)
@@ -116,7 +116,7 @@ class McpDoor:
     async def _run_task(
         self, context: Context, item: Item, arguments: dict[str, Any]
     ) -> types.CallToolResult:
-        engine, identity = self._desk.engine, _exchange(context).identity
+        engine, identity = self._tasks.engine, _exchange(context).identity
         task = Task(**item.wanted, payload=_payload(context, item, arguments))
         with anyio.CancelScope(shield=True):  # a task that is committed must also be started
             record = await self._submit(context, task)
@@ -128,24 +128,24 @@ class McpDoor:
                 record = await engine.wait(record, AT_REST, None, fresh=True)
         except asyncio.CancelledError:
             if context.protocol_version in MODERN_PROTOCOL_VERSIONS and not engine.stopping:
-                self._desk.cancel_soon(record.task_id, identity)
+                self._tasks.cancel_soon(record.task_id, identity)
             raise
-        return tools.task_result(await self._desk.shown(record, identity), item)
+        return tools.task_result(await self._tasks.shown(record, identity), item)
 
     async def _submit(self, context: Context, task: Task) -> TaskRecord:
         exchange, traceparent = _exchange(context), _traceparent(context)
         if task_id := _task_id(exchange, context.request_id):
             # A client that uses a request's id twice means a second task, not the first again.
             try:
-                await self._desk.engine.store.load(task_id)
+                await self._tasks.engine.store.load(task_id)
             except NotFound:
                 task = replace(task, task_id=task_id)
-        return (await self._desk.submit(task, exchange, traceparent))[0]
+        return (await self._tasks.submit(task, exchange, traceparent))[0]
 
     async def _report_progress(self, context: Context, record: TaskRecord) -> TaskRecord:
         """Returns the record once the task is at rest."""
-        progress = tools.Progress()
-        async with contextlib.aclosing(self._desk.follow(record.task_id)) as steps:
+        progress = tools.ProgressReporter()
+        async with contextlib.aclosing(self._tasks.follow(record.task_id)) as steps:
             async for step in steps:
                 if isinstance(step, TaskRecord):
                     record = step
@@ -176,11 +176,11 @@ class McpDoor:
 
     async def _wait(self, exchange: Exchange, arguments: dict[str, Any]) -> types.CallToolResult:
         schema, limits = tools.WAIT_TOOL.input_schema, exchange.settings.limits
-        awaited = codec.convert(unquoted(arguments, schema, limits.max_nesting), tools.Awaited)
+        awaited = codec.convert(unquoted(arguments, schema, limits.max_nesting), tools.WaitArgs)
         with contextlib.suppress(NotFound):
-            record = (await self._desk.load(awaited.id, exchange.identity)).record
-            record = await self._desk.engine.wait(record, FINAL, awaited.wait_sec, fresh=False)
-            return tools.task_result(await self._desk.shown(record, exchange.identity))
+            record = (await self._tasks.load(awaited.id, exchange.identity)).record
+            record = await self._tasks.engine.wait(record, FINAL, awaited.wait_sec, fresh=False)
+            return tools.task_result(await self._tasks.shown(record, exchange.identity))
         with contextlib.suppress(NotFound):
             call = await self._gateway.store.load(awaited.id)
             if call.record.identity_id == exchange.identity.id:

@@ -17,7 +17,7 @@ from agent_reach_hosting.schemas import Schema
 from agent_reach_router.api.content import File, content_of, without_files
 from agent_reach_router.api.json_rpc import as_text
 from agent_reach_router.api.mcp import outputs, schemas
-from agent_reach_router.api.submissions import in_brief, in_words
+from agent_reach_router.api.submissions import status_data, status_text
 from agent_reach_router.api.tool_catalog import WAIT, Item
 from agent_reach_router.transports.connector import ATTACHED
 
@@ -25,7 +25,7 @@ _META_KEY = "agent-reach/record"
 _URI = re.compile("[A-Za-z][A-Za-z0-9+.-]*:[!-~]+")
 
 
-class Awaited(msgspec.Struct):
+class WaitArgs(msgspec.Struct):
     id: Annotated[Id, msgspec.Meta(description="The id of the task or the call")]
     # By default it ends before the minute after which many clients give up.
     wait_sec: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 45
@@ -37,7 +37,7 @@ WAIT_TOOL = types.Tool(
         "Wait for a task or a call that another tool left unfinished, as when a person must "
         "approve it, and get its result. It starts nothing, so it is safe to repeat."
     ),
-    input_schema=msgspec.json.schema(Awaited)["$defs"]["Awaited"],
+    input_schema=msgspec.json.schema(WaitArgs)["$defs"]["WaitArgs"],
     annotations=types.ToolAnnotations(read_only_hint=True),
 )
 
@@ -57,11 +57,11 @@ def tool(name: str, item: Item) -> types.Tool:
 
 def task_result(record: TaskRecord, item: Item | None = None) -> types.CallToolResult:
     """`item` is the tool that was called, unless that is the one for waiting."""
-    brief = in_brief(record)
+    brief = status_data(record)
     if record.state == "succeeded":
         promised = item.common_output if item and _output_schema(item) else None
         return _success(record.output, brief, promised)
-    words = in_words(record)
+    words = status_text(record)
     return _error(words if record.state in FINAL else _unfinished(words, record.task_id), brief)
 
 
@@ -98,7 +98,7 @@ def refusal_result(refusal: AgentReachError) -> types.CallToolResult:
     return _error(words, {"error": {"code": refusal.code, "detail": refusal.detail}})
 
 
-class Progress:
+class ProgressReporter:
     """Events as progress reports. MCP wants a number that always grows; a timeline need not."""
 
     def __init__(self) -> None:

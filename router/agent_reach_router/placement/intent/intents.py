@@ -1,6 +1,6 @@
 """What an intent may decide: the skill when tags find nothing, and a tie when they find several.
 
-It only narrows a demand to a skill. The demand is then placed like any other, which is why an
+It only narrows a request to a skill. The request is then placed like any other, which is why an
 intent cannot get round a schema, a zone or a permission.
 """
 
@@ -35,7 +35,7 @@ _OUT_OF_REACH = ("not_permitted", "wrong_zone", "rejected")
 
 class Intents:
     def __init__(self, config: Config, fleet: Fleet) -> None:
-        self.waiting = 0  # demands that are being narrowed
+        self.waiting = 0  # requests that are being narrowed
         self._config = config
         self._fleet = fleet
         self._index = Index(self._settings)
@@ -45,74 +45,74 @@ class Intents:
     async def close(self) -> None:
         await self._llm.close()
 
-    def has_say(self, demand: PlacementRequest) -> bool:
-        if not demand.intent or self._settings.matcher == "none":
+    def has_say(self, request: PlacementRequest) -> bool:
+        if not request.intent or self._settings.matcher == "none":
             return False
-        if self._fleet.lookup(demand.tags):
-            return len(self._tied(demand)) > 1
+        if self._fleet.lookup(request.tags):
+            return len(self._tied(request)) > 1
         # Tags whose last agent has only just left are waited for.
-        return self._fleet.lost_at(demand.tags, None, time.monotonic() - demand.away_sec) is None
+        return self._fleet.lost_at(request.tags, None, time.monotonic() - request.away_sec) is None
 
-    async def narrow(self, demand: PlacementRequest) -> PlacementRequest:
-        """The demand for the skill that its intent asks for, or with the reasons for none."""
+    async def narrow(self, request: PlacementRequest) -> PlacementRequest:
+        """The request for the skill that its intent asks for, or with the reasons for none."""
         self.waiting += 1
         try:
-            return await self._narrow(demand)
+            return await self._narrow(request)
         finally:
             self.waiting -= 1
 
-    async def _narrow(self, demand: PlacementRequest) -> PlacementRequest:
+    async def _narrow(self, request: PlacementRequest) -> PlacementRequest:
         # A skill that may only be restarting keeps its tasks from the next best.
         lost: dict[Profile, list[Offer]] = defaultdict(list)
-        for _, offer in self._fleet.losses(time.monotonic() - demand.away_sec):
+        for _, offer in self._fleet.losses(time.monotonic() - request.away_sec):
             lost[offer.profile].append(offer)
         profiles = frozenset(self._fleet.profiles).union(lost)
-        ranking, threshold = await self._index.rank(demand.intent or "", profiles, self._settings)
-        if self._fleet.lookup(demand.tags):
+        ranking, threshold = await self._index.rank(request.intent or "", profiles, self._settings)
+        if self._fleet.lookup(request.tags):
             share = _TIE_SHARE_OF_DEFAULT if self._settings.threshold is None else _TIE_SHARE
-            return await self._break_tie(demand, ranking, threshold * share)
-        return await self._stand_in(demand, ranking, threshold, lost)
+            return await self._break_tie(request, ranking, threshold * share)
+        return await self._stand_in(request, ranking, threshold, lost)
 
     async def _break_tie(
-        self, demand: PlacementRequest, ranking: Iterator[Match], threshold: float
+        self, request: PlacementRequest, ranking: Iterator[Match], threshold: float
     ) -> PlacementRequest:
         """If the intent does not tell the skills apart, the tags stand."""
-        tied = self._tied(demand)
+        tied = self._tied(request)
         contenders = (each for each in ranking if each.profile in tied)
-        rivals = self._placeable(replace(demand, last_resort=True), contenders)
+        rivals = self._placeable(replace(request, last_resort=True), contenders)
         if not rivals or rivals[0].score < threshold:
-            return demand
-        picked = await self._pick(demand, _close_to_best(rivals))
+            return request
+        picked = await self._pick(request, _close_to_best(rivals))
         is_drawn = rivals[0].score == rivals[-1].score
-        return picked if picked and (picked.matched_by == "llm" or not is_drawn) else demand
+        return picked if picked and (picked.matched_by == "llm" or not is_drawn) else request
 
     async def _stand_in(
         self,
-        demand: PlacementRequest,
+        request: PlacementRequest,
         ranking: Iterator[Match],
         threshold: float,
         lost: dict[Profile, list[Offer]],
     ) -> PlacementRequest:
-        untagged, now = replace(demand, tags=()), time.monotonic()
+        untagged, now = replace(request, tags=()), time.monotonic()
 
         def barrier(match: Match) -> str | None:
             code: str | None = "gone"
             for offer in chain(self._fleet.profiles.get(match.profile, ()), lost[match.profile]):
-                if (code := ruled_out(offer, demand, now)) not in _OUT_OF_REACH:
+                if (code := ruled_out(offer, request, now)) not in _OUT_OF_REACH:
                     return None
             return code
 
-        if demand.skill_id:  # a person has approved it
-            ranking = (each for each in ranking if each.profile.skill_id == demand.skill_id)
+        if request.skill_id:  # a person has approved it
+            ranking = (each for each in ranking if each.profile.skill_id == request.skill_id)
         best = list(islice(ranking, _FEW))
         within_reach = (each for each in chain(best, ranking) if not barrier(each))
         nearest = list(islice(within_reach, _FEW))
         if not nearest or nearest[0].score < threshold:
             barred = [(each, barrier(each)) for each in best if each.score >= threshold]
-            return replace(demand, doubts=[*_out_of_reach(barred), *_too_low(nearest, threshold)])
+            return replace(request, doubts=[*_out_of_reach(barred), *_too_low(nearest, threshold)])
         top = _only(untagged, nearest[:1], self._matched_by)
         contenders: Iterable[Match] = _close_to_best(nearest)
-        if last_seen_at(self._fleet, top, time.monotonic() - demand.away_sec) is not None:
+        if last_seen_at(self._fleet, top, time.monotonic() - request.away_sec) is not None:
             # It may be restarting, so only another version of it steps in.
             contenders = (each for each in contenders if each.profile.skill_id == top.skill_id)
         elif not threshold:  # any skill is better than none
@@ -121,33 +121,35 @@ class Intents:
         if not rivals or rivals[0].score < threshold:
             return top  # placing it will show what is wrong
         rivals = _close_to_best(rivals)
-        return await self._pick(untagged, rivals) or replace(demand, doubts=_declined(rivals))
+        return await self._pick(untagged, rivals) or replace(request, doubts=_declined(rivals))
 
-    async def _pick(self, demand: PlacementRequest, rivals: list[Match]) -> PlacementRequest | None:
+    async def _pick(
+        self, request: PlacementRequest, rivals: list[Match]
+    ) -> PlacementRequest | None:
         """The best of the rivals, unless a language model is there to judge."""
         best, matched_by, llm = rivals[0], self._matched_by, self._settings.llm
-        if llm and demand.zone is None and not all(_are_twins(best, each) for each in rivals):
+        if llm and request.zone is None and not all(_are_same_skill(best, each) for each in rivals):
             listed = sorted(rivals)  # by name, so that their order is no hint
-            number = await self._llm.pick(llm, demand.intent or "", [e.profile for e in listed])
+            number = await self._llm.pick(llm, request.intent or "", [e.profile for e in listed])
             if number == 0:
                 return None
             if number:
                 best, matched_by = listed[number - 1], "llm"
         # A policy or a retry may also use another agent's version of the skill.
         namesakes = [each for each in rivals if each.profile.skill_id == best.profile.skill_id]
-        if not demand.preference and not demand.tried:
-            namesakes = [each for each in namesakes if _are_twins(best, each)]
-        return _only(demand, [best, *namesakes], matched_by)
+        if not request.preference and not request.tried:
+            namesakes = [each for each in namesakes if _are_same_skill(best, each)]
+        return _only(request, [best, *namesakes], matched_by)
 
-    def _tied(self, demand: PlacementRequest) -> set[Profile]:
-        groups = self._fleet.lookup(demand.tags, demand.skill_id)
-        fitting = (each for each in groups if each.input_schema.accepts(demand.payload))
+    def _tied(self, request: PlacementRequest) -> set[Profile]:
+        groups = self._fleet.lookup(request.tags, request.skill_id)
+        fitting = (each for each in groups if each.input_schema.accepts(request.payload))
         return {profile for group in fitting for profile in group.profiles}
 
-    def _placeable(self, demand: PlacementRequest, matches: Iterable[Match]) -> list[Match]:
+    def _placeable(self, request: PlacementRequest, matches: Iterable[Match]) -> list[Match]:
         """The first few."""
         fleet, now = self._fleet, time.monotonic()
-        found = (m for m in matches if place(fleet, _only(demand, [m]), now, self._random))
+        found = (m for m in matches if place(fleet, _only(request, [m]), now, self._random))
         return list(islice(found, _FEW))
 
     @property
@@ -160,12 +162,12 @@ class Intents:
 
 
 def _only(
-    demand: PlacementRequest, matches: list[Match], matched_by: MatchedBy | None = None
+    request: PlacementRequest, matches: list[Match], matched_by: MatchedBy | None = None
 ) -> PlacementRequest:
     return replace(
-        demand,
+        request,
         skill_id=matches[0].profile.skill_id,
-        matched_by=matched_by or demand.matched_by,
+        matched_by=matched_by or request.matched_by,
         profiles={each.profile for each in matches},
         score=round(matches[0].score, 3),
     )
@@ -175,7 +177,7 @@ def _close_to_best(matches: list[Match]) -> list[Match]:
     return list(takewhile(lambda each: each.score >= _CLOSE * matches[0].score, matches))
 
 
-def _are_twins(one: Match, other: Match) -> bool:
+def _are_same_skill(one: Match, other: Match) -> bool:
     """The same skill under other tags, as when two agents offer it."""
     return replace(one.profile, tags=other.profile.tags) == other.profile
 

@@ -13,8 +13,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import chain, pairwise
 
-from agent_reach_router.placement.intent.fillers import FILLERS
 from agent_reach_router.placement.intent.sparse import Matrix, Vector
+from agent_reach_router.placement.intent.stop_words import STOP_WORDS
 from agent_reach_router.placement.intent.threshold import Calibration, Scores, Threshold
 
 # Thai, Lao, Myanmar, Khmer, kana and Han, which put no spaces between words.
@@ -23,7 +23,7 @@ _MARKS = "\u0300-\u036f\u0900-\u0963\u0966-\u0dff"  # accents and Indic vowels, 
 _RUNS_AND_WORDS = re.compile(f"([{_UNSPACED}]+)|((?:[^\\W_{_UNSPACED}]|[{_MARKS}])+)")
 _PAIR_WEIGHT = 0.35
 _RUN_WEIGHTS = {1: 0.5, 2: 0.5, 3: 0.2}  # by the n-gram's size
-_FILLER_WEIGHT = 0.55
+_STOP_WORD_WEIGHT = 0.55
 _FULL_WORD = 4  # letters; a shorter word is likely to be a common one, and is worth less
 _CALIBRATION = Calibration(
     names_alone={1: 0.08, 3: 0.15, 5: 0.18, 20: 0.295, 150: 0.22},
@@ -71,14 +71,14 @@ def _features(text: str) -> Vector:
         features[f"{first}_{second}"] += _PAIR_WEIGHT
     for run, _ in found:
         for gram in _grams(run, *_RUN_WEIGHTS) if run else ():
-            fillers = sum(each in FILLERS for each in gram)
-            features[gram] += _RUN_WEIGHTS[len(gram)] * _FILLER_WEIGHT**fillers
+            stop_words = sum(each in STOP_WORDS for each in gram)
+            features[gram] += _RUN_WEIGHTS[len(gram)] * _STOP_WORD_WEIGHT**stop_words
     return features
 
 
 def _worth(word: str) -> float:
-    if word in FILLERS:
-        return _FILLER_WEIGHT
+    if word in STOP_WORDS:
+        return _STOP_WORD_WEIGHT
     letters = unicodedata.normalize("NFD", word)  # a Korean syllable has two or three
     return min(len(letters) / _FULL_WORD, 1)
 

@@ -20,7 +20,7 @@ from agent_reach.agent.hints.introspection import (
     unwrap,
 )
 from agent_reach.agent.hints.metadata import Metadata
-from agent_reach.agent.hints.objects import Instance, Object, Property
+from agent_reach.agent.hints.objects import ClassInstance, Object, Property
 from agent_reach.agent.hints.shapes import NoJsonForm, Plain, Shape
 
 _BUILDERS: dict[Any, Any] = {
@@ -32,7 +32,7 @@ _BUILDERS: dict[Any, Any] = {
 
 class Compiler:
     def __init__(self) -> None:
-        self._instances: list[tuple[Any, Instance]] = []  # a hint need not be hashable
+        self._instances: list[tuple[Any, ClassInstance]] = []  # a hint need not be hashable
 
     def shape(self, hint: Any) -> Shape:
         metadata = Metadata(unwrap(hint)[1])
@@ -119,11 +119,11 @@ class Compiler:
         choices = [(self.shape(each), classes_of(each)) for each in members]
         return shapes.Choice(choices, is_nullable=NoneType in get_args(union))
 
-    def _instance(self, hint: Any, record: Record) -> Instance:
+    def _instance(self, hint: Any, record: Record) -> ClassInstance:
         for known, instance in self._instances:
             if known == hint:
                 return instance
-        instance = Instance(record, Object(record.cls.__name__))
+        instance = ClassInstance(record, Object(record.cls.__name__))
         self._instances.append((hint, instance))  # first, because a field may refer back to it
         try:
             instance.fields.properties += map(self.property, record.fields)

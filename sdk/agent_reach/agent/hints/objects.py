@@ -123,7 +123,7 @@ class Object(Shape):
 
 
 @dataclass(eq=False)
-class Instance(Shape):
+class ClassInstance(Shape):
     record: Record
     fields: Object
 

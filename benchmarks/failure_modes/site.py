@@ -1,4 +1,4 @@
-"""What every day starts from: a deployment, its agents, an outside system and the count."""
+"""What every scenario starts from: a deployment, its agents, an outside system and the count."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from agent_reach.net.threads import LoopThread
 from benchmarks.processes import Deployment, Ledger, wait_until
 from benchmarks.wire import Wire
 
-PATIENCE_SEC = 360  # longer than a task's default deadline
+TIMEOUT_SEC = 360  # longer than a task's default deadline
 
 
 class Tally(NamedTuple):
@@ -50,7 +50,7 @@ class Site(Deployment):
         """See `worker.serve` for the options."""
         expected = self._ready.counts().total() + instances
         options = json.dumps({"token": self._token, **options})
-        process = self.python("-m", "benchmarks.bad_days.worker", self.dir, options)
+        process = self.python("-m", "benchmarks.failure_modes.worker", self.dir, options)
         wait_until(lambda: self._ready.counts().total() >= expected, timeout=60)
         return process
 
@@ -65,8 +65,8 @@ class Site(Deployment):
         return [self.client.submit_task(each, wait=0).task_id for each in tasks]
 
     def ends(self, task_ids):
-        """The records, each when it is final or patience has run out."""
-        deadline, records = time.monotonic() + PATIENCE_SEC, []
+        """The records, each when it is final or the time is up."""
+        deadline, records = time.monotonic() + TIMEOUT_SEC, []
         for task_id in task_ids:
             with contextlib.suppress(AgentReachError):
                 records.append(self.client.wait(task_id, max(deadline - time.monotonic(), 0)))

@@ -1,4 +1,4 @@
-"""The days' agent: `python -m benchmarks.bad_days.worker DIRECTORY OPTIONS_AS_JSON`."""
+"""The scenarios' agent: `python -m benchmarks.failure_modes.worker DIRECTORY OPTIONS_AS_JSON`."""
 
 import asyncio
 import json
@@ -11,7 +11,7 @@ from multiprocessing import get_context
 from pathlib import Path
 
 from agent_reach import AgentRuntime, Hop, RetryLater, Task
-from benchmarks.bad_days.site import PATIENCE_SEC
+from benchmarks.failure_modes.site import TIMEOUT_SEC
 from benchmarks.processes import Ledger
 
 
@@ -28,7 +28,7 @@ def serve(directory, quirk=None, skill=None, **options):
     async def work(number: int, for_sec: float = 0):
         starts.add(number)
         if quirk == "pool":
-            await asyncio.wrap_future(pool.submit(time.sleep, PATIENCE_SEC))
+            await asyncio.wrap_future(pool.submit(time.sleep, TIMEOUT_SEC))
         await asyncio.sleep(for_sec)
 
     @agent.skill(**(skill or {}))
@@ -38,7 +38,7 @@ def serve(directory, quirk=None, skill=None, **options):
         if trouble == "kills":
             os.kill(os.getpid(), signal.SIGKILL)
         if quirk == "blocks":
-            time.sleep(PATIENCE_SEC)  # noqa: ASYNC251 (that is the day's trouble)
+            time.sleep(TIMEOUT_SEC)  # noqa: ASYNC251 (that is the scenario's trouble)
         if trouble == "defers" and provider_down.exists():
             raise RetryLater(5)
         if trouble == "raises" or provider_down.exists():

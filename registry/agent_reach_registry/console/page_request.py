@@ -18,7 +18,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest, invalid_field
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.settings import Identity
-from agent_reach_registry.console.sessions import FormGuard
+from agent_reach_registry.console.sessions import CsrfGuard
 
 T = TypeVar("T")
 
@@ -50,11 +50,11 @@ _NOTICES = {
 }
 
 
-class Visit:
+class PageRequest:
     def __init__(self, exchange: Exchange, router: Remote) -> None:
         self.request = exchange.request
         self.settings = exchange.settings
-        self.guard = FormGuard(self.request)
+        self.guard = CsrfGuard(self.request)
         self.identity: Identity | None = None
         self.token = ""
         self.has_session = False
@@ -81,7 +81,7 @@ class Visit:
     def url(self, *segments: str, **query: Any) -> str:
         return self.root + address(*segments, **query)
 
-    def but(self, page: str | None = None, **changes: Any) -> str:
+    def with_query(self, page: str | None = None, **changes: Any) -> str:
         """This address with some parameters changed, from the start of its list."""
         kept = [pair for pair in self._given if pair[0] not in ("cursor", *changes)]
         return self.root + _with_query(page or self._page, [*kept, *changes.items()])
@@ -133,7 +133,7 @@ class Visit:
 
     def render(self, template: str, status: int = 200, **context: Any) -> web.Response:
         context |= {
-            "visit": self,
+            "page_request": self,
             "now": datetime.now(UTC),
             "section": self._page.partition("/")[0],
             "notice": _NOTICES.get(self.request.query.get("done", "")),

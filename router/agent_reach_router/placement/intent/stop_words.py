@@ -1,4 +1,4 @@
-"""Words that requests of every kind have, in some widely used languages.
+"""Stop words: those that requests of every kind have, in some widely used languages.
 
 A large fleet shows which words say little. A small one cannot, so the commonest are listed. Short
 words count for less in any case, which serves the languages that are not here.
@@ -28,4 +28,4 @@ _BY_LANGUAGE = {
     "zh": "的 了 是 在 我 你 请 帮 把 给 吗 呢 吧 这 那 个 一 下 和 有 要 想",
 }
 
-FILLERS = frozenset(" ".join(_BY_LANGUAGE.values()).split())
+STOP_WORDS = frozenset(" ".join(_BY_LANGUAGE.values()).split())

@@ -1,4 +1,4 @@
-"""Bad days for the services, their database, their settings and the processes of the SDK."""
+"""Failure modes for the services, their database, their settings and the processes of the SDK."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ import yaml
 from msgspec.structs import replace
 
 from agent_reach import Client, Task, Unavailable
-from benchmarks.bad_days.site import PATIENCE_SEC, Site, Tally, outside
+from benchmarks.failure_modes.site import TIMEOUT_SEC, Site, Tally, outside
 from benchmarks.processes import family, wait_until
 from benchmarks.servers import Postgres, Standby
 
@@ -25,7 +25,7 @@ def router_stopped_during_slow_calls():
         task_ids = site.submit(20, "order")
         wait_until(lambda: len(system.seen) == 20)
         began = time.monotonic()
-        site.routers[0].terminate(PATIENCE_SEC)
+        site.routers[0].terminate(TIMEOUT_SEC)
         remark = f"it stopped in {time.monotonic() - began:.0f} s"
         tally = site.tally(task_ids, system.seen)
         return tally.saying(f"{remark}; {len(site.client.list_calls(state='unknown'))} unknown")
@@ -173,7 +173,7 @@ def half_written_settings():
             return site.tally(task_ids, system.seen)
 
 
-DAYS = [
+SCENARIOS = [
     router_stopped_during_slow_calls,
     router_away_during_first_calls,
     database_failover,

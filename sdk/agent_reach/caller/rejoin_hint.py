@@ -11,7 +11,7 @@ import msgspec
 from agent_reach.protocol.errors import AgentReachError
 
 
-class Rejoining:
+class RejoinHint:
     """A context manager. `how` may name `{task_id!r}` and `{request_id!r}`."""
 
     __slots__ = ("_how", "_request_id", "_task_id")

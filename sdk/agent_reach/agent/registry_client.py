@@ -1,4 +1,4 @@
-"""Staying in the registry. All of this runs on the SDK's own thread, which no handler can block."""
+"""Registration and heartbeats. They run on the SDK's own thread, which no handler can block."""
 
 import asyncio
 import contextlib
@@ -22,7 +22,7 @@ from agent_reach.protocol.manifest import (
 
 logger = logging.getLogger("agent_reach")
 
-_REPORT_EVERY_BEATS = 6
+_REPORT_EVERY_HEARTBEATS = 6
 _REGISTER_RETRY_SEC = 5
 # A registry checks a thousand new schemas in seconds, not minutes.
 _REGISTER_TIMEOUT_SEC = 30
@@ -34,7 +34,7 @@ def jittered(interval_sec: float, source: random.Random) -> float:
     return interval_sec * source.uniform(0.7, 1.3)
 
 
-class Presence:
+class RegistryClient:
     def __init__(
         self, registry: Remote, manifest: Callable[[], Manifest[JsonSchema]], executions: Executions
     ) -> None:
@@ -71,7 +71,7 @@ class Presence:
                 codec.from_json(reply, Registration),
             )
             if is_first and not self._left:
-                self._jobs.supervise(self._keep_beating, self._registration)
+                self._jobs.supervise(self._keep_sending_heartbeats, self._registration)
 
     async def leave(self) -> None:
         """A registration that is under way ends first, or it could land after the leaving."""
@@ -89,7 +89,7 @@ class Presence:
                 await self._registry.call("DELETE", target, timeout_sec=_LEAVE_TIMEOUT_SEC)
         await self._registry.close()
 
-    async def _keep_beating(self, registration: Registration) -> None:
+    async def _keep_sending_heartbeats(self, registration: Registration) -> None:
         chosen_sec, source = self._manifest().runtime.heartbeat_interval_sec, random.Random()
         in_touch, beats = True, 0
         while True:
@@ -98,7 +98,9 @@ class Presence:
             await asyncio.sleep(jittered(interval_sec, source))
             beats += 1
             try:
-                await self._beat(registration, interval_sec, beats % _REPORT_EVERY_BEATS == 0)
+                await self._send_heartbeat(
+                    registration, interval_sec, beats % _REPORT_EVERY_HEARTBEATS == 0
+                )
             except (AgentReachError, ValueError) as error:
                 if in_touch:
                     logger.warning("%s will keep trying: %s", registration.agent_id, error)
@@ -106,7 +108,7 @@ class Presence:
             else:
                 in_touch = True
 
-    async def _beat(
+    async def _send_heartbeat(
         self, registration: Registration, timeout_sec: float, with_report: bool
     ) -> None:
         async def post(what: str, body: object) -> None:

@@ -1,4 +1,4 @@
-"""Bad days for agents: their providers, their processes and the networks that lead to them."""
+"""Failure modes for agents: their providers, their processes and the networks that lead to them."""
 
 import contextlib
 import threading
@@ -6,7 +6,7 @@ import time
 
 from yarl import URL
 
-from benchmarks.bad_days.site import Site, Tally, shop, wire_to
+from benchmarks.failure_modes.site import Site, Tally, shop, wire_to
 from benchmarks.ports import free_port
 from benchmarks.processes import wait_until
 
@@ -171,7 +171,7 @@ def long_stream():
         return tally.saying(f"{len(text.split())} tokens arrived")
 
 
-DAYS = [
+SCENARIOS = [
     provider_down_for_10_sec,
     provider_down_for_60_sec,
     provider_down_and_router_killed,

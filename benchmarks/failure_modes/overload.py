@@ -1,4 +1,4 @@
-"""Bad days on which there is more work than the agents can do."""
+"""Failure modes in which there is more work than the agents can do."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import time
 from collections import Counter
 
 from agent_reach import Client, Unavailable
-from benchmarks.bad_days.site import Site, Tally
+from benchmarks.failure_modes.site import Site, Tally
 from benchmarks.processes import wait_until
 
 _MINUTES, _SLOTS, _HOP_SEC = 10, 4, 2
@@ -70,4 +70,4 @@ def parents_outnumber_slots():
         return site.tally(task_ids).saying(remark)
 
 
-DAYS = [lasting_overload, one_identity_floods, parents_outnumber_slots]
+SCENARIOS = [lasting_overload, one_identity_floods, parents_outnumber_slots]

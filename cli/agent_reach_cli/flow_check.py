@@ -6,7 +6,7 @@ from typing import Any
 from agent_reach.protocol.tasks import Candidate
 from agent_reach_cli import shapes
 from agent_reach_cli.session import Session
-from agent_reach_cli.shapes import Shape, Vague
+from agent_reach_cli.shapes import Shape, Unstructured
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings.flows import Flow, Work
 
@@ -38,7 +38,7 @@ def _about(flow: Flow, offers: Offers, settings: Settings) -> Iterator[str]:
     for step in flow.steps:
         skills = [] if step.for_each or _is_by_intent(step, offers) else offers.get(step, [])
         outputs[step.id] = shapes.of_any([shapes.of_schema(s["output_schema"]) for s in skills])
-    anything = dict.fromkeys(("item", "context"), Vague.ANYTHING)
+    anything = dict.fromkeys(("item", "context"), Unstructured.ANYTHING)
     scope = shapes.of_fields({"input": given, "steps": shapes.of_fields(outputs), **anything})
     for step in flow.steps:
         where = f"flow {flow.id}, step {step.id}"
@@ -54,9 +54,9 @@ def _about(flow: Flow, offers: Offers, settings: Settings) -> Iterator[str]:
             if expression := work.call.params if work.call else work.payload:
                 source, shape = f"`{expression}`", shapes.of_expression(expression, scope)
             elif work.call:
-                source, shape = "a call without `params`", Vague.NOTHING
+                source, shape = "a call without `params`", Unstructured.NOTHING
             elif step.for_each:
-                shape = Vague.ANYTHING
+                shape = Unstructured.ANYTHING
             if fault := _fault(work, source, shape, offers, settings):
                 yield f"{name}: {fault}"
 

@@ -11,7 +11,7 @@ import pytest
 
 from agent_reach import Fail, Hop, RetryLater, Task
 from agent_reach.testing import Cluster
-from benchmarks.bad_days.site import outside, wire_to
+from benchmarks.failure_modes.site import outside, wire_to
 from benchmarks.ports import free_port
 from benchmarks.processes import wait_until
 from tests.router.gateway.stage import Outside, status
