@@ -420,7 +420,7 @@ attempts   {listed(attempt.status for each in records for attempt in each.attemp
 recovery   {events["taken_over"]} takeovers, {events["held"]} decisions by a person{moved}
 once       {evidence.starts.total()} starts of {len(evidence.starts)} at_most_once hops
 calls      {listed(each.state for each in calls)}; {repeats} repeats
-errors     {listed(a.error.code for each in calls for a in each.attempts if a.error) or "none"}
+failures   {listed(a.error.code for each in calls for a in each.attempts if a.error) or "none"}
 unsafe     {len(unsafe)} applications of {len(set(map(tuple, unsafe)))} side effects"""
 
 

@@ -91,8 +91,8 @@ def summary(event: Event) -> str:
             return f"{word}: {cause['detail'] or cause['code']}" if cause else str(word)
         case "handoff", {"next": to, "context_change": {"added": added}}:
             name = to.get("skill_id") or ", ".join(to.get("tags", [])) or to.get("intent")
-            news = {key.rpartition("/")[2]: value for key, value in added.items()}
-            return "; ".join(filter(None, [f"to {name}", _pairs(news)]))
+            fields = {key.rpartition("/")[2]: value for key, value in added.items()}
+            return "; ".join(filter(None, [f"to {name}", _pairs(fields)]))
         case "call", {"call_id": call_id, "target_id": target_id, "state": word, **rest}:
             status = f" (HTTP {rest['status']})" if rest.get("status") else ""
             return f"{_destination(target_id, rest.get('action'))} {word}{status}, call {call_id}"

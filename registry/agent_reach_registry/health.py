@@ -64,11 +64,13 @@ class Health(NamedTuple):
         return Score(round(total, 3), round(self.success, 3))
 
 
-def is_worth_publishing(told: Score, score: Score) -> bool:
+def is_worth_publishing(published: Score, score: Score) -> bool:
     """Routers hear of a score when it has moved enough to matter, or is perfect again."""
-    if score == told:
+    if score == published:
         return False
-    moved = max(abs(score.health - told.health), abs(score.success_rate - told.success_rate))
+    moved = max(
+        abs(score.health - published.health), abs(score.success_rate - published.success_rate)
+    )
     return moved >= _WORTH_PUBLISHING or score == Score()
 
 

@@ -101,9 +101,9 @@ class Peers:
             if (peer.url,) in metrics.peer_silence:  # scraped before it knew itself
                 metrics.peer_silence[peer.url,].set(0)
         elif view.can_apply(delta):
-            self._take_in(delta, view)
+            self._merge(delta, view)
 
-    def _take_in(self, delta: Delta, view: PeerView) -> None:
+    def _merge(self, delta: Delta, view: PeerView) -> None:
         registry = self._registry
         self._reconcile(view.apply(delta, registry.now()))
         scores = {

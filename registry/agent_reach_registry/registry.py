@@ -121,8 +121,8 @@ class Registry:
         self.merge_sign_outs({session_id: began_at})
         await self.checkpoint.save()
 
-    def merge_sign_outs(self, news: Mapping[str, int]) -> None:
-        merged = sign_outs.merged(self.sign_outs, news, time.time())
+    def merge_sign_outs(self, incoming: Mapping[str, int]) -> None:
+        merged = sign_outs.merged(self.sign_outs, incoming, time.time())
         if merged != self.sign_outs:
             self.sign_outs = merged
             self.checkpoint.touch()
@@ -216,10 +216,10 @@ class Registry:
 
     def _rescore(self, now: float) -> None:
         weights = self._config.current.registry.health_weights
-        told, moved = self.catalog.snapshot.scores, {}
+        published, moved = self.catalog.snapshot.scores, {}
         for instance_id, lease in self.leases.items():
             score = self.health(lease, now).score(weights)
-            if is_worth_publishing(told.get(instance_id, Score()), score):
+            if is_worth_publishing(published.get(instance_id, Score()), score):
                 moved[instance_id] = score
         if moved:
             self.catalog.rescore(moved)

@@ -62,7 +62,7 @@ def test_the_demo_stays_up_for_other_callers_until_sigterm(tmp_path):
         with urllib.request.urlopen(urls["REGISTRY"]) as page:
             assert b"gatherer" in page.read()
         with Client(urls["ROUTER"]) as client:
-            inside = client.submit_task(Task(tags=["gather"], payload={"folder": "cli"}))
+            inside = client.submit_task(Task(tags=["gather"], payload={"folder": "caller"}))
             outside = client.submit_task(Task(tags=["gather"], payload={"folder": ".."}))
         assert inside.state == "succeeded"
         assert [each.status for each in outside.attempts] == ["rejected"]

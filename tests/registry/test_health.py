@@ -2,7 +2,7 @@ import pytest
 
 from agent_reach_hosting.protocol.snapshot import Outcomes, Score
 from agent_reach_hosting.settings import HealthWeights
-from agent_reach_registry.health import Health, TrackRecord, worth_telling
+from agent_reach_registry.health import Health, OutcomeStats, is_worth_publishing
 from agent_reach_registry.leases import Lease
 from benchmarks.processes import wait_until
 from tests.hosting.wire import answering, beat, listed, register, route, send
@@ -16,7 +16,7 @@ def test_each_part_has_its_weight(part, score):
 
 
 def test_a_new_instance_is_healthy_and_one_failure_does_not_condemn_it():
-    record = TrackRecord()
+    record = OutcomeStats()
     assert record.success_and_speed(1000) == (1, 1)
     record.add(Outcomes(failed=1), 1000)
     assert record.success_and_speed(1000) == (0.75, 1)
@@ -24,7 +24,7 @@ def test_a_new_instance_is_healthy_and_one_failure_does_not_condemn_it():
 
 @pytest.mark.parametrize("bad", [Outcomes(failed=10**6), Outcomes(10**6, slowness=10**9)])
 def test_any_past_fades_without_traffic_and_is_outweighed_by_good_work(bad):
-    record = TrackRecord()
+    record = OutcomeStats()
     record.add(bad, 0)
     fading = [min(record.success_and_speed(now)) for now in (0, 60, 120, 600)]
     assert fading == sorted(fading)
@@ -39,9 +39,9 @@ def test_freshness_forgives_jitter_and_then_falls():
 
 
 def test_a_score_travels_when_it_has_moved_enough_or_is_perfect_again():
-    assert not worth_telling(Score(), Score(0.99, 1))
-    assert worth_telling(Score(), Score(0.97, 1))
-    assert worth_telling(Score(0.99, 1), Score())
+    assert not is_worth_publishing(Score(), Score(0.99, 1))
+    assert is_worth_publishing(Score(), Score(0.97, 1))
+    assert is_worth_publishing(Score(0.99, 1), Score())
 
 
 @pytest.mark.settings({"registry": {"ttl_sec": 6}})

@@ -214,10 +214,10 @@ class Waterfall:
             key, link, piece = f"call-{call.call_id}", ("calls", call.call_id), call.request_id
             yield Span("call", key, label, outcome(call), start, end, detail, link, piece or "")
         for event in events:
-            if event.type == "call" and (told := event.data).get("deduplicated"):
-                at, label = self._at(event.at), _call_label(told["target_id"], told["action"])
-                detail, link = "a repeat, so not sent again", ("calls", told["call_id"])
-                state = "refused" if told.get("effect") == "refused" else told["state"]
+            if event.type == "call" and (data := event.data).get("deduplicated"):
+                at, label = self._at(event.at), _call_label(data["target_id"], data["action"])
+                detail, link = "a repeat, so not sent again", ("calls", data["call_id"])
+                state = "refused" if data.get("effect") == "refused" else data["state"]
                 yield Span("call", f"repeat-{event.seq}", label, state, at, at, detail, link)
 
 

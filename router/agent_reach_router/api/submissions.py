@@ -38,9 +38,8 @@ class Submissions:
     ) -> tuple[TaskRecord, bool]:
         """Also says whether the task is new."""
         who, settings = exchange.identity.id, exchange.settings
-        return await self.engine.submit(
-            requests.new_task(task, who, traceparent, settings, time.time())
-        )
+        new = requests.new_task(task, who, traceparent, settings, time.time())
+        return await self.engine.submit(new)
 
     async def load(self, task_id: str, identity: Identity) -> Entry:
         """To a caller, someone else's task does not exist."""
@@ -132,7 +131,6 @@ def status_data(record: TaskRecord) -> dict[str, object]:
         "reason": record.hold.reason,
         "expires_at": record.hold.expires_at,
     }
-    told = {"error": record.error, "hold": hold, "reasons": record.reasons}
-    return {"task_id": record.task_id, "state": record.state} | {
-        key: value for key, value in told.items() if value
-    }
+    known = {"error": record.error, "hold": hold, "reasons": record.reasons}
+    known = {key: value for key, value in known.items() if value}
+    return {"task_id": record.task_id, "state": record.state, **known}

@@ -182,10 +182,8 @@ class _Prober:
         self._sent = manifest
         return None
 
-    async def _send(
-        self, report: ProbeReport | None, manifest: Manifest[JsonSchema] | None
-    ) -> None:
-        probe = Probe(self._id, self._entry.agent_id, report, manifest)
+    async def _send(self, found: ProbeReport | None, manifest: Manifest[JsonSchema] | None) -> None:
+        probe = Probe(self._id, self._entry.agent_id, found, manifest)
         reply = await self._registry.call(
             "POST", path("probes"), probe, timeout_sec=_REPORT_TIMEOUT_SEC
         )

@@ -113,9 +113,9 @@ class Fleet:
         same_epoch = delta.epoch == self.epoch
         is_news = delta.version > self.version if same_epoch else delta.full
         arrivals = delta.instances if is_news else []
-        removed = self._take_in(delta, now) if is_news else set()
+        removed = self._merge(delta, now) if is_news else set()
         if self._carried:
-            removed |= self._done_carrying(arrivals, now)
+            removed |= self._expire_carried(arrivals, now)
         self._remove(removed, now)
         return bool(removed or arrivals)
 
@@ -144,7 +144,7 @@ class Fleet:
             removed=[each.instance_id for each in gone],
         )
 
-    def _take_in(self, delta: Delta, now: float) -> set[str]:
+    def _merge(self, delta: Delta, now: float) -> set[str]:
         """Returns the instances that have left."""
         removed = set(delta.removed)
         if delta.full:
@@ -176,7 +176,7 @@ class Fleet:
             for key, offers in groups.items()
         ]
 
-    def _done_carrying(self, arrivals: list[Instance], now: float) -> set[str]:
+    def _expire_carried(self, arrivals: list[Instance], now: float) -> set[str]:
         places = {each.place for each in arrivals}
         return {
             instance_id

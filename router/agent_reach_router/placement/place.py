@@ -124,10 +124,9 @@ def awaited_offer(
 
 
 def _has_room(offer: Offer, request: PlacementRequest, now: float) -> bool:
-    is_open = request.is_probe or not offer.health.is_failing
-    return is_open and offer.member.has_room(
-        now, request.depth, request.identity_id, request.max_suspects
-    )
+    if offer.health.is_failing and not request.is_probe:
+        return False
+    return offer.member.has_room(now, request.depth, request.identity_id, request.max_suspects)
 
 
 def _scan(

@@ -101,9 +101,8 @@ class McpConnector(Connector):
     def _session(self) -> McpSession:
         self._sessions = [each for each in self._sessions if not each.holder.done()]
         if not self._sessions or self._sessions[-1].is_retired:
-            self._sessions.append(
-                McpSession(self.connection, self._config, self._filter_tools, self._log_line)
-            )
+            session = McpSession(self.connection, self._config, self._filter_tools, self._log_line)
+            self._sessions.append(session)
         return self._sessions[-1]
 
     async def _ready_session(self) -> McpSession:

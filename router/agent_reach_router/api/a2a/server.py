@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
 from datetime import UTC
 from typing import Any
 
@@ -53,8 +54,8 @@ class A2aServer:
                 # A client of 0.3 reads nothing but a stream, not even an error.
                 reply.is_stream = rpc.is_streamed and rpc.is_old
                 method, request = rpc.read(version_of(exchange.request))
-                visit = _RpcHandler(self._tasks, self._catalog, exchange, rpc)
-                async with contextlib.aclosing(_HANDLERS[method](visit, request)) as results:
+                handler = _RpcHandler(self._tasks, self._catalog, exchange, rpc)
+                async with contextlib.aclosing(_HANDLERS[method](handler, request)) as results:
                     async for result in results:
                         reply.is_stream = rpc.is_streamed
                         await reply.send(None if result is None else rpc.answer(result))
@@ -86,14 +87,12 @@ class _Reply:
             await self.response.write(message or b" ")
 
 
+@dataclass
 class _RpcHandler:
-    def __init__(
-        self, tasks: Submissions, catalog: ToolCatalog, exchange: Exchange, rpc: Rpc
-    ) -> None:
-        self._tasks = tasks
-        self._catalog = catalog
-        self._exchange = exchange
-        self._rpc = rpc
+    _tasks: Submissions
+    _catalog: ToolCatalog
+    _exchange: Exchange
+    _rpc: Rpc
 
     async def send_message(self, request: types.SendMessageRequest) -> Results:
         record, fresh = await self._submit(request)
@@ -183,25 +182,24 @@ class _RpcHandler:
                 "a hold, and subscribing waits for that. For a new task, leave out the taskId"
             )
         task = messages.task_of(request, self._rpc.params, self._exchange)
-        record, is_new = await self._tasks.submit(
-            task, self._exchange, self._exchange.traceparent()
-        )
+        traceparent = self._exchange.traceparent()
+        record, is_new = await self._tasks.submit(task, self._exchange, traceparent)
         return await self._shown(copy.copy(record)), is_new  # its driver goes on changing it
 
     async def _follow(self, task_id: str, updates: views.Updates, seen: int) -> Results:
         async with contextlib.aclosing(self._tasks.follow(task_id, seen)) as steps:
             async for step in steps:
                 if isinstance(step, list):
-                    news = [update for event in step for update in updates.of_event(event)]
+                    batch = [update for event in step for update in updates.of_event(event)]
                 elif step.state in AT_REST:
                     changed_at = await self._tasks.changed_at(step)
-                    news = list(updates.at_rest(await self._shown(step), changed_at))
+                    batch = list(updates.at_rest(await self._shown(step), changed_at))
                 else:
                     detail = "the router is stopping; subscribe to the task again"
                     raise Unavailable("stopping", detail)
-                for update in news:
+                for update in batch:
                     yield update
-                if not news:
+                if not batch:
                     yield None
 
     async def _task(self, record: TaskRecord) -> types.Task:

@@ -67,9 +67,9 @@ def task_result(record: TaskRecord, item: Item | None = None) -> types.CallToolR
 
 def call_result(record: CallRecord) -> types.CallToolResult:
     status = record.result and record.result.status
-    told = {"effect": record.effect, "status": status, "error": record.error, "hold": record.hold}
+    known = {"effect": record.effect, "status": status, "error": record.error, "hold": record.hold}
     brief: dict[str, Any] = {"call_id": record.call_id, "state": record.state}
-    brief |= {key: value for key, value in told.items() if value}
+    brief |= {key: value for key, value in known.items() if value}
     words = f"The call {record.call_id} is {record.state}"
     if record.state in OPEN:
         reason = f": {record.hold.reason}" if record.hold else ""

@@ -71,7 +71,7 @@ class Intents:
         if self._fleet.lookup(request.tags):
             share = _TIE_SHARE_OF_DEFAULT if self._settings.threshold is None else _TIE_SHARE
             return await self._break_tie(request, ranking, threshold * share)
-        return await self._stand_in(request, ranking, threshold, lost)
+        return await self._replace_tags(request, ranking, threshold, lost)
 
     async def _break_tie(
         self, request: PlacementRequest, ranking: Iterator[Match], threshold: float
@@ -86,7 +86,7 @@ class Intents:
         is_drawn = rivals[0].score == rivals[-1].score
         return picked if picked and (picked.matched_by == "llm" or not is_drawn) else request
 
-    async def _stand_in(
+    async def _replace_tags(
         self,
         request: PlacementRequest,
         ranking: Iterator[Match],
@@ -123,20 +123,18 @@ class Intents:
         rivals = _close_to_best(rivals)
         return await self._pick(untagged, rivals) or replace(request, doubts=_declined(rivals))
 
-    async def _pick(
-        self, request: PlacementRequest, rivals: list[Match]
-    ) -> PlacementRequest | None:
-        """The best of the rivals, unless a language model is there to judge."""
-        best, matched_by, llm = rivals[0], self._matched_by, self._settings.llm
-        if llm and request.zone is None and not all(_are_same_skill(best, each) for each in rivals):
-            listed = sorted(rivals)  # by name, so that their order is no hint
+    async def _pick(self, request: PlacementRequest, close: list[Match]) -> PlacementRequest | None:
+        """The best of the close matches, unless a language model is there to judge."""
+        best, matched_by, llm = close[0], self._matched_by, self._settings.llm
+        if llm and request.zone is None and not all(_are_same_skill(best, each) for each in close):
+            listed = sorted(close)  # by name, so that their order is no hint
             number = await self._llm.pick(llm, request.intent or "", [e.profile for e in listed])
             if number == 0:
                 return None
             if number:
                 best, matched_by = listed[number - 1], "llm"
         # A policy or a retry may also use another agent's version of the skill.
-        namesakes = [each for each in rivals if each.profile.skill_id == best.profile.skill_id]
+        namesakes = [each for each in close if each.profile.skill_id == best.profile.skill_id]
         if not request.preference and not request.tried:
             namesakes = [each for each in namesakes if _are_same_skill(best, each)]
         return _only(request, [best, *namesakes], matched_by)
