@@ -8,14 +8,16 @@ import secrets
 import signal
 import socket
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Mapping
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import yaml
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach_cli import workers
-from agent_reach_hosting import hosting, log, settings_file
+from agent_reach_hosting import http_server, log, settings_file
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings import Address, Settings, is_loopback
 from agent_reach_hosting.settings_file import SettingsError
@@ -31,6 +33,7 @@ __all__ = [
     "load_plug_ins",
     "run_until_signalled",
     "running",
+    "settings_from",
 ]
 
 Only = Literal["registry", "router"] | None
@@ -67,17 +70,17 @@ async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[s
 
 
 async def run_until_signalled(path: Path | None, only: Only, worker_count: int = 1) -> None:
-    orders, stop = workers.own_orders(), _Stop()
-    if orders:
-        config = Config(orders.settings, path, orders.service_token)
+    worker_config, stop = workers.read_worker_config(), _Stop()
+    if worker_config:
+        config = Config(worker_config.settings, path, worker_config.service_token)
     else:
         config = checked_config(settings_file.load(path) if path else Settings(), path, only)
-    crew = workers.Workers(worker_count, config, path, stop.fail) if worker_count > 1 else None
+    pool = workers.Workers(worker_count, config, path, stop.fail) if worker_count > 1 else None
 
     def hang_up() -> None:
         config.try_reload("SIGHUP")
-        if crew:
-            crew.send(signal.SIGHUP)
+        if pool:
+            pool.send(signal.SIGHUP)
 
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGHUP, hang_up)
@@ -85,7 +88,9 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
         loop.add_signal_handler(number, stop.set)
     with log.to_stderr():
         async with (
-            _working(config, orders, stop) if orders else _running(config, only, crew, stop.fail)
+            _running_as_worker(config, worker_config, stop)
+            if worker_config
+            else _running(config, only, pool, stop.fail)
         ):
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
@@ -102,12 +107,12 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
 
 @contextlib.asynccontextmanager
 async def _running(
-    config: Config, only: Only, crew: workers.Workers | None, on_fatal: _OnFatal = _log_fatal
+    config: Config, only: Only, pool: workers.Workers | None, on_fatal: _OnFatal = _log_fatal
 ) -> AsyncIterator[dict[str, str]]:
     settings = config.current
     async with contextlib.AsyncExitStack() as stack:
         listeners = {
-            name: stack.enter_context(hosting.bind(name, address))
+            name: stack.enter_context(http_server.bind(name, address))
             for name, address in addresses_of(settings, only).items()
         }
         bound = {name: Address(*each.getsockname()[:2]) for name, each in listeners.items()}
@@ -116,8 +121,8 @@ async def _running(
         _make_data_dir(Path(settings.data_dir))
         for name, listener in listeners.items():
             await stack.enter_async_context(
-                crew.running(listener, urls["registry"])
-                if crew and name == "router"
+                pool.running(listener, urls["registry"])
+                if pool and name == "router"
                 else _serving(name, config, listener, urls, on_fatal)
             )
             log.info("listening", service=name, url=urls[name], open=not settings.agents)
@@ -125,11 +130,15 @@ async def _running(
 
 
 @contextlib.asynccontextmanager
-async def _working(config: Config, orders: workers.Orders, stop: _Stop) -> AsyncIterator[None]:
-    listener = socket.socket(fileno=orders.listener_fd)
-    async with _serving("router", config, listener, {"registry": orders.registry_url}, stop.fail):
-        config.try_reload("a worker's start")  # the file may have changed since the orders
-        workers.report_for_duty(on_orphaned=stop.set)
+async def _running_as_worker(
+    config: Config, worker_config: workers.WorkerConfig, stop: _Stop
+) -> AsyncIterator[None]:
+    listener = socket.socket(fileno=worker_config.listener_fd)
+    async with _serving(
+        "router", config, listener, {"registry": worker_config.registry_url}, stop.fail
+    ):
+        config.try_reload("a worker's start")  # the file may have changed since the spawn
+        workers.signal_ready(on_orphaned=stop.set)
         yield
 
 
@@ -143,7 +152,7 @@ async def _serving(
 ) -> AsyncIterator[None]:
     """`urls` say where the other service is, unless the settings do."""
     settings = config.current
-    service: hosting.Service = (
+    service: http_server.Service = (
         RegistryService(config, settings.registry.router_urls or [urls["router"]])
         if name == "registry"
         else RouterService(config, settings.router.registry_urls or [urls["registry"]], on_fatal)
@@ -151,7 +160,7 @@ async def _serving(
     async with contextlib.AsyncExitStack() as stack:
         stack.push_async_callback(service.close)
         await service.start()
-        await stack.enter_async_context(hosting.serving(name, service, config, listener))
+        await stack.enter_async_context(http_server.serving(name, service, config, listener))
         stack.push_async_callback(service.drain)
         yield
 
@@ -163,6 +172,11 @@ async def copy_journal(settings: Settings, url: str) -> dict[str, int]:
 def addresses_of(settings: Settings, only: Only) -> dict[str, Address]:
     listens = {"registry": settings.registry.listen, "router": settings.router.listen}
     return {name: Address.parse(at) for name, at in listens.items() if only in (None, name)}
+
+
+def settings_from(mapping: Mapping[str, Any]) -> Settings:
+    """`mapping` has the shape of server.yaml, and is checked as that is."""
+    return settings_file.parse(yaml.safe_dump(mapping).encode(), "settings", {})
 
 
 def checked_config(settings: Settings, path: Path | None, only: Only) -> Config:

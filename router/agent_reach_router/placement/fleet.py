@@ -11,8 +11,8 @@ from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import fold_tag
-from agent_reach.protocol.snapshot import Delta, Instance, Score
 from agent_reach_hosting import log
+from agent_reach_hosting.protocol.snapshot import Delta, Instance, Score
 from agent_reach_hosting.schemas import Schema
 from agent_reach_router.placement.member import Member, Offer, Profile
 from agent_reach_router.placement.skill_health import SkillHealth
@@ -108,21 +108,21 @@ class Fleet:
     def apply(self, delta: Delta, now: float) -> bool:
         """Says whether anything but scores changed.
 
-        Instances leave only here, on the registry's word: a router that is cut off expires nobody.
+        Instances leave only here, as the registry says: a router that is cut off expires nobody.
         """
         same_epoch = delta.epoch == self.epoch
         is_news = delta.version > self.version if same_epoch else delta.full
         arrivals = delta.instances if is_news else []
-        removed = self._take_in(delta, now) if is_news else set()
+        removed = self._merge(delta, now) if is_news else set()
         if self._carried:
-            removed |= self._done_carrying(arrivals, now)
+            removed |= self._expire_carried(arrivals, now)
         self._remove(removed, now)
         return bool(removed or arrivals)
 
     def to_snapshot(self) -> Delta:
         """To restart from. It has no scores, so its version asks the registry for everything.
 
-        Under its own epoch, the registry's word removes at once whoever has left meanwhile. With
+        Under its own epoch, the registry's report removes at once whoever has left meanwhile. With
         carried instances it belongs to no epoch, so that they are carried again. Skills that
         have left come as instances that are removed at once, so that they are still waited for.
         """
@@ -144,7 +144,7 @@ class Fleet:
             removed=[each.instance_id for each in gone],
         )
 
-    def _take_in(self, delta: Delta, now: float) -> set[str]:
+    def _merge(self, delta: Delta, now: float) -> set[str]:
         """Returns the instances that have left."""
         removed = set(delta.removed)
         if delta.full:
@@ -176,7 +176,7 @@ class Fleet:
             for key, offers in groups.items()
         ]
 
-    def _done_carrying(self, arrivals: list[Instance], now: float) -> set[str]:
+    def _expire_carried(self, arrivals: list[Instance], now: float) -> set[str]:
         places = {each.place for each in arrivals}
         return {
             instance_id

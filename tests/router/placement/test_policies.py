@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from agent_reach import AgentReachError, Task
-from agent_reach.protocol.snapshot import Score
 from agent_reach.testing import Cluster
+from agent_reach_hosting.protocol.snapshot import Score
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement.place import place
 from agent_reach_router.tasks import routing
@@ -21,8 +21,8 @@ from tests.router.tasks.stage import Gate, ending, failed, handoff, rejected, st
 
 
 def chosen(fleet, seed=0, **task):
-    [demand] = routing.for_new(Task(tags=["work"], **task), ("*",), Settings())
-    return place(fleet, demand, 0, Random(seed)).offer.instance_id
+    [request] = routing.for_new(Task(tags=["work"], **task), ("*",), Settings())
+    return place(fleet, request, 0, Random(seed)).offer.instance_id
 
 
 def priced(**costs):
