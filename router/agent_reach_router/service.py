@@ -30,7 +30,6 @@ from agent_reach_router.api.timeline import TimelineApi
 from agent_reach_router.durable.maintenance import Maintenance
 from agent_reach_router.external.probers import Probers
 from agent_reach_router.flows import run as flows
-from agent_reach_router.flows.schedules import Scheduler
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import quotas, traffic
 from agent_reach_router.journal.journal import Journal, open_database
@@ -39,6 +38,7 @@ from agent_reach_router.placement import policies
 from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.registry_watcher import RegistryWatcher
+from agent_reach_router.schedules import Scheduler
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.placer import Placer

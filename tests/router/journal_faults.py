@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from agent_reach_router.journal.journal import Journal
-from agent_reach_router.journal.task_writes import Change
+from agent_reach_router.journal.task_writes import TaskChange
 from tests.router.tasks.stage import PATIENCE_SEC, resolved
 
 
@@ -57,7 +57,7 @@ class JournalFaults:
 
 
 def has_event(kind):
-    return lambda access: isinstance(access, Change) and kind in [e.type for e in access.events]
+    return lambda access: isinstance(access, TaskChange) and kind in [e.type for e in access.events]
 
 
 @pytest.fixture

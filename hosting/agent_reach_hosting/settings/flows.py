@@ -18,7 +18,7 @@ from agent_reach_hosting.settings import expressions
 from agent_reach_hosting.settings.sections import BadValue, Section, check_unique
 from agent_reach_hosting.settings.targets import Target, compile_schema
 
-# Each commit of a run writes all of its steps.
+# Each commit of a run writes the state of all of its steps.
 MAX_STEPS = 256
 _MAX_TAGS = 64
 

@@ -30,7 +30,8 @@ from agent_reach_hosting.routes import Reply, Route, Signature
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
 from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import audit, decisions
-from agent_reach_router.gateway.gateway import Gateway, IncomingCall
+from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.gateway.incoming import IncomingCall
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal import call_reads
 from agent_reach_router.tasks.store import TaskStore

@@ -14,8 +14,8 @@ from agent_reach_hosting.routes import Reply, Route
 from agent_reach_hosting.settings.schedules import Schedule
 from agent_reach_router.api.paging import WaitQuery
 from agent_reach_router.api.tasks import reply_with
-from agent_reach_router.flows.schedules import Scheduler
 from agent_reach_router.journal import firings
+from agent_reach_router.schedules import Scheduler
 from agent_reach_router.tasks.engine import Engine
 
 

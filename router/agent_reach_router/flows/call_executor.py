@@ -9,12 +9,12 @@ from agent_reach.protocol.calls import DEAD_LETTERS, OPEN
 from agent_reach.protocol.errors import Conflict
 from agent_reach.protocol.tasks import Error
 from agent_reach_router.flows import items, rules, state
-from agent_reach_router.flows.executor import ItemExecutor, Pending, Result
-from agent_reach_router.flows.items import Done, Failure
-from agent_reach_router.flows.state import Answer
+from agent_reach_router.flows.executor import ItemExecutor, Pending, Poll
+from agent_reach_router.flows.items import ItemFailure, ItemResult
+from agent_reach_router.flows.state import ItemAnswer
 from agent_reach_router.gateway import decisions
 from agent_reach_router.gateway.decisions import EXPIRED, TASK_ENDED, CallRule
-from agent_reach_router.gateway.gateway import CallContext, IncomingCall, origin_in
+from agent_reach_router.gateway.incoming import CallContext, IncomingCall, origin_in
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.operations import table as operations
 
@@ -26,7 +26,7 @@ class CallExecutor(ItemExecutor):
     _pauses = 0  # since its target first said "not now"
     _resend_at: float | None = None  # monotonic
 
-    async def _poll(self) -> Result:
+    async def _poll(self) -> Poll:
         found = await self._find(self._name)
         if found and found.task_id != self._run.id:  # from now on, its changes wake this run
             await self._in_tree(operations.adopt(found, self._run.id))
@@ -59,7 +59,7 @@ class CallExecutor(ItemExecutor):
         self._resend_at = None
         return None
 
-    async def _follow(self, call: StoredCall) -> Result:
+    async def _follow(self, call: StoredCall) -> Poll:
         """The end of some dead letters is what a person makes of them."""
         record, answer, is_own = call.record, self._answer, self._is_own(call)
         has_expired = record.hold and record.hold.expires_at.timestamp() <= time.time()
@@ -77,13 +77,13 @@ class CallExecutor(ItemExecutor):
         if not answer and (is_doubt or (call.can_be_sent_again and self._item.is_undo)):
             return self._ask(record.error or record.failure, call_id=call.id, effect=record.effect)
         if self._item.is_undo and record.error and record.error.code == "discarded":
-            self._answer = answer or Answer(error=record.error)  # a person has given it up
+            self._answer = answer or ItemAnswer(error=record.error)  # a person has given it up
         return None if record.error == TASK_ENDED else self._result_of(call)
 
     def _is_own(self, call: StoredCall) -> bool:
         return call.delivery.origin is not None and call.delivery.origin.task_id == self._run.id
 
-    async def _begin(self, request_id: str) -> Result:
+    async def _begin(self, request_id: str) -> Poll:
         if not self._is_wanted:
             return None
         run, item, settings = self._run, self._item, self._config.current
@@ -114,10 +114,10 @@ class CallExecutor(ItemExecutor):
             await self._gateway.change(call.id, rule)
         return await self._gateway.store.load(call.id)
 
-    def _result_of(self, call: StoredCall) -> Done | Failure:
+    def _result_of(self, call: StoredCall) -> ItemResult | ItemFailure:
         record = call.record
         if record.state == "denied" and record.error:
-            return Failure("deny", record.error)
+            return ItemFailure("deny", record.error)
         if failure := record.failure or (record.error if self._item.is_undo else None):
-            return Failure("fail", Error("call_failed", failure.detail))
-        return Done(record.data, record.effect == "applied", tuple(call.delivery.quoted))
+            return ItemFailure("fail", Error("call_failed", failure.detail))
+        return ItemResult(record.data, record.effect == "applied", tuple(call.delivery.quoted))

@@ -10,7 +10,7 @@ from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.tasks import Resolution
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.flows import items, rules, state
-from agent_reach_router.flows.state import Answer, Plan
+from agent_reach_router.flows.state import ItemAnswer, RunPlan
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.tasks import decisions, retries
 from agent_reach_router.tasks.store import TaskStore
@@ -23,7 +23,7 @@ def resolve(given: Resolution, by: str, task: StoredTask, settings: Settings, no
     asked = decisions.decide("resolved", "human", given, by, task, now)
     if given.tags and asked.hold and "target_id" in asked.hold.pending:
         raise invalid_field("/tags", "this is a call; to send it again, retry its dead letter")
-    answer = Answer(given.output, given.tags, decisions.error_in(given))
+    answer = ItemAnswer(given.output, given.tags, decisions.error_in(given))
     task.close_hold(asked, "completed", now, result=msgspec.to_builtins(answer))
 
 
@@ -48,7 +48,7 @@ def carry_over(old: StoredTask, task: StoredTask, now: float) -> None:
     succeeded = {step_id for step_id in states if states[step_id] == "succeeded"}
     task.execution.mask = old.execution.mask
     rounds = before.rounds | {step_id: before.rounds.get(step_id, 0) + 1 for step_id in anew}
-    state.set_plan(task, Plan(flow, rounds))
+    state.set_plan(task, RunPlan(flow, rounds))
     for each in old.operations.values():
         if each.kind == "hold" and "output" in (each.result or ()):
             task.put(task.operation("hold", each.key, state="completed", result=each.result))

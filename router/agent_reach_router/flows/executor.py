@@ -19,9 +19,10 @@ from agent_reach_hosting import log
 from agent_reach_router.durable.store import RETRY_SEC
 from agent_reach_router.durable.supervisor import INTERNAL_ERROR
 from agent_reach_router.flows import items, rules, state
-from agent_reach_router.flows.items import Done, Failure, StepItem
-from agent_reach_router.flows.state import Answer
-from agent_reach_router.gateway.gateway import Gateway, run_changed
+from agent_reach_router.flows.items import ItemFailure, ItemResult, StepItem
+from agent_reach_router.flows.state import ItemAnswer
+from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.gateway.incoming import run_changed
 from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.script import Script
 from agent_reach_router.operations import side_effects
@@ -41,14 +42,14 @@ class Pending(NamedTuple):
 
 
 # None: the work was never begun, or has been called off.
-Result = Done | Failure | Pending | None
+Poll = ItemResult | ItemFailure | Pending | None
 
 
 class ItemExecutor(ABC):
     _run: StoredTask  # this and the rest: as of the present poll
     _name: str
     _tags: list[str] | None
-    _answer: Answer | None
+    _answer: ItemAnswer | None
 
     def __init__(
         self, engine: Engine, gateway: Gateway, item: StepItem, post: Callable[[TaskRule], None]
@@ -59,7 +60,7 @@ class ItemExecutor(ABC):
         self._item = item
         self._post = post
 
-    async def poll(self, run: StoredTask) -> Result:
+    async def poll(self, run: StoredTask) -> Poll:
         """Whatever goes wrong fails only this item, so that the others are still undone."""
         self._run, self._name, self._tags = run, self._item.name, None
         # Each time that a person gives other tags, the work gets a new name.
@@ -76,31 +77,33 @@ class ItemExecutor(ABC):
         return result
 
     @abstractmethod
-    async def _poll(self) -> Result:
+    async def _poll(self) -> Poll:
         """Find the work, or else begin it if that is still wanted."""
 
-    async def _poll_safely(self) -> Result:
+    async def _poll_safely(self) -> Poll:
         try:
             return await self._poll()
         except AgentReachError as refusal:
             if isinstance(refusal, Unavailable) and refusal.code != "switched_off":
                 raise
-            return Failure("fail", Error(refusal.code, refusal.detail))
+            return ItemFailure("fail", Error(refusal.code, refusal.detail))
         except ValueError as error:
             return items.bad_expression(error)
         except Exception as error:
             log.error("task_crashed", error, task_id=self._run.id)
-            return Failure("fail", INTERNAL_ERROR)
+            return ItemFailure("fail", INTERNAL_ERROR)
 
-    async def _conclude(self, result: Result) -> Result:
+    async def _conclude(self, result: Poll) -> Poll:
         """Work that has taken effect after all counts, whatever a person has said of it."""
         if isinstance(result, Pending):
             return result
-        if (answer := self._answer) and not (isinstance(result, Done) and result.took_effect):
-            result = Failure("fail", answer.error) if answer.error else Done(answer.output)
-        elif self._item.is_undo and isinstance(result, Failure):
+        if (answer := self._answer) and not (isinstance(result, ItemResult) and result.took_effect):
+            result = (
+                ItemFailure("fail", answer.error) if answer.error else ItemResult(answer.output)
+            )
+        elif self._item.is_undo and isinstance(result, ItemFailure):
             return self._ask(result.error)
-        if self._item.is_undo and isinstance(result, Done):
+        if self._item.is_undo and isinstance(result, ItemResult):
             for undone in (True, False):
                 scope = items.level_of(self._run, self._item, undone=undone).scope
                 await self._in_tree(side_effects.forget(scope))

@@ -16,13 +16,13 @@ from agent_reach_router.tasks.lifecycle import Move
 from agent_reach_router.tasks.stored_task import StoredTask, attempt_id
 
 
-class Done(NamedTuple):
+class ItemResult(NamedTuple):
     output: Any
     took_effect: bool = True  # not so where a default result stood in
     secrets: tuple[str, ...] = ()  # redacted values that the output quotes
 
 
-class Failure(NamedTuple):
+class ItemFailure(NamedTuple):
     move: Move  # that ends the run
     error: Error
     reasons: tuple[Reason, ...] = ()
@@ -128,8 +128,8 @@ def shown(task: StoredTask, item: StepItem, settings: Settings) -> dict[str, Any
     return {"payload": item.content()}
 
 
-def bad_expression(error: ValueError) -> Failure:
-    return Failure("fail", Error("bad_expression", str(error)))
+def bad_expression(error: ValueError) -> ItemFailure:
+    return ItemFailure("fail", Error("bad_expression", str(error)))
 
 
 def _name(task: StoredTask, step: Step) -> str:

@@ -11,8 +11,8 @@ from agent_reach_hosting.access import ANYONE
 from agent_reach_hosting.settings import Identity, Settings, allows, expressions
 from agent_reach_hosting.settings.flows import Flow, Step
 from agent_reach_router.flows import items, state
-from agent_reach_router.flows.items import Done, Failure, StepItem
-from agent_reach_router.flows.state import Plan, plan_of, step_of
+from agent_reach_router.flows.items import ItemFailure, ItemResult, StepItem
+from agent_reach_router.flows.state import RunPlan, plan_of, step_of
 from agent_reach_router.gateway import holds
 from agent_reach_router.gateway.access import may_call
 from agent_reach_router.redaction import Mask, names_at, texts_under
@@ -48,7 +48,7 @@ def begin(task: StoredTask, settings: Settings, now: float) -> None:
         record.reasons = reasons
         return task.finish("find_nobody", Error("unrouted", reasons[0].detail), now)
     if execution.plan is None:  # else it is a retry
-        state.set_plan(task, Plan(settings.flows_by_id[flow_id]))
+        state.set_plan(task, RunPlan(settings.flows_by_id[flow_id]))
         record.steps = list(map(pending, settings.flows_by_id[flow_id].steps))
     flow = plan_of(task).definition
     for call in flow.calls:  # so that nothing is begun that could not be finished, or undone
@@ -90,7 +90,9 @@ def advance(task: StoredTask, settings: Settings, now: float) -> None:
         task.set_clock(now, stopped=bool(task.waits.subtasks) if task.is_firm else has_subtasks)
 
 
-def fail(step_id: str, failure: Failure, task: StoredTask, settings: Settings, now: float) -> None:
+def fail(
+    step_id: str, failure: ItemFailure, task: StoredTask, settings: Settings, now: float
+) -> None:
     """The step stays `running` until it is known which of its items took effect."""
     _, shown = step_of(task, step_id)
     if shown.state == "running" and shown.error is None:
@@ -103,11 +105,11 @@ def fail(step_id: str, failure: Failure, task: StoredTask, settings: Settings, n
 def check_size(step_id: str, size: int, task: StoredTask, settings: Settings, now: float) -> None:
     if size > (limit := settings.limits.max_step_output_bytes):
         detail = f"the outputs of its items are past limits.max_step_output_bytes ({limit})"
-        fail(step_id, Failure("fail", Error("output_too_large", detail)), task, settings, now)
+        fail(step_id, ItemFailure("fail", Error("output_too_large", detail)), task, settings, now)
 
 
 def settle(
-    step_id: str, results: list[Done | None], task: StoredTask, settings: Settings, now: float
+    step_id: str, results: list[ItemResult | None], task: StoredTask, settings: Settings, now: float
 ) -> None:
     """End a step. An item's result is None if it failed, was cancelled or was never begun."""
     step, shown = step_of(task, step_id)

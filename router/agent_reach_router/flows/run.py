@@ -14,7 +14,7 @@ from agent_reach_router.durable.store import retry_forever
 from agent_reach_router.flows import decisions, items, rules, state
 from agent_reach_router.flows.call_executor import CallExecutor
 from agent_reach_router.flows.executor import ItemExecutor, Pending
-from agent_reach_router.flows.items import Done, Failure, StepItem
+from agent_reach_router.flows.items import ItemFailure, ItemResult, StepItem
 from agent_reach_router.flows.subtask_executor import SubtaskExecutor
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.operations import table as operations
@@ -125,7 +125,7 @@ class StepExecutor:
         else:
             self._items = items.to_do(run, step)
         self._width = 1 if self._is_undo else step.max_concurrency
-        self._results: list[Done | None] = [None] * len(self._items)
+        self._results: list[ItemResult | None] = [None] * len(self._items)
         self._begun = self._output_bytes = 0
         self._error: Error | None = None
 
@@ -159,8 +159,8 @@ class StepExecutor:
             undone = partial(rules.settle_undo, step_id, self._error)
             self._post(undone if self._is_undo else partial(rules.settle, step_id, self._results))
 
-    def _take(self, index: int, result: Done | Failure | None) -> None:
-        if isinstance(result, Done):
+    def _take(self, index: int, result: ItemResult | ItemFailure | None) -> None:
+        if isinstance(result, ItemResult):
             self._results[index] = result
             if self._step.for_each and not self._is_undo:
                 self._output_bytes += len(codec.to_json(result.output))

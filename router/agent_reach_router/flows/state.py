@@ -12,13 +12,13 @@ from agent_reach_router.operations.operation import Operation
 from agent_reach_router.tasks.stored_task import StoredTask
 
 
-class Plan(Struct, frozen=True, omit_defaults=True):
+class RunPlan(Struct, frozen=True, omit_defaults=True):
     definition: Flow
     # How often a step has been undone before a retry. Its work must then count as new.
     rounds: dict[str, int] = {}
 
 
-class Answer(Struct, frozen=True, omit_defaults=True):
+class ItemAnswer(Struct, frozen=True, omit_defaults=True):
     """A person's: it was done, with this `output`; try these `tags`; or give it up."""
 
     output: Any = UNSET
@@ -26,14 +26,14 @@ class Answer(Struct, frozen=True, omit_defaults=True):
     error: Error | None = None
 
 
-UNANSWERED = Answer(error=Error("hold_expired", "nobody answered in time"))
+UNANSWERED = ItemAnswer(error=Error("hold_expired", "nobody answered in time"))
 
 
-def plan_of(task: StoredTask) -> Plan:
+def plan_of(task: StoredTask) -> RunPlan:
     return _decode(task.execution.plan)
 
 
-def set_plan(task: StoredTask, plan: Plan) -> None:
+def set_plan(task: StoredTask, plan: RunPlan) -> None:
     """As text, which is stored once however large, and which runs of one flow decode once."""
     task.execution.plan = codec.to_json(plan).decode()
 
@@ -49,15 +49,15 @@ def approval_key(step_id: str) -> str:
 
 
 def question_key(item_name: str) -> str:
-    """Its `ref` is the call that it is about, if any, and its `result` an Answer."""
+    """Its `ref` is the call that it is about, if any, and its `result` an ItemAnswer."""
     return f"question {item_name}"
 
 
-def answer_to(task: StoredTask, item_name: str) -> Answer | None:
+def answer_to(task: StoredTask, item_name: str) -> ItemAnswer | None:
     asked = task.operations.get(question_key(item_name))
     if asked and asked.state == "failed":
         return UNANSWERED
-    return codec.read(asked.result, Answer) if asked and asked.state == "completed" else None
+    return codec.read(asked.result, ItemAnswer) if asked and asked.state == "completed" else None
 
 
 def to_undo(task: StoredTask) -> list[Operation]:
@@ -67,5 +67,5 @@ def to_undo(task: StoredTask) -> list[Operation]:
 
 
 @lru_cache(maxsize=64)
-def _decode(text: str) -> Plan:
-    return codec.from_json(text.encode(), Plan)
+def _decode(text: str) -> RunPlan:
+    return codec.from_json(text.encode(), RunPlan)

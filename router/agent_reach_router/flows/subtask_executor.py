@@ -10,9 +10,9 @@ from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import FINAL, State, Task
 from agent_reach_router.durable.store import RETRY_SEC, AlreadyExists
 from agent_reach_router.flows import items, state
-from agent_reach_router.flows.executor import ItemExecutor, Pending, Result
-from agent_reach_router.flows.items import Done, Failure
-from agent_reach_router.gateway.gateway import run_changed
+from agent_reach_router.flows.executor import ItemExecutor, Pending, Poll
+from agent_reach_router.flows.items import ItemFailure, ItemResult
+from agent_reach_router.gateway.incoming import run_changed
 from agent_reach_router.tasks import decisions, requests, retries
 from agent_reach_router.tasks.lifecycle import Move
 from agent_reach_router.tasks.stored_task import StoredTask
@@ -28,7 +28,7 @@ _ENDS_THE_RUN_WITH: dict[State, Move] = {
 class SubtaskExecutor(ItemExecutor):
     _is_finishing = False
 
-    async def _poll(self) -> Result:
+    async def _poll(self) -> Poll:
         run, key = self._run, self._run.child_scope(self._name)
         found = await self._find(key)
         child = await self._engine.store.find(found.ref) if found else None
@@ -44,11 +44,11 @@ class SubtaskExecutor(ItemExecutor):
                     )
             return Pending(child.id)
         if record.error is None:
-            return Done(record.output)
+            return ItemResult(record.output)
         if record.state == "cancelled" and not self._is_wanted:
             return None
         move = _ENDS_THE_RUN_WITH.get(record.state, "fail")
-        return Failure(move, record.error, tuple(record.reasons))
+        return ItemFailure(move, record.error, tuple(record.reasons))
 
     async def _begin(self, key: str) -> Pending:
         item, run, level = self._item, self._run, items.level_of(self._run, self._item)

@@ -6,35 +6,39 @@ import math
 import time
 from collections.abc import Collection
 from functools import partial
-from typing import Any, NamedTuple
 
 import msgspec
 from msgspec.structs import replace
 
 from agent_reach.net import tracing
 from agent_reach.net.jobs import Jobs
-from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest, CallResolution, CallRetry, CallState
 from agent_reach.protocol.errors import AgentReachError, Conflict, Unavailable, reused
 from agent_reach.protocol.tasks import Error, Verdict
-from agent_reach_hosting.access import check_acts_as
 from agent_reach_hosting.settings import Identity, Settings
-from agent_reach_router.gateway import access, audit, claims, decisions, holds, repeats, rules
+from agent_reach_router.gateway import (
+    access,
+    audit,
+    claims,
+    decisions,
+    holds,
+    incoming,
+    repeats,
+    rules,
+)
 from agent_reach_router.gateway.claims import Claim, Conflicts, Found
 from agent_reach_router.gateway.decisions import CallRule
 from agent_reach_router.gateway.delivery import Deliveries, Delivery
+from agent_reach_router.gateway.incoming import CallContext, IncomingCall, origin_in
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.gateway.store import CallStore
 from agent_reach_router.gateway.stored_call import Origin, StoredCall
 from agent_reach_router.journal import call_reads
 from agent_reach_router.journal.quotas import OverQuota, Quota
-from agent_reach_router.journal.task_writes import Fence
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.side_effects import Level
-from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks import hop_tokens
 from agent_reach_router.tasks.store import TaskStore
-from agent_reach_router.tasks.stored_task import StoredTask
 
 # A flood of refusals must not fill the journal. Those past this rate are only answered.
 _MAX_REFUSALS_PER_SEC = 100
@@ -44,34 +48,6 @@ _REVIEW_PAUSE_SEC = 0.02
 # A retry that asks for several things at once may ask for the outstanding ones a moment later.
 _BEFORE_HOLDING_SEC = 0.5
 _PASSING_REFUSALS = {"rate_limited": 429, "target_busy": 429, "switched_off": 503}
-
-
-class IncomingCall(NamedTuple):
-    """A request to `/reach`, as it came."""
-
-    identity: Identity
-    target_id: str
-    body: dict[str, Any]
-    idempotency_key: str | None
-    traceparent: str
-
-
-class CallContext(NamedTuple):
-    """The task that a call belongs to, if that can be shown."""
-
-    origin: Origin | None = None
-    fence: Fence | None = None
-    left_sec: float = math.inf
-    traceparent: str | None = None
-    mask: Mask | None = None
-    shown_under: str | None = None  # the rules, if a person has seen the call as a flow's step
-    key: str | None = None  # under which a flow looks for it
-
-
-def origin_in(task: StoredTask, own: Level, **more: Any) -> Origin:
-    record, levels = task.record, (*task.execution.levels, own)
-    ids = record.task_id, record.root_task_id
-    return Origin(*ids, scope=task.call_scope, tree=task.tree, levels=levels, **more)
 
 
 class Gateway:
@@ -99,8 +75,8 @@ class Gateway:
             return audit.new_call(*what, place.origin, traceparent, settings, now, place.mask)
 
         try:
-            request = _read(asked)
-            place = within or await self._within(request, identity, now)
+            request = incoming.read(asked)
+            place = within or await incoming.context_of(self._tasks, request, identity, now)
             if place.traceparent and tracing.is_made_up(traceparent):
                 traceparent = place.traceparent
             if place.origin and place.origin.scope:
@@ -237,28 +213,9 @@ class Gateway:
     async def is_for_attempt(self, call: StoredCall, hop_token: str, identity: Identity) -> bool:
         """Whether that attempt could have got this call's record by repeating it."""
         request = CallRequest(task_id=hop_tokens.task_id_of(hop_token), hop_token=hop_token)
-        origin = (await self._within(request, identity, time.time())).origin
+        origin = (await incoming.context_of(self._tasks, request, identity, time.time())).origin
         is_allowed = access.may_call(identity, call.record.target_id, call.record.action)
         return is_allowed and origin is not None and origin.tree == call.tree
-
-    async def _within(self, request: CallRequest, identity: Identity, now: float) -> CallContext:
-        if request.task_id is None:
-            return CallContext()
-        task = await self._tasks.outline(request.task_id)
-        if request.hop_token is None:  # the id may be of the caller's own making
-            record = task and task.record
-            involved = record and {record.identity_id, *(each.agent_id for each in record.attempts)}
-            if record and involved and identity.id in involved:
-                return CallContext(Origin(record.task_id, record.root_task_id))
-            return CallContext()
-        if task is None or not task.has_attempt(request.hop_token):
-            raise _attempt_over()
-        attempt = task.record.attempts[-1]
-        check_acts_as(identity, attempt.agent_id)
-        where = {"hop": attempt.hop, "attempt": attempt.attempt, "skill_id": attempt.skill_id}
-        origin = origin_in(task, task.level_of(attempt), **where)
-        left_sec, mask = task.time_left_sec(now), task.execution.mask
-        return CallContext(origin, task.fence, left_sec, task.attempt_traceparent, mask)
 
     async def _check_settings(
         self, asked: IncomingCall, action: str | None, origin: Origin, now: float
@@ -329,7 +286,7 @@ class Gateway:
         if isinstance(outcome, OverQuota):
             raise access.over_limit(outcome)
         if outcome == "fenced":
-            raise run_changed() if claim.key else _attempt_over()
+            raise incoming.run_changed() if claim.key else incoming.attempt_over()
         return outcome
 
     async def _join(self, first: StoredCall, repeat: StoredCall) -> bool:
@@ -393,29 +350,8 @@ class Gateway:
         return call
 
 
-def run_changed() -> Unavailable:
-    return Unavailable("run_changed", "the flow's run has changed", retry_after_sec=0.01)
-
-
-def _attempt_over() -> Conflict:
-    return Conflict("attempt_over", "this attempt is over, and may no longer act")
-
-
 def _replayed(refused: StoredCall) -> Unavailable:
     """The long pause keeps a client from waiting it out, as it did not the first time."""
     error = refused.record.error or Error("rate_limited")
     status = _PASSING_REFUSALS[error.code]
     return Unavailable(error.code, error.detail, status=status, retry_after_sec=3600)
-
-
-def _read(asked: IncomingCall) -> CallRequest:
-    body = asked.body
-    if asked.idempotency_key and body.get("request_id") is None:
-        body = body | {"request_id": asked.idempotency_key.encode(errors="replace").decode()}
-    request = codec.convert(body, CallRequest)
-    if request.hop_token is not None:
-        task_id = hop_tokens.task_id_of(request.hop_token)
-        if request.task_id not in (None, task_id):
-            raise Conflict("attempt_over", "this hop_token is not for this task_id")
-        request.task_id = task_id
-    return request

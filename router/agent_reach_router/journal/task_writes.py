@@ -46,7 +46,7 @@ class Fence(NamedTuple):
     attempt_started_at: float | None
 
 
-class Change(Struct):
+class TaskChange(Struct):
     """A task's next revision, with all that must be committed along with it."""
 
     router_id: str
@@ -97,7 +97,7 @@ _ADD_LABELS = "INSERT INTO task_labels {values} ON CONFLICT DO NOTHING"
 _REMOVE_LABELS = "DELETE FROM task_labels WHERE (label, created_at, task_id) = (?, ?, ?)"
 
 
-def save(changes: list[Change]) -> Script[list[bool]]:
+def save(changes: list[TaskChange]) -> Script[list[bool]]:
     """Says for each change whether it was accepted."""
     heads = yield from _heads({change.row.task_id for change in changes})
     accepted: list[bool] = []

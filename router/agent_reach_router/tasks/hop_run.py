@@ -27,13 +27,14 @@ from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks import feedback, hops, routing, waiting
+from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hops import FailureContext
 from agent_reach_router.tasks.notes import NoteBuffer
 from agent_reach_router.tasks.placer import Choice, Placer
 from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.slots import QueueEntry, Slot, reason_to_wait
 from agent_reach_router.tasks.store import TaskStore
-from agent_reach_router.tasks.stored_task import ActiveAttempt, StoredTask
+from agent_reach_router.tasks.stored_task import StoredTask
 from agent_reach_router.tasks.waiting import Wait
 from agent_reach_router.transports.channel import Outcome, TransportError
 from agent_reach_router.transports.channels import Channels

@@ -20,8 +20,9 @@ from agent_reach_router.operations.operation import Blocked
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import backoff, context, routing
+from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hop_tokens import new_hop_token
-from agent_reach_router.tasks.stored_task import PAUSE, ActiveAttempt, StoredTask
+from agent_reach_router.tasks.stored_task import PAUSE, StoredTask
 from agent_reach_router.transports.channel import Outcome, TransportError
 
 _QUESTION = "question"  # the key of a hold of the kind `human`

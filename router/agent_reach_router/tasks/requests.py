@@ -17,7 +17,8 @@ from agent_reach_hosting.settings import Settings
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.placement import policies
 from agent_reach_router.tasks import context
-from agent_reach_router.tasks.stored_task import ExecutionState, StoredTask
+from agent_reach_router.tasks.execution import ExecutionState
+from agent_reach_router.tasks.stored_task import StoredTask
 
 
 def check_task(task: Task, settings: Settings) -> None:

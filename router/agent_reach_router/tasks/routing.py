@@ -12,7 +12,8 @@ from agent_reach_router.placement import policies
 from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import backoff, context
-from agent_reach_router.tasks.stored_task import ActiveAttempt, StoredTask
+from agent_reach_router.tasks.execution import ActiveAttempt
+from agent_reach_router.tasks.stored_task import StoredTask
 
 
 def for_new(task: Task, may_use: tuple[str, ...], settings: Settings) -> list[PlacementRequest]:

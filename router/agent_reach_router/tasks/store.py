@@ -15,12 +15,13 @@ from agent_reach_router.journal.pages import PAGE_BYTES, Position
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_reads import Head, TaskFilter
-from agent_reach_router.journal.task_writes import Change, EventRow, Notes, TaskRow
+from agent_reach_router.journal.task_writes import EventRow, Notes, TaskChange, TaskRow
 from agent_reach_router.operations import holds, side_effects
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Blocked, State, Waits
 from agent_reach_router.tasks import masking, telemetry
-from agent_reach_router.tasks.stored_task import ExecutionState, StoredTask
+from agent_reach_router.tasks.execution import ExecutionState
+from agent_reach_router.tasks.stored_task import StoredTask
 
 _RETENTION_STEP = 200
 
@@ -138,7 +139,7 @@ class TaskStore(Store[StoredTask]):
     def _prepare(self, stored: StoredTask, now: float) -> Callable[[], Awaitable[bool]]:
         return partial(self._write, stored, self._change_of(stored, now))
 
-    async def _write(self, task: StoredTask, change: Change) -> bool:
+    async def _write(self, task: StoredTask, change: TaskChange) -> bool:
         if not await self.journal.write_batched(task_writes.save, change):
             return False
         record, was, summary = task.record, task.committed, task.summary
@@ -151,7 +152,7 @@ class TaskStore(Store[StoredTask]):
             self.has_due.set()  # for the sub-tasks that it leaves behind
         return True
 
-    def _change_of(self, task: StoredTask, now: float) -> Change:
+    def _change_of(self, task: StoredTask, now: float) -> TaskChange:
         record, execution, encode = task.record, task.execution, task.values.encode
         if not task.needs_driver:
             task.owner = None
@@ -177,7 +178,7 @@ class TaskStore(Store[StoredTask]):
             codec.to_json(execution.mask) if execution.mask else None,
         )
         subjects = [TASKS.subject(record.task_id)]
-        change = Change(self.router_id, row, task.events, subjects, task.waits.wake_count)
+        change = TaskChange(self.router_id, row, task.events, subjects, task.waits.wake_count)
         if execution.call_scope or execution.tree:
             subjects.append(operations.subject(task.tree))
         if task.precondition and not task.revision:
@@ -190,7 +191,7 @@ class TaskStore(Store[StoredTask]):
         change.new_values = task.values.take_unsaved(TASKS.subject(record.root_task_id))
         return change
 
-    def _add_consequences(self, task: StoredTask, change: Change, now: float) -> None:
+    def _add_consequences(self, task: StoredTask, change: TaskChange, now: float) -> None:
         record, was, settings = task.record, task.committed, self.config.current
         consequences = change.consequences = list[Callable[[], Script[None]]]()
         if task.changed_operations:

@@ -13,14 +13,14 @@ import agent_reach_router.service  # noqa: F401
 from agent_reach_cli.commands.serve import serve
 from agent_reach_router.journal.call_writes import CallChange
 from agent_reach_router.journal.journal import Journal
-from agent_reach_router.journal.task_writes import Change
+from agent_reach_router.journal.task_writes import TaskChange
 
 commit = Journal._commit
 
 
 def is_fatal(pending):
     write = pending.item
-    if isinstance(write, Change):  # the caller's repeats are refused, and move nothing
+    if isinstance(write, TaskChange):  # the caller's repeats are refused, and move nothing
         return pending.result.result() and {e.type for e in write.events} - {"taken_over"}
     return isinstance(write, CallChange) and write.row.state != "running"
 

@@ -11,8 +11,8 @@ from msgspec.structs import asdict, replace
 
 from agent_reach.testing import Cluster
 from agent_reach_hosting.settings.schedules import Schedule
-from agent_reach_router.flows.schedules import Scheduler, due_between
 from agent_reach_router.journal.firings import KEPT
+from agent_reach_router.schedules import Scheduler, due_between
 from tests.router.gateway.stage import Calls
 from tests.router.tasks.stage import Gate, PlainAgents, echo, identities, until
 

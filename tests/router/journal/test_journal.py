@@ -12,7 +12,7 @@ from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.journal.records import CALLS, TASKS
 from agent_reach_router.journal.script import MAX_BATCH, Sql
 from agent_reach_router.journal.task_reads import Position, TaskFilter
-from agent_reach_router.journal.task_writes import Change, EventRow, Notes, TaskRow
+from agent_reach_router.journal.task_writes import EventRow, Notes, TaskChange, TaskRow
 from agent_reach_router.operations import table as operations
 
 EVENT = EventRow(0, "log", 1, 1, b"null")
@@ -72,7 +72,7 @@ def save(journal, revision, task_id="t", router_id="r1", record=b"{}", finished_
         record,
     )
     return journal.write_batched(
-        task_writes.save, Change(router_id, row, [EVENT], [f"task {task_id}"])
+        task_writes.save, TaskChange(router_id, row, [EVENT], [f"task {task_id}"])
     )
 
 

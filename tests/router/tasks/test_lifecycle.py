@@ -30,7 +30,7 @@ from agent_reach_router.operations.operation import Blocked, Waits
 from agent_reach_router.placement.member import Member, Offer
 from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import decisions, hops, lifecycle, requests, routing
-from agent_reach_router.tasks.stored_task import ExecutionState
+from agent_reach_router.tasks.execution import ExecutionState
 from agent_reach_router.transports.channel import TransportError
 
 SETTINGS = Settings(router=RouterSettings(max_hops=5, task_timeout_sec=100, hold_timeout_sec=60))

@@ -32,7 +32,8 @@ from agent_reach_router.api.mcp import asgi, schemas, tools
 from agent_reach_router.api.mcp.arguments import unquoted
 from agent_reach_router.api.submissions import Submissions
 from agent_reach_router.api.tool_catalog import WAIT, Item, ToolCatalog
-from agent_reach_router.gateway.gateway import Gateway, IncomingCall
+from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.gateway.incoming import IncomingCall
 
 Context = ServerRequestContext[Any, Any]
 

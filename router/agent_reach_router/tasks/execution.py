@@ -1,0 +1,66 @@
+"""What a router needs to carry a task on, and callers do not see."""
+
+from typing import Any
+
+from msgspec import UNSET, Struct
+
+from agent_reach.protocol.hops import Next
+from agent_reach.protocol.tasks import (
+    Error,
+)
+from agent_reach_router.operations.side_effects import Level
+from agent_reach_router.redaction import Mask
+from agent_reach_router.tasks.lifecycle import Move
+
+
+class ActiveAttempt(Struct):
+    """The attempt that is out with an agent: the last of the record's."""
+
+    hop_token: str
+    at_most_once: bool
+    timeout_sec: float | None
+    payload: Any = UNSET  # if it is not the hop's own, but came with a rejection's suggestion
+    is_estimate: bool = False  # the timeout is from `avg_duration_sec`, and progress restarts it
+
+
+class Ending(Struct, frozen=True):
+    """How a task will end, once its driver has undone its steps."""
+
+    move: Move
+    error: Error
+
+
+class ExecutionState(Struct, omit_defaults=True):
+    deadline: float
+    # Whose may_use applies: the caller, then each agent that hands off. None where server.yaml
+    # itself has chosen the skill, as for a flow's step.
+    acting_id: str | None
+    traceparent: str  # of whatever submitted the task
+    # Grows whenever the task gets a new driver. A driver acts only under the epoch it began with.
+    epoch: int = 0
+    clock_stopped_at: float | None = None
+    inherits_deadline: bool = False  # from a `timeout_sec` above it, or its flow's
+    depth: int = 0  # of delegation
+    hop: int = 1
+    next: Next | None = None  # who is wanted for this hop; None means as the request says
+    suggestion: Next | None = None  # from the last rejection
+    # Attempts before this index count against no limit: they are of earlier hops, or a person has
+    # since sent the task on.
+    round_start: int = 0
+    has_fitted: bool = False  # a live skill has been found for this hop
+    not_before: float = 0.0  # the next attempt
+    visits: list[str] = []  # the skill and payload of each finished hop, to notice loops
+    pause_requested: bool = False
+    # Calls under one scope can repeat each other. A retry keeps the scope of the task it retries.
+    call_scope: str | None = None
+    # Of a sub-task: its root's call_scope, and the hops that lead to it.
+    tree: str | None = None
+    levels: tuple[Level, ...] = ()
+    # An at_most_once hop has been started, or a person has ended it: only a person retries it.
+    needs_manual_retry: bool = False
+    mask: Mask | None = None  # what a flow's calls hide, for the run and all below it
+    attempt: ActiveAttempt | None = None
+    is_held_by_call: bool = False  # the record's `hold` is a call's
+    has_operations: bool = False  # of its own, so a plain task is read without looking for any
+    ending: Ending | None = None
+    plan: Any = None  # its driver's alone, and never changed
