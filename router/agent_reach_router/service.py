@@ -22,6 +22,7 @@ from agent_reach_router import metrics
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.express import ExpressApi
+from agent_reach_router.api.operations import OperationApi
 from agent_reach_router.api.overview import OverviewApi
 from agent_reach_router.api.protocols import ProtocolApi
 from agent_reach_router.api.schedules import ScheduleApi
@@ -90,6 +91,7 @@ class RouterService:
     def routes(self) -> list[Route]:
         return [
             *TaskApi(self._engine, self._gateway, self._config.omissions).routes(),
+            *OperationApi(self._engine, self._gateway).routes(),
             *CallApi(self._gateway, self._engine.store, self._config).routes(),
             *OverviewApi(self._gateway, self._engine.slots, self._registry.fleet).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
@@ -163,6 +165,7 @@ class RouterService:
         await self._maintenance.start()
         self._jobs.repeat(self._gateway.deliveries.tidy)
         self._jobs.repeat(self._remove_stale_quota_marks)
+        self._jobs.repeat(self._engine.waits.end_due)
         self._jobs.repeat(self._fire_schedules)
         WebhookDispatcher(self._journal, self._config).start(self._jobs)
 

@@ -3,7 +3,8 @@
 These names, and `agent_reach.testing`, are the public interface. Everything else may change.
 """
 
-from agent_reach.agent.hop import Fail, Handoff, Hop, Reject, RetryLater
+from agent_reach.agent.hop import Hop, current_hop
+from agent_reach.agent.outcomes import Fail, Handoff, Reject, RetryLater
 from agent_reach.agent.runtime import AgentRuntime
 from agent_reach.caller.blocking import Client
 from agent_reach.caller.client import AsyncClient
@@ -41,4 +42,5 @@ __all__ = [
     "Task",
     "TaskRecord",
     "Unavailable",
+    "current_hop",
 ]

@@ -10,7 +10,7 @@ from msgspec import UNSET, Meta
 from msgspec.structs import replace
 
 from agent_reach.protocol.calls import CallResolution
-from agent_reach.protocol.errors import Unavailable, invalid_field
+from agent_reach.protocol.errors import Conflict, Unavailable, invalid_field
 from agent_reach.protocol.hops import Delegation
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import (
@@ -43,6 +43,7 @@ from agent_reach_router.tasks import decisions, requests, retries
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import (
     agent_label,
+    request_labels,
     schedule_label,
     tag_label,
 )
@@ -59,6 +60,9 @@ class TaskQuery(Query):
     since: Annotated[datetime, Meta(tz=True)] | None = None
     parent_task_id: str | None = None
     schedule_id: str | None = None
+    label: Annotated[list[str], Meta(max_length=16)] = []  # each as key:value
+    on_behalf_of: str | None = None
+    session_id: str | None = None
     limit: Limit = 50
     cursor: str | None = None
 
@@ -71,11 +75,22 @@ async def visible_task(engine: Engine, exchange: Exchange) -> StoredTask:
     return task
 
 
-async def own_attempt(engine: Engine, exchange: Exchange, hop_token: str) -> StoredTask:
+async def own_attempt(
+    engine: Engine, exchange: Exchange, hop_token: str, *, lasting: bool = True
+) -> StoredTask:
     """The task in the path, if the sender is the agent that has its present attempt."""
-    task = await engine.with_attempt(exchange.path("id"), hop_token)
+    task = await engine.with_attempt(exchange.path("id"), hop_token, lasting=lasting)
     check_acts_as(exchange.identity, task.record.attempts[-1].agent_id)
     return task
+
+
+async def held_operation(engine: Engine, task: StoredTask, hold_id: str) -> Operation:
+    """A hold can be decided at any task of its tree, since it is among the root's `holds`."""
+    found = await engine.store.journal.read(operations.with_hold(hold_id))
+    for each in sorted(found, key=lambda each: each.task_id != task.id):
+        if task.id == each.task_id or task.record.root_task_id == each.root_task_id:
+            return each
+    raise decisions.hold_over()
 
 
 class TaskApi:
@@ -134,6 +149,7 @@ class TaskApi:
             task = _retry_of(old, body, exchange)
             self._engine.driver_of(last).carry_over(last, task, time.time())
             task.record.retry_of = old.record.task_id
+            task.execution.steps_since = task.id if body.fresh else task.execution.steps_since
             if "operator" in exchange.identity.roles:  # else a person's own routing does not hold
                 task.execution.acting_id = last.execution.acting_id
             subjects = [TASKS.subject(each.id) for each in (old, last)]
@@ -154,6 +170,10 @@ class TaskApi:
         identity = exchange.identity
         labels = [agent_label(query.agent_id)] if query.agent_id else []
         labels += [schedule_label(query.schedule_id)] if query.schedule_id else []
+        pairs = dict(each.partition(":")[::2] for each in query.label)
+        if not all(pairs.values()):
+            raise invalid_field("/label", "give each as key:value")
+        labels += request_labels(pairs, query.on_behalf_of, query.session_id)
         where = TaskFilter(
             identity_id=None if "operator" in identity.roles else identity.id,
             state=query.state,
@@ -207,13 +227,10 @@ class TaskApi:
         return await self._decide(exchange, held, resolve)
 
     async def _held(self, exchange: Exchange, verdict: Verdict) -> Operation:
-        """A hold can be decided at any task of its tree, since it is among the root's `holds`."""
-        record = (await visible_task(self._engine, exchange)).record
-        found = await self._engine.store.journal.read(operations.with_hold(verdict.hold_id))
-        for each in sorted(found, key=lambda each: each.task_id != record.task_id):
-            if record.task_id == each.task_id or record.root_task_id == each.root_task_id:
-                return each
-        raise decisions.hold_over()
+        task = await visible_task(self._engine, exchange)
+        if (held := await held_operation(self._engine, task, verdict.hold_id)).kind == "input":
+            raise Conflict("wrong_state", "this hold is a question; answer it, or cancel the task")
+        return held
 
     async def _decide(self, exchange: Exchange, held: Operation, rule: TaskRule) -> TaskRecord:
         store = self._engine.store

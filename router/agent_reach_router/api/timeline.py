@@ -31,7 +31,7 @@ STREAM_HEADERS = {
     "X-Accel-Buffering": "no",
 }
 _DECISIONS = ("approved", "denied", "resolved")
-_WITH_VALUES = ("progress", "text", "log", "handoff")
+_WITH_VALUES = ("progress", "text", "log", "handoff", "answered")
 
 
 class TimelineQuery(Query):

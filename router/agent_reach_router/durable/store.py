@@ -120,6 +120,10 @@ class Store(ABC, Generic[T]):
         """The journal holds a wake-up for it. This only saves the time until that is polled."""
         self.wakers.get(its_id, self.has_due.set)()
 
+    def note_due(self, due_at: float) -> None:
+        if due_at <= time.time():
+            self.has_due.set()
+
     def _committed(self, stored: T, *, is_news: bool) -> None:
         stored.revision += 1
         if not stored.owner:

@@ -29,7 +29,9 @@ class CallExecutor(ItemExecutor):
     async def _poll(self) -> Poll:
         found = await self._find(self._name)
         if found and found.task_id != self._run.id:  # from now on, its changes wake this run
-            await self._in_tree(operations.adopt(found, self._run.id))
+            await self._in_tree(
+                operations.adopt(found, self._run.id, self._run.record.root_task_id)
+            )
         call = await self._gateway.store.find(found.ref) if found else None
         if found is None or call is None:
             return await self._begin(self._name)

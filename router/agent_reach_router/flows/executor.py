@@ -134,9 +134,9 @@ class ItemExecutor(ABC):
         run, own = self._run, items.level_of(self._run, self._item)
         if self._item.is_undo:
             undone = items.level_of(run, self._item, undone=True)
-            if not await self._in_tree(side_effects.withdraw(undone.scope, run.execution.levels)):
+            if not await self._in_tree(side_effects.withdraw(undone.scope, run.levels)):
                 raise Conflict("relied_on", "other work in this tree counts on what it did")
-        elif state.plan_of(run).rounds.get(self._item.step_id):
+        if state.plan_of(run).rounds.get(self._item.step_id):
             await self._in_tree(side_effects.forget(own.scope, completed_before=own.attempt))
 
     async def _in_tree(self, script: Script[T]) -> T:
@@ -146,9 +146,7 @@ class ItemExecutor(ABC):
             return [(yield from script)] if (yield from task_writes.passes(run.fence)) else []
 
         run = self._run
-        for result in await self._engine.store.journal.transact(
-            fenced(), [operations.subject(run.tree)]
-        ):
+        for result in await self._engine.store.journal.transact(fenced(), run.subjects):
             return result
         raise run_changed()
 

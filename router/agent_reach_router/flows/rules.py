@@ -16,6 +16,7 @@ from agent_reach_router.flows.state import RunPlan, plan_of, step_of
 from agent_reach_router.gateway import holds
 from agent_reach_router.gateway.access import may_call
 from agent_reach_router.redaction import Mask, names_at, texts_under
+from agent_reach_router.tasks import waiting
 from agent_reach_router.tasks.stored_task import PAUSE, StoredTask
 
 _MAX_ITEMS_SHOWN = 100
@@ -71,23 +72,25 @@ def pending(step: Step) -> StepRecord:
 def advance(task: StoredTask, settings: Settings, now: float) -> None:
     """Do whatever can be done without waiting."""
     record, execution = task.record, task.execution
-    if record.state == "queued":
-        task.move("dispatch")
     for hold in task.holds:
         if hold.kind == "human" and hold.expires_at.timestamp() <= now:
             task.add_event("given_up", {}, now)
-    task.reconcile(now)
-    if record.finished_at:
+    waiting.follow(task, now)
+    if record.finished_at or (execution.gate and not execution.ending):
+        if execution.pause_requested and not task.at_rest:
+            task.open_hold(PAUSE, "pause", "paused by request", {"steps": []}, settings, now)
         return
+    if record.state == "queued":
+        task.move("dispatch")
     if not execution.ending and task.remaining_sec(now) <= 0:
         task.stop("time_out", Error("task_timeout", "the run's time ran out"), now)
     if not execution.ending:
         _go_on(task, settings, now)
     if execution.ending:
         _wind_up(task, now)
-    if not task.at_rest:
+    if record.state == "running":
         has_subtasks = any(each.state == "running" and not each.target_id for each in record.steps)
-        task.set_clock(now, stopped=bool(task.waits.subtasks) if task.is_firm else has_subtasks)
+        task.set_clock(now, stopped=task.waits.is_blocked_below if task.is_firm else has_subtasks)
 
 
 def fail(
@@ -124,7 +127,7 @@ def settle(
     took_effect = [index for index, each in enumerate(results) if each and each.took_effect]
     if step.compensate and took_effect:
         done = task.operation("step", f"step {step_id}", state="completed", ref=step_id)
-        task.put(replace(done, attempt=task.revision, result=took_effect))
+        task.put(replace(done, position=task.revision, result=took_effect))
     if shown.error or not all(results):
         return _mark(task, shown, "failed" if shown.error else "cancelled", now)
     task.record.output = shown.output

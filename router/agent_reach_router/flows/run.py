@@ -18,7 +18,6 @@ from agent_reach_router.flows.items import ItemFailure, ItemResult, StepItem
 from agent_reach_router.flows.subtask_executor import SubtaskExecutor
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.operations import table as operations
-from agent_reach_router.operations.operation import Blocked
 from agent_reach_router.tasks.engine import Driver, Engine
 from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
@@ -63,12 +62,12 @@ class FlowRun(TaskRun):
         if self.stored.revision == revision and not any(each.has_room for each in steps):
             await self._wait(steps, pending)
 
-    async def _wait(self, steps: list["StepExecutor"], pending: dict[str, int]) -> None:
-        """A run that is taken up again polls all its items, so it stays while more are to begin."""
+    async def _wait(self, steps: list["StepExecutor"], pending: dict[str, bool]) -> None:
+        """Taking a run up again reads all its inputs, so it stays while more items are to begin."""
         run, now = self.stored, time.monotonic()
         waits = [each.pending for step in steps for each in step.active.values()]
         until = min((each.until for each in waits), default=math.inf)
-        is_held = all(not each.ref or pending.get(each.ref) == Blocked.HELD for each in waits)
+        is_held = all(not each.ref or pending.get(each.ref) for each in waits)
         may_park = until == math.inf and (is_held or not any(each.has_more for each in steps))
         if not run.execution.ending and not run.execution.clock_stopped_at:
             until = min(until, now + run.remaining_sec(time.time()))
@@ -76,7 +75,7 @@ class FlowRun(TaskRun):
         while not self.is_woken and (left_sec := until - time.monotonic()) > 0:
             await self._wakeup.wait(None if until == math.inf else left_sec)
         if may_park and not self.is_woken:
-            await self.commit(partial(_park, run.revision))
+            await self.commit(partial(_park, run.revision, [each.bookmark for each in steps]))
 
     def _steps_under_way(self) -> list["StepExecutor"]:
         run = self.stored
@@ -126,6 +125,9 @@ class StepExecutor:
             self._items = items.to_do(run, step)
         self._width = 1 if self._is_undo else step.max_concurrency
         self._results: list[ItemResult | None] = [None] * len(self._items)
+        # Items before the bookmark have ended. They are polled last, for their outputs.
+        self._key = f"bookmark {step.id} {shown.state}"
+        self._first = run.operations[self._key].position if self._key in run.operations else 0
         self._begun = self._output_bytes = 0
         self._error: Error | None = None
 
@@ -134,13 +136,18 @@ class StepExecutor:
         return self._begun < len(self._items)
 
     @property
+    def bookmark(self) -> tuple[str, int]:
+        return self._key, min((each for each in self.active if each >= self._first), default=0)
+
+    @property
     def has_room(self) -> bool:
         return self.has_more and len(self.active) < self._width
 
-    async def poll(self, run: StoredTask, pending: dict[str, int]) -> None:
+    async def poll(self, run: StoredTask, pending: dict[str, bool]) -> None:
         """Items whose work is among the `pending` are left alone, unless the run is ending."""
         while self.has_room:
-            self.active[self._begun] = self._new_executor(self._items[self._begun])
+            index = (self._first + self._begun) % len(self._items)
+            self.active[index] = self._new_executor(self._items[index])
             self._begun += 1
         now, is_ending = time.monotonic(), run.execution.ending and not self._is_undo
         due = [
@@ -171,5 +178,14 @@ class StepExecutor:
             self._post(partial(rules.fail, self._step.id, result))
 
 
-def _park(revision: int, task: StoredTask, settings: Settings, now: float) -> None:
+def _park(
+    revision: int,
+    bookmarks: list[tuple[str, int]],
+    task: StoredTask,
+    settings: Settings,
+    now: float,
+) -> None:
     task.is_parked = task.revision == revision
+    for key, index in bookmarks if task.is_parked else ():
+        if index:
+            task.put(task.operation("step", key, state="cancelled", position=index))

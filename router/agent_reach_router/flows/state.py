@@ -63,7 +63,7 @@ def answer_to(task: StoredTask, item_name: str) -> ItemAnswer | None:
 def to_undo(task: StoredTask) -> list[Operation]:
     """The steps that have taken effect, in order. Each `result` lists its items that did."""
     steps = (each for each in task.operations.values() if each.kind == "step")
-    return sorted((each for each in steps if each.state == "completed"), key=lambda it: it.attempt)
+    return sorted((each for each in steps if each.state == "completed"), key=lambda it: it.position)
 
 
 @lru_cache(maxsize=64)

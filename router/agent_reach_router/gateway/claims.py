@@ -152,6 +152,7 @@ def _place(call: StoredCall, asked: Claim) -> Script[tuple[Operation | None, lis
         key=asked.key or (asked.wording.text if asked.wording else call.id),
         kind="call",
         content=asked.content,
+        tree_id=origin.tree_id or "",
         root_task_id=origin.root_task_id,
         task_id=origin.task_id,
         attempt=own.attempt,
@@ -205,10 +206,10 @@ def _record(
             yield from side_effects.put_in_doubt(call.id)
     if operation:
         operation.ref, operation.failed = call.id, int(bool(call.record.failure))
-        operation.state, blocked, operation.hold = call.as_operation
-        operation.blocked = blocked.value
+        operation.state, is_blocked, operation.hold = call.as_operation
+        operation.is_blocked = int(is_blocked)
         if call.is_released:  # if its hold stands after all, its next commit says so
-            operation.blocked, operation.hold = 0, None
+            operation.is_blocked, operation.hold = 0, None
         yield from operations.put([operations.row_of(operation)])
         if operation.hold:
             yield from _wake({operation.task_id}, change)
@@ -217,12 +218,12 @@ def _record(
 def report(call: StoredCall, change: CallChange) -> Script[None]:
     """A call of a tree has changed. Its operations follow, and those who must know are woken.
 
-    A handler waits for its own calls itself, so its task needs to hear only of their holds.
+    A handler waits for its own calls itself, so its task needs to hear only of those once held.
     """
     record, delivery, origin = call.record, call.delivery, call.delivery.origin
     reopens = not (delivery.is_detached and record.state in OPEN)
     task_ids = yield from operations.update("call", call.id, *call.as_operation, reopens=reopens)
-    if origin and not (origin.step or record.hold or call.committed_hold_id):
+    if origin and not (origin.step or delivery.was_held):
         task_ids.discard(origin.task_id)
     yield from _wake(task_ids, change)
     if record.failure and record.effect == "perhaps_applied" and not record.same_as:

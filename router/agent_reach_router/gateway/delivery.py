@@ -74,7 +74,7 @@ class Deliveries(Supervisor[StoredCall]):
 
     async def on_due(self, stored: StoredCall) -> None:
         """If nothing has ended for its hold, a commit makes it due no longer."""
-        if not await self.discard_if_over(stored):
+        if stored.record.hold and not await self.discard_if_over(stored):
             await self.store.commit(stored)
 
     def on_takeover(

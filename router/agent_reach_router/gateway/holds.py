@@ -89,7 +89,7 @@ def _hold(
         **more,
     }
     expires_at = moment(now + settings.router.hold_timeout_sec)
-    record.state = "awaiting_approval"
+    record.state, delivery.was_held = "awaiting_approval", True
     record.hold = Hold(new_id(), reason, expires_at, pending, kind, call.waiting_task_id)
     delivery.shown_under = rules_digest(record.target_id, record.action, settings)
     delivery.is_approved, delivery.sending_since = False, None

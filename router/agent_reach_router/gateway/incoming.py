@@ -40,9 +40,16 @@ class CallContext(NamedTuple):
 
 
 def origin_in(task: StoredTask, own: Level, **more: Any) -> Origin:
-    record, levels = task.record, (*task.execution.levels, own)
+    record, levels = task.record, (*task.levels, own)
     ids = record.task_id, record.root_task_id
-    return Origin(*ids, scope=task.call_scope, tree=task.tree, levels=levels, **more)
+    return Origin(
+        *ids,
+        scope=task.call_scope,
+        tree=task.repeat_scope,
+        tree_id=task.tree_id,
+        levels=levels,
+        **more,
+    )
 
 
 async def context_of(

@@ -228,6 +228,7 @@ def _row(call: StoredCall, encoder: Values) -> CallRow:
         document,
         values.bytes_referred_to(document),
         call.tree,
+        call.delivery.origin.tree_id if call.delivery.origin else None,
         None if record.same_as else record.effect,
         hold.kind if hold else None,
     )

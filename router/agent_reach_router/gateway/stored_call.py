@@ -11,7 +11,7 @@ from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallRecord, CallState
 from agent_reach.protocol.tasks import Error, Hold
 from agent_reach_router.journal.call_reads import WholeRow
 from agent_reach_router.journal.task_writes import Fence
-from agent_reach_router.operations.operation import Blocked, State
+from agent_reach_router.operations.operation import State
 from agent_reach_router.operations.side_effects import Level, SideEffect
 
 
@@ -24,9 +24,10 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     attempt: int | None = None
     skill_id: str | None = None
     # The rest is only for a hop or a flow. `scope` and `tree` are the names under which its task
-    # and its root, retried or not, keep calls.
+    # and its root or session, retried or not, keep calls.
     scope: str | None = None
     tree: str | None = None
+    tree_id: str | None = None
     levels: tuple[Level, ...] = ()
     step: str | None = None  # of a flow: unlike the request_id, it is the same in every run
 
@@ -44,6 +45,7 @@ class DeliveryState(Struct, omit_defaults=True):
     quoted: list[str] = []  # redacted values that the record may hold under other names
     # A digest of the rules under which a person was shown it. It is sent under no others.
     shown_under: str | None = None
+    was_held: bool = False
     is_approved: bool = False
     is_not_a_repeat: bool = False  # a person has approved it beside its conflicts
     # Whose permission it is sent under: the caller, or a repeater. None once an operator sends it.
@@ -117,11 +119,11 @@ class StoredCall:
         return origin.task_id if origin and is_attached else None
 
     @property
-    def as_operation(self) -> tuple[State, Blocked, Hold | None]:
+    def as_operation(self) -> tuple[State, bool, Hold | None]:
         record = self.record
         if record.state in OPEN:
-            return "pending", Blocked.HELD if record.hold else Blocked.NO, record.hold
-        return "failed" if record.failure else "completed", Blocked.NO, None
+            return "pending", record.hold is not None, record.hold
+        return "failed" if record.failure else "completed", False, None
 
     @property
     def is_in_doubt(self) -> bool:

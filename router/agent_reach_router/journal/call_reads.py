@@ -6,7 +6,7 @@ from typing import NamedTuple
 from agent_reach_router.journal import values
 from agent_reach_router.journal.call_writes import CallRow
 from agent_reach_router.journal.pages import Filter, Position, first_column, newest
-from agent_reach_router.journal.records import CALLS
+from agent_reach_router.journal.records import CALLS, tree_is_open
 from agent_reach_router.journal.script import Script, Sql
 
 _COLUMNS = ", ".join(CallRow._fields)
@@ -47,12 +47,9 @@ def possible_repeats(tree: str) -> Script[list[str]]:
 
 
 def ended_and_older_than(cutoff: float) -> Script[list[str]]:
-    """A call stays while its task runs, which may yet repeat it."""
     return first_column(
-        """SELECT call_id FROM calls WHERE created_at < ? AND owner IS NULL AND hold_kind IS NULL
-           AND NOT EXISTS (SELECT 1 FROM tasks
-                           WHERE tasks.task_id = calls.task_id AND finished_at IS NULL)
-           ORDER BY created_at""",
+        f"""SELECT call_id FROM calls WHERE created_at < ? AND owner IS NULL AND hold_kind IS NULL
+            AND NOT {tree_is_open("coalesce(calls.tree_id, calls.task_id)")} ORDER BY created_at""",
         cutoff,
     )
 

@@ -27,6 +27,7 @@ class CallRow(NamedTuple):
     record: bytes
     value_bytes: int
     tree: str | None
+    tree_id: str | None
     effect: str | None
     hold_kind: str | None
 

@@ -14,9 +14,10 @@ from msgspec import Raw
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.effects import classify
-from agent_reach_router.journal.script import Script, Sql, SqlValues
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
 _PAGE = 500
+_MAX_PARENTS = 16
 _HOLD_KINDS = {"needs_human": "human", "paused": "pause"}
 _LOST = {"read_timeout", "connection_lost", "reply_too_large", "router_lost", "internal_error"}
 
@@ -26,10 +27,13 @@ class _Document:
 
     def __init__(self, stored: bytes) -> None:
         self._fields: dict[str, Any] = msgspec.json.decode(stored, type=dict[str, Raw])
+        self._decoded: dict[str, Any] = {}
 
     def __getitem__(self, name: str) -> Any:
         value = self._fields.get(name)
-        return msgspec.json.decode(value) if isinstance(value, Raw) else value
+        if isinstance(value, Raw) and name not in self._decoded:
+            self._decoded[name] = msgspec.json.decode(value)
+        return self._decoded[name] if isinstance(value, Raw) else value
 
     def update(self, **fields: Any) -> None:
         self._fields |= fields
@@ -52,6 +56,16 @@ class _Task(NamedTuple):
         own = f"{self.record['task_id']} {self.record['identity_id']}"
         return self.progress["call_scope"] or own
 
+    @property
+    def tree_id(self) -> str:
+        return str(self.progress["tree"] or self.call_scope).partition(" ")[0]
+
+    @property
+    def is_firm(self) -> bool:
+        flow = (self.progress["flow"] or {}).get("definition", {})
+        given = self.record["request"].get("timeout_sec") or flow.get("timeout_sec")
+        return bool(given or self.progress["inherits_deadline"])
+
     def level(self, name: str, at: str) -> tuple[str, int]:
         """The hop or flow step, and its attempt, that began this at this time."""
         if self.record["steps"]:
@@ -69,48 +83,70 @@ _Own = tuple[str, str, dict[str, Any]]  # an operation's key, its kind and the r
 class _Place(NamedTuple):
     root: _Task
     levels: list[tuple[str, int, str]]
+    is_firm: bool  # it, or a task above it, has a `timeout_sec`
 
 
 def rewrite() -> Script[None]:
-    yield from _each("tasks", "task_id", _rewrite_task)
-    yield from _each("calls", "call_id", _rewrite_call)
-
-
-def _each(table: str, id_column: str, rewrite_one: Callable[[str], Script[None]]) -> Script[None]:
-    after = ""
-    while rows := (
-        yield Sql(
-            f"SELECT {id_column} FROM {table} WHERE {id_column} > ? ORDER BY 1 LIMIT {_PAGE}",
-            (after,),
-        )
+    """The tasks and calls of one parent come together, so that a large run is read only once."""
+    yield from _each("tasks", "task_id", "parent_task_id IS NULL", _rewrite_task)
+    for table, order, rewrite_one in (
+        ("tasks", "parent_task_id, created_at, task_id", _rewrite_task),
+        ("calls", "task_id, created_at, call_id", _rewrite_call),
     ):
-        for (after,) in rows:
-            yield from rewrite_one(after)
+        yield from _each(table, order, f"{order.partition(',')[0]} IS NOT NULL", rewrite_one)
+    yield from _each("calls", "call_id", "task_id IS NULL", _rewrite_call)
 
 
-def _rewrite_task(task_id: str) -> Script[None]:
+def _each(
+    table: str, order: str, condition: str, rewrite_one: Callable[[str, "_Parents"], Script[None]]
+) -> Script[None]:
+    after: Row = ["", 0.0, ""] if "," in order else [""]
+    marks, parents = ", ".join("?" * len(after)), _Parents()
+    select = f"SELECT {order} FROM {table} WHERE {condition} AND ({order}) > ({marks})"
+    while rows := (yield Sql(f"{select} ORDER BY {order} LIMIT {_PAGE}", after)):
+        for after in rows:
+            yield from rewrite_one(after[-1], parents)
+
+
+class _Parents:
+    """The last few tasks that others have been found under."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, _Task | None] = {}
+
+    def load(self, task_id: str | None) -> Script[_Task | None]:
+        if not task_id:
+            return None
+        task = self._known.pop(task_id) if task_id in self._known else (yield from _load(task_id))
+        self._known = dict([*self._known.items()][1 - _MAX_PARENTS :]) | {task_id: task}
+        return task
+
+
+def _rewrite_task(task_id: str, parents: _Parents) -> Script[None]:
     if (task := (yield from _load(task_id))) is None:
         return
     record, progress = task
-    root, levels = yield from _place_of(task)
-    if record["finished_at"] and not (levels or record["steps"] or progress["approval"]):
+    root, levels, is_firm = yield from _place_of(task, parents)
+    is_plain = not (levels or record["steps"] or progress["approval"] or progress["call_scope"])
+    if record["finished_at"] and is_plain:
         return (yield from _link_retry(task))
     if hold := record["hold"]:
         kind = _HOLD_KINDS.get(record["state"], "approval")
         record.update(hold=hold | {"kind": kind, "task_id": task_id})
-        progress.update(is_held_by_call=kind == "approval" and "call_id" in hold["pending"])
+        progress.update(is_held_indirectly=kind == "approval" and "call_id" in hold["pending"])
     if record["state"] in ("queued", "running", "awaiting_approval", "paused"):
         progress.update(has_fitted=True)
         record.update(attempts=list(map(_with_cost, record["attempts"] or ())))
     record.update(root_task_id=root.record["task_id"])
-    progress.update(attempt=progress.pop("flight"))
+    progress.update(attempt=progress.pop("flight"), tree=root.call_scope if levels else None)
+    progress.update(inherits_deadline=is_firm)
     own = [*_steps_of(task)] if record["steps"] else (yield from _hop_of(task))
     for key, kind, fields in own:
         yield from _put(task, task_id, key, kind, **fields)
     progress.update(has_operations=bool(own))
     if levels:
-        progress.update(tree=root.call_scope, levels=levels)
-        yield from _add_subtask(task, *levels[-1])
+        progress.update(levels=levels)
+        yield from _add_subtask(task, parents, *levels[-1])
     if not record["finished_at"]:
         began = _seconds(record["attempts"][-1]["started_at"]) if progress["attempt"] else None
         # A sub-task is looked at once, as its parent may have ended.
@@ -131,7 +167,7 @@ def _hop_of(task: _Task) -> Script[list[_Own]]:
     if given := progress.pop("approval"):
         shown = {"ref": given["skill_id"], "content": given["payload_digest"]}
         found.append((key, "hold", {"state": "completed", **shown}))
-    if (hold := record["hold"]) and not progress["is_held_by_call"]:
+    if (hold := record["hold"]) and not progress["is_held_indirectly"]:
         pending, key = (
             hold["pending"],
             {"human": "question", "pause": "pause"}.get(hold["kind"], key),
@@ -160,21 +196,23 @@ def _steps_of(task: _Task) -> Iterator[_Own]:
     for step_id in run.get("approved", ()):
         yield f"approval {step_id}", "hold", {"state": "completed"}
     for order, undo in enumerate(run.get("to_undo", ())):
-        done = {"state": "completed", "ref": undo["step_id"], "attempt": order}
+        done = {"state": "completed", "ref": undo["step_id"], "position": order}
         yield f"step {undo['step_id']}", "step", done | {"result": undo["items"]}
     for name, answer in run.get("answers", {}).items():
         has_expired = (answer.get("error") or {}).get("code") == "hold_expired"
         state = "failed" if has_expired else "completed"
         yield f"question {name}", "hold", {"state": state, "result": answer}
-    if hold and not task.progress["is_held_by_call"]:
+    if hold and not task.progress["is_held_indirectly"]:
         keys = {"human": f"question {run.get('asking')}", "pause": "pause"}
         key = keys.get(hold["kind"]) or f"approval {hold['pending']['step_id']}"
         yield key, "hold", {"hold": hold, "ref": hold["pending"].get("call_id") or ""}
 
 
-def _add_subtask(task: _Task, scope: str, attempt: int, key: str) -> Script[None]:
+def _add_subtask(
+    task: _Task, parents: _Parents, scope: str, attempt: int, key: str
+) -> Script[None]:
     record = task.record
-    parent = yield from _load(record["parent_task_id"])
+    parent = yield from parents.load(record["parent_task_id"])
     if parent and parent.record["steps"]:  # it is found by its name, which other tags change
         name = codec.digest([parent.call_scope, 1, record["task_id"].partition(":")[2]])
         key = f"{parent.call_scope[:16]} {name}"
@@ -187,9 +225,7 @@ def _add_subtask(task: _Task, scope: str, attempt: int, key: str) -> Script[None
         "subtask",
         task_id=record["parent_task_id"],
         state=ended if record["finished_at"] else "pending",
-        blocked=2
-        if record["hold"]
-        else int(bool(task.progress["clock_stopped_at"] and not record["finished_at"])),
+        is_blocked=int(bool(record["hold"])),
         ref=record["task_id"],
         content=codec.digest(asked),
         attempt=attempt,
@@ -221,12 +257,13 @@ def _put(task: _Task, scope: str, key: str, kind: str, **given: Any) -> Script[N
         "state": "pending",
         "ref": "",
         "content": "",
-        **dict.fromkeys(("begun_at", "attempt", "failed", "passed", "replayed"), 0),
+        **dict.fromkeys(("begun_at", "attempt", "failed", "passed", "replayed", "position"), 0),
+        "tree_id": task.tree_id,
         "root_task_id": task.record["root_task_id"],
         "task_id": task.record["task_id"],
         "first_attempt": given.get("attempt", 0),
-        "blocked": 2 if hold else 0,
-        "hold": hold and codec.to_json(hold),
+        "is_blocked": int(bool(hold)),
+        "hold": codec.to_json(hold) if hold and kind != "call" else None,
         "hold_id": hold and hold["hold_id"],
         "result": result and codec.to_json(result),
     } | given
@@ -251,7 +288,7 @@ def _with_cost(attempt: dict[str, Any]) -> dict[str, Any]:
     return attempt | {"counts": (attempt["error"] or {}).get("code") != "unreachable"}
 
 
-def _rewrite_call(call_id: str) -> Script[None]:
+def _rewrite_call(call_id: str, parents: _Parents) -> Script[None]:
     [stored] = yield Sql("SELECT record, delivery FROM calls WHERE call_id = ?", (call_id,))
     record, progress = map(_Document, stored)
     origin, tree, is_unsafe = progress["origin"], None, not progress["safe_to_repeat"]
@@ -264,16 +301,17 @@ def _rewrite_call(call_id: str) -> Script[None]:
     effect = _effect_of(record, is_unsafe)
     record.update(effect=effect)
     progress.update(is_write=is_unsafe, is_approved=bool(record["interventions"]))
+    progress.update(was_held=bool(record["hold"]))
     if origin is not None:
         origin |= {"task_id": record["task_id"], "root_task_id": record["task_id"]}
         tree = origin["tree"] = origin["scope"]
-        if task := (yield from _load(record["task_id"])):
-            root, levels = yield from _place_of(task)
+        if task := (yield from parents.load(record["task_id"])):
+            root, levels, _ = yield from _place_of(task, parents)
             origin["root_task_id"] = root.record["task_id"]
             if tree:
                 name, tree = record["request_id"], root.call_scope
                 levels.append((*task.level(name or "", record["created_at"]), ""))
-                origin |= {"tree": tree, "levels": levels}
+                origin |= {"tree": tree, "tree_id": task.tree_id, "levels": levels}
                 if task.record["steps"]:
                     name = origin["step"] = _lasting(name)
                 action = ":".join(filter(None, (record["target_id"], record["action"])))
@@ -292,9 +330,17 @@ def _rewrite_call(call_id: str) -> Script[None]:
         progress.update(origin=origin)
     hold_kind = "approval" if record["hold"] else None
     yield Sql(
-        """UPDATE calls SET record = ?, delivery = ?, tree = ?, effect = ?, hold_kind = ?
-           WHERE call_id = ?""",
-        (record.encode(), progress.encode(), tree, effect, hold_kind, call_id),
+        """UPDATE calls SET record = ?, delivery = ?, tree = ?, tree_id = ?, effect = ?,
+           hold_kind = ? WHERE call_id = ?""",
+        (
+            record.encode(),
+            progress.encode(),
+            tree,
+            origin and origin.get("tree_id"),
+            effect,
+            hold_kind,
+            call_id,
+        ),
     )
 
 
@@ -313,13 +359,14 @@ def _effect_of(record: _Document, is_unsafe: bool) -> str | None:
     return "perhaps_applied" if may_have_arrived and last != "applied" else last
 
 
-def _place_of(task: _Task) -> Script[_Place]:
+def _place_of(task: _Task, parents: _Parents) -> Script[_Place]:
     levels: list[tuple[str, int, str]] = []
-    while parent := (yield from _load(task.record["parent_task_id"] or "")):
+    is_firm = task.is_firm
+    while parent := (yield from parents.load(task.record["parent_task_id"])):
         name = task.record["task_id"].partition(":")[2]
         levels.insert(0, (*parent.level(name, task.record["created_at"]), task.call_scope))
-        task = parent
-    return _Place(task, levels)
+        task, is_firm = parent, is_firm or parent.is_firm
+    return _Place(task, levels, is_firm)
 
 
 def _load(task_id: str) -> Script[_Task | None]:
@@ -330,11 +377,11 @@ def _load(task_id: str) -> Script[_Task | None]:
 
 def _save(task: _Task) -> Script[None]:
     yield Sql(
-        "UPDATE tasks SET record = ?, execution = ?, root_task_id = ? WHERE task_id = ?",
+        "UPDATE tasks SET record = ?, execution = ?, tree_id = ? WHERE task_id = ?",
         (
             task.record.encode(),
             task.progress.encode(),
-            task.record["parent_task_id"] and task.record["root_task_id"],
+            None if task.tree_id == task.record["task_id"] else task.tree_id,
             task.record["task_id"],
         ),
     )

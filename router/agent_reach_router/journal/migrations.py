@@ -160,7 +160,8 @@ ALTER TABLE tasks RENAME COLUMN progress TO execution;
 ALTER TABLE tasks RENAME COLUMN deadline TO attempt_started_at;
 -- When a router must look at it, whoever owns it. 0 if it has been woken.
 ALTER TABLE tasks RENAME COLUMN hold_until TO due_at;
-ALTER TABLE tasks ADD COLUMN root_task_id TEXT;
+-- The first root of its tree, which retries keep. Null for that task itself.
+ALTER TABLE tasks ADD COLUMN tree_id TEXT;
 ALTER TABLE tasks ADD COLUMN wake_count BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN value_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN mask BLOB NULL;
@@ -168,7 +169,7 @@ CREATE INDEX owned_tasks ON tasks (owner) WHERE owner IS NOT NULL;
 CREATE INDEX due_tasks ON tasks (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX open_subtasks ON tasks (parent_task_id)
     WHERE parent_task_id IS NOT NULL AND finished_at IS NULL;
-CREATE INDEX tasks_by_root ON tasks (root_task_id) WHERE root_task_id IS NOT NULL;
+CREATE INDEX tasks_by_tree ON tasks (tree_id, finished_at) WHERE tree_id IS NOT NULL;
 
 DROP INDEX calls_holding_tasks;
 DROP INDEX calls_by_hold;
@@ -176,6 +177,7 @@ ALTER TABLE calls RENAME COLUMN progress TO delivery;
 ALTER TABLE calls RENAME COLUMN hold_until TO due_at;
 ALTER TABLE calls RENAME COLUMN holds_task_id TO tree;
 ALTER TABLE calls ADD COLUMN value_bytes BIGINT NOT NULL DEFAULT 0;
+ALTER TABLE calls ADD COLUMN tree_id TEXT;
 ALTER TABLE calls ADD COLUMN effect TEXT;
 ALTER TABLE calls ADD COLUMN hold_kind TEXT;
 CREATE INDEX due_calls ON calls (due_at) WHERE due_at IS NOT NULL;
@@ -184,7 +186,7 @@ CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_r
 ALTER TABLE signals RENAME TO wakeups;
 
 CREATE TABLE large_values (
-    holder TEXT NOT NULL,  -- `task` and the id of a tree's root, or `call` and its id
+    holder TEXT NOT NULL,  -- `task` and a tree's id, or `call` and its id
     digest TEXT NOT NULL,
     data   BLOB NOT NULL,
     PRIMARY KEY (holder, digest)
@@ -201,10 +203,13 @@ CREATE TABLE operations (
     key           TEXT NOT NULL,
     kind          TEXT NOT NULL,
     state         TEXT NOT NULL,
-    blocked       BIGINT NOT NULL,
+    is_blocked    BIGINT NOT NULL,
     ref           TEXT NOT NULL,
     content       TEXT NOT NULL,
     begun_at      DOUBLE PRECISION NOT NULL,
+    due_at        DOUBLE PRECISION,
+    position      BIGINT NOT NULL,
+    tree_id       TEXT NOT NULL,
     root_task_id  TEXT NOT NULL,
     task_id       TEXT NOT NULL,
     attempt       BIGINT NOT NULL,
@@ -218,9 +223,30 @@ CREATE TABLE operations (
     PRIMARY KEY (scope, key)
 );
 CREATE INDEX operations_by_ref ON operations (ref);
-CREATE INDEX operations_by_task ON operations (task_id, state, kind, blocked);
+CREATE INDEX operations_by_task ON operations (task_id, state, kind, is_blocked, hold_id);
+CREATE INDEX holds_by_root ON operations (root_task_id, hold_id) WHERE hold_id IS NOT NULL;
+CREATE INDEX due_waits ON operations (due_at) WHERE state = 'pending' AND due_at IS NOT NULL;
+CREATE INDEX open_waits ON operations (root_task_id, kind, content)
+    WHERE state = 'pending' AND due_at IS NOT NULL;
+CREATE INDEX turns ON operations (scope, position) WHERE kind = 'turn';
+CREATE INDEX open_turns ON operations (scope, is_blocked, position)
+    WHERE kind = 'turn' AND state = 'pending';
 CREATE INDEX operations_by_hold ON operations (hold_id) WHERE hold_id IS NOT NULL;
 CREATE INDEX failed_operations ON operations (scope, attempt) WHERE failed = 1;
+
+-- Signals. A row stays when it has been received, so that its id is still known.
+CREATE TABLE mailbox (
+    tree      TEXT NOT NULL,
+    signal_id TEXT NOT NULL,
+    tree_id   TEXT NOT NULL,
+    name      TEXT NOT NULL,
+    position  BIGINT NOT NULL,
+    data      BLOB NULL,  -- until it is received
+    PRIMARY KEY (tree, signal_id)
+);
+CREATE INDEX mailbox_in_order ON mailbox (tree, position);
+CREATE INDEX unread_signals ON mailbox (tree, name, position) WHERE data IS NOT NULL;
+CREATE INDEX mailbox_by_tree ON mailbox (tree_id);
 
 CREATE TABLE side_effects (
     scope         TEXT NOT NULL,

@@ -31,6 +31,15 @@ class Precondition(NamedTuple):
     subjects: Sequence[str] = ()
 
 
+def tree_is_open(tree_id: str) -> str:
+    """Nothing of a tree is removed while any of it, or a retry, may yet ask for that again."""
+    tests = (
+        f"SELECT 1 FROM tasks WHERE {each} = {tree_id} AND finished_at IS NULL"
+        for each in ("tasks.task_id", "tasks.tree_id")
+    )
+    return f"EXISTS ({' UNION ALL '.join(tests)})"
+
+
 def abandoned(table: Table, router_id: str) -> Script[dict[str, str]]:
     """The ids of those whose router's lease has lapsed, each with that router."""
     rows = yield Sql(

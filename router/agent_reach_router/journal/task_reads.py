@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from agent_reach_router.journal import values
-from agent_reach_router.journal.pages import Filter, Position, newest, within_page
-from agent_reach_router.journal.records import TASKS
+from agent_reach_router.journal.pages import SIZE, Filter, Position, newest, within_page
+from agent_reach_router.journal.records import TASKS, tree_is_open
 from agent_reach_router.journal.script import Row, Script, Sql
 from agent_reach_router.journal.task_writes import EventRow, TaskRow
 
-_ROOT = "coalesce(root_task_id, task_id)"
+_TREE_ID = "coalesce(tree_id, task_id)"
 _COLUMNS = ", ".join(TaskRow._fields)
 # A partial index is used only by a query that repeats its condition.
 _IN_STATE_INDEX = "state <> 'succeeded'"
@@ -34,17 +34,18 @@ class Timeline(NamedTuple):
 class Head(NamedTuple):
     revision: int
     wake_count: int
+    finished_at: float | None
     is_orphan: bool
 
 
-_HEAD = """revision, wake_count, parent_task_id IS NOT NULL AND NOT EXISTS (
+_HEAD = """revision, wake_count, finished_at, parent_task_id IS NOT NULL AND NOT EXISTS (
                SELECT 1 FROM tasks parent
                WHERE parent.task_id = tasks.parent_task_id AND parent.finished_at IS NULL)"""
 
 
 def one(task_id: str) -> Script[tuple[TaskRow, Head] | None]:
     rows = yield Sql(f"SELECT {_COLUMNS}, {_HEAD} FROM tasks WHERE task_id = ?", (task_id,))
-    return (TaskRow(*rows[0][:-3]), Head(*rows[0][-3:])) if rows else None
+    return (TaskRow(*rows[0][:-4]), Head(*rows[0][-4:])) if rows else None
 
 
 def head(task_id: str) -> Script[Head | None]:
@@ -54,13 +55,18 @@ def head(task_id: str) -> Script[Head | None]:
 
 def records(task_ids: list[str], *, whole: bool = True) -> Script[list[Row]]:
     """In the same order, each with its mask."""
-    select = f"SELECT task_id, {_ROOT}, record, mask FROM tasks WHERE task_id IN ?"
+    select = f"SELECT task_id, {_TREE_ID}, record, mask FROM tasks WHERE task_id IN ?"
     found = {}
-    for task_id, root_task_id, record, mask in (yield Sql(select, [task_ids])):
+    for task_id, tree_id, record, mask in (yield Sql(select, [task_ids])):
         if whole:
-            record = yield from values.read_one(TASKS.subject(root_task_id), record)
+            record = yield from values.read_one(TASKS.subject(tree_id), record)
         found[task_id] = record if whole else values.outline(record), mask
     return [found[each] for each in task_ids]
+
+
+def sizes(task_ids: list[str]) -> Script[dict[str, int]]:
+    rows = yield Sql(f"SELECT task_id, {SIZE} FROM tasks WHERE task_id IN ?", [task_ids])
+    return {row[0]: row[1] for row in rows}
 
 
 def mask(task_id: str) -> Script[bytes | None]:
@@ -81,8 +87,10 @@ def page(where: TaskFilter, limit: int) -> Script[tuple[list[str], Position | No
 
 
 def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
-    found = yield Sql(f"SELECT finished_at, mask, {_ROOT} FROM tasks WHERE task_id = ?", (task_id,))
-    finished_at, mask, root_task_id = found[0] if found else (0, None, task_id)
+    found = yield Sql(
+        f"SELECT finished_at, mask, {_TREE_ID} FROM tasks WHERE task_id = ?", (task_id,)
+    )
+    finished_at, mask, tree_id = found[0] if found else (0, None, task_id)
     later = "FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
     sizes = yield Sql(f"SELECT length(data) {later}", (task_id, after_seq, limit + 1))
     rows = yield Sql(
@@ -90,7 +98,7 @@ def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
         (task_id, after_seq, len(within_page(sizes, limit))),
     )
     rows = within_page([(values.bytes_referred_to(row[-1]), *row) for row in rows], limit)
-    data, _ = yield from values.read(TASKS.subject(root_task_id), (row[-1] for row in rows))
+    data, _ = yield from values.read(TASKS.subject(tree_id), (row[-1] for row in rows))
     events = [
         (row[1], EventRow._make([*row[2:-1], each])) for row, each in zip(rows, data, strict=True)
     ]
@@ -100,7 +108,7 @@ def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
 def last_progress_at(task_id: str) -> Script[float]:
     rows = yield Sql(
         """SELECT at FROM events WHERE task_id = ?
-           AND type IN ('progress', 'text', 'log', 'call', 'delegated')
+           AND type IN ('progress', 'text', 'log', 'call', 'delegated', 'step_run', 'wait_ended')
            ORDER BY seq DESC LIMIT 1""",
         (task_id,),
     )
@@ -108,13 +116,10 @@ def last_progress_at(task_id: str) -> Script[float]:
 
 
 def finished_before(cutoff: float, limit: int) -> Script[list[TaskRow]]:
-    """A sub-task stays while its parent runs, which may yet ask for it again."""
     sizes = yield Sql(
-        """SELECT length(record), task_id FROM tasks WHERE created_at < ? AND finished_at < ?
-           AND NOT EXISTS (SELECT 1 FROM tasks parent
-                           WHERE parent.task_id = tasks.parent_task_id
-                           AND parent.finished_at IS NULL)
-           ORDER BY created_at LIMIT ?""",
+        f"""SELECT length(record), task_id FROM tasks old WHERE created_at < ? AND finished_at < ?
+            AND NOT {tree_is_open("coalesce(old.tree_id, old.task_id)")}
+            ORDER BY created_at LIMIT ?""",
         (cutoff, cutoff, limit),
     )
     if not (ids := [row[1] for row in within_page(sizes, limit)]):

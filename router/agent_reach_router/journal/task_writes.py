@@ -14,7 +14,7 @@ class TaskRow(NamedTuple):
     task_id: str
     identity_id: str
     parent_task_id: str | None
-    root_task_id: str | None  # of a sub-task
+    tree_id: str | None
     created_at: float
     revision: int
     state: str
@@ -60,6 +60,7 @@ class TaskChange(Struct):
     messages: Sequence[outbox.Message] = ()
     precondition: Callable[[], Script[bool]] | None = None  # if False, the change is refused
     consequences: Sequence[Callable[[], Script[None]]] = ()
+    woken: set[str] = set()  # by its consequences
     clean_up: Callable[[str], Script[None]] | None = None  # only if it has ever waited
 
 
@@ -148,11 +149,11 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
     return accepted
 
 
-def wake(task_ids: Collection[str], router_id: str) -> Script[None]:
+def wake(task_ids: Collection[str], router_id: str | None) -> Script[None]:
     """Something that these tasks wait for has changed. One that has no owner becomes due.
 
     The revision stays, or a busy parent could never commit. If its owner lets it go without having
-    seen this, `save` finds that out by the count.
+    seen this, `save` finds that out by the count. `router_id` is the one that will tell itself.
     """
     if task_ids:
         rows = yield Sql(
@@ -173,12 +174,17 @@ def wake_orphans(parent_task_id: str) -> Script[None]:
 
 
 def passes(fence: Fence) -> Script[bool]:
+    return (yield from passing([fence]))[0]
+
+
+def passing(fences: Sequence[Fence]) -> Script[list[bool]]:
     rows = yield Sql(
-        """SELECT 1 FROM tasks WHERE task_id = ? AND finished_at IS NULL
-           AND (revision = ? OR attempt_started_at = ?)""",
-        fence,
+        """SELECT task_id, revision, attempt_started_at FROM tasks
+           WHERE task_id IN ? AND finished_at IS NULL""",
+        [list({each.task_id for each in fences})],
     )
-    return bool(rows)
+    current = {(row[0], mark) for row in rows for mark in row[1:] if mark}
+    return [(each.task_id, each.attempt_started_at or each.revision) in current for each in fences]
 
 
 def add_notes(batch: list[Notes]) -> Script[list[None]]:
@@ -226,17 +232,19 @@ def amend(task_id: str, record: bytes, new_values: list[Row]) -> Script[None]:
     )
 
 
-def delete(task_ids: list[str], root_ids: set[str], labels: Sequence[Row]) -> Script[None]:
-    """A tree's large values go with the last of its tasks."""
+def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Script[None]:
+    """A tree's large values and signals go with the last of its tasks."""
     for table in ("tasks", "events", "note_totals", "operations"):
         yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
     yield SqlValues(_REMOVE_LABELS, labels)
     left = yield Sql(
         """SELECT task_id FROM tasks WHERE task_id IN ?
-           UNION SELECT root_task_id FROM tasks WHERE root_task_id IN ?""",
-        [list(root_ids)] * 2,
+           UNION SELECT tree_id FROM tasks WHERE tree_id IN ?""",
+        [list(tree_ids)] * 2,
     )
-    yield from values.remove_all([*map(TASKS.subject, root_ids - {row[0] for row in left})])
+    gone = list(tree_ids - {row[0] for row in left})
+    yield Sql("DELETE FROM mailbox WHERE tree_id IN ?", [gone])
+    yield from values.remove_all([*map(TASKS.subject, gone)])
 
 
 def _heads(task_ids: set[str]) -> Script[dict[str, _Head]]:

@@ -8,8 +8,8 @@ _SAMPLE = 1000
 _SAMPLE_PER_TARGET = 200
 _MAX_COUNTED = 100_000
 _WAITING = {
-    "held_tasks": """tasks WHERE state IN ('awaiting_approval', 'needs_human', 'paused')
-                     AND state <> 'succeeded'""",
+    "held_tasks": """tasks WHERE state IN ('awaiting_approval', 'awaiting_input',
+                     'needs_human', 'paused') AND state <> 'succeeded'""",
     "held_calls": "calls WHERE state = 'awaiting_approval' AND state <> 'delivered'",
     "dead_letters": "calls WHERE state IN ('failed', 'unknown') AND state <> 'delivered'",
     "webhooks": "outbox",

@@ -47,6 +47,10 @@ class Values:
             self._refer(document) if type(document) is dict else self._walk(document)
         )
 
+    def encode_value(self, value: Any) -> bytes:
+        """For a user's value that is a document by itself."""
+        return codec.to_json(self._refer(value))
+
     def take_unsaved(self, holder: str) -> list[Row]:
         """They must be committed with the documents that have been encoded since the last time."""
         unsaved, self._unsaved = self._unsaved, []

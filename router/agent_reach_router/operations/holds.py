@@ -3,33 +3,34 @@
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.tasks import Hold
-from agent_reach_router.journal import values
-from agent_reach_router.journal.pages import within_page
+from agent_reach.protocol.tasks import Hold, TaskRecord
+from agent_reach_router.journal.pages import PAGE_BYTES
 from agent_reach_router.journal.script import Script, Sql
-from agent_reach_router.operations.operation import Blocked
-from agent_reach_router.operations.table import holder_of
+from agent_reach_router.operations.table import read_hold
 
 MAX_LISTED = 1000
+_TREE = """WITH RECURSIVE tree (task_id) AS (
+               SELECT task_id FROM tasks WHERE task_id = ? UNION ALL
+               SELECT tasks.task_id FROM tree CROSS JOIN tasks
+               WHERE parent_task_id = tree.task_id AND finished_at IS NULL)
+           SELECT task_id FROM tree"""
 
 
-def below(task_id: str) -> Script[list[tuple[Hold, bytes | None]]]:
+def below(record: TaskRecord) -> Script[list[tuple[Hold, bytes | None]]]:
     """The oldest first, each with the mask of its task. Fewer than all if they are very large."""
+    whose = "root_task_id = ?"
+    if record.parent_task_id:
+        whose = f"operations.task_id IN ({_TREE}) AND operations.state = 'pending'"
     rows = yield Sql(
-        f"""WITH RECURSIVE tree (task_id, mask) AS (
-                SELECT task_id, mask FROM tasks WHERE task_id = ? AND finished_at IS NULL UNION ALL
-                SELECT tasks.task_id, tasks.mask FROM tree CROSS JOIN tasks
-                WHERE parent_task_id = tree.task_id AND finished_at IS NULL)
-            SELECT hold, kind, ref, root_task_id, tree.task_id, mask FROM tree CROSS JOIN operations
-            WHERE operations.task_id = tree.task_id AND state = 'pending'
-            AND blocked = {Blocked.HELD} AND hold_id IS NOT NULL
-            ORDER BY hold_id, attempt LIMIT {MAX_LISTED}""",
-        (task_id,),
+        f"""SELECT kind, ref, operations.tree_id, hold, tasks.task_id, mask
+            FROM operations CROSS JOIN tasks WHERE tasks.task_id = operations.task_id
+            AND finished_at IS NULL AND hold_id IS NOT NULL AND {whose}
+            ORDER BY hold_id LIMIT {MAX_LISTED}""",
+        (record.task_id,),
     )
-    sized = [(len(row[0]) + values.bytes_referred_to(row[0]), *row) for row in rows]
-    found = {}
-    for _, stored, kind, ref, root_task_id, its_task_id, mask in within_page(sized, MAX_LISTED):
-        stored = yield from values.read_one(holder_of(kind, ref, root_task_id), stored)
-        hold = codec.from_json(stored, Hold)
-        found[hold.hold_id] = replace(hold, task_id=its_task_id), mask
+    found, size = {}, 0
+    for *where, task_id, mask in rows:
+        if size < PAGE_BYTES and (hold := (yield from read_hold(*where))):
+            found[hold.hold_id] = replace(hold, task_id=task_id), mask
+            size += len(codec.to_json(hold))
     return list(found.values())

@@ -5,26 +5,19 @@ to a fallback say, then trying the failed thing again might succeed, and both wo
 a failure that was followed by anything else is replayed, and only the last ones are tried again.
 """
 
-from enum import IntEnum
+from datetime import datetime
 from typing import Any, Literal
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from agent_reach.protocol.tasks import Hold
+from agent_reach.protocol.names import moment
+from agent_reach.protocol.tasks import Hold, Waiting
 
-# A sub-task or a call has a record of its own, whose commits update the operation. The others are
-# their task's own: they have its id for a scope, and are loaded and committed with it.
-Kind = Literal["subtask", "call", "hold", "step", "remote_task"]
+# A `hold`, a `remote_task` and a flow's `step` are their task's own: they have its id for a scope,
+# and are loaded and committed with it. The others are committed by themselves.
+Kind = Literal["subtask", "call", "step", "input", "signal", "timer", "turn", "hold", "remote_task"]
 State = Literal["pending", "completed", "failed", "cancelled"]
-
-
-class Blocked(IntEnum):
-    """What a pending operation waits for."""
-
-    NO = 0
-    BELOW = 1  # a sub-task under a firm deadline, whose clock a hold further down has stopped
-    HELD = 2
 
 
 class Operation(Struct, kw_only=True):
@@ -32,12 +25,15 @@ class Operation(Struct, kw_only=True):
     key: str  # its name, or its content
     kind: Kind
     state: State = "pending"
-    blocked: int = Blocked.NO.value
+    is_blocked: int = 0  # 1 while it, or something below it, waits for a person or the like
     ref: str = (
         ""  # the call, sub-task or remote task that last stood for it; of a hold, its subject
     )
     content: str = ""  # a digest of how it was last worded, or of what a person was shown
     begun_at: float = 0.0  # of a sub-task, by the database's clock
+    due_at: float | None = None  # of a wait
+    position: int = 0  # among its like, where their order matters
+    tree_id: str
     # Who has asked for it: the last to do so, and the first.
     root_task_id: str
     task_id: str
@@ -48,6 +44,10 @@ class Operation(Struct, kw_only=True):
     replayed: int = 0  # how many of those `attempt` has seen
     hold: Hold | None = None  # while it waits for a person
     result: Any = None
+
+    @property
+    def due(self) -> datetime:
+        return moment(self.due_at or 0)
 
     def asked_again(self, by: "Operation") -> "Operation":
         """As a later attempt finds it. Nothing is replayed once a person has retried the tree."""
@@ -62,9 +62,14 @@ class Operation(Struct, kw_only=True):
 
 
 class Waits(Struct, frozen=True):
-    """How a task's sub-tasks and calls stand, and its parent."""
+    """How the things stand that a task waits for, and its parent."""
 
     wake_count: int = 0  # the task's, when this was read
-    subtasks: Blocked | None = None  # the most blocked of those that are pending
-    call_hold: Hold | None = None  # the oldest
     is_orphan: bool = False
+    has_subtasks: bool = False
+    is_blocked_below: bool = False
+    hold: Hold | None = None  # the oldest of its calls' and its questions; for a root, its tree's
+    waiting_for: Waiting | None = None  # the signal or the time that is due first
+    has_turn: bool | None = None  # None unless it has a place in a session
+    blocked: tuple[str, ...] = ()  # the refs of some that are
+    pending: frozenset[str] | None = None  # the refs of all, if it was suspended when this was read

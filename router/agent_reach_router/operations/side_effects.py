@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
+from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, SqlValues
 
 MAX_SHOWN = 20
 _FEW = 64
@@ -188,6 +188,32 @@ def rejoin(level: Level, *, runs_again: bool) -> Script[None]:
         f"""UPDATE side_effects SET attempt = ? {", failed_at = NULL" * runs_again}
             WHERE {_IN_BRANCH}""",
         (level.attempt, level.scope, level.branch),
+    )
+
+
+def rejoin_all(level: Level, refs: list[str]) -> Script[None]:
+    """The attempt has replayed the step that made these calls and sub-tasks."""
+    for start in range(0, len(refs), MAX_BATCH):
+        some = refs[start : start + MAX_BATCH]
+        yield Sql(
+            "UPDATE side_effects SET attempt = ? WHERE scope = ? AND call_id IN ? AND branch = ''",
+            (level.attempt, level.scope, some),
+        )
+        branches = yield Sql(
+            """UPDATE operations SET attempt = ? WHERE scope = ? AND ref IN ? AND kind = 'subtask'
+               RETURNING key""",
+            (level.attempt, level.scope, some),
+        )
+        for (branch,) in branches:
+            yield from rejoin(Level(level.scope, level.attempt, branch), runs_again=False)
+
+
+def let_lapse(scope: str, after_sec: float) -> Script[None]:
+    """What was done in vain so long ago is outstanding no longer."""
+    yield Sql(
+        """UPDATE side_effects SET failed_at = NULL
+           WHERE scope = ? AND failed_at IS NOT NULL AND failed_at < unix_now() - ?""",
+        (scope, after_sec),
     )
 
 

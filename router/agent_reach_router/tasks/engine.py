@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from agent_reach.protocol.errors import Conflict, Unavailable
 from agent_reach.protocol.hops import Note
@@ -10,6 +10,7 @@ from agent_reach.protocol.tasks import Decision, Resolution, State, TaskRecord
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import AlreadyExists
 from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Supervisor
+from agent_reach_router.operations.operation import Operation
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import decisions, hops, requests, retries
@@ -17,6 +18,7 @@ from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
+from agent_reach_router.tasks.waits import DurableWaits
 
 
 class Driver(NamedTuple):
@@ -35,6 +37,7 @@ class Engine(Supervisor[StoredTask]):
         super().__init__(store)
         self.slots = services.placer.slots
         self._registry, self._placer = services.registry, services.placer
+        self.waits = DurableWaits(store)
         self._flows = flows
         self._hops = Driver(
             lambda _, task: HopRun(store, services, task),
@@ -100,6 +103,11 @@ class Engine(Supervisor[StoredTask]):
 
         return await super().change(stored, then_advance)
 
+    async def answer(self, task: StoredTask, held: Operation, answer: Any, by: str) -> TaskRecord:
+        """Answer a question at or below the task, and give the task's record after that."""
+        await self.waits.answer(held, answer, by)
+        return (await self.change(await self.store.load(task.id), decisions.touch)).record
+
     async def decide(self, demands: list[PlacementRequest]) -> Decision:
         """Where a hop would go, without committing or reserving anything."""
         chosen = await self._placer.choose(demands)
@@ -110,8 +118,15 @@ class Engine(Supervisor[StoredTask]):
         self._registry.check_ready()
         return Decision("unrouted", reasons=explain(self._registry.fleet, chosen, time.monotonic()))
 
-    async def with_attempt(self, task_id: str, hop_token: str) -> StoredTask:
-        """In outline. Raises Conflict unless the token is that of the task's present attempt."""
+    async def with_attempt(
+        self, task_id: str, hop_token: str, *, lasting: bool = True
+    ) -> StoredTask:
+        """In outline. Raises Conflict unless the token is that of the task's present attempt.
+
+        Unless it must be `lasting`, this may be the run's own copy, good only until an await.
+        """
+        if not lasting and (run := self.runs.get(task_id)) and run.stored.has_attempt(hop_token):
+            return run.stored
         if (task := await self.store.outline(task_id)) is None:
             raise self.store.not_found(task_id)
         if not task.has_attempt(hop_token):

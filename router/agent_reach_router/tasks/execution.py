@@ -1,6 +1,6 @@
 """What a router needs to carry a task on, and callers do not see."""
 
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import UNSET, Struct
 
@@ -60,7 +60,12 @@ class ExecutionState(Struct, omit_defaults=True):
     needs_manual_retry: bool = False
     mask: Mask | None = None  # what a flow's calls hide, for the run and all below it
     attempt: ActiveAttempt | None = None
-    is_held_by_call: bool = False  # the record's `hold` is a call's
+    is_held_indirectly: bool = False  # the record's `hold` is a call's, or a question
+    is_blocked_below: bool = False  # a task below it is held or waiting
+    gate: Literal["start_at", "turn"] | None = None  # what it must wait for before it starts
+    suspended_on: list[str] = []  # its handler is run again when any of these operations ends
+    session: str | None = None  # of its root
+    steps_since: str = ""  # the latest retry of its tree that was `fresh`
     has_operations: bool = False  # of its own, so a plain task is read without looking for any
     ending: Ending | None = None
     plan: Any = None  # its driver's alone, and never changed

@@ -5,7 +5,7 @@ import time
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected
+from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected, Suspended
 from agent_reach.protocol.tasks import Error, TaskRecord
 from agent_reach_hosting import log
 from agent_reach_router.journal import task_reads
@@ -72,7 +72,7 @@ def learn(
         case Failed(error=Error(code="call_failed"), retryable=True):
             _skill_failed(registry.fleet, offer, task_id, outcome.error, outcome, now)
             return member.answered()
-        case Rejected() | Deferred() | Failed(error=Error(code="call_failed")):
+        case Rejected() | Deferred() | Suspended() | Failed(error=Error(code="call_failed")):
             return member.answered()
         case TransportError(code="busy" | "handed_back"):
             return member.was_busy(now, outcome.retry_after_sec)

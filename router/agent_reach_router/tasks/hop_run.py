@@ -18,7 +18,6 @@ from agent_reach.protocol.tasks import Error, Waiting
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import RETRY_SEC, retry_forever
 from agent_reach_router.journal import task_reads
-from agent_reach_router.operations.operation import Blocked
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.intent.index import MatcherFailed
 from agent_reach_router.placement.member import FOR_A_PERSON, Offer
@@ -26,16 +25,16 @@ from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
 from agent_reach_router.registry_watcher import RegistryWatcher
-from agent_reach_router.tasks import feedback, hops, routing, waiting
+from agent_reach_router.tasks import feedback, hops, queueing, routing
 from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hops import FailureContext
 from agent_reach_router.tasks.notes import NoteBuffer
 from agent_reach_router.tasks.placer import Choice, Placer
+from agent_reach_router.tasks.queueing import Wait
 from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.slots import QueueEntry, Slot, reason_to_wait
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
-from agent_reach_router.tasks.waiting import Wait
 from agent_reach_router.transports.channel import Outcome, TransportError
 from agent_reach_router.transports.channels import Channels
 
@@ -113,7 +112,7 @@ class HopRun(TaskRun):
         task, settings = self.stored, self._config.current
         if task.remaining_sec(time.time()) <= 0:
             return await self.commit(hops.time_out)
-        if task.execution.pause_requested:
+        if task.execution.pause_requested or task.execution.gate:
             return await self.commit(hops.advance)
         try:
             if self._matching:
@@ -132,7 +131,7 @@ class HopRun(TaskRun):
         if hops.reason_to_hold(task, demand, offer):
             return await self.commit(partial(hops.dispatch, demand, offer))
         pause_sec = task.execution.not_before and task.execution.not_before - time.time()
-        if pause_sec > 0 and (why := waiting.for_backoff(task, demand, offer, time.monotonic())):
+        if pause_sec > 0 and (why := queueing.for_backoff(task, demand, offer, time.monotonic())):
             due_at = time.monotonic() + pause_sec
             if pause_sec < _QUICK_PAUSE_SEC:
                 return await self._sleep_until(due_at)
@@ -177,7 +176,7 @@ class HopRun(TaskRun):
             return await self._queue(
                 demands, (), Wait("settings_incomplete", until=now + _LOOK_SEC)
             )
-        if (wait := waiting.for_agent(task, demands, fleet, settings, now)) is None:
+        if (wait := queueing.for_agent(task, demands, fleet, settings, now)) is None:
             return await self.commit(partial(hops.find_nobody, explain(fleet, demands, now)))
         return await self._queue(demands, (), wait)
 
@@ -186,8 +185,8 @@ class HopRun(TaskRun):
     ) -> None:
         task = self.stored
         self._check_room(self._placer.intents.waiting)
-        wanted = waiting.wanted_in_words(task, wait.offer)
-        who, rank = task.record.identity_id, waiting.rank(task)
+        wanted = queueing.wanted_in_words(task, wait.offer)
+        who, rank = task.record.identity_id, queueing.rank(task)
         entry = QueueEntry(
             demands, who, rank, self._wakeup.set, wait.reason, wanted, len(task.round)
         )
@@ -203,11 +202,11 @@ class HopRun(TaskRun):
 
     async def _say_why(self, wait: Wait, *, has_fitted: bool = False) -> None:
         self._wait, now = wait, time.time()
-        wanted = waiting.wanted_in_words(self.stored, wait.offer)
+        wanted = queueing.wanted_in_words(self.stored, wait.offer)
         is_timed = wait.reason in ("backoff", "retry_later")
         told = Waiting(
             wait.reason,
-            waiting.detail(wait.reason, wanted),
+            queueing.detail(wait.reason, wanted),
             wanted,
             wait.offer.agent_id if wait.offer else None,
             moment(now),
@@ -228,7 +227,7 @@ class HopRun(TaskRun):
         if entry.waiting and entry.reason != self._wait.reason:
             return await self._say_why(self._wait._replace(reason=entry.reason))
         if entry.waiting:
-            if (patience_sec := waiting.patience_sec(self.stored, time.time())) <= 0:
+            if (patience_sec := queueing.patience_sec(self.stored, time.time())) <= 0:
                 self._release()
                 return await self.commit(hops.start_clock)
             await self._sleep_until(min(self._wait.until, time.monotonic() + patience_sec))
@@ -265,6 +264,8 @@ class HopRun(TaskRun):
         channel = self._channels.to(offer.member.instance, offer.member.set_silent)
         self._outcome, began = None, time.monotonic()
         self._remote_id, request = None, routing.hop_request(self.stored, active, time.time())
+        if self.stored.execution.session:
+            request.history = await retry_forever(self._store.history, self.stored)
         if taken_over and active.at_most_once:
             channel.fetch(request, self, hops.remote_task_of(self.stored, active))
         else:
@@ -277,7 +278,10 @@ class HopRun(TaskRun):
                     and outcome.code == "unreachable"
                 ):
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
-                outcome, now = hops.checked(outcome, offer.output_schema), time.monotonic()
+                outcome, now = (
+                    hops.checked(outcome, offer.skill, offer.output_schema),
+                    time.monotonic(),
+                )
                 feedback.learn(self._registry, offer, task_id, outcome, now - began, now)
                 await feedback.recall(self._store.journal, self._registry.fleet, offer)
                 had_company = taken_over or slot.has_had_company
@@ -289,6 +293,11 @@ class HopRun(TaskRun):
                 self._slots.free(slot)
                 await self._save_notes()
                 await self._give_back_waits()
+                if self.is_woken and isinstance(
+                    outcome, TransportError
+                ):  # it may have been waiting
+                    await self.refresh()
+                    self.is_woken = True
                 if self.is_ours and self.stored.has_attempt(active.hop_token):  # as last committed
                     await self.commit(partial(hops.settle, outcome, circumstances=circumstances))
                 self.is_woken |= circumstances.was_waiting  # for what may still hold its clock
@@ -370,8 +379,8 @@ class HopRun(TaskRun):
         if not self.is_ours:
             return
         waits = self.stored.waits
-        if slot and (waits.call_hold or waits.subtasks is not None):
-            for_person = waits.call_hold or waits.subtasks == Blocked.HELD
+        if slot and (waits.blocked or waits.has_subtasks):
+            for_person = bool(waits.blocked)
             self._slots.park(slot, FOR_A_PERSON if for_person else self.stored.execution.depth)
         elif slot:
             self._slots.hold(slot)

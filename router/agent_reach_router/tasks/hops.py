@@ -9,17 +9,16 @@ from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
-from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected
+from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected, Suspended
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Attempt, AttemptStatus, Error, HoldKind, Reason, Waiting
 from agent_reach_hosting.protocol.context import check_context
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings import Settings
-from agent_reach_router.operations.operation import Blocked
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import PlacementRequest
-from agent_reach_router.tasks import backoff, context, routing
+from agent_reach_router.tasks import backoff, context, routing, waiting
 from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hop_tokens import new_hop_token
 from agent_reach_router.tasks.stored_task import PAUSE, StoredTask
@@ -44,12 +43,15 @@ _NO_CONTEXT = FailureContext()
 
 
 def advance(task: StoredTask, settings: Settings, now: float) -> None:
-    task.reconcile(now)
+    waiting.follow(task, now)
     execution = task.execution
+    if execution.suspended_on and not task.record.finished_at:
+        follow_subtasks(False, task, settings, now)
+        time_out(task, settings, now)
     if (
         execution.pause_requested
         and not execution.attempt
-        and (not task.at_rest or execution.is_held_by_call)
+        and (not task.at_rest or execution.is_held_indirectly)
     ):
         task.open_hold(PAUSE, "pause", "paused by request", _pending(task), settings, now)
 
@@ -91,6 +93,8 @@ def dispatch(
         task.open_hold(key, kind, reason, pending, settings, now, *shown)
         return
     task.move("dispatch")
+    if task.waits.wake_count:  # the last attempt's signals and timers are withdrawn
+        task.waits = replace(task.waits, waiting_for=None, blocked=())
     if execution.clock_stopped_at and task.has_yet_to_start_clock:
         task.start_clock(now)
     last = record.attempts[-1] if record.attempts else None
@@ -179,13 +183,12 @@ def time_out(task: StoredTask, settings: Settings, now: float, seen: Error | Non
 
 def follow_subtasks(is_working: bool, task: StoredTask, settings: Settings, now: float) -> None:
     """A firm deadline's clock stops for holds below it, and the default's for any long wait."""
-    task.reconcile(now)
-    blocked, was_stopped = task.waits.subtasks, task.execution.clock_stopped_at is not None
-    if task.record.attempts and not task.at_rest:
-        is_long = blocked == Blocked.HELD or was_stopped or not is_working
-        task.set_clock(
-            now, stopped=bool(blocked) if task.is_firm else blocked is not None and is_long
-        )
+    waiting.follow(task, now)
+    waits, execution = task.waits, task.execution
+    if task.record.attempts and task.record.state in ("queued", "running") and not execution.gate:
+        is_long = execution.clock_stopped_at is not None or not is_working
+        is_excused = waits.has_subtasks and is_long and not task.is_firm
+        task.set_clock(now, stopped=waits.is_blocked_below or is_excused)
 
 
 def remember_remote_task(remote_id: str, task: StoredTask, settings: Settings, now: float) -> None:
@@ -199,8 +202,12 @@ def remote_task_of(task: StoredTask, active: ActiveAttempt) -> str | None:
     return found.ref if found and found.content == active.hop_token else None
 
 
-def checked(outcome: Outcome, output_schema: Schema) -> Outcome:
+def checked(outcome: Outcome, skill: Skill[str], output_schema: Schema) -> Outcome:
     """An answer that breaks the skill's promises is a failed attempt."""
+    if isinstance(outcome, Suspended) and skill.at_most_once:
+        return Failed(
+            Error("invalid_suspension", "an at_most_once hop cannot be run a second time")
+        )
     if isinstance(outcome, HandedOff):
         try:
             check_context(outcome.context)
@@ -252,6 +259,8 @@ def settle(
                 task.execution.not_before = max(task.execution.not_before, asked_at)
         case Deferred():
             _defer(outcome, active, task, settings, now)
+        case Suspended():
+            _suspend(outcome.waiting_for, task, now)
         case TransportError():
             _recover(outcome, circumstances, active, task, settings, now)
     if active.timeout_sec and not (isinstance(outcome, TransportError) and outcome.code == "busy"):
@@ -274,8 +283,10 @@ def _hand_off(
     if answer.output is not UNSET:
         record.output = attempt.output = answer.output
     task.finish_attempt("handoff", None, now)
-    if (hold := task.waits.call_hold) and hold.kind == "possible_repeat":  # it ends with its hop
-        task.waits = replace(task.waits, call_hold=None)
+    if (
+        (hold := task.waits.hold) and hold.kind != "approval" and hold.task_id == task.id
+    ):  # it ends with its hop
+        task.waits = replace(task.waits, hold=None)
     data = {"next": answer.next, "context_change": change, "context_bytes": size}
     task.add_event("handoff", data, now)
     execution.visits.append(_visit(attempt.skill_id, task.payload_of(active)))
@@ -298,6 +309,12 @@ def _reject(answer: Rejected, task: StoredTask, settings: Settings, now: float) 
     in_a_row = len(list(takewhile(lambda each: each.status == "rejected", reversed(task.round))))
     if in_a_row >= settings.router.max_rejections:
         _ask_person(f"rejected {in_a_row} times in a row: {answer.reason}", task, settings, now)
+
+
+def _suspend(waiting_for: list[str], task: StoredTask, now: float) -> None:
+    task.finish_attempt("suspended", None, now, is_deferred=True)
+    task.execution.suspended_on, task.waits = waiting_for, replace(task.waits, pending=None)
+    _trim_attempts(task)
 
 
 def _defer(
@@ -335,6 +352,13 @@ def _recover(
     if active.at_most_once and failure.code != "unreachable":
         reason = f"an at_most_once hop may have started, and did not finish: {failure.detail}"
         _ask_person(reason, task, settings, now)
+    elif failure.code in ("connection_lost", "handed_back") and task.waits.blocked:
+        task.record.attempts[-1].counts = False
+        task.execution.suspended_on, task.waits = (
+            [*task.waits.blocked],
+            replace(task.waits, pending=None),
+        )
+        _trim_attempts(task)
     elif failure.code in ("unreachable", "handed_back"):
         task.record.attempts[-1].counts = False
         _trim_attempts(task)

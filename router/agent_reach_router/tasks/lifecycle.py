@@ -8,6 +8,9 @@ from agent_reach.protocol.tasks import State
 Move = Literal[
     "dispatch",
     "wait",
+    "sleep",
+    "wake",
+    "ask_input",
     "succeed",
     "fail",
     "find_nobody",
@@ -23,21 +26,24 @@ Move = Literal[
     "time_out",
 ]
 
-_LIVE: set[State] = {"queued", "running"}
-_HELD: set[State] = {"awaiting_approval", "needs_human", "paused"}
+_LIVE: set[State] = {"queued", "running", "waiting"}
+_HELD: set[State] = {"awaiting_approval", "awaiting_input", "needs_human", "paused"}
 _OPEN = _LIVE | _HELD
 
 # A task starts as `queued`. No move starts from a final state.
 MOVES: dict[Move, tuple[set[State], State]] = {
     "dispatch": (_LIVE, "running"),
     "wait": (_LIVE, "queued"),
-    "succeed": ({"running", "needs_human"}, "succeeded"),
+    "sleep": (_LIVE, "waiting"),  # for its start, a signal or a time
+    "wake": ({"waiting"}, "running"),
+    "ask_input": (_LIVE, "awaiting_input"),
+    "succeed": ({"running", "waiting", "needs_human"}, "succeeded"),
     "fail": ({*_LIVE, "needs_human"}, "failed"),
     "find_nobody": (_LIVE, "unrouted"),
     "ask_approval": (_LIVE, "awaiting_approval"),
     "approve": ({"awaiting_approval"}, "queued"),
     "carry_on": (_HELD, "running"),  # after a hold on a call, or on a part of a flow
-    "deny": ({"awaiting_approval", "running"}, "denied"),  # a flow is undone first
+    "deny": ({"awaiting_approval", "running", "waiting"}, "denied"),  # a flow is undone first
     "ask_person": (_LIVE, "needs_human"),
     "route_again": ({"needs_human"}, "queued"),
     "pause": (_LIVE, "paused"),

@@ -21,9 +21,18 @@ def listed(row: Row, settings: Settings) -> TaskRecord:
     return shown(codec.from_json(row[0], TaskRecord), decode(row[1]), settings)
 
 
-def with_holds(record: TaskRecord, holds: list[tuple[Hold, bytes | None]]) -> TaskRecord:
-    """Each comes with the mask of its own task."""
-    return replace(record, holds=[_hold(each, decode(mask)) for each, mask in holds])
+def with_holds(
+    record: TaskRecord, settings: Settings, holds: list[tuple[Hold, bytes | None]]
+) -> TaskRecord:
+    """Each comes with the stored mask of its own task, to which a reload may have added names."""
+    masked = []
+    for hold, stored in holds:
+        mask, pending = decode(stored), hold.pending
+        if hold.task_id != record.task_id and pending.keys() & {"target_id", "step_id"}:
+            names = redaction.names_at(pending.get("target_id", ""), settings)
+            mask = (mask or Mask()).widened(names).having_seen(pending) if names else mask
+        masked.append(_hold(hold, mask))
+    return replace(record, holds=masked)
 
 
 def in_force(record: TaskRecord, mask: Mask | None, settings: Settings) -> Mask | None:

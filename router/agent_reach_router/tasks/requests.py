@@ -1,6 +1,7 @@
 """The rules for new tasks."""
 
 import math
+from itertools import islice
 
 from msgspec.structs import replace
 
@@ -9,6 +10,7 @@ from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.schedules import TASK_ID_PREFIX
 from agent_reach.protocol.tasks import (
+    MAX_LABELS,
     Task,
     TaskRecord,
 )
@@ -49,7 +51,13 @@ def new_task(
         created_at=moment(now),
     )
     deadline = now + (task.timeout_sec or settings.router.task_timeout_sec)
-    return StoredTask(record, ExecutionState(deadline, identity_id, traceparent))
+    execution = ExecutionState(deadline, identity_id, traceparent)
+    if task.session_id:
+        whose = codec.digest([identity_id, task.on_behalf_of, task.session_id])
+        execution.session, execution.gate = f"session/{whose}", "turn"
+    if task.start_at and task.start_at.timestamp() > now:
+        execution.gate = "start_at"
+    return StoredTask(record, execution)
 
 
 def check_id(task_id: str | None, pointer: str = "/task_id") -> None:
@@ -73,7 +81,7 @@ def new_child(
     With a `scope` from `child_scope`, it repeats no call when it is run again under a new id.
     `left_sec` is infinite unless the parent's deadline is firm.
     """
-    above, zone = parent.execution, parent.record.request.zone
+    above, given, zone = parent.execution, parent.record.request, parent.record.request.zone
     if above.depth >= (limit := settings.router.max_delegation_depth):
         detail = f"sub-tasks are nested deeper than router.max_delegation_depth ({limit})"
         raise InvalidRequest("delegation_too_deep", detail)
@@ -82,15 +90,24 @@ def new_child(
     request = replace(
         request,
         zone=zone or request.zone,
-        priority=request.priority or parent.record.request.priority,
+        priority=request.priority or given.priority,
+        labels=dict(islice((given.labels | request.labels | given.labels).items(), MAX_LABELS)),
+        on_behalf_of=given.on_behalf_of,
+        session_id=given.session_id,
     )
+    if constraints := given.context.get("constraints"):
+        check_context(request.context)
+        merged = request.context.get("constraints", {}) | constraints
+        request.context = request.context | {"constraints": merged}
     traceparent = parent.traceparent if parent.record.steps else parent.attempt_traceparent
     task = new_task(request, parent.record.identity_id, traceparent, settings, now)
     record, execution = task.record, task.execution
     record.parent_task_id, record.root_task_id = parent.record.task_id, parent.record.root_task_id
     execution.acting_id, execution.depth, execution.mask = acting_id, above.depth + 1, above.mask
     execution.call_scope, execution.tree = scope, parent.tree
-    execution.levels = (*above.levels, replace(under, branch=task.call_scope))
+    execution.session, execution.steps_since = above.session, above.steps_since
+    execution.gate = None if execution.gate == "turn" else execution.gate  # only roots are turns
+    execution.levels = (*parent.levels, replace(under, branch=task.call_scope))
     if left_sec < math.inf:
         execution.deadline = now + min(request.timeout_sec or left_sec, left_sec)
         execution.inherits_deadline = True

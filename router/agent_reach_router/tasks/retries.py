@@ -61,6 +61,8 @@ def carry_over(old: StoredTask, task: StoredTask, now: float) -> None:
         record.output, record.context = was.output, was.context | {"task_id": record.task_id}
         execution.hop, execution.next = before.hop, before.next
         execution.round_start = len(record.attempts)
+    if not record.parent_task_id:
+        execution.steps_since = before.steps_since
     if record.attempts:
         execution.acting_id = record.attempts[-1].agent_id
     if old.approval:  # which was for one run of this hop
@@ -74,7 +76,7 @@ def link(earlier: Sequence[StoredTask], retry_id: str) -> Script[bool]:
     if not (yield from task_writes.are_unchanged(revisions)):
         return False
     for task in {each.id: each for each in earlier}.values():
-        encoder, holder = Values(), TASKS.subject(task.record.root_task_id)
+        encoder, holder = Values(), TASKS.subject(task.tree_id)
         record = encoder.encode(replace(task.record, retried_as=retry_id))
         yield from task_writes.amend(task.id, record, encoder.take_unsaved(holder))
     return True

@@ -39,7 +39,8 @@ def placement_requests(task: StoredTask, settings: Settings) -> list[PlacementRe
         approved = approval.ref
         could_be = [each for each in found if each.skill_id in (None, approved)]
         found = [replace(each, skill_id=approved) for each in could_be] + found
-    if request.policy != "health" or request.affinity_key:
+    if request.policy != "health" or request.affinity_key or execution.session:
+        request = replace(request, affinity_key=request.affinity_key or execution.session)
         request = replace(request, task_id=task.record.task_id, context=task.record.context)
         found = [_preferring(each, request, settings) for each in found]
     if execution.depth or settings.agents or any(each.intent for each in found):
@@ -85,6 +86,7 @@ def to_be_sent(task: StoredTask, payload: Any) -> dict[str, Any]:
 
 def hop_request(task: StoredTask, active: ActiveAttempt, now: float) -> HopRequest:
     attempt, remaining_sec = task.record.attempts[-1], max(task.time_left_sec(now), 0)
+    record = task.record
     return HopRequest(
         attempt=attempt.attempt,
         instance_id=attempt.instance_id,
@@ -92,6 +94,12 @@ def hop_request(task: StoredTask, active: ActiveAttempt, now: float) -> HopReque
         skill_id=attempt.skill_id,
         timeout_sec=round(min(active.timeout_sec or remaining_sec, remaining_sec), 3),
         traceparent=task.attempt_traceparent,
+        root_task_id=record.root_task_id,
+        caller_id=record.identity_id,
+        labels=record.request.labels,
+        on_behalf_of=record.request.on_behalf_of,
+        session_id=record.request.session_id,
+        is_repeat=attempt.attempt > 1 or record.retry_of is not None,
         **to_be_sent(task, task.payload_of(active)),
     )
 
@@ -134,7 +142,7 @@ def _may_use(identity_id: str | None, settings: Settings) -> tuple[str, ...]:
 
 def _reflects_on_instance(attempt: Attempt) -> bool:
     """Whether an instance can be reached is its own state, and says nothing of this hop."""
-    return attempt.status != "rejected" and not backoff.was_deferred(attempt)
+    return attempt.status not in ("rejected", "suspended") and not backoff.was_deferred(attempt)
 
 
 def _last_to_reject(task: StoredTask) -> str:

@@ -1,13 +1,14 @@
 """Tasks in the journal. Webhooks and wake-ups follow from how a commit changes a task's state."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import fold_tag
-from agent_reach.protocol.tasks import TaskRecord
+from agent_reach.protocol.operations import Turn
+from agent_reach.protocol.tasks import FINAL, TaskRecord
 from agent_reach_router import webhooks
 from agent_reach_router.durable.store import Store
 from agent_reach_router.journal import task_reads, task_writes, values
@@ -16,9 +17,9 @@ from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_reads import Head, TaskFilter
 from agent_reach_router.journal.task_writes import EventRow, Notes, TaskChange, TaskRow
-from agent_reach_router.operations import holds, side_effects
+from agent_reach_router.operations import holds, sessions, side_effects, waits
 from agent_reach_router.operations import table as operations
-from agent_reach_router.operations.operation import Blocked, State, Waits
+from agent_reach_router.operations.operation import Waits
 from agent_reach_router.tasks import masking, telemetry
 from agent_reach_router.tasks.execution import ExecutionState
 from agent_reach_router.tasks.stored_task import StoredTask
@@ -38,8 +39,20 @@ def schedule_label(schedule_id: str) -> str:
     return f"schedule:{schedule_id}"
 
 
+def request_labels(
+    labels: Mapping[str, str], on_behalf_of: str | None, session_id: str | None
+) -> list[str]:
+    named = {"user": on_behalf_of, "session": session_id} | {
+        f"label:{key}": labels[key] for key in labels
+    }
+    return [f"{kind}:{codec.digest(value)}" for kind, value in named.items() if value]
+
+
 def labels_of(record: TaskRecord) -> set[str]:
-    labels = set(map(tag_label, record.request.tags))
+    request = record.request
+    labels = set(map(tag_label, request.tags))
+    if request.labels or request.on_behalf_of or request.session_id:
+        labels.update(request_labels(request.labels, request.on_behalf_of, request.session_id))
     for attempt in record.attempts:
         labels.add(agent_label(attempt.agent_id))
     if record.schedule_id:
@@ -54,11 +67,11 @@ class TaskStore(Store[StoredTask]):
         if (found := (yield from task_reads.one(its_id))) is None:
             return None
         row, head = found
-        holder = TASKS.subject(row.root_task_id or its_id)
+        holder = TASKS.subject(row.tree_id or its_id)
         (record, execution), digests = yield from values.read(holder, (row.record, row.execution))
         task = _decode(row, record, execution)
         task.values, task.labels = values.Values(digests), labels_of(task.record)
-        task.committed, task.waits = task.summary, (yield from _waits(its_id, head))
+        task.committed, task.waits = task.summary, (yield from _waits(task, head))
         if task.execution.has_operations:
             task.operations = yield from operations.own(its_id)
         return task
@@ -76,7 +89,7 @@ class TaskStore(Store[StoredTask]):
         def waits_if_unchanged() -> Script[Waits | None]:
             head = yield from task_reads.head(task.id)
             is_same = head is not None and head.revision == task.revision
-            return (yield from _waits(task.id, head)) if head and is_same else None
+            return (yield from _waits(task, head)) if head and is_same else None
 
         if (waits := await self.journal.read(waits_if_unchanged())) is None:
             return await self.load(task.id)
@@ -97,7 +110,7 @@ class TaskStore(Store[StoredTask]):
             mask = masking.decode(await self.journal.read(task_reads.mask(record.task_id)))
         if not record.finished_at and (record.attempts or record.steps or record.hold):
             record = masking.with_holds(
-                record, await self.journal.read(holds.below(record.task_id))
+                record, self.config.current, await self.journal.read(holds.below(record))
             )
         return masking.shown(record, mask, self.config.current, with_result=with_result)
 
@@ -113,15 +126,37 @@ class TaskStore(Store[StoredTask]):
                 return records, Position(records[-1].created_at.timestamp(), records[-1].task_id)
             record = codec.from_json(stored, TaskRecord)
             if not record.finished_at:
-                record = masking.with_holds(record, (yield from holds.below(record.task_id)))
+                record = masking.with_holds(
+                    record, self.config.current, (yield from holds.below(record))
+                )
                 hold_bytes += len(codec.to_json(record.holds))
             records.append(masking.shown(record, masking.decode(mask), self.config.current))
         return records, last
 
-    async def add_notes(self, task_id: str, events: Sequence[EventRow]) -> None:
+    async def history(self, task: StoredTask) -> list[Turn]:
+        """Of its root, as it stood when the first hop of that tree began."""
+        settings, (session, _, key) = self.config.current, astuple(task.levels[0])
+        turns = await self.journal.transact(sessions.snapshot(session, key), task.subjects)
+        rows = await self.journal.read(
+            sessions.latest_records(turns, settings.limits.max_body_bytes)
+        )
+        records = {task_id: masking.listed(row, settings) for task_id, row in rows.items()}
+        return [
+            replace(
+                turn,
+                payload=record.request.payload,
+                output=record.output if turn.state in FINAL else turn.output,
+            )
+            for turn in turns
+            if (record := records.get(turn.task_id))
+        ]
+
+    def notes(self, task_id: str, events: Sequence[EventRow]) -> Notes:
         limits = self.config.current.limits
-        notes = Notes(task_id, events, limits.max_events, limits.max_note_bytes)
-        await self.journal.write_batched(task_writes.add_notes, notes)
+        return Notes(task_id, events, limits.max_events, limits.max_note_bytes)
+
+    async def add_notes(self, task_id: str, events: Sequence[EventRow]) -> None:
+        await self.journal.write_batched(task_writes.add_notes, self.notes(task_id, events))
         self.watchers.notify_streams(task_id)
 
     async def remove_older_than(self, cutoff: float) -> bool:
@@ -131,7 +166,7 @@ class TaskStore(Store[StoredTask]):
                 for row in rows
                 for label in labels_of(codec.from_json(values.outline(row.record), TaskRecord))
             ]
-            roots = {row.root_task_id or row.task_id for row in rows}
+            roots = {row.tree_id or row.task_id for row in rows}
             script = task_writes.delete([row.task_id for row in rows], roots, labels)
             await self.journal.write(script, "retention", *map(TASKS.subject, roots))
         return bool(rows)
@@ -146,10 +181,12 @@ class TaskStore(Store[StoredTask]):
         telemetry.report(task)
         task.events, task.committed, task.is_touched, task.is_parked = [], summary, False, False
         self._committed(task, is_news=summary.hold_id != was.hold_id)
-        if record.parent_task_id and summary.progress != was.progress:
-            self.wake(record.parent_task_id)
-        if record.finished_at and (record.error or task.waits.subtasks is not None):
+        for task_id in change.woken:
+            self.wake(task_id)
+        if record.finished_at and (record.error or task.waits.has_subtasks):
             self.has_due.set()  # for the sub-tasks that it leaves behind
+        elif not task.owner and change.row.due_at is not None:
+            self.note_due(change.row.due_at)
         return True
 
     def _change_of(self, task: StoredTask, now: float) -> TaskChange:
@@ -164,7 +201,7 @@ class TaskStore(Store[StoredTask]):
             record.task_id,
             record.identity_id,
             record.parent_task_id,
-            record.parent_task_id and record.root_task_id,
+            None if task.tree_id == record.task_id else task.tree_id,
             record.created_at.timestamp(),
             task.revision + 1,
             record.state,
@@ -177,10 +214,8 @@ class TaskStore(Store[StoredTask]):
             values.bytes_referred_to(document),
             codec.to_json(execution.mask) if execution.mask else None,
         )
-        subjects = [TASKS.subject(record.task_id)]
+        subjects = task.subjects
         change = TaskChange(self.router_id, row, task.events, subjects, task.waits.wake_count)
-        if execution.call_scope or execution.tree:
-            subjects.append(operations.subject(task.tree))
         if task.precondition and not task.revision:
             change.precondition = task.precondition.script
             subjects += task.precondition.subjects
@@ -188,7 +223,7 @@ class TaskStore(Store[StoredTask]):
         change.new_labels, change.old_labels = labels - task.labels, task.labels - labels
         task.labels = labels
         self._add_consequences(task, change, now)
-        change.new_values = task.values.take_unsaved(TASKS.subject(record.root_task_id))
+        change.new_values = task.values.take_unsaved(TASKS.subject(task.tree_id))
         return change
 
     def _add_consequences(self, task: StoredTask, change: TaskChange, now: float) -> None:
@@ -200,15 +235,17 @@ class TaskStore(Store[StoredTask]):
             consequences.append(partial(operations.put, rows))
         if was.state and task.execution.hop != was.hop:
             consequences.append(partial(_end_hop, task))
-        if (
-            record.parent_task_id
-            and (progress := task.summary.progress)
-            and progress != was.progress
+        elif task.waits.wake_count and task.attempt_started_at not in (
+            None,
+            was.attempt_started_at,
         ):
-            change.subjects.append(TASKS.subject(record.parent_task_id))
-            consequences.append(partial(_report_to_parent, task, *progress, self.router_id))
+            consequences.append(partial(waits.withdraw, task.id, ("signal", "timer")))
+        if record.parent_task_id or task.execution.session:
+            change.subjects.append(TASKS.subject(record.parent_task_id or task.id))
+            if (task.summary.progress, task.summary.turn) != (was.progress, was.turn):
+                consequences.append(partial(_report_upwards, task, change))
         if record.finished_at:
-            change.clean_up = operations.abandon
+            change.clean_up = _abandon
         is_held = record.hold and record.hold.hold_id != was.hold_id and record.state != "paused"
         if settings.webhooks and (is_held or record.finished_at):
             shown = masking.shown(replace(record, holds=task.holds), task.execution.mask, settings)
@@ -219,28 +256,40 @@ class TaskStore(Store[StoredTask]):
 
 def _decode(row: TaskRow, record: bytes, execution: bytes) -> StoredTask:
     decoded = codec.from_json(record, TaskRecord), codec.from_json(execution, ExecutionState)
-    return StoredTask(*decoded, row.revision, row.owner)
+    return StoredTask(*decoded, row.revision, row.owner, has_large_values=row.value_bytes > 0)
 
 
-def _waits(task_id: str, head: Head) -> Script[Waits]:
-    if not head.wake_count:
+def _waits(task: StoredTask, head: Head) -> Script[Waits]:
+    is_suspended = bool(task.execution.suspended_on)
+    if not head.wake_count and not is_suspended:
         return Waits(is_orphan=bool(head.is_orphan))
-    return (yield from operations.waits(task_id, head.wake_count, is_orphan=bool(head.is_orphan)))
+    return (yield from operations.waits(task.id, head, is_suspended=is_suspended))
+
+
+def _abandon(task_id: str) -> Script[None]:
+    yield from waits.withdraw(task_id, ["input"])
+    yield from operations.abandon(task_id)
 
 
 def _end_hop(task: StoredTask) -> Script[None]:
     hop = task.execution.hop
+    if task.waits.wake_count:
+        yield from waits.withdraw(task.id, ("input", "signal", "timer"))
     yield from operations.abandon_possible_repeats(task.id)
     yield from side_effects.hand_on_doubts(task.scope_of(hop - 1), task.scope_of(hop))
 
 
-def _report_to_parent(
-    task: StoredTask, state: State, blocked: Blocked, router_id: str
-) -> Script[None]:
-    yield from task_writes.wake(
-        (yield from operations.update("subtask", task.id, state, blocked)), router_id
-    )
-    if state != "pending" and task.execution.levels:
+def _report_upwards(task: StoredTask, change: TaskChange) -> Script[None]:
+    """To its parent, or to its session."""
+    summary, levels = task.summary, task.levels
+    state, is_blocked = summary.progress or ("pending", False)
+    if state != "pending" and levels:
         last_of_each_hop = {each.hop: each for each in task.record.attempts}.values()
         succeeded_by = [*map(task.level_of, last_of_each_hop)] if state == "completed" else None
-        yield from side_effects.end_branch(task.execution.levels[-1], succeeded_by)
+        yield from side_effects.end_branch(levels[-1], succeeded_by)
+    if not task.is_turn:
+        change.woken |= yield from operations.update("subtask", task.id, state, is_blocked)
+        yield from task_writes.wake(change.woken, change.router_id)
+    elif summary.turn and summary.turn != task.committed.turn:
+        turn = task.operation("turn", task.call_scope, levels[0], ref=task.id)
+        yield from sessions.update(turn, summary.turn, change.woken, change.router_id)

@@ -23,10 +23,12 @@ from agent_reach.protocol.tasks import (
 )
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import Rule
-from agent_reach_router.journal.records import Precondition
+from agent_reach_router.journal.records import TASKS, Precondition
 from agent_reach_router.journal.task_writes import EventRow, Fence
 from agent_reach_router.journal.values import Values
-from agent_reach_router.operations.operation import Blocked, Kind, Operation, State, Waits
+from agent_reach_router.operations import table as operations
+from agent_reach_router.operations.operation import Kind, Operation, State, Waits
+from agent_reach_router.operations.sessions import TurnState
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.tasks import lifecycle
 from agent_reach_router.tasks.execution import ActiveAttempt, Ending, ExecutionState
@@ -34,8 +36,7 @@ from agent_reach_router.tasks.lifecycle import Move
 
 PAUSE = "pause"  # the key of that hold
 
-_HOLD_MOVES: dict[HoldKind, Move] = {"human": "ask_person", "pause": "pause"}
-_AGENT_LEFT = "connection_lost", "handed_back"
+_HOLD_MOVES: dict[HoldKind, Move] = {"human": "ask_person", "input": "ask_input", "pause": "pause"}
 
 
 def attempt_id(started_at: datetime) -> int:
@@ -49,7 +50,9 @@ class Summary(NamedTuple):
     state: str | None = None
     hold_id: str | None = None
     hop: int = 0
-    progress: tuple[State, Blocked] | None = None  # as its parent sees it
+    attempt_started_at: float | None = None
+    progress: tuple[State, bool] | None = None  # as its parent sees it: its state, and if blocked
+    turn: TurnState | None = None
 
 
 _NO_WAITS, _UNCOMMITTED = Waits(), Summary()
@@ -64,6 +67,7 @@ class StoredTask:
     operations: dict[str, Operation] = field(default_factory=dict)  # its own, by key
     waits: Waits = _NO_WAITS
     # What the journal has.
+    has_large_values: bool = False
     committed: Summary = _UNCOMMITTED
     labels: set[str] = field(default_factory=set)
     values: Values = field(default_factory=Values)
@@ -89,33 +93,47 @@ class StoredTask:
     @property
     def needs_driver(self) -> bool:
         """During a hold, a router stays with the task only while something of it is under way."""
-        if self.record.finished_at or (self.is_parked and not self.events):
+        record, execution = self.record, self.execution
+        if record.finished_at or execution.gate or execution.suspended_on:
             return False
-        if not self.record.hold or self.execution.attempt or self.has_steps_under_way:
+        if self.is_parked and not self.events:
+            return False
+        if not record.hold or execution.attempt or self.has_steps_under_way:
             return True
-        errors = [each.error.code for each in self.record.attempts[-1:] if each.error]
-        is_suspended = bool(self.record.steps) or any(each in _AGENT_LEFT for each in errors)
-        return self.execution.is_held_by_call and not is_suspended
+        return execution.is_held_indirectly and not record.steps
 
     @property
     def due_at(self) -> float | None:
         """When a router must look at it, though nothing has woken it."""
-        execution = self.execution
-        if self.record.hold:
-            return min(each.expires_at for each in self.holds).timestamp()
-        is_timed = self.is_parked and not execution.clock_stopped_at and not execution.ending
-        return execution.deadline if is_timed else None
+        record, execution = self.record, self.execution
+        if record.finished_at or (self.owner and not record.hold):
+            return None
+        if execution.suspended_on and self.waits.pending is None:  # one may have ended already
+            return 0
+        times = [each.expires_at.timestamp() for each in self.holds if each.kind != "input"]
+        if execution.gate == "start_at" and record.request.start_at:
+            times.append(record.request.start_at.timestamp())
+        if not self.owner and not execution.clock_stopped_at and not execution.ending:
+            times.append(execution.deadline)
+        return min(times, default=None)
 
     @property
     def summary(self) -> Summary:
-        record, progress = self.record, None
-        if record.parent_task_id:
+        record, execution, progress = self.record, self.execution, None
+        turn: TurnState | None = None
+        if record.parent_task_id or execution.session:
+            is_blocked = bool(
+                record.hold or record.state == "waiting" or execution.is_blocked_below
+            )
             state: State = "completed" if record.state == "succeeded" else "failed"
-            is_stopped = self.execution.clock_stopped_at and not self.has_yet_to_start_clock
-            blocked = Blocked.HELD if record.hold else Blocked.BELOW if is_stopped else Blocked.NO
-            progress = (state, Blocked.NO) if record.finished_at else ("pending", blocked)
+            progress = (state, False) if record.finished_at else ("pending", is_blocked)
+            if self.is_turn and execution.gate != "start_at":
+                turn = "aside" if is_blocked or record.finished_at else "running"
+                turn = "queued" if execution.gate and not record.finished_at else turn
         hold_id = record.hold.hold_id if record.hold else None
-        return Summary(record.state, hold_id, self.execution.hop, progress)
+        return Summary(
+            record.state, hold_id, execution.hop, self.attempt_started_at, progress, turn
+        )
 
     @property
     def attempt_started_at(self) -> float | None:
@@ -127,13 +145,13 @@ class StoredTask:
 
     @property
     def holds(self) -> list[Hold]:
-        """Those that are open: its own, and then the oldest of its calls'."""
+        """Those that are open: its own, and the oldest of the others."""
         if self.record.finished_at:
             return []
         own = [each.hold for each in self.operations.values() if each.hold]
         own.sort(key=lambda each: each.hold_id)
-        of_call = self.waits.call_hold
-        return [*own, replace(of_call, task_id=self.id)] if of_call else own
+        found = [*own, self.waits.hold] if self.waits.hold else own
+        return sorted(found, key=lambda each: each.hold_id) if self.record.steps else found
 
     @property
     def approval(self) -> Operation | None:
@@ -150,7 +168,10 @@ class StoredTask:
         """Whether it is past the point at which its caller can be told that nobody fits."""
         record = self.record
         return bool(
-            self.execution.has_fitted or record.parent_task_id or record.schedule_id
+            self.execution.has_fitted
+            or record.parent_task_id
+            or record.schedule_id
+            or record.request.start_at
         ) or any(each.started_at >= record.created_at for each in record.attempts[-1:])
 
     @property
@@ -173,6 +194,36 @@ class StoredTask:
     @property
     def tree(self) -> str:
         return self.execution.tree or self.call_scope
+
+    @property
+    def tree_id(self) -> str:
+        execution = self.execution
+        return (
+            operations.tree_id_of(self.tree) if execution.call_scope or execution.tree else self.id
+        )
+
+    @property
+    def repeat_scope(self) -> str:
+        """Within which one call may be taken for another's repeat."""
+        return self.execution.session or self.tree
+
+    @property
+    def subjects(self) -> list[str]:
+        return [*map(TASKS.subject, {self.id, self.tree_id, self.execution.session or self.id})]
+
+    @property
+    def is_turn(self) -> bool:
+        return self.execution.session is not None and not self.record.parent_task_id
+
+    @property
+    def levels(self) -> tuple[Level, ...]:
+        """The hops that lead to it."""
+        execution = self.execution
+        return (
+            (Level(execution.session or "", 1, self.call_scope),)
+            if self.is_turn
+            else execution.levels
+        )
 
     def scope_of(self, part: int | str) -> str:
         """Of a hop, or of a flow's piece of work."""
@@ -245,7 +296,11 @@ class StoredTask:
     def operation(self, kind: Kind, key: str, at: Level | None = None, **more: Any) -> Operation:
         """A new one: the task's own, or else of the hop or the flow's item `at`."""
         scope, attempt = (at.scope, at.attempt) if at else (self.id, 0)
-        more |= {"root_task_id": self.record.root_task_id, "task_id": self.id}
+        more |= {
+            "tree_id": self.tree_id,
+            "root_task_id": self.record.root_task_id,
+            "task_id": self.id,
+        }
         return Operation(
             scope=scope, key=key, kind=kind, attempt=attempt, first_attempt=attempt, **more
         )
@@ -258,12 +313,12 @@ class StoredTask:
         """A held call goes on holding its task while the hop finds another agent."""
         record = self.record
         record.waiting_for = None
-        if self.execution.is_held_by_call:
+        if self.execution.is_held_indirectly:
             if move in ("dispatch", "wait"):
                 return
             record.state = record.state if move == "carry_on" else "running"
         record.state, record.hold = lifecycle.after(record.state, move), None
-        self.execution.is_held_by_call = False
+        self.execution.is_held_indirectly = False
 
     def stop_clock(self, now: float) -> None:
         self.execution.clock_stopped_at = self.execution.clock_stopped_at or now
@@ -317,7 +372,7 @@ class StoredTask:
         expires_at = moment(now + settings.router.hold_timeout_sec)
         hold = Hold(new_id(), reason, expires_at, pending, kind, self.id)
         held = self.operation("hold", key, ref=ref, content=content, hold=hold)
-        self.put(replace(held, blocked=Blocked.HELD.value))
+        self.put(replace(held, is_blocked=1))
         self.follow_holds(now)
 
     def operation_held_by(self, hold_id: str) -> Operation | None:
@@ -332,7 +387,7 @@ class StoredTask:
         then: Move | None = None,
         result: Any = None,
     ) -> None:
-        self.put(replace(held, state=state, blocked=0, hold=None, result=result))
+        self.put(replace(held, state=state, is_blocked=0, hold=None, result=result))
         shown = self.record.hold
         if then and shown and held.hold and shown.hold_id == held.hold.hold_id:
             self.move(then)
@@ -342,7 +397,9 @@ class StoredTask:
     def follow_holds(self, now: float) -> None:
         """Its state and its clock follow from the first of its open holds."""
         shown, first = self.record.hold, next(iter(self.holds), None)
-        if shown and first and shown.hold_id == first.hold_id:
+        open_ids = [each.hold_id for each in self.holds]
+        # A hop's own hold goes before an older one, since nothing may be dispatched under it.
+        if shown and shown.hold_id in (open_ids if self.record.steps else open_ids[:1]):
             return
         if shown:
             self.release(now)
@@ -350,7 +407,7 @@ class StoredTask:
             self.move(_HOLD_MOVES.get(first.kind, "ask_approval"))
             self.stop_clock(now)
             self.record.hold = first
-            self.execution.is_held_by_call = self.operation_held_by(first.hold_id) is None
+            self.execution.is_held_indirectly = self.operation_held_by(first.hold_id) is None
             data = {"state": self.record.state, "hold_id": first.hold_id, "reason": first.reason}
             self.add_event("held", data | {"kind": first.kind}, now)
 
@@ -358,17 +415,18 @@ class StoredTask:
         """Take in what has happened to its parent, its calls and its holds."""
         if self.waits.is_orphan and not self.record.finished_at:
             self.stop("cancel", Error("cancelled", "its parent task has ended"), now)
-        if not (self.operations or self.waits.call_hold or self.record.hold):
+        if not (self.operations or self.waits.hold or self.record.hold):
             return
         for hold in self.holds:
-            if hold.expires_at.timestamp() <= now and not self.record.finished_at:
+            is_over = hold.expires_at.timestamp() <= now and hold.kind != "input"  # that times out
+            if is_over and not self.record.finished_at:
                 detail = f"nobody acted within router.hold_timeout_sec ({hold.reason})"
                 self.execution.needs_manual_retry = True
                 self.stop("time_out", Error("hold_expired", detail), now)
                 if held := self.operation_held_by(hold.hold_id):
                     self.close_hold(held, "failed", now)
                 else:
-                    self.waits = replace(self.waits, call_hold=None)
+                    self.waits = replace(self.waits, hold=None)
         self.follow_holds(now)
 
     def release(self, now: float) -> None:
@@ -391,7 +449,7 @@ class StoredTask:
             self.finish_attempt("timed_out" if move == "time_out" else "cancelled", error, now)
         self.record.error, self.record.finished_at = error, moment(now)
         for held in [each for each in self.operations.values() if each.state == "pending"]:
-            self.put(replace(held, state="cancelled", blocked=0, hold=None))
+            self.put(replace(held, state="cancelled", is_blocked=0, hold=None))
         self.add_event("finished", {"state": self.record.state, "error": error}, now)
 
 

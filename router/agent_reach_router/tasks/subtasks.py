@@ -28,7 +28,7 @@ from agent_reach_router.tasks.stored_task import StoredTask
 
 class Subtasks:
     def __init__(self, engine: Engine, on_rejoin: Callable[[str], None]) -> None:
-        """`on_rejoin` is given the tree."""
+        """`on_rejoin` is given the `repeat_scope`."""
         self._engine = engine
         self._store = engine.store
         self._on_rejoin = on_rejoin
@@ -39,6 +39,8 @@ class Subtasks:
         """The sub-task once it has ended, or as it stands after `wait_sec`."""
         requests.check_id(asked.task.task_id, "/task/task_id")
         attempt = parent.record.attempts[-1]
+        if parent.has_large_values:  # such as constraints that its sub-task inherits
+            parent.record.request = (await self._store.load(parent.id)).record.request
         level, key = parent.level_of(attempt), asked.key and parent.child_scope(asked.key)
 
         def new_child(request: Task, scope: str | None) -> StoredTask:
@@ -130,10 +132,10 @@ class Subtasks:
                 yield from task_writes.wake([parent.id], self._store.router_id)
             return is_put
 
-        subjects = [operations.subject(parent.tree), TASKS.subject(parent.id)]
+        subjects = parent.subjects
         if not await self._store.journal.transact(put_and_wake(), subjects):
             raise AlreadyExists
-        self._on_rejoin(parent.tree)
+        self._on_rejoin(parent.repeat_scope)
         self._store.wake(parent.id)
 
     async def _note(self, parent: StoredTask, data: dict[str, object]) -> None:

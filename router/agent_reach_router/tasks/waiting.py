@@ -1,99 +1,62 @@
-"""A task that no agent has yet: whether it waits, for whom, and what its record says of that."""
+"""How a task follows what it waits for: its start, its turn, a signal, a time, its sub-tasks."""
 
-import math
-from typing import NamedTuple
-
-from agent_reach.protocol.tasks import WaitReason
-from agent_reach_hosting.settings import Settings
-from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
-from agent_reach_router.placement.member import Offer
-from agent_reach_router.placement.place import PlacementRequest, awaited_offer, last_seen_at
-from agent_reach_router.tasks import backoff
+from agent_reach.protocol.names import moment
+from agent_reach.protocol.tasks import Waiting
 from agent_reach_router.tasks.stored_task import StoredTask
 
-_DETAILS: dict[WaitReason, str] = {
-    "agents_busy": "every agent for {wanted} is busy",
-    "agent_away": "the agent for {wanted} has left or is drained, and no live one fits this hop",
-    "agent_unreachable": "no agent for {wanted} is answering",
-    "skill_failing": "{wanted} is failing on every instance, so single tasks probe it",
-    "no_agent": "no agent fits {wanted} yet",
-    "backoff": "an attempt at {wanted} has failed, and the next is not due yet",
-    "retry_later": "the agent for {wanted} has asked to be tried again later",
-    "matching": "its intent is being matched",
-    "settings_incomplete": "server.yaml has just lost the identity that asked for {wanted}",
-}
-_MAX_INTENT_CHARS = 60
+
+def follow(task: StoredTask, now: float) -> None:
+    """Every driver does this after every change. Nothing starts while `execution.gate` is set."""
+    task.reconcile(now)
+    record, execution, waits = task.record, task.execution, task.waits
+    if record.finished_at or not (waits.wake_count or execution.gate):
+        return
+    if execution.is_blocked_below != waits.is_blocked_below:
+        execution.is_blocked_below, task.is_touched = waits.is_blocked_below, True
+    if waits.pending is not None and not waits.pending.issuperset(execution.suspended_on):
+        execution.suspended_on, task.is_touched = [], True
+    if execution.gate:
+        _open_gate(task, now)
+    if record.hold:
+        return
+    is_asking = execution.attempt or execution.suspended_on or record.steps
+    why = _before_start(task, now) if execution.gate else waits.waiting_for if is_asking else None
+    if why and (not record.waiting_for or _facts(why) != _facts(record.waiting_for)):
+        task.move("wait" if execution.gate == "turn" else "sleep")
+        record.waiting_for = why
+        task.add_event(
+            "waiting", {"reason": why.reason, "detail": why.detail, "until": why.until}, now
+        )
+    elif not why and record.state == "waiting":
+        task.move("wake")
+        task.start_clock(now)
+        task.add_event("woken", {}, now)
+    if why or execution.gate:
+        task.stop_clock(now)
 
 
-class Wait(NamedTuple):
-    reason: WaitReason
-    offer: Offer | None = None  # one of those that are waited for
-    until: float = math.inf  # monotonic
+def _open_gate(task: StoredTask, now: float) -> None:
+    execution, start_at, was = task.execution, task.record.request.start_at, task.execution.gate
+    if was == "start_at" and start_at and start_at.timestamp() <= now:
+        execution.gate = "turn" if task.is_turn else None
+    elif was == "turn" and task.waits.has_turn:
+        execution.gate, task.record.waiting_for = None, None
+    if not execution.gate and not task.record.hold:
+        task.start_clock(now)
+    task.is_touched |= execution.gate != was or not task.revision
 
 
-def for_agent(
-    task: StoredTask, demands: list[PlacementRequest], fleet: Fleet, settings: Settings, now: float
-) -> Wait | None:
-    """None if the hop is to be given up, as no live skill fits it."""
-    for demand in demands:
-        if task.is_accepted:
-            if offer := awaited_offer(fleet, demand, now - REMEMBERED_SEC, now):
-                return Wait("agent_away", offer)
-            # This router may be too new to remember who it was.
-            is_own = demand.matched_by != "fallback_tags" and not demand.suggested
-            if (
-                is_own
-                and task.execution.has_fitted
-                and not fleet.lookup(demand.tags, demand.skill_id)
-            ):
-                return Wait("agent_away")
-        else:
-            grace_sec = settings.router.route_timeout_grace
-            if (left_at := last_seen_at(fleet, demand, since=now - grace_sec)) is not None:
-                return Wait("agent_away", until=left_at + grace_sec)
-    was_rejected = any(each.status == "rejected" for each in task.round[-1:])
-    if demands and task.record.request.on_unrouted == "wait" and not was_rejected:
-        return Wait("no_agent")
-    return None
+def _before_start(task: StoredTask, now: float) -> Waiting | None:
+    request = task.record.request
+    if task.execution.gate == "start_at":
+        return Waiting(
+            "start_at", "it is not due to start yet", "", None, moment(now), request.start_at
+        )
+    if task.waits.has_turn is None:  # it has yet to take its place
+        return None
+    detail = "an earlier turn of its session has yet to end"
+    return Waiting("earlier_turn", detail, request.session_id or "", None, moment(now))
 
 
-def for_backoff(
-    task: StoredTask, demand: PlacementRequest, offer: Offer, now: float
-) -> WaitReason | None:
-    """While the next attempt is not due. The first move to another healthy instance always is."""
-    last = task.record.attempts[-1]
-    if backoff.was_deferred(last) and last.error and last.error.code == "retry_later":
-        return "retry_later"
-    failed = backoff.failures(task.round, on_fallback=demand.matched_by == "fallback_tags")
-    is_fresh = offer.instance_id not in demand.tried and not offer.is_doubtful(now)
-    return None if is_fresh and len(failed) <= 1 else "backoff"
-
-
-def patience_sec(task: StoredTask, now: float) -> float:
-    """Until a sub-task's clock starts without an attempt, as it must if none will ever be made."""
-    told = task.record.waiting_for
-    if not task.has_yet_to_start_clock or told is None or told.reason == "agents_busy":
-        return math.inf
-    return told.since.timestamp() + REMEMBERED_SEC - now
-
-
-def wanted_in_words(task: StoredTask, offer: Offer | None) -> str:
-    if offer:
-        return offer.skill.skill_id
-    wanted = task.wanted
-    return wanted.skill_id or ", ".join(wanted.tags) or (wanted.intent or "")[:_MAX_INTENT_CHARS]
-
-
-def detail(reason: WaitReason, wanted: str) -> str:
-    return _DETAILS[reason].format(wanted=wanted)
-
-
-def rank(task: StoredTask) -> tuple[float, ...]:
-    """Within a priority, work that has begun goes first, the deepest first: it frees others."""
-    record, execution = task.record, task.execution
-    return (
-        -record.request.priority,
-        -execution.depth,
-        execution.hop == 1,
-        record.created_at.timestamp(),
-    )
+def _facts(why: Waiting) -> tuple[object, ...]:
+    return why.reason, why.wanted, why.until

@@ -11,17 +11,19 @@ import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 from agent_reach.agent.delays import Confirmation, is_recent
 from agent_reach.agent.handler import Handler, failure
 from agent_reach.agent.hop import Hop
 from agent_reach.agent.polling import Poller
+from agent_reach.agent.suspension import Activity
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
 from agent_reach.protocol.frames import Kind
-from agent_reach.protocol.hops import Answer, Failed, HopRequest, Note
+from agent_reach.protocol.hops import Answer, Failed, HopRequest, Note, Suspended
 from agent_reach.protocol.manifest import Report
 from agent_reach.protocol.tasks import Error
 
@@ -98,7 +100,16 @@ class Executions:
         handler = self._handlers.get(request.skill_id)
         if is_full or not self._accepting or handler is None:
             return sink.send(Kind.BUSY, hop_token)
-        hop = Hop(request, self._router, self._polling, lambda body: self._note(hop_token, body))
+        activity = Activity(handler.suspend_after_sec, partial(self._suspend, hop_token))
+        send_note, is_eager = partial(self._note, hop_token), handler.suspends_for_any_wait
+        hop = Hop(
+            request,
+            self._router,
+            self._polling,
+            send_note,
+            activity,
+            suspends_for_any_wait=is_eager,
+        )
         execution = self.running[hop_token] = Execution(hop, handler, sink.max_body_bytes, [sink])
         execution.job = self._jobs.spawn(self._execute(execution, request.sent_at))
         return None
@@ -129,6 +140,7 @@ class Executions:
             self._kept_bytes -= len(kept[1]) + sum(map(len, kept[2]))
         elif (execution := self.running.get(hop_token)) and not execution.hop.cancelled:
             execution.hop.cancelled = True
+            execution.hop._activity.end()
             if execution.confirmation:
                 execution.confirmation.wake()
             elif execution.has_started and execution.handler.is_async and execution.job:
@@ -153,6 +165,8 @@ class Executions:
     async def finish(self, timeout_sec: float) -> None:
         """Take no more work, and wait for what runs."""
         self._accepting = False
+        for each in self.running.values():
+            each.hop._activity.hurry()
         wanted = [each.job for each in self.running.values() if each.job and not each.hop.cancelled]
         if wanted:
             await asyncio.wait(wanted, timeout=timeout_sec)
@@ -175,7 +189,7 @@ class Executions:
 
     def _working(self) -> int:
         """A handler that waits for a sub-task holds no slot. The heartbeat's thread asks too."""
-        return sum(not each.hop._waits for each in list(self.running.values()))
+        return sum(not each.hop._activity.waits for each in list(self.running.values()))
 
     async def _execute(self, execution: Execution, sent_at: float | None) -> None:
         """The stamp is read at the last moment, as the handler before may have blocked the loop."""
@@ -196,8 +210,20 @@ class Executions:
             if _is_ctrl_c(error, execution.handler):
                 raise
             answer = _fallback_answer(error)
-        if hop.cancelled:
-            return
+        hop._activity.end()
+        if not hop.cancelled:
+            self._answer(execution, answer)
+            count, total = self._durations.get(hop.skill_id, (0, 0.0))
+            self._durations[hop.skill_id] = count + 1, total + time.monotonic() - began
+
+    def _suspend(self, hop_token: str, waiting_for: list[str]) -> None:
+        execution = self.running[hop_token]
+        self.release(hop_token)
+        execution.hop._interrupt_threads()
+        self._answer(execution, Suspended(waiting_for))
+
+    def _answer(self, execution: Execution, answer: Answer) -> None:
+        hop = execution.hop
         body = _encode(answer, execution.max_body_bytes)
         self._kept[hop.hop_token] = time.monotonic(), body, execution.unsent_notes
         self._kept_bytes += len(body) + sum(map(len, execution.unsent_notes))
@@ -205,13 +231,12 @@ class Executions:
         for sink in execution.sinks:
             sink.send(Kind.ANSWER, hop.hop_token, body)
         self._outcomes[str(answer.__struct_config__.tag)] += 1
-        count, total = self._durations.get(hop.skill_id, (0, 0.0))
-        self._durations[hop.skill_id] = count + 1, total + time.monotonic() - began
 
     def _note(self, hop_token: str, body: bytes) -> None:
         execution = self.running.get(hop_token)
         if execution is None or execution.note_bytes > _MAX_NOTE_BYTES:
             return
+        execution.hop._activity.restart_timer()
         execution.note_bytes += len(body)
         is_too_large = len(body) + NOTE_ENVELOPE_BYTES > execution.max_body_bytes
         if execution.note_bytes > _MAX_NOTE_BYTES or is_too_large:

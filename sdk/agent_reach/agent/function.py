@@ -8,7 +8,8 @@ from types import SimpleNamespace
 from typing import Any, ParamSpecArgs, ParamSpecKwargs, get_type_hints
 
 from agent_reach.agent.docstrings import parameter_descriptions
-from agent_reach.agent.hop import Handoff, Hop
+from agent_reach.agent.hop import Hop
+from agent_reach.agent.outcomes import Handoff
 
 
 class Function:

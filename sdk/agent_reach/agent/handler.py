@@ -10,24 +10,27 @@ from functools import partial
 from typing import Any
 
 import msgspec
+from msgspec import UNSET
 
 from agent_reach.agent import throttling
-from agent_reach.agent.hop import (
+from agent_reach.agent.hop import Hop, running_hop
+from agent_reach.agent.outcomes import (
     Fail,
     Handoff,
-    Hop,
     Reject,
     RetryLater,
+    WaitTimeout,
     deferred,
     handed_off,
     rejected,
 )
+from agent_reach.agent.suspension import DEFAULT_AFTER_SEC
 from agent_reach.net import tracing
 from agent_reach.net.threads import in_thread
 from agent_reach.protocol.calls import CallError
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.hops import Answer, Done, Failed
-from agent_reach.protocol.manifest import JsonSchema
+from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
 
 _MAX_CODE = 128
@@ -46,16 +49,27 @@ class Handler:
         # Callers never need it, so `import agent_reach` does not pay for it.
         from agent_reach.agent.signature import signature_of
 
+        self.suspend_after_sec: float | None = None
+        self.suspends_for_any_wait = False  # also for sub-tasks and held calls
         self._function = function
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._input, self._output = signature_of(function, input_schema, output_schema)
         self.input_schema, self.output_schema = self._input.schema, self._output.schema
 
+    def follow(self, skill: Skill[JsonSchema]) -> None:
+        if not skill.at_most_once:
+            given = skill.suspend_after_sec
+            self.suspend_after_sec = DEFAULT_AFTER_SEC if given is UNSET else given
+            self.suspends_for_any_wait = given is not UNSET
+
     async def answer(self, hop: Hop) -> Answer:
+        running_hop.set(hop)
         with tracing.span(
             f"run {hop.skill_id}", "server", {"task_id": hop.task_id}, hop.traceparent
         ):
             answer = await self._answer(hop)
+            with contextlib.suppress(AgentReachError):  # then its calls count as not asked for
+                await hop._acting()
             if type(answer) is Failed:
                 tracing.mark_failed(answer.error.code)
             return answer
@@ -90,7 +104,7 @@ def _raised(error: BaseException) -> Answer:
     """What a handler means by it, also where a TaskGroup has wrapped it."""
     meant = error
     while isinstance(meant, BaseExceptionGroup):
-        others = meant.split((Reject, RetryLater, Fail, CallError))[1]
+        others = meant.split((Reject, RetryLater, Fail, CallError, WaitTimeout))[1]
         if others is not None:
             return failure(error)
         meant = meant.exceptions[0]
@@ -99,6 +113,8 @@ def _raised(error: BaseException) -> Answer:
             return rejected(meant)
         case RetryLater():
             return deferred(meant)
+        case WaitTimeout():
+            return Failed(Error("wait_timeout", _text(str(meant), _MAX_DETAIL)))
         case Fail(code=code, detail=detail):
             return Failed(Error(_text(str(code), _MAX_CODE), _text(str(detail), _MAX_DETAIL)))
     return failure(meant)

@@ -1,133 +1,57 @@
-"""What a handler is given, and the ways in which it can pass work on."""
+"""What a handler is given, and what it can ask of the router."""
 
 import asyncio
 import contextlib
-import math
+import inspect
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Generic, TypeVar
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import CancelledError, Future
+from contextvars import ContextVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 
-from msgspec import UNSET
+import msgspec
 from msgspec.structs import replace
 
+from agent_reach.agent import memory, waits
+from agent_reach.agent.memory import RunningStep, Steps, running_step
 from agent_reach.agent.polling import Poller
+from agent_reach.agent.suspension import Activity, Suspension
 from agent_reach.caller import reach
 from agent_reach.caller.client import RETRY_SEC, frozen, poll
 from agent_reach.net.remote import Remote
+from agent_reach.net.threads import in_thread
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallError, CallRecord
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import (
-    Deferred,
     Delegation,
-    HandedOff,
     HopRequest,
-    Next,
     Note,
-    Rejected,
 )
-from agent_reach.protocol.names import YEAR_SEC
+from agent_reach.protocol.operations import WaitRequest
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 
+if TYPE_CHECKING:
+    from agent_reach.agent.hints.shapes import Shape
+
 T = TypeVar("T")
-T_co = TypeVar("T_co", covariant=True)
+
+running_hop: ContextVar["Hop | None"] = ContextVar("running_hop", default=None)
 
 _MAX_RATE_LIMIT_WAIT_SEC = 10
-_MAX_DETAIL = 2000
-_COLLECTED = ("key_facts", "source_links", "user_preferences", "already_done", "blockers")
-_TOP_LEVEL = ("current_state", "next_expected_steps", "constraints", "approval_required")
 
 
-@dataclass(frozen=True)
-class Handoff(Generic[T_co]):
-    """Return this to finish a hop and send the task on, to a skill with `tags` or to `skill_id`.
+def current_hop() -> "Hop":
+    """The hop of the handler that is running, for code that it calls, such as a framework's tool.
 
-    The next hop's payload is `payload`, or else `output`. The other arguments change the context;
-    what they leave out stays as it is. `context` is for fields that have no argument of their own.
+    Raises LookupError outside a handler, and in a thread that was not given the handler's context.
     """
-
-    output: T_co = UNSET  # type: ignore[assignment]  # may be left out when `payload` is given
-    _: KW_ONLY
-    tags: Sequence[str] = ()
-    skill_id: str | None = None
-    intent: str | None = None
-    fallback_tags: Sequence[str] = ()
-    payload: Any = UNSET
-    current_state: str | None = None
-    next_expected_steps: Sequence[str] | None = None
-    constraints: Mapping[str, Any] | None = None
-    key_facts: Sequence[Any] | None = None
-    source_links: Sequence[Any] | None = None
-    user_preferences: Sequence[Any] | None = None
-    already_done: Sequence[Any] | None = None
-    blockers: Sequence[Any] | None = None
-    approval_required: bool | None = None
-    context: Mapping[str, Any] | None = None
-
-
-class Reject(Exception):
-    """Raise this when the hop is not for this skill. It is routed again, to `tags` if any."""
-
-    def __init__(
-        self, reason: str, *, tags: Sequence[str] = (), skill_id: str | None = None
-    ) -> None:
-        super().__init__(reason)
-        self.reason = reason
-        self.tags = tags
-        self.skill_id = skill_id
-
-
-class Fail(Exception):
-    """Raise this to end the task with no further attempt. The caller gets `code` and `detail`."""
-
-    def __init__(self, detail: str, *, code: str = "failed") -> None:
-        super().__init__(detail)
-        self.detail = detail
-        self.code = code
-
-
-class RetryLater(Exception):
-    """Raise this when the hop cannot be done now, as on a provider's 429. It costs no attempt.
-
-    It is run again in `after_sec` seconds; without that, after a pause that grows. The task's
-    deadline still applies.
-    """
-
-    def __init__(self, after_sec: float | None = None, detail: str = "") -> None:
-        self.after_sec = None if after_sec is None else float(after_sec)
-        if self.after_sec is not None and math.isnan(self.after_sec):
-            raise ValueError("after_sec is not a number")
-        super().__init__(after_sec, detail)
-        self.detail = detail
-
-
-def tag_list(tags: Sequence[str]) -> list[str]:
-    return [tags] if isinstance(tags, str) else list(tags)
-
-
-def handed_off(handoff: Handoff[Any]) -> HandedOff:
-    def given(names: tuple[str, ...]) -> dict[str, Any]:
-        return {name: value for name in names if (value := getattr(handoff, name)) is not None}
-
-    context = {**(handoff.context or {}), **given(_TOP_LEVEL)}
-    if collected := given(_COLLECTED):
-        context["collected"] = {**context.get("collected", {}), **collected}
-    tags, fallback_tags = tag_list(handoff.tags), tag_list(handoff.fallback_tags)
-    wanted = Next(tags, handoff.skill_id, handoff.intent, fallback_tags, handoff.payload)
-    return HandedOff(wanted, handoff.output, context)
-
-
-def deferred(later: RetryLater) -> Deferred:
-    after_sec = None if later.after_sec is None else min(max(later.after_sec, 0), YEAR_SEC)
-    return Deferred(after_sec, str(later.detail)[:_MAX_DETAIL])
-
-
-def rejected(reject: Reject) -> Rejected:
-    wanted = Next(tag_list(reject.tags), reject.skill_id)
-    return Rejected(str(reject.reason), wanted if wanted.names_someone else None)
+    if (hop := running_hop.get()) is None:
+        raise LookupError("no handler is running in this context")
+    return hop
 
 
 class Hop:
@@ -142,6 +66,9 @@ class Hop:
         router: Remote,
         polling: Poller,
         send_note: Callable[[bytes], None],
+        activity: Activity,
+        *,
+        suspends_for_any_wait: bool = False,
     ) -> None:
         self.task_id = request.task_id
         self.hop = request.hop
@@ -157,6 +84,15 @@ class Hop:
         self.rejections = request.rejections
         self.timeout_sec = request.timeout_sec
         self.traceparent = request.traceparent
+        self.root_task_id = request.root_task_id or request.task_id
+        self.caller_id = request.caller_id
+        self.labels = request.labels
+        self.on_behalf_of = request.on_behalf_of
+        self.session_id = request.session_id
+        #: The session's earlier turns, oldest first, as they stood when this one began.
+        self.history: list[dict[str, Any]] = (
+            msgspec.to_builtins(request.history) if request.history else []
+        )
         #: The attempt is over: cancelled, timed out or handed back. An `async def` handler is
         #: interrupted; a `def` handler should look here now and then, and return.
         self.cancelled = False
@@ -165,8 +101,10 @@ class Hop:
         self._send_note = send_note
         self._loop = asyncio.get_running_loop()
         self._thread_id = threading.get_ident()
-        self._waits = 0
-        self._delegated: Counter[str] | None = None
+        self._request = request
+        self._activity = activity
+        self._suspends_for_any_wait = suspends_for_any_wait
+        self._blocking: set[Future[Any]] = set()  # what threads wait for
 
     def progress(self, data: Any) -> None:
         """Put any JSON value on the timeline."""
@@ -203,7 +141,12 @@ class Hop:
             return await poll(self._router, "POST", where, body, FINAL, wait_sec, RETRY_SEC)
 
         try:
-            with self._waiting():
+            with await self._acting():
+                record = await ask(0)
+            memory.note_made(record.task_id)
+            if record.state in FINAL:
+                return record
+            with self._activity.waiting(record.task_id, may_suspend=self._suspends_for_any_wait):
                 return await self._polling.until(ask, lambda record: record.state in FINAL)
         except InvalidRequest as error:
             if error.code != "key_reused":
@@ -247,7 +190,10 @@ class Hop:
         give_up_at = time.monotonic() + _MAX_RATE_LIMIT_WAIT_SEC
         while True:
             try:
-                call = await reach.send(self._router, target_id, request, None, RETRY_SEC, headers)
+                with await self._acting():
+                    call = await reach.send(
+                        self._router, target_id, request, None, RETRY_SEC, headers
+                    )
                 break
             except CallError as error:
                 if error.call and not check:  # the request_id is that call's
@@ -256,6 +202,7 @@ class Hop:
                 if error.status != 429 or time.monotonic() + pause_sec > give_up_at:
                     raise
             await asyncio.sleep(pause_sec)
+        memory.note_made(call.call_id)
         if call.state in OPEN:
             call = await self._until_ended(call)
         return reach.checked(call) if check else call
@@ -264,32 +211,221 @@ class Hop:
         async def ask(wait_sec: float) -> CallRecord:
             return await reach.read(self._router, held.call_id, wait_sec, RETRY_SEC, self.hop_token)
 
-        with self._waiting():
+        with self._activity.waiting(held.call_id, may_suspend=self._suspends_for_any_wait):
             call = await self._polling.until(ask, lambda call: call.state not in OPEN)
         call.deduplicated |= held.deduplicated
         return call
 
+    def step(
+        self,
+        name: str,
+        function: Callable[..., T],
+        /,
+        *args: Any,
+        returns: Any = None,
+        **kwargs: Any,
+    ) -> T:
+        """Call the function once, however often this hop is run, and keep its result under `name`.
+
+        The result is of the type `returns`, or else of the function's return hint. A step that
+        raises is not kept, and one that is cut off before its result is committed runs again.
+        """
+        shape = memory.result_shape(function, returns)
+        is_kept, kept = self._block_on("astep", lambda: self._begin_step(name, shape))
+        if is_kept:
+            return cast(T, kept)
+        with self._running(name) as step:
+            result = function(*args, **kwargs)
+            if inspect.iscoroutine(result):
+                result = self._block_on("astep", lambda: cast(Coroutine[Any, Any, T], result))
+            return cast(T, self._block_on("astep", lambda: self._steps.keep(step, result, shape)))
+
+    @overload
+    async def astep(
+        self,
+        name: str,
+        function: Callable[..., Awaitable[T]],
+        /,
+        *args: Any,
+        returns: Any = None,
+        **kwargs: Any,
+    ) -> T: ...
+
+    @overload
+    async def astep(
+        self,
+        name: str,
+        function: Callable[..., T],
+        /,
+        *args: Any,
+        returns: Any = None,
+        **kwargs: Any,
+    ) -> T: ...
+
+    async def astep(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        /,
+        *args: Any,
+        returns: Any = None,
+        **kwargs: Any,
+    ) -> Any:
+        """`step` for `async def` handlers. A function that is not async runs on a thread."""
+        shape = memory.result_shape(function, returns)
+        is_kept, kept = await self._begin_step(name, shape)
+        if is_kept:
+            return kept
+        with self._running(name) as step:
+            call = partial(function, *args, **kwargs)
+            result = call() if inspect.iscoroutinefunction(function) else await in_thread(call)
+            return await self._steps.keep(
+                step, await result if inspect.isawaitable(result) else result, shape
+            )
+
+    def ask(
+        self,
+        question: str,
+        *,
+        returns: Any = str,
+        timeout_sec: float | None = None,
+        key: str | None = None,
+    ) -> Any:
+        """Ask the caller or an operator, and return the answer, of the type `returns`.
+
+        This, `receive` and `sleep` are found again by `key`, or else by their content. Give a key
+        when that may vary between attempts. Raises TimeoutError after `timeout_sec`.
+        """
+        options: dict[str, Any] = {"returns": returns, "timeout_sec": timeout_sec, "key": key}
+        return self._block_on("aask", lambda: self.aask(question, **options))
+
+    async def aask(
+        self,
+        question: str,
+        *,
+        returns: Any = str,
+        timeout_sec: float | None = None,
+        key: str | None = None,
+    ) -> Any:
+        shape = memory.shape_of(returns)
+        asked = {"question": question, "schema": shape.document(), "timeout_sec": timeout_sec}
+        answer = await self._wait(key, ["ask", question], f"an answer to {question!r}", **asked)
+        return memory.read_kept(shape, answer, f"the answer to {question!r}", "ask under a new key")
+
+    def receive(
+        self,
+        name: str,
+        *,
+        returns: Any = Any,
+        timeout_sec: float | None = None,
+        key: str | None = None,
+    ) -> Any:
+        """The data of the tree's next signal of that name, which may have come already."""
+        options: dict[str, Any] = {"returns": returns, "timeout_sec": timeout_sec, "key": key}
+        return self._block_on("areceive", lambda: self.areceive(name, **options))
+
+    async def areceive(
+        self,
+        name: str,
+        *,
+        returns: Any = Any,
+        timeout_sec: float | None = None,
+        key: str | None = None,
+    ) -> Any:
+        shape, what = memory.shape_of(returns), f"the signal {name!r}"
+        data = await self._wait(key, ["receive", name], what, signal=name, timeout_sec=timeout_sec)
+        return memory.read_kept(shape, data, what, "receive it without `returns`")
+
+    def sleep(self, seconds: float, *, key: str | None = None) -> None:
+        """The time is counted from when an attempt first asked, so a restart adds none."""
+        self._block_on("asleep", lambda: self.asleep(seconds, key=key))
+
+    async def asleep(self, seconds: float, *, key: str | None = None) -> None:
+        await self._wait(key, ["sleep"], "", sleep_sec=max(seconds, 0))
+
+    @cached_property
+    def _steps(self) -> Steps:
+        return Steps(self._request, self._router)
+
+    @cached_property
+    def _counts(self) -> Counter[str]:
+        return Counter()
+
+    async def _acting(self) -> contextlib.AbstractContextManager[None]:
+        """Before anything is asked of the router. The block may not be suspended."""
+        if self._activity.is_suspended:
+            raise asyncio.CancelledError
+        if "_steps" in self.__dict__:
+            with self._activity.busy():
+                await self._steps.report_replays()
+        return self._activity.busy()
+
+    async def _begin_step(self, name: str, shape: "Shape") -> tuple[bool, Any]:
+        """Unless it is kept, the attempt is busy until `_running` ends."""
+        if self._activity.is_suspended:
+            raise asyncio.CancelledError
+        with self._activity.busy():
+            found = await self._steps.find(name, shape)
+        if not found[0]:
+            self._activity.begin_work()
+        return found
+
     @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        """Meanwhile the handler does not count against `max_concurrency`."""
-        self._waits += 1
+    def _running(self, name: str) -> Iterator[RunningStep]:
+        token = running_step.set(step := RunningStep(name, running_step.get()))
         try:
-            yield
+            yield step
+        except BaseException:
+            self._steps.release(name)
+            raise
         finally:
-            self._waits -= 1
+            running_step.reset(token)
+            self._on_loop(self._activity.end_work)
+
+    async def _wait(self, key: str | None, content: list[str], what: str, **asked: Any) -> Any:
+        request = WaitRequest(
+            self.hop_token,
+            codec.digest([content[0], key]) if key else self._counted(content),
+            **asked,
+        )
+        wait = waits.Wait(self._router, self.task_id, request, self._activity)
+        return await wait.outcome(await self._acting(), self._polling, what)
 
     def _subtask_name(self, task: Task, key: str | None) -> str:
-        if key is not None:
-            return codec.digest(key)
-        name = codec.digest(task)
-        self._delegated = self._delegated or Counter()
-        self._delegated[name] += 1  # asking the same thing twice in one attempt means twice
-        return f"{name}-{self._delegated[name]}"
+        return self._counted(task) if key is None else codec.digest(key)
+
+    def _counted(self, content: Any) -> str:
+        """Asking the same thing twice in one attempt means twice. A step counts for itself, since
+        an attempt that replays it asks for nothing in it.
+        """
+        step = running_step.get()
+        name = codec.digest([step.name, content] if step else content)
+        self._counts[name] += 1
+        return f"{name}-{self._counts[name]}"
 
     def _block_on(self, twin: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
         if threading.get_ident() == self._thread_id:
             raise RuntimeError(f"in an `async def` handler, use `await hop.{twin}(…)`")
-        return asyncio.run_coroutine_threadsafe(work(), self._loop).result()
+        self._blocking.add(future := asyncio.run_coroutine_threadsafe(work(), self._loop))
+        try:
+            return future.result()
+        except CancelledError:
+            if self._activity.is_suspended:
+                raise Suspension from None
+            raise
+        finally:
+            self._blocking.discard(future)
+
+    def _interrupt_threads(self) -> None:
+        for future in [*self._blocking]:
+            future.cancel()
+
+    def _on_loop(self, callback: Callable[[], None]) -> None:
+        if threading.get_ident() == self._thread_id:
+            callback()
+        else:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(callback)
 
     def _note(self, note: Note) -> None:
         body = codec.to_json(note)

@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from agent_reach.agent import addresses
 from agent_reach.agent.executions import Executions
 from agent_reach.agent.handler import Handler
-from agent_reach.agent.hop import tag_list
+from agent_reach.agent.outcomes import tag_list
 from agent_reach.agent.registry_client import RegistryClient
 from agent_reach.net import tls
 from agent_reach.net.remote import Remote, Urls
@@ -126,6 +126,7 @@ class AgentRuntime:
         cost: float | None = None,
         at_most_once: bool = False,
         approval_required: bool = False,
+        suspend_after_sec: float = ...,
     ) -> Callable[[F], F]: ...
 
     def skill(
@@ -165,6 +166,7 @@ class AgentRuntime:
                 tag_list(tags),
                 **options,
             )
+            handler.follow(skill)
             self._add(skill, handler)
             return function
 

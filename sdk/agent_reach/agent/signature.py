@@ -18,7 +18,8 @@ from agent_reach.agent.hints.compiler import Compiler, is_written_as_it_is
 from agent_reach.agent.hints.introspection import Field, classes_of, is_union, record_of, unwrap
 from agent_reach.agent.hints.objects import Object, Property
 from agent_reach.agent.hints.shapes import NoJsonForm, Shape
-from agent_reach.agent.hop import Handoff, Hop
+from agent_reach.agent.hop import Hop
+from agent_reach.agent.outcomes import Handoff
 from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema
 
 _STREAMS = {

@@ -79,9 +79,11 @@ class Client:
         )
         return background().submit(_finish(started))
 
-    def stream(self, task: Task | str, *, after: int = 0) -> Iterator[Event]:
+    def stream(
+        self, task: Task | str, *, after: int = 0, subtasks: bool = False
+    ) -> Iterator[Event]:
         """The timeline as it grows, up to `finished`. Given a Task, this submits it first."""
-        events = self._client.stream(task, after=after)
+        events = self._client.stream(task, after=after, subtasks=subtasks)
         # When this generator is dropped, the loop closes the asynchronous one.
         while event := background().call(_next(events)):
             yield event
@@ -95,6 +97,8 @@ class Client:
     pause = _blocking(AsyncClient.pause)
     resume = _blocking(AsyncClient.resume)
     retry = _blocking(AsyncClient.retry)
+    answer = _blocking(AsyncClient.answer)
+    signal = _blocking(AsyncClient.signal)
     approve = _blocking(AsyncClient.approve)
     deny = _blocking(AsyncClient.deny)
     resolve = _blocking(AsyncClient.resolve)

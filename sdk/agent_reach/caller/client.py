@@ -21,6 +21,7 @@ from agent_reach.net.remote import Remote, Urls, encode, pace, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallRecord, CallResolution, CallState, Remark
 from agent_reach.protocol.names import new_id
+from agent_reach.protocol.operations import InputAnswer, Signal
 from agent_reach.protocol.schedules import ScheduleRecord
 from agent_reach.protocol.tasks import (
     AT_REST,
@@ -161,10 +162,14 @@ class AsyncClient:
         since: datetime | None = None,
         parent_task_id: str | None = None,
         schedule_id: str | None = None,
+        label: str | None = None,
+        on_behalf_of: str | None = None,
+        session_id: str | None = None,
         limit: int = 50,
     ) -> list[TaskRecord]:
-        """Up to `limit` tasks, newest first."""
+        """Up to `limit` tasks, newest first. A `label` is `key:value`."""
         filters = {"state": state, "agent_id": agent_id, "tag": tag, "schedule_id": schedule_id}
+        filters |= {"label": label, "on_behalf_of": on_behalf_of, "session_id": session_id}
         return await self._list(
             TaskRecord, "tasks", since, limit, parent_task_id=parent_task_id, **filters
         )
@@ -174,10 +179,16 @@ class AsyncClient:
         pages = self._router.walk(Event, "tasks", task_id, "events", retry_sec=self._retry_sec)
         return [event async for event in pages]
 
-    async def stream(self, task: Task | str, *, after: int = 0) -> AsyncGenerator[Event, None]:
-        """The timeline as it grows, up to `finished`. Given a Task, this submits it first."""
+    async def stream(
+        self, task: Task | str, *, after: int = 0, subtasks: bool = False
+    ) -> AsyncGenerator[Event, None]:
+        """The timeline as it grows, up to `finished`. Given a Task, this submits it first.
+
+        With `subtasks`, those of all below it are mixed in, and each event has its `task_id`.
+        """
         task_id = task if isinstance(task, str) else (await self.submit_task(task, wait=0)).task_id
-        events = event_stream.follow(self._router, task_id, after, self._retry_sec)
+        follow = event_stream.follow_tree if subtasks else event_stream.follow
+        events = follow(self._router, task_id, after, self._retry_sec)
         async with contextlib.aclosing(events):
             with (
                 contextlib.nullcontext() if task is task_id else RejoinHint(_STREAM_AGAIN, task_id)
@@ -197,17 +208,32 @@ class AsyncClient:
         return await self._act(task_id, "resume", None)
 
     async def retry(
-        self, task_id: str, *, wait: float | None = None, again: bool = False
+        self, task_id: str, *, wait: float | None = None, again: bool = False, fresh: bool = False
     ) -> TaskRecord:
         """Start a new task that keeps what has succeeded. Returns like `submit_task`.
 
         Without `again`, this raises Conflict if an earlier retry is open or has succeeded.
+        With `fresh`, handlers' steps are run again. Calls never are.
         """
-        body = Retry(new_id(), again)
+        body = Retry(new_id(), again, fresh)
         with RejoinHint(
             "call wait({task_id!r}), and retry only if that finds nothing", body.task_id
         ):
             return await self._poll("POST", ["tasks", task_id, "retry"], body, AT_REST, wait)
+
+    async def answer(self, task_id: str, hold_id: str, answer: Any) -> TaskRecord:
+        """Raises InvalidRequest if it does not fit the question, and Conflict if that is over."""
+        return await self._act(task_id, "answer", InputAnswer(hold_id, answer))
+
+    async def signal(
+        self, task_id: str, name: str, data: Any = None, *, signal_id: str | None = None
+    ) -> None:
+        """It waits in the tree's mailbox until a handler receives it. A `signal_id` counts once."""
+        signal, target = (
+            Signal(name, data, signal_id or new_id()),
+            path("tasks", task_id, "signals"),
+        )
+        await self._router.call("POST", target, signal, retry_sec=self._retry_sec)
 
     async def approve(self, task_id: str, hold_id: str, *, note: str = "") -> TaskRecord:
         """For operators. Raises Conflict if another decision came first."""

@@ -1,10 +1,14 @@
 """Following a timeline as server-sent events, across reconnections."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
 
 import aiohttp
+from msgspec.structs import replace
 
+from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, Unavailable
@@ -12,6 +16,9 @@ from agent_reach.protocol.tasks import Event, TaskRecord, has_ended
 
 # The router sends a comment every few seconds.
 _SILENCE_SEC = 15
+# At each depth of a tree. Further sub-tasks are followed as these end.
+_MAX_STREAMS = 64
+_MAX_UNREAD = 1000
 
 
 async def follow(
@@ -42,6 +49,42 @@ async def follow(
                     yield event
             return
         await asyncio.sleep(0.1)
+
+
+async def follow_tree(
+    router: Remote, task_id: str, after: int, retry_sec: float
+) -> AsyncGenerator[Event, None]:
+    """Each task's events are in order, after its `delegated` and before its parent's last."""
+    queue: asyncio.Queue[Event | Exception | None] = asyncio.Queue(_MAX_UNREAD)
+    streams, jobs = (
+        defaultdict[int, asyncio.Semaphore](lambda: asyncio.Semaphore(_MAX_STREAMS)),
+        Jobs(),
+    )
+
+    async def relay(task_id: str, after: int, depth: int) -> None:
+        below: dict[str, asyncio.Task[None]] = {}
+        try:
+            async with streams[depth], aclosing(follow(router, task_id, 0, retry_sec)) as events:
+                async for event in events:
+                    if event.type == "finished" and below:
+                        await asyncio.wait(below.values())
+                    if event.seq > after:
+                        await queue.put(replace(event, task_id=task_id))
+                    if event.type == "delegated" and (child := event.data["task_id"]) not in below:
+                        below[child] = jobs.spawn(relay(child, 0, depth + 1))
+        except Exception as error:
+            await queue.put(error)
+        if not depth:
+            await queue.put(None)
+
+    jobs.spawn(relay(task_id, after, 0))
+    try:
+        while item := await queue.get():
+            if isinstance(item, Exception):
+                raise item
+            yield item
+    finally:
+        await jobs.stop()
 
 
 async def _events(content: aiohttp.StreamReader) -> AsyncIterator[Event]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 from msgspec import UNSET, Meta, Struct
 
 from agent_reach.protocol.names import YEAR_SEC, Id, Name, Tags
+from agent_reach.protocol.operations import Turn
 from agent_reach.protocol.tasks import Error, Task
 
 T = TypeVar("T")
@@ -40,6 +41,13 @@ class HopRequest(Struct, kw_only=True):
     rejections: list[Rejection] = []
     timeout_sec: float | None = None
     traceparent: str | None = None
+    root_task_id: str = ""
+    caller_id: str = ""
+    labels: dict[str, str] = {}
+    on_behalf_of: str | None = None
+    session_id: str | None = None
+    history: list[Turn] = []
+    is_repeat: bool = False  # the hop may have been run before, and have steps that were kept
     # On the agent's own clock, and no later than the truth. None from a router that does not say.
     sent_at: float | None = None
 
@@ -88,7 +96,13 @@ class Deferred(Struct, tag_field="status", tag="retry_later"):
     detail: str = ""
 
 
-Answer = Done | HandedOff | Rejected | Failed | Deferred
+class Suspended(Struct, tag_field="status", tag="suspended"):
+    """Run the handler again once any of these waits, sub-tasks or held calls has ended."""
+
+    waiting_for: Annotated[list[Id], Meta(min_length=1, max_length=10_000)]
+
+
+Answer = Done | HandedOff | Rejected | Failed | Deferred | Suspended
 
 NoteType = Literal["progress", "text", "log"]
 

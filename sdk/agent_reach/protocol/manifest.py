@@ -2,9 +2,9 @@
 
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
-from agent_reach.protocol.names import Id, Name, Seconds, Tags, fold_tag
+from agent_reach.protocol.names import YEAR_SEC, Id, Name, Seconds, Tags, fold_tag
 
 JsonSchema = dict[str, Any] | bool
 # True in an output schema whose skill may hand off, so that a task's result may be another's.
@@ -28,6 +28,7 @@ class Skill(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
     cost: Annotated[float, Meta(ge=0)] | None = None
     at_most_once: bool = False
     approval_required: bool = False
+    suspend_after_sec: Annotated[float, Meta(ge=0, le=YEAR_SEC)] | UnsetType = UNSET
 
 
 class Runtime(Struct, frozen=True, forbid_unknown_fields=True):

@@ -10,7 +10,9 @@ from agent_reach.protocol.names import Id, Name, Seconds, Tags
 State = Literal[
     "queued",
     "running",
+    "waiting",
     "awaiting_approval",
+    "awaiting_input",
     "needs_human",
     "paused",
     "succeeded",
@@ -20,14 +22,22 @@ State = Literal[
     "failed",
     "timed_out",
 ]
-HELD: frozenset[State] = frozenset({"awaiting_approval", "needs_human", "paused"})
+HELD: frozenset[State] = frozenset({"awaiting_approval", "awaiting_input", "needs_human", "paused"})
 FINAL: frozenset[State] = frozenset(
     {"succeeded", "cancelled", "denied", "unrouted", "failed", "timed_out"}
 )
 AT_REST = FINAL | HELD
 
 AttemptStatus = Literal[
-    "running", "done", "handoff", "rejected", "failed", "timed_out", "cancelled", "handed_back"
+    "running",
+    "done",
+    "handoff",
+    "rejected",
+    "failed",
+    "timed_out",
+    "cancelled",
+    "handed_back",
+    "suspended",
 ]
 StepState = Literal[
     "pending",
@@ -52,8 +62,17 @@ WaitReason = Literal[
     "retry_later",
     "matching",
     "settings_incomplete",
+    "start_at",
+    "earlier_turn",
+    "signal",
+    "timer",
 ]
 MatchedBy = Literal["tags", "skill_id", "fallback_tags", "lexical", "embedding", "llm"]
+
+
+MAX_LABELS = 16
+Label = Annotated[str, Meta(pattern=r"^[^\x00-\x1f]+$(?!\n)", max_length=256)]
+LabelKey = Annotated[str, Meta(pattern=r"^[^:\x00-\x1f]+$(?!\n)", max_length=64)]
 
 
 class Task(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -77,6 +96,10 @@ class Task(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
     zone: Name | None = None
     policy: Name = "health"
     affinity_key: Annotated[str, Meta(min_length=1, max_length=256)] | None = None
+    labels: Annotated[dict[LabelKey, Label], Meta(max_length=MAX_LABELS)] = {}
+    on_behalf_of: Label | None = None  # the end user, as the caller names them
+    session_id: Label | None = None
+    start_at: Annotated[datetime, Meta(tz=True)] | None = None
 
 
 class Error(Struct, frozen=True):
@@ -105,11 +128,11 @@ class Hold(Struct, frozen=True):
 
 
 class Waiting(Struct, frozen=True):
-    """Why a queued task is not with an agent, and for whom it waits."""
+    """What a `waiting` task waits for, or why a `queued` one is not with an agent."""
 
     reason: WaitReason
     detail: str
-    wanted: str  # the skill, or else the tags or the intent
+    wanted: str  # the skill, tags or intent; the signal's name; or the session
     agent_id: str | None
     since: datetime
     until: datetime | None = None
@@ -191,6 +214,7 @@ class Event(Struct, frozen=True):
     hop: int | None
     attempt: int | None
     data: Any
+    task_id: str | None = None  # only in the stream of a tree
 
 
 class Decision(Struct, frozen=True):
@@ -245,3 +269,4 @@ class Resolution(Verdict, omit_defaults=True):
 class Retry(Struct, forbid_unknown_fields=True, omit_defaults=True):
     task_id: Id | None = None  # of the new task; sent again, it joins that task
     again: bool = False  # even if an earlier retry is open, or has succeeded
+    fresh: bool = False  # forget the steps that were kept

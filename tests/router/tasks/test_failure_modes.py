@@ -486,7 +486,7 @@ async def test_an_agents_own_code_is_not_taken_for_the_routers(api, agents, code
 async def test_a_sub_task_that_no_agent_ever_answers_does_not_wait_for_ever(
     api, agents, monkeypatch
 ):
-    monkeypatch.setattr("agent_reach_router.tasks.waiting.REMEMBERED_SEC", 0.2)
+    monkeypatch.setattr("agent_reach_router.tasks.queueing.REMEMBERED_SEC", 0.2)
     boss = await agents.add("boss", silence)
     await api.start("boss")
 

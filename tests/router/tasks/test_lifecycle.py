@@ -93,7 +93,7 @@ def outside_rule(task, random):
         partial(decisions.approve, Verdict(hold_id), "boss"): 6,
         partial(decisions.deny, Denial(hold_id), "boss"): 1,
         partial(decisions.resolve, Resolution(hold_id, **answer), "boss"): 6,
-        partial(hear_of, replace(task.waits, call_hold=None)): 2,
+        partial(hear_of, replace(task.waits, hold=None)): 2,
     }
     return random.choices(list(rules), list(rules.values()))[0]
 

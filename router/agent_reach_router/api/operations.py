@@ -1,0 +1,155 @@
+"""What handlers remember and wait for, and the answers and signals that end those waits."""
+
+import math
+import time
+from typing import Annotated, Any
+
+from msgspec import Meta
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.calls import HOP_TOKEN_HEADER
+from agent_reach.protocol.names import Page
+from agent_reach.protocol.operations import (
+    InputAnswer,
+    Signal,
+    StepReport,
+    StepResult,
+    WaitRecord,
+    WaitRequest,
+)
+from agent_reach.protocol.tasks import TaskRecord
+from agent_reach_hosting.access import AGENT, CALLER
+from agent_reach_hosting.exchange import Exchange, Query
+from agent_reach_hosting.routes import Route
+from agent_reach_router.api.paging import WaitQuery
+from agent_reach_router.api.tasks import held_operation, own_attempt, visible_task
+from agent_reach_router.durable.store import AlreadyExists
+from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.gateway.incoming import attempt_over
+from agent_reach_router.journal.records import TASKS
+from agent_reach_router.journal.script import Row
+from agent_reach_router.journal.values import Values
+from agent_reach_router.operations import steps
+from agent_reach_router.operations import table as operations
+from agent_reach_router.operations.operation import Operation
+from agent_reach_router.operations.steps import StepWrite
+from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.stored_task import StoredTask
+
+_WAIT_STATES = {"failed": "timed_out", "cancelled": "withdrawn"}
+
+
+class StepQuery(Query):
+    cursor: Annotated[str, Meta(pattern="^[0-9a-f]*$", max_length=32)] = ""
+
+
+class OperationApi:
+    def __init__(self, engine: Engine, gateway: Gateway) -> None:
+        self._engine = engine
+        self._gateway = gateway
+        self._store = engine.store
+
+    def routes(self) -> list[Route]:
+        one = "/v1/tasks/{id}"
+        return [
+            Route("GET", f"{one}/steps", AGENT, self.list_steps, "The hop's kept steps"),
+            Route("POST", f"{one}/steps", AGENT, self.add_step, "Keep a step's result"),
+            Route(
+                "POST", f"{one}/waits", AGENT, self.wait, "Wait for an answer, a signal or a time"
+            ),
+            Route("POST", f"{one}/answer", CALLER, self.answer, "Answer a question"),
+            Route("POST", f"{one}/signals", CALLER, self.signal, "Send a signal"),
+        ]
+
+    async def list_steps(self, exchange: Exchange, query: StepQuery) -> Page[StepResult]:
+        hop_token = exchange.request.headers.get(HOP_TOKEN_HEADER, "")
+        task = await own_attempt(self._engine, exchange, hop_token)
+        scope = task.scope_of(task.execution.hop)
+        stored, cursor = await self._store.journal.read(
+            steps.page(scope, _step_key(task), query.cursor)
+        )
+        return Page([codec.from_json(each, StepResult) for each in stored], cursor)
+
+    async def add_step(self, exchange: Exchange, body: StepReport) -> StepResult | None:
+        """Answers with the result that stands, if that is an earlier one."""
+        task, step, now = (
+            await own_attempt(self._engine, exchange, body.hop_token, lasting=False),
+            body.step,
+            time.time(),
+        )
+        level, encoder, key = task.level_of(task.record.attempts[-1]), Values(), None
+        row: Row = ()
+        events = [task.note("step_replayed", {"name": name}, now) for name in body.replayed]
+        if step:
+            key, content = _step_key(task, step.name), "made" if step.made else ""
+            done = task.operation(
+                "step", key, level, state="completed", content=content, result=step
+            )
+            done.ref = steps.ref_of(level.scope, key)
+            row = operations.row_of(done, encoder)
+            events.append(
+                task.note("step_run", {"name": step.name, "duration_ms": step.duration_ms}, now)
+            )
+        write = StepWrite(
+            task.fence,
+            level,
+            key,
+            row,
+            encoder.take_unsaved(TASKS.subject(task.tree_id)),
+            [_step_key(task, name) for name in body.replayed],
+            self._store.notes(task.id, events),
+            task.subjects,
+        )
+        repeat_scope = task.repeat_scope
+        if not (outcome := await self._store.journal.write_batched(steps.save, write)):
+            raise attempt_over()
+        self._store.watchers.notify_streams(exchange.path("id"))
+        if body.replayed:
+            self._gateway.review_holds(repeat_scope)
+        return None if outcome is True else codec.read(outcome.result, StepResult)
+
+    async def wait(self, exchange: Exchange, query: WaitQuery, body: WaitRequest) -> WaitRecord:
+        task = await own_attempt(self._engine, exchange, body.hop_token)
+        attempt, store, waits = task.record.attempts[-1], self._store, self._engine.waits
+        level, key = task.level_of(attempt), f"wait {codec.digest([attempt.skill_id, body.key])}"
+        deadline = time.monotonic() + (math.inf if query.wait is None else query.wait)
+        with store.watchers.watch(task.id, every_event=True) as watch:
+            found = await store.journal.read(operations.find(level.scope, key))
+            is_known = found and found.root_task_id == task.record.root_task_id
+            if found and body.withdraw:
+                await waits.withdraw(task, found)
+                return _shown(await store.journal.read(operations.find(level.scope, key)) or found)
+            if not found or not is_known or found.state == "cancelled":
+                try:
+                    found = await waits.find_or_begin(task, level, key, body)
+                except AlreadyExists:
+                    raise attempt_over() from None
+            while found.state == "pending" and not store.watchers.closing:
+                if (left_sec := deadline - time.monotonic()) <= 0:
+                    break
+                await watch.wakeup.wait(min(left_sec, 20))
+                latest = await store.journal.read(operations.find(level.scope, key))
+                found = latest or found
+        return _shown(found)
+
+    async def answer(self, exchange: Exchange, body: InputAnswer) -> TaskRecord:
+        task = await visible_task(self._engine, exchange)
+        held = await held_operation(self._engine, task, body.hold_id)
+        return await self._store.shown(
+            await self._engine.answer(task, held, body.answer, exchange.identity.id)
+        )
+
+    async def signal(self, exchange: Exchange, body: Signal) -> None:
+        task = await visible_task(self._engine, exchange)
+        await self._engine.waits.signal(task, body, exchange.identity.id)
+
+
+def _step_key(task: StoredTask, name: str | None = None) -> str:
+    """Without a name, what the keys of all this hop's steps start with."""
+    whose = codec.digest([task.record.attempts[-1].skill_id, task.execution.steps_since])
+    return f"step {whose} {codec.digest(name) if name else ''}"
+
+
+def _shown(wait: Operation) -> WaitRecord:
+    state: Any = _WAIT_STATES.get(wait.state, wait.state)
+    return WaitRecord(wait.ref, state, wait.result, wait.due)

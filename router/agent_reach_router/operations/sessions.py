@@ -1,0 +1,103 @@
+"""A session's turns: whose turn it is, and what came before.
+
+To the rules about calls, a session is one long hop and its turns are that hop's sub-tasks. So what
+a failed turn did in vain is outstanding to later ones, with no rule of its own.
+"""
+
+from typing import Any, Literal
+
+from msgspec.structs import replace
+
+from agent_reach.protocol import codec
+from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.operations import Turn, TurnCall
+from agent_reach.protocol.tasks import TaskRecord
+from agent_reach_router.journal import task_reads, task_writes, values
+from agent_reach_router.journal.script import Row, Script, Sql
+from agent_reach_router.operations import side_effects, table
+from agent_reach_router.operations.operation import Operation
+
+# `aside`: it is held, waiting or over, and lets the next go.
+TurnState = Literal["queued", "running", "aside"]
+
+_MAX_HISTORY = 50
+_MAX_CALLS = 100  # of one turn
+_OUTSTANDING_SEC = 86400
+_TURNS = "operations WHERE scope = ? AND kind = 'turn'"
+
+
+def update(turn: Operation, state: TurnState, woken: set[str], router_id: str) -> Script[None]:
+    """Then, if no turn is running, the first in the queue may."""
+    if state == "queued":
+        [(last,)] = yield Sql(f"SELECT coalesce(max(position), 0) FROM {_TURNS}", (turn.scope,))
+        yield from table.put([table.row_of(replace(turn, is_blocked=1, position=last + 1))])
+        woken.add(turn.task_id)
+    else:
+        yield Sql(
+            "UPDATE operations SET state = ?, is_blocked = 0 WHERE ref = ? AND kind = 'turn'",
+            ("pending" if state == "running" else "completed", turn.task_id),
+        )
+    first = yield Sql(
+        f"""SELECT task_id, is_blocked FROM {_TURNS} AND state = 'pending'
+            ORDER BY is_blocked, position LIMIT 1""",
+        (turn.scope,),
+    )
+    if first and first[0][1]:
+        woken.add(first[0][0])
+        yield Sql(
+            """UPDATE operations SET is_blocked = 0, begun_at = unix_now()
+               WHERE ref = ? AND kind = 'turn'""",
+            (first[0][0],),
+        )
+        yield from side_effects.let_lapse(turn.scope, _OUTSTANDING_SEC)
+    yield from task_writes.wake(woken, router_id)
+
+
+def snapshot(session: str, key: str) -> Script[list[Turn]]:
+    """The turns before this one, as they stand the first time that this is asked. Payloads, and
+    the outputs of those that have ended, never change, so they are left out.
+    """
+    if (turn := (yield from table.find(session, key))) is None:
+        return []
+    if turn.result is not None:
+        return codec.read(turn.result, list[Turn])
+    rows = yield Sql(
+        f"SELECT task_id, key FROM {_TURNS} AND position < ? ORDER BY position DESC LIMIT ?",
+        (session, turn.position, _MAX_HISTORY),
+    )
+    turns = []
+    for task_id, its_key in reversed(rows):
+        [(stored, _)] = yield from task_reads.records([task_id], whole=False)
+        if not (record := codec.from_json(stored, TaskRecord)).finished_at:
+            [(stored, _)] = yield from task_reads.records([task_id])
+            record = codec.from_json(stored, TaskRecord)
+        output: Any = None if record.finished_at else record.output
+        turns.append(
+            Turn(task_id, record.state, None, output, (yield from _calls(session, its_key)))
+        )
+    yield from table.put_with_values(replace(turn, result=turns))
+    return turns
+
+
+def latest_records(turns: list[Turn], max_bytes: int) -> Script[dict[str, Row]]:
+    """Of as many of the last turns as fit, each with its mask."""
+    sizes = yield from task_reads.sizes([each.task_id for each in turns])
+    task_ids = []
+    for turn in reversed(turns):
+        if (max_bytes := max_bytes - sizes.get(turn.task_id, 0)) < 0:
+            break
+        task_ids += [turn.task_id] if turn.task_id in sizes else []
+    return dict(zip(task_ids, (yield from task_reads.records(task_ids)), strict=True))
+
+
+def _calls(session: str, key: str) -> Script[list[TurnCall]]:
+    rows = yield Sql(
+        f"""SELECT record FROM side_effects CROSS JOIN calls
+            WHERE calls.call_id = side_effects.call_id AND scope = ? AND branch = ?
+            AND branch <> '' ORDER BY calls.call_id LIMIT {_MAX_CALLS}""",
+        (session, key),
+    )
+    calls = [codec.from_json(values.outline(row[0]), CallRecord) for row in rows]
+    return [
+        TurnCall(*(getattr(each, name) for name in TurnCall.__struct_fields__)) for each in calls
+    ]

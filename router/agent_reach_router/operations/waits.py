@@ -1,0 +1,120 @@
+"""Waits for an answer, a signal or a time. Each ends once, in the transaction that wakes its task.
+
+A signal that nobody waits for yet stays in its tree's mailbox. Both sides look for the other in
+their own transaction, so it does not matter which comes first.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from agent_reach_router.journal import task_writes
+from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql
+from agent_reach_router.operations import table
+from agent_reach_router.operations.operation import Operation, State
+
+# A partial index is used only by a query that repeats its condition.
+_OPEN = "state = 'pending' AND due_at IS NOT NULL"
+
+
+class Ended(NamedTuple):
+    wait_id: str
+    kind: str
+    state: State
+    task_id: str
+    root_task_id: str
+
+    @property
+    def to_wake(self) -> set[str]:
+        """A question holds its root too."""
+        return {self.task_id, self.root_task_id} if self.kind == "input" else {self.task_id}
+
+
+def find_or_begin(wanted: Operation) -> Script[tuple[Operation, bool]]:
+    """Also says whether it has begun now. Its outcome is replayed, but for a timeout that a person
+    has retried the tree after.
+    """
+    known = yield from table.find(wanted.scope, wanted.key)
+    if known:
+        is_same_tree = known.root_task_id == wanted.root_task_id
+        if known.state == "completed" or (known.state != "cancelled" and is_same_tree):
+            return known, False
+        if is_same_tree or known.kind == "timer":  # so that asking again gains no time
+            hold = wanted.hold and known.due_at and replace(wanted.hold, expires_at=known.due)
+            wanted = replace(
+                wanted, due_at=known.due_at, begun_at=known.begun_at, hold=hold or None
+            )
+    yield from table.move_on(wanted.scope, wanted.attempt)
+    return wanted, True
+
+
+def take_signal(tree: str, name: str) -> Script[bytes | None]:
+    """The oldest under that name, as it is stored."""
+    rows = yield Sql(
+        """SELECT signal_id, data FROM mailbox WHERE tree = ? AND name = ? AND data IS NOT NULL
+           ORDER BY position LIMIT 1""",
+        (tree, name),
+    )
+    for signal_id, data in rows:
+        yield Sql(
+            "UPDATE mailbox SET data = NULL WHERE tree = ? AND signal_id = ?", (tree, signal_id)
+        )
+        return bytes(data)
+    return None
+
+
+def count_signals(tree: str, signal_id: str) -> Script[tuple[bool, int]]:
+    """Whether that one has come before, and how many have come in all."""
+    [(is_known, count)] = yield Sql(
+        """SELECT EXISTS (SELECT 1 FROM mailbox WHERE tree = ? AND signal_id = ?),
+                  (SELECT coalesce(max(position), 0) FROM mailbox WHERE tree = ?)""",
+        (tree, signal_id, tree),
+    )
+    return bool(is_known), count
+
+
+def post_signal(
+    tree: str, root_task_id: str, signal_id: str, name: str, position: int, data: bytes
+) -> Script[list[Ended]]:
+    rows = yield Sql(
+        f"""SELECT ref FROM operations WHERE root_task_id = ? AND kind = 'signal' AND content = ?
+            AND {_OPEN} ORDER BY begun_at, ref LIMIT 1""",
+        (root_task_id, name),
+    )
+    ended = (yield from end([rows[0][0]], "completed", data)) if rows else []
+    yield Sql(
+        "INSERT INTO mailbox VALUES (?, ?, ?, ?, ?, ?)",
+        (tree, signal_id, table.tree_id_of(tree), name, position, None if ended else data),
+    )
+    return ended
+
+
+def end(wait_ids: list[str], state: State, result: bytes | None = None) -> Script[list[Ended]]:
+    """Those that were still open. Their tasks have yet to be woken."""
+    rows = yield Sql(
+        f"""UPDATE operations SET state = ?, result = ?, is_blocked = 0, hold = NULL, hold_id = NULL
+            WHERE ref IN ? AND {_OPEN} RETURNING ref, kind, state, task_id, root_task_id""",
+        (state, result, wait_ids),
+    )
+    return [Ended(*row) for row in rows]
+
+
+def withdraw(task_id: str, kinds: Sequence[str]) -> Script[None]:
+    """The attempt that began them is over. One that asks again finds their due times."""
+    rows = yield Sql(
+        f"SELECT ref FROM operations WHERE task_id = ? AND kind IN ? AND {_OPEN}",
+        (task_id, [*kinds]),
+    )
+    for start in range(0, len(rows), MAX_BATCH):
+        ended = yield from end([row[0] for row in rows[start : start + MAX_BATCH]], "cancelled")
+        held_roots = {each.root_task_id for each in ended if each.kind == "input"}
+        yield from task_writes.wake(held_roots, None)
+
+
+def earliest() -> Script[list[Row]]:
+    rows = yield Sql(
+        f"""SELECT due_at, ref, kind, task_id, root_task_id FROM operations WHERE {_OPEN}
+            ORDER BY due_at LIMIT {MAX_BATCH // 2}"""
+    )
+    return rows
