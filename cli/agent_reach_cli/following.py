@@ -65,9 +65,8 @@ def _explain(screen: Screen, record: TaskRecord) -> None:
     views.title(screen, record)
     screen.fields([("error", render.error(record.error))])
     views.reasons(screen, record.reasons)
-    if record.hold:
-        views.next_step(screen, record)
-    else:
+    views.next_step(screen, record)
+    if not record.hold:
         screen.command("tasks", "show" if has_ended(record) else "watch", record.task_id)
 
 
@@ -88,4 +87,4 @@ def _outcome(screen: Screen, record: CallRecord) -> None:
     views.title(screen, record)
     screen.fields([("error", render.error(record.error))])
     views.reply(screen, record)
-    views.choices(screen, record)
+    views.choices(screen, record, record.hold)

@@ -9,6 +9,7 @@ from agent_reach.protocol.tasks import Attempt, Event, Hold, Reason, StepRecord,
 from agent_reach_cli import render
 from agent_reach_cli.escapes import compact_json
 from agent_reach_cli.screen import Screen, styled
+from agent_reach_hosting.protocol import holds
 
 _MAX_DETAIL_CHARS = 300
 _VALUE_WIDTH = 78
@@ -94,8 +95,8 @@ def title(screen: Screen, record: TaskRecord | CallRecord) -> None:
     screen.heading(f"{kind} {id_of(record)}  ", render.state(record.state))
 
 
-def case(screen: Screen, record: TaskRecord | CallRecord) -> None:
-    """All that a person needs in order to decide on a hold or a dead letter."""
+def case(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) -> None:
+    """All that a person needs in order to decide on a hold or, with none, a dead letter."""
     is_call = isinstance(record, CallRecord)
     title(screen, record)
     screen.fields(
@@ -104,36 +105,43 @@ def case(screen: Screen, record: TaskRecord | CallRecord) -> None:
             ("task", record.task_id if is_call else None),
             ("created", render.when(record.created_at)),
             ("error", render.error(record.error)),
-            *_hold_fields(record.hold),
+            *_hold_fields(record, hold),
         ]
     )
     if isinstance(record, TaskRecord):
         reasons(screen, record.reasons)
-    _to_be_sent(screen, record)
+    _to_be_sent(screen, record, hold)
 
 
 def next_step(screen: Screen, record: TaskRecord | CallRecord) -> None:
     """The end of a longer account, if a person is needed."""
-    if record.hold or (isinstance(record, CallRecord) and record.state in DEAD_LETTERS):
-        screen.fields(_hold_fields(record.hold))
-        _to_be_sent(screen, record)
+    is_dead = isinstance(record, CallRecord) and record.state in DEAD_LETTERS
+    waiting: Sequence[Hold | None] = [None] if is_dead else holds.open_in(record)
+    for index, hold in enumerate(waiting):
+        if index:
+            screen.rule()
+        screen.fields(_hold_fields(record, hold))
+        _to_be_sent(screen, record, hold)
         screen.gap()
-        choices(screen, record)
+        choices(screen, record, hold)
 
 
-def _hold_fields(hold: Hold | None) -> list[tuple[str, str]]:
+def _hold_fields(
+    record: TaskRecord | CallRecord, hold: Hold | None
+) -> list[tuple[str, str | None]]:
     if hold is None:
         return []
     return [
+        ("sub-task", hold.task_id if holds.is_below(record, hold) else None),
         ("why", hold.reason),
         ("hold", f"{hold.hold_id} (expires in {render.age(hold.expires_at)})"),
     ]
 
 
-def _to_be_sent(screen: Screen, record: TaskRecord | CallRecord) -> None:
+def _to_be_sent(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) -> None:
     """None of it is ever cut."""
-    if record.hold:
-        value(screen, "Would send", record.hold.pending)
+    if hold:
+        value(screen, "Would send", hold.pending)
     elif isinstance(record, CallRecord):
         body = {"action": record.action, "params": record.params} | record.extra
         value(screen, f"A retry would send to {record.target_id}", body)
@@ -141,19 +149,19 @@ def _to_be_sent(screen: Screen, record: TaskRecord | CallRecord) -> None:
             screen.line(styled("The target may have acted already. Look there first.", "yellow"))
 
 
-def choices(screen: Screen, record: TaskRecord | CallRecord) -> None:
+def choices(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) -> None:
     """The commands that would move it on."""
-    name, hold_id = id_of(record), record.hold.hold_id if record.hold else ""
-    if record.state == "awaiting_approval":
-        screen.command("approve", name, hold_id)
-        screen.command("deny", name, hold_id)
-        for earlier in record.hold.pending.get("may_repeat", ()) if record.hold else ():
-            screen.command("resolve", name, hold_id, options=["--same-as", earlier["call_id"]])
-    elif record.state == "needs_human":
-        screen.command("resolve", name, hold_id)
+    name = id_of(record)
+    if hold and hold.kind in holds.APPROVALS:
+        screen.command("approve", name, hold.hold_id)
+        screen.command("deny", name, hold.hold_id)
+        for earlier in hold.pending.get("may_repeat", ()):
+            screen.command("resolve", name, hold.hold_id, options=["--same-as", earlier["call_id"]])
+    elif hold and hold.kind == "pause":
+        screen.command("tasks", "resume", hold.task_id or name)
+    elif hold:
+        screen.command("resolve", name, hold.hold_id)
         screen.line(styled("    with --output JSON, --tag TAG or --error TEXT", "dim"))
-    elif record.state == "paused":
-        screen.command("tasks", "resume", name)
     elif isinstance(record, CallRecord) and record.state in DEAD_LETTERS:
         if record.effect == "perhaps_applied":
             screen.command("calls", "resolve", name, options=["--applied"])

@@ -13,10 +13,11 @@ from msgspec import UNSET
 
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution
 from agent_reach.protocol.errors import NotFound
-from agent_reach.protocol.tasks import Denial, Resolution, TaskRecord, Verdict
+from agent_reach.protocol.tasks import Denial, Hold, Resolution, TaskRecord, Verdict
 from agent_reach_cli import following, inputs, views
 from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.session import Session, client_command
+from agent_reach_hosting.protocol import holds
 
 Held = TaskRecord | CallRecord
 
@@ -26,11 +27,11 @@ _which_hold = inputs.together(
     inputs.note_option,
 )
 _HOW = """ID is a task's or a call's, and HOLD_ID is as `agent-reach inbox` shows it. At a terminal
-it may be left out: the hold is then shown, and you are asked."""
+it may be left out if there is only one: the hold is then shown, and you are asked."""
 _KINDS_OF_HOLD = {
-    "approve": ("approval", "possible_repeat"),
-    "deny": ("approval", "possible_repeat"),
-    "resolve": ("human", "possible_repeat"),
+    "approve": holds.APPROVALS,
+    "deny": holds.APPROVALS,
+    "resolve": frozenset({"human", "input", "possible_repeat"}),
 }
 
 
@@ -99,21 +100,23 @@ async def resolve(
 async def _seen(session: Session, verb: str, name: str, hold_id: str | None) -> tuple[Held, str]:
     """What is held, and the hold that the operator has seen."""
     record = await _find(session, name, hold_id)
-    if record.hold is None or record.hold.kind not in _KINDS_OF_HOLD[verb]:
-        raise CommandError(
-            Exit.REFUSED, f"cannot {verb} {name}: it is {record.state}{_hint(record)}"
-        )
+    every = holds.open_in(record)
+    meant = [each for each in every if each.hold_id == hold_id] or every
+    fitting = [each for each in meant if each.kind in _KINDS_OF_HOLD[verb]]
+    if not fitting:
+        raise CommandError(Exit.REFUSED, f"cannot {verb} {name}: {_why_not(record, meant)}")
     if hold_id is not None:
         return record, hold_id
-    views.case(session.err, record)
-    session.err.gap()
-    if not sys.stdin.isatty():
-        detail = f"to {verb} what is shown above, put {record.hold.hold_id} after the id"
-        raise CommandError(Exit.USAGE, detail)
+    for each in fitting:
+        views.case(session.err, record, each)
+        session.err.gap()
+    if fitting[1:] or not sys.stdin.isatty():
+        ids = " or ".join(each.hold_id for each in fitting)
+        raise CommandError(Exit.USAGE, f"to {verb} what is shown above, put {ids} after the id")
     await session.remote.close()  # the connection would go stale while the person thinks
     if not click.confirm(f"{verb.capitalize()} this?", err=True):
         raise CommandError(Exit.FAILED, "nothing was decided")
-    return record, record.hold.hold_id
+    return record, fitting[0].hold_id
 
 
 async def _find(session: Session, name: str, hold_id: str | None) -> Held:
@@ -125,18 +128,22 @@ async def _find(session: Session, name: str, hold_id: str | None) -> Held:
         found.append(await session.get(TaskRecord, "tasks", name))
     if not found:
         raise CommandError(Exit.REFUSED, f"there is no task or call {name} that this token can see")
-    held = (each for each in found if each.hold and hold_id in (None, each.hold.hold_id))
+    held = (
+        each for each in found for hold in holds.open_in(each) if hold_id in (None, hold.hold_id)
+    )
     return next(held, found[0])
 
 
-def _hint(record: Held) -> str:
+def _why_not(record: Held, meant: list[Hold]) -> str:
     if isinstance(record, CallRecord) and record.state in DEAD_LETTERS:
-        return "; use `calls retry`, `calls resolve` or `calls discard`"
-    return {
-        "awaiting_approval": "; use `approve` or `deny`",
-        "needs_human": "; use `resolve`",
-        "paused": "; use `tasks resume`",
-    }.get(record.state, "")
+        return f"it is {record.state}; use `calls retry`, `calls resolve` or `calls discard`"
+    if not meant:
+        return f"it is {record.state}"
+    if meant[0].kind in holds.APPROVALS:
+        return "it waits for approval; use `approve` or `deny`"
+    if meant[0].kind == "pause":
+        return "it is paused; use `tasks resume`"
+    return "it needs a human; use `resolve`"
 
 
 async def _send(

@@ -4,10 +4,11 @@ import click
 from msgspec import Struct
 
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
-from agent_reach.protocol.tasks import TaskRecord
+from agent_reach.protocol.tasks import HELD, TaskRecord
 from agent_reach_cli import inputs, render, views
 from agent_reach_cli.screen import Screen
 from agent_reach_cli.session import Session, client_command
+from agent_reach_hosting.protocol import holds
 
 
 class Inbox(Struct):
@@ -34,14 +35,14 @@ async def inbox(session: Session, limit: int) -> None:
         found = await session.items(CallRecord, "calls", state=state, limit=limit + 1)
         return session.first(limit, found, f"{state} calls")
 
-    held_tasks, held_calls = await tasks("awaiting_approval"), await calls("awaiting_approval")
-    # A held call holds its task too, and one decision settles both.
-    holds = {call.hold.hold_id for call in held_calls if call.hold}
+    held_tasks = [task for state in sorted(HELD) for task in await tasks(state)]
+    held_calls = await calls("awaiting_approval")
+    undecided = holds.undecided(held_tasks, held_calls)
     dead = [call for state in sorted(DEAD_LETTERS) for call in await calls(state)]
     found = Inbox(
-        [task for task in held_tasks if task.hold and task.hold.hold_id not in holds],
+        undecided.approvals,
         held_calls,
-        await tasks("needs_human"),
+        undecided.needs_human,
         sorted(dead, key=lambda call: call.created_at, reverse=True),
     )
     session.answer(found, _show)
@@ -53,9 +54,9 @@ def _show(screen: Screen, found: Inbox) -> None:
     if not records:
         return screen.line("Nothing is waiting for a person.")
     for record in records:
-        views.case(screen, record)
+        views.case(screen, record, record.hold)
         screen.gap()
-        views.choices(screen, record)
+        views.choices(screen, record, record.hold)
         screen.rule()
     return screen.line(
         f"{len(approvals)} to approve, {len(found.needs_human)} to resolve, "

@@ -71,7 +71,7 @@ async def show(session: Session, task_id: str, full: bool) -> None:
     if task.reasons:
         screen.heading("Why no agent fits")
         views.reasons(screen, task.reasons)
-    if task.hold:
+    if task.hold or task.holds:
         screen.heading("On hold")
         views.next_step(screen, task)
 

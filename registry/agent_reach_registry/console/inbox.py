@@ -9,6 +9,7 @@ from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import TaskRecord
+from agent_reach_hosting.protocol import holds
 from agent_reach_registry.console.page_request import PageRequest
 
 _PER_STATE = 20
@@ -22,23 +23,23 @@ async def show_inbox(page_request: PageRequest) -> web.Response:
     async def calls(state: str) -> Page[CallRecord]:
         return await page_request.get(Page[CallRecord], "calls", state=state, limit=_PER_STATE)
 
-    held_tasks, stuck, held_calls, failed, unknown = await asyncio.gather(
+    held_tasks, stuck, paused, held_calls, failed, unknown = await asyncio.gather(
         tasks("awaiting_approval"),
         tasks("needs_human"),
+        tasks("paused"),  # a step may have been waiting before the pause
         calls("awaiting_approval"),
         calls("failed"),
         calls("unknown"),
     )
-    # A held call holds its task under the same hold_id. That is one decision, shown as the call's.
-    approvals = {each.hold.hold_id: each for each in _records(held_tasks, held_calls) if each.hold}
-    asked_about = {each.hold.pending.get("call_id") for each in stuck.items if each.hold}
+    undecided = holds.undecided(_records(held_tasks, stuck, paused), held_calls.items)
+    asked_about = {each.hold.pending.get("call_id") for each in undecided.needs_human if each.hold}
     return page_request.render(
         "inbox.html",
-        approvals=_oldest_first(list(approvals.values())),
+        approvals=_oldest_first([*undecided.approvals, *held_calls.items]),
         more_approvals=_older(
             ("tasks", "awaiting_approval", held_tasks), ("calls", "awaiting_approval", held_calls)
         ),
-        stuck=_oldest_first(stuck.items),
+        stuck=_oldest_first(undecided.needs_human),
         more_stuck=_older(("tasks", "needs_human", stuck)),
         dead_letters=_oldest_first(
             [each for each in _records(failed, unknown) if each.call_id not in asked_about]

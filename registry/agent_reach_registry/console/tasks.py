@@ -11,6 +11,7 @@ from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import FINAL, Event, State, StepRecord, TaskRecord
 from agent_reach_hosting.exchange import Query
+from agent_reach_hosting.protocol import holds
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.layout import Layout, lay_out
 from agent_reach_registry.console.page_request import PageRequest, address
@@ -78,9 +79,12 @@ async def show_task(page_request: PageRequest) -> web.Response:
         page_request.get(Page[CallRecord], "calls", task_id=task.task_id, limit=_MAX_CHILDREN),
     )
     pauses = [each.type for each in events if each.type in ("pause_requested", "resumed")]
+    held = holds.open_in(task)
     return page_request.render(
         "task.html",
         task=task,
+        holds=held,
+        asked_about={each.pending.get("call_id") for each in held},
         is_final=task.state in FINAL,
         is_pausing=pauses[-1:] == ["pause_requested"],
         events=events,
