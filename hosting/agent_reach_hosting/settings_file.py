@@ -4,6 +4,7 @@ YAML guesses types: `no` is false, `012345` is octal, `1.10` is 1.1. So the file
 nodes, whose scalars are still text and know their line, and each setting decides what they mean.
 """
 
+import codecs
 import difflib
 import os
 import re
@@ -17,12 +18,18 @@ import yaml
 
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach_hosting.settings import Settings
-from agent_reach_hosting.settings.sections import MAYBE_PATH, PATH, SECRET, BadValue, Section
-from agent_reach_hosting.variables import expand, without_lookalikes
+from agent_reach_hosting.settings.sections import GUARD, MAYBE_PATH, PATH, SECRET, BadValue, Section
+from agent_reach_hosting.variables import Use, expand, may_be_empty
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _PLAIN_TAG = re.compile(r"tag:yaml.org,2002:(str|int|float|bool|null|timestamp|value|map|seq)")
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
+# Spaces that come with text from a web page, and that YAML takes for letters.
+_ODD_SPACE = r"[\xa0\u1680\u2000-\u200b\u202f\u205f\u3000]"
+_ODD_SPACE_PLACES = {
+    "is in the indentation": re.compile(rf"^[ -]*{_ODD_SPACE}"),
+    "follows the colon": re.compile(rf"^[^#]*:{_ODD_SPACE}"),
+}
 _CONSTANT: Any = bool | int | float
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -48,16 +55,20 @@ def load(
 
 def parse(content: bytes, name: str, environ: Mapping[str, str], folder: Path = Path()) -> Settings:
     try:
-        root = yaml.compose(content, yaml.SafeLoader)
-        if root is None or root.tag == _NULL:
+        roots = [each for each in yaml.compose_all(content, yaml.SafeLoader) if each.tag != _NULL]
+        if not roots:
             return Settings()
+        if roots[1:]:
+            where = f"{name}, line {roots[1].start_mark.line + 1}"
+            raise SettingsError(f"{where}: a second document begins; remove the --- above it")
+        root = roots[0]
         settings: Settings = _Reader(name, environ, folder).read(root, Settings, "")
         return settings
     except SettingsError as error:
-        raise SettingsError(error.detail + _hint("", content)) from None
+        raise SettingsError(error.detail + _pasting_hint(content)) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        problem = f"{error.problem}{_hint(str(error.problem), content)}"
+        problem = f"{error.problem}{_hint(error, content)}"
         if "alias" in f"{error.context} {error.problem}":  # which it would quote, secret or not
             problem = "no anchor has this name; put a value that starts with * in quotes"
         raise SettingsError(f"{name}, line {line}: not valid YAML: {problem}") from None
@@ -76,19 +87,35 @@ def _is_path(folder: Path, name: str) -> bool:
     return name.startswith((".", "~")) or os.path.isdir(folder / name)
 
 
-def _hint(problem: str, content: bytes) -> str:
+def _hint(error: yaml.MarkedYAMLError, content: bytes) -> str:
+    problem, mark = str(error.problem), error.problem_mark
     if "got '{'" in problem:
         return "; inside [ ] or { }, put ${VAR} in quotes"
-    if content.lstrip().startswith(b"```"):
-        return "; remove Markdown's ``` lines"
     if "'@'" in problem or "'%'" in problem:
         return "; put the value in quotes"
-    if "'\\t'" in problem:
+    if "'\\t'" in problem and mark:
+        line = "".join(_lines(content)[mark.line : mark.line + 1])
+        if not line[mark.column :].strip():
+            return "; remove the tab at the end of the line"
+        if line[: mark.column].strip():
+            return f"; type a space for the tab in column {mark.column + 1}"
         return "; indent with spaces, not tabs"
-    if (at := content.find(":\N{NO-BREAK SPACE}".encode())) >= 0:
-        line = len(content[: at + 1].splitlines())
-        return f"; on line {line}, a no-break space follows the colon; type a plain one"
+    return _pasting_hint(content)
+
+
+def _pasting_hint(content: bytes) -> str:
+    if content.lstrip().startswith(b"```"):
+        return "; remove Markdown's ``` lines"
+    for number, line in enumerate(_lines(content), 1):
+        for place, pattern in _ODD_SPACE_PLACES.items():
+            if pattern.search(line):
+                return f"; on line {number}, a no-break space {place}; type a plain one"
     return ""
+
+
+def _lines(content: bytes) -> list[str]:
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return content.decode("utf-16" if is_wide else "utf-8-sig", "replace").splitlines()
 
 
 class _Reader:
@@ -111,7 +138,12 @@ class _Reader:
         if get_origin(kind) is dict:
             key_kind, member = get_args(kind)
             return {
-                self._scalar(key_node, key_kind, path): self.read(value, member, f"{path}.{key}")
+                self._scalar(key_node, key_kind, path): (
+                    ""
+                    if SECRET in get_args(member)
+                    and self._is_left_out(value, member, f"{path}.{key}")
+                    else self.read(value, member, f"{path}.{key}")
+                )
                 for key, (key_node, value) in self._pairs(node, path, str.strip).items()
             }
         if kind is Any:
@@ -130,6 +162,10 @@ class _Reader:
             if key not in fields:
                 nearest = difflib.get_close_matches(key, fields, n=1, cutoff=0)[0]
                 self._fail(key_node, path, f"unknown key {key!r}; the nearest is {nearest!r}")
+            if not fields[key].required and self._is_left_out(
+                value, fields[key].type, prefix + key
+            ):
+                continue
             if value.tag != _NULL or not _may_be_blank(fields[key].type, value):
                 values[key] = self.read(value, fields[key].type, prefix + key)
         for field in fields.values():
@@ -141,6 +177,14 @@ class _Reader:
             self._fail(self._seen.get(prefix + error.key, node), prefix + error.key, str(error))
         except ValueError as error:
             self._fail(node, path, str(error))
+
+    def _is_left_out(self, node: yaml.Node, kind: Any, path: str) -> bool:
+        """An optional variable, such as `${PROXY:-}`, that gives a single setting nothing."""
+        kind = _without_none(kind)
+        if kind is Any or get_origin(kind) in (tuple, dict):
+            return False
+        is_optional = isinstance(node, yaml.ScalarNode) and may_be_empty(node.value)
+        return is_optional and not self._text(node, path, _use_of(kind))
 
     def _json(self, node: yaml.Node, path: str) -> Any:
         """A value of the user's own. Only what JSON would read as a number or a constant is one."""
@@ -173,6 +217,8 @@ class _Reader:
                     merged.update(self._pairs(source, path, fold))
                 continue
             key = fold(self._text(key_node, path))
+            if not key_node.style and re.match(_ODD_SPACE, key_node.value):
+                self._fail(key_node, path, "a key starts with a space that YAML does not count")
             if ":" in key and value.tag == _NULL and not value.value and not key_node.style:
                 start = key_node.value.partition(":")[0]  # the rest may be a secret
                 self._fail(key_node, path, f"a space must follow the colon in `{start}:`")
@@ -183,7 +229,7 @@ class _Reader:
 
     def _scalar(self, node: yaml.Node, kind: Any, path: str) -> Any:
         base, *marks = get_args(kind) if get_origin(kind) is Annotated else (kind,)
-        text = self._text(node, path, marks)
+        text = self._text(node, path, _use_of(kind))
         if not text.strip() or (node.tag == _NULL and SECRET in marks):
             self._fail(node, path, "is empty")
         if PATH in marks or (MAYBE_PATH in marks and _is_path(self._folder, text)):
@@ -208,8 +254,7 @@ class _Reader:
                 return choice
         self._fail(node, path, f"expected {' or '.join(choices)}, not {text!r}")
 
-    def _text(self, node: yaml.Node, path: str, marks: list[Any] | None = None) -> str:
-        """`marks` are those of a setting's own value."""
+    def _text(self, node: yaml.Node, path: str, use: Use = Use.DATA) -> str:
         if not isinstance(node, yaml.ScalarNode):
             hint = "; put an expression that starts with { or [ in quotes" * path.startswith(
                 "flows"
@@ -217,12 +262,8 @@ class _Reader:
             self._fail(node, path, f"expected a single value{hint}")
 
         self._check_tag(node, path)
-        text = node.value
         try:
-            if marks is not None:
-                is_path = PATH in marks or MAYBE_PATH in marks
-                text = without_lookalikes(text, is_secret=SECRET in marks, is_path=is_path)
-            text = expand(text, self._environ, is_secret=SECRET in (marks or ()))
+            text = expand(node.value, self._environ, use)
         except ValueError as error:
             self._fail(node, path, str(error))
         if _NOT_TEXT.search(text):
@@ -244,6 +285,11 @@ def _without_none(kind: Any) -> Any:
     if get_origin(kind) in (Union, types.UnionType):
         return next(member for member in get_args(kind) if member is not type(None))
     return kind
+
+
+def _use_of(kind: Any) -> Use:
+    uses = (GUARD, Use.GUARD), (SECRET, Use.SECRET), (PATH, Use.PATH), (MAYBE_PATH, Use.PATH)
+    return next((use for mark, use in uses if mark in get_args(kind)), Use.SETTING)
 
 
 def _folded(key: str) -> str:

@@ -16,7 +16,7 @@ def ends_in_mid_entry(content: bytes, before: bytes) -> bool:
     Whole entries that are missing are another matter, for they allow nothing.
     """
     try:
-        new, old = (yaml.compose(each, yaml.SafeLoader) for each in (content, before))
+        new, old = (_first_document(each) for each in (content, before))
     except (yaml.YAMLError, RecursionError):
         return False
     if new is None or old is None:
@@ -34,6 +34,11 @@ def ends_in_mid_entry(content: bytes, before: bytes) -> bool:
         is_in_entry |= isinstance(new, yaml.SequenceNode)
         new, old = children[last], known[last]
     return is_in_entry and not children and bool(_children(old)) and new.value == ""
+
+
+def _first_document(content: bytes) -> yaml.Node | None:
+    """A closing `---` begins a second, empty one."""
+    return next(yaml.compose_all(content, yaml.SafeLoader), None)
 
 
 def _children(node: yaml.Node | None) -> dict[object, yaml.Node]:

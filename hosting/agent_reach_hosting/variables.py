@@ -1,58 +1,98 @@
 """`${VAR}` in server.yaml, with the operators of Compose files.
 
-Compose also expands a bare `$VAR` and halves every `$$`. Here that would change passwords and JSON
-Schema's `$ref`, so such text stays as typed, and is refused where it was clearly meant as a
-variable. No message quotes a value, which may be a secret.
+Compose also expands a bare `$VAR` and halves every `$$`, where earlier releases kept both as typed.
+Either reading would silently give somebody the wrong password, so such text is refused, and `${$}`
+is a dollar beyond doubt. Those releases had no operators, so what follows one is as in Compose.
+No message quotes a value, which may be a secret.
 """
 
 import re
 from collections.abc import Mapping
+from enum import IntEnum
 
 _OPENING = re.compile(r"\$(\$?)\{")
+_IN_OPERAND = re.compile(r"\$(?:(\$)|\{|([A-Za-z_]\w*))")
 _NAME_AND_OPERATOR = re.compile(r"([\w.]*)(:?[-?+]|(?=\}))")
 _BRACE = re.compile(r"[{}]")
-_BARE = re.compile(r"(?<![\w$])\$(\$?)([A-Za-z_]\w*)(?=$|[\s/:@])")
-# How other tools spell a variable.
+_BARE = re.compile(r"\$([A-Za-z_]\w*)")
+_CAPITALS = re.compile(r"[A-Z_][A-Z0-9_]{2,}")
+_BEFORE_A_URLS_PATH = re.compile(r"\w+://[^/]*")
+# How other tools spell a variable, a command's output, or a gap to fill in.
 _FOREIGN = re.compile(
-    r"%([A-Z_]\w*)%|\$\((\w+)\)|\$?env:(\w+)|os\.environ/(\w+)|\{\{?\s*([\w.]+)\s*\}\}?|<([\w-]+)>"
+    r"""^%(\w+)%$ | ^\$?env:(\w+)$ | ^[{<]([\w.-]+)[}>]$ | ^`.+`$ | \$\((\w+)\) | \$\(.+\)
+    | (?<![A-Za-z0-9]) (?: %([A-Z_][A-Z0-9_]{2,})% | \$env:(\w+) | os\.environ/(\w+)
+        | \{\{?\s*([A-Za-z_.][\w.]{2,})\s*\}\}? | \{\{.+\}\} | <[A-Za-z][\w .-]{2,}>
+    ) (?![A-Za-z0-9])""",
+    re.VERBOSE,
 )
+# What a variable holds if the tool that set it did not fill it in, or kept an empty pair of quotes.
+_UNFILLED = re.compile(r"""\$\{\w+\}|\$\(\w+\)|\$[A-Z_]{3,}|%[A-Z_]{3,}%|<[\w .-]+>|""|''""")
+_PLAIN_DOLLAR = "${$} for a plain $"
 
 
-def expand(text: str, environ: Mapping[str, str], *, is_secret: bool = False) -> str:
+class Use(IntEnum):
+    """What the text is for. Each is read more warily than the one before."""
+
+    DATA = 0  # a key, a payload or a schema, in which `$ref` is at home
+    SETTING = 1
+    PATH = 2
+    SECRET = 3
+    GUARD = 4  # a secret with which someone proves who they are
+
+
+def expand(text: str, environ: Mapping[str, str], use: Use) -> str:
     """Raises ValueError."""
-    pieces, at = [], 0
-    while opening := _OPENING.search(text, at):
-        pieces.append(text[at : opening.start()])
+    if use is Use.GUARD and text in environ and _CAPITALS.fullmatch(text):
+        raise ValueError(f"is the name of a variable; to read it, write {_spelt(text)}")
+    return _expand(text, environ, use, _OPENING)
+
+
+def may_be_empty(text: str) -> bool:
+    """Whether it says so, as `${VAR:-}` does."""
+    return re.match(r"\$\{[\w.]+:?[-+]", text) is not None
+
+
+def _expand(text: str, environ: Mapping[str, str], use: Use, openings: re.Pattern[str]) -> str:
+    done, at = "", 0
+    while opening := openings.search(text, at):
+        done += _literal(text[at : opening.start()], done, environ, use)
+        at = opening.end()
         if opening[1]:
-            pieces.append("${")
-            at = opening.end()
+            done += opening[0][1:]
+        elif opening[0] == "${":
+            at = _closing_brace(text, at) + 1
+            done += _value(text[opening.end() : at], environ, use)
+        elif opening[2] in environ:
+            done += _value(opening[2] + "}", environ, use)
         else:
-            end = _closing_brace(text, opening.end())
-            pieces.append(_value(text[opening.end() : end + 1], environ, is_secret))
-            at = end + 1
-    return "".join([*pieces, text[at:]])
+            raise ValueError(f"{_spelt(opening[2])}, written with no braces, is not set")
+    return done + _literal(text[at:], done, environ, use)
 
 
-def without_lookalikes(text: str, *, is_secret: bool, is_path: bool) -> str:
-    """Raises ValueError for what only looks like a variable, and would be used as it is."""
-    if is_secret and (foreign := _FOREIGN.fullmatch(text.removeprefix("Bearer "))):
-        raise ValueError(f"is a placeholder; to read the environment, write {_spelt(foreign)}")
+def _literal(text: str, before: str, environ: Mapping[str, str], use: Use) -> str:
+    """Text between variables, unless it could have been meant as something else."""
+    if use is Use.DATA:
+        return text
+    if use >= Use.SECRET and (foreign := _FOREIGN.search(text.removeprefix("Bearer "))):
+        name = foreign[foreign.lastindex or 0]
+        raise ValueError(f"holds a placeholder; to read the environment, write {_spelt(name)}")
+    if "$$" in text:
+        raise ValueError(f"$$ could mean one dollar, as in Compose, or two; write {_PLAIN_DOLLAR}")
+    for bare in _BARE.finditer(text):
+        if (
+            use >= Use.PATH
+            or bare[1] in environ
+            or _CAPITALS.fullmatch(bare[1])
+            or _BEFORE_A_URLS_PATH.fullmatch(before + text[: bare.start()])
+        ):
+            advice = f"write {_spelt(bare[1])} to read the environment, or {_PLAIN_DOLLAR}"
+            raise ValueError(f"a $ with no braces could be a variable or text; {advice}")
+    return text
 
-    def unescape(bare: re.Match[str]) -> str:
-        is_whole, is_capitals = bare[0] == text, bare[2].isupper()
-        if not ((is_whole or is_capitals) if is_secret or is_path else is_whole and is_capitals):
-            return bare[0]
-        if not bare[1]:
-            raise ValueError(f"write {_spelt(bare)} to read the environment, or $$ for a plain $")
-        return bare[0][1:]
 
-    return _BARE.sub(unescape, text)
-
-
-def _spelt(found: re.Match[str]) -> str:
-    """A name in small letters could be a password that happens to look like one."""
-    name = found[found.lastindex or 0]
-    return f"${{{name if name.isupper() else 'NAME'}}}"
+def _spelt(name: str) -> str:
+    """Any other name could be a piece of a password."""
+    return f"${{{name if re.fullmatch('[A-Z_]{3,}', name) else 'NAME'}}}"
 
 
 def _closing_brace(text: str, start: int) -> int:
@@ -64,29 +104,42 @@ def _closing_brace(text: str, start: int) -> int:
     raise ValueError("has a `${` with no `}`; write `$${` to mean it as it is")
 
 
-def _value(inside: str, environ: Mapping[str, str], is_secret: bool) -> str:
+def _value(inside: str, environ: Mapping[str, str], use: Use) -> str:
     """`inside` ends with the closing brace."""
-    if inside[:-1] in environ:  # also a name that has a hyphen
-        name, operator, operand = inside[:-1], "", ""
-    elif (head := _NAME_AND_OPERATOR.match(inside)) and head[1]:
-        name, operator, operand = head[1], head[2], inside[head.end() : -1]
-    else:
-        raise ValueError("expected ${NAME}, or one of :- - :? ? :+ + after the name")
-    if is_secret and operator == "-" and re.fullmatch(r"[\w-]+", operand):
-        raise ValueError("names a variable that is not set; for a default, write :- after the name")
+    if inside == "$}":
+        return "$"
+    name, operator, operand = _parts(inside, environ, use)
     value = environ.get(name, "").strip()
     is_given = bool(value) if operator.startswith(":") else name in environ
+    fault = f"the environment variable {name} is {'empty' if name in environ else 'not set'}"
     match operator.removeprefix(":"), is_given:
         case ("-", False) | ("+", True):
-            return expand(operand, environ, is_secret=is_secret)
+            value = _expand(operand, environ, use, _IN_OPERAND)
         case ("+", False):
-            return ""
+            value = ""
         case (_, False):
-            why = f": {operand}" if operand else ""
-            fault = "empty" if name in environ else "not set"
-            raise ValueError(f"the environment variable {name} is {fault}{why}")
-    if is_secret and not value and not operator:
-        raise ValueError(
-            f"the environment variable {name} is empty; if it may be, write ${{{name}:-}}"
-        )
+            raise ValueError(f"{fault}: {operand}" if operand else fault)
+        case _ if use >= Use.SECRET and _UNFILLED.fullmatch(value):
+            raise ValueError(f"the environment variable {name} holds a placeholder, not a value")
+    if not value and use is Use.GUARD:
+        raise ValueError(f"{fault}, so what it stands for is empty")
+    if not value and use is Use.SECRET and not operator:
+        raise ValueError(f"{fault}; if it may be, write ${{{name}:-}}")
     return value
+
+
+def _parts(inside: str, environ: Mapping[str, str], use: Use) -> tuple[str, str, str]:
+    """The name, the operator and what follows it."""
+    if inside[:-1] in environ:  # also a name that has a hyphen
+        return inside[:-1], "", ""
+    if not ((head := _NAME_AND_OPERATOR.match(inside)) and head[1]):
+        raise ValueError("expected ${NAME}, or one of :- - :? ? :+ + after the name")
+    name, operator, operand = head[1], head[2], inside[head.end() : -1]
+    if use < Use.SECRET or operator.endswith("?"):
+        return name, operator, operand
+    could_be_one_name = use is Use.GUARD or name.isupper() == operand.isupper()
+    if operator == "-" and could_be_one_name and re.fullmatch(r"[\w-]+", operand):
+        raise ValueError("a name with a hyphen is not set; for a default, write :- after the name")
+    if re.fullmatch(r"""(["']).*\1""", operand):
+        raise ValueError("quotes inside ${ } would be a part of the secret; leave them out")
+    return name, operator, operand

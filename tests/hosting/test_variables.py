@@ -8,6 +8,7 @@ import pytest
 from agent_reach_hosting.settings_file import SettingsError, parse
 
 ENVIRON = {"SET": "value", "EMPTY": "", "BOT_TOKEN": "s3cret", "MY-VAR": "odd", "LOST": "undefined"}
+ENVIRON |= {"UNFILLED": "$(BOT_TOKEN)", "DB": "postgresql://db/reach", "SIGNS": "a$$b$c"}
 SECRETS = [
     "agents:\n- id: bot\n  token: {}",
     "agents:\n- id: bot\n  tokens:\n  - {}",
@@ -34,8 +35,9 @@ def read(text):
         ("a${SET:+b}${EMPTY:+c}${EMPTY+d}${UNSET+e}", "abd"),
         ("${UNSET:-{x}}y", "{x}y"),
         ("${MY-VAR}", "odd"),
-        ("$${SET} costs $5 and pa$$word", "${SET} costs $5 and pa$$word"),
-        ("$$SET", "$SET"),
+        ("$${SET} costs $5, /odata/$metadata", "${SET} costs $5, /odata/$metadata"),
+        ("${$}SET pa${$}${$}word", "$SET pa$$word"),
+        ("${UNSET:-$SET-$$x}", "value-$x"),
     ],
 )
 def test_variables_work_as_in_compose(typed, value):
@@ -78,6 +80,27 @@ def test_a_variable_that_will_not_do_is_named(typed, said):
         ("${BOT-TOKEN}", "not set"),
         ("${UNSET:-}", "is empty"),
         ("${LOST}", "anyone could guess"),
+        ("$BOT_TOKEN-prod", "${BOT_TOKEN}"),
+        ("$SET$BOT_TOKEN", "${SET}"),
+        ("reach-$token", "no braces"),
+        ("prod$token", "no braces"),
+        ("$BOT_TOKEN}", "${BOT_TOKEN}"),
+        ("'{$BOT_TOKEN}'", "${BOT_TOKEN}"),
+        ("${SET}$BOT_TOKEN", "${BOT_TOKEN}"),
+        ("bot-%BOT_TOKEN%", "${BOT_TOKEN}"),
+        ("bot-{BOT_TOKEN}", "${BOT_TOKEN}"),
+        ("BOT_TOKEN", "${BOT_TOKEN}"),
+        ("$(cat /run/secrets/hook)", "placeholder"),
+        ("<your secret here>", "placeholder"),
+        ("${UNSET:-<token>}", "placeholder"),
+        ("${UNFILLED}", "UNFILLED holds a placeholder"),
+        ("${UNSET:-$ALSO}", "${ALSO}, written with no braces, is not set"),
+        ('${UNSET:-""}', "quotes"),
+        ("whsec_${UNSET:-}", "UNSET is not set"),
+        ("bot-${UNSET:+x}", "UNSET is not set"),
+        ("${SET-TOKEN}", "a name with a hyphen"),
+        ("Xk3pa$$word", "one dollar, as in Compose, or two; write ${$}"),
+        ("$$BOT_TOKEN", "one dollar, as in Compose, or two"),
     ],
 )
 def test_no_mistake_makes_a_guessable_token(place, typed, said):
@@ -86,9 +109,59 @@ def test_no_mistake_makes_a_guessable_token(place, typed, said):
     assert said in refusal.value.detail
 
 
-@pytest.mark.parametrize("typed", ["$2b$12$abc", "pa$$word", "a$B", "x$", "50%OFF%", "!!str 0123"])
-def test_a_password_may_hold_signs(typed):
-    assert read(SECRETS[0].format(typed)).agents[0].token == typed.removeprefix("!!str ")
+@pytest.mark.parametrize(
+    ("typed", "token"),
+    [
+        *((each, each) for each in ("$2b$12", "x$", "50%OFF%", "a{bcd}e<fgh>i")),
+        ("!!str 0123", "0123"),
+        ("pa${$}${$}word", "pa$$word"),
+        ("${SIGNS}", "a$$b$c"),
+        ("${UNSET:-$BOT_TOKEN}", "s3cret"),
+    ],
+)
+def test_a_password_may_hold_signs(typed, token):
+    assert read(SECRETS[0].format(typed)).agents[0].token == token
+
+
+def test_a_webhook_needs_a_key():
+    with pytest.raises(SettingsError, match="no key after whsec_"):
+        read(SECRETS[3].format("whsec_"))
+
+
+@pytest.mark.parametrize(
+    "url", ["https://$HOST/api", "https://$host/", "https://a/$VERSION", "https://u:pa$$w@a/"]
+)
+def test_a_doubtful_dollar_in_a_url_is_refused(url):
+    with pytest.raises(SettingsError, match=r"base_url: .*\$\{\$\} for a plain"):
+        read(f"targets:\n- id: a\n  base_url: {url}")
+
+
+def test_an_optional_variable_may_give_nothing():
+    settings = read(
+        "router:\n  max_hops: ${UNSET:-}\n"
+        "targets:\n- id: a\n  base_url: http://127.0.0.1:1\n  proxy: ${EMPTY:-}\n"
+        "external_agents:\n- agent_id: a\n  mcp_command: [srv]\n  env:\n    PROXY: ${EMPTY:-}"
+    )
+    assert (settings.router.max_hops, settings.targets[0].proxy) == (32, None)
+    assert settings.external_agents[0].env == {"PROXY": ""}
+
+
+@pytest.mark.parametrize(
+    ("typed", "journal"), [("${DB-sqlite}", ENVIRON["DB"]), ("${UNSET-sqlite}", "sqlite")]
+)
+def test_a_default_needs_no_colon(typed, journal):
+    assert read(f"router:\n  journal: {typed}").router.journal == journal
+
+
+def test_a_closing_document_mark_is_passed_over():
+    assert read("---\nrouter:\n  max_hops: 5\n---\n").router.max_hops == 5
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
+@pytest.mark.parametrize("line", ["\xa0\xa0max_hops: 5", "\xa0 - id: a", "\u2003version: 1"])
+def test_indentation_from_a_web_page_is_named(line, encoding):
+    with pytest.raises(SettingsError, match="line 2, a no-break space is in the indentation"):
+        parse(f"router:\n{line}\n".encode(encoding), "server.yaml", {})
 
 
 @pytest.mark.parametrize("typed", ["!hunter2", "$hunter2"])
@@ -152,6 +225,9 @@ def test_cron_that_would_not_do_what_it_says_is_refused(cron, said):
     ("text", "said"),
     [
         ("x-a:\N{NO-BREAK SPACE}&a\n  timeout_ms: 1\ntargets: [{<<: a}]", "no-break space"),
+        ("router:\n  max_hops: 5\t\n", "line 2: .*tab at the end of the line"),
+        ("router:\n  max_hops:\t5\n", "tab in column 12"),
+        ("router:\n---\nregistry:\n", "line 3: a second document begins"),
         ("```yaml\nregistry:\n```", "Markdown"),
         ("schedules:\n- cron: @daily", "in quotes"),
     ],

@@ -25,6 +25,7 @@ from agent_reach_hosting.settings.schedules import Schedule
 from agent_reach_hosting.settings.sections import (
     BadValue,
     FilePath,
+    Guard,
     OmittedList,
     Positive,
     Secret,
@@ -193,8 +194,8 @@ class Limits(Section, frozen=True):
 
 class Identity(Section, frozen=True):
     id: Name
-    token: Secret | None = None
-    tokens: tuple[Secret, ...] = ()
+    token: Guard | None = None
+    tokens: tuple[Guard, ...] = ()
     token_sha256: Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")] | None = None
     roles: tuple[Role, ...] = ("agent", "caller")
     may_offer: tuple[str, ...] = ("*",)
@@ -226,16 +227,18 @@ def allows(names: tuple[str, ...], name: str) -> bool:
 
 class Webhook(Section, frozen=True):
     url: str
-    secret: Secret
+    secret: Guard
     events: tuple[WebhookEvent, ...] = get_args(WebhookEvent)
 
     def __post_init__(self) -> None:
         check_urls("url", self.url)
         check_not_absent("secret", self.secret)
         try:
-            _ = self.key
+            key = self.key
         except ValueError:
             raise BadValue("secret", "what follows whsec_ must be base64") from None
+        if not key:
+            raise BadValue("secret", "has no key after whsec_")
 
     @property
     def key(self) -> bytes:
@@ -248,7 +251,7 @@ class Webhook(Section, frozen=True):
 class Settings(Section, frozen=True, dict=True):
     version: Literal[1] = 1
     data_dir: FilePath = ".agent-reach"
-    service_token: Secret | None = None
+    service_token: Guard | None = None
     registry: RegistrySettings = field(default_factory=RegistrySettings)
     router: RouterSettings = field(default_factory=RouterSettings)
     tls: Tls = field(default_factory=Tls)

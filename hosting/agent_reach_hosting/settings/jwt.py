@@ -6,7 +6,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 
-from agent_reach_hosting.settings.sections import BadValue, Secret, Section, check_urls
+from agent_reach_hosting.settings.sections import BadValue, Guard, Section, check_urls
 
 _SHORTEST_SHARED_KEY = 32  # RFC 7518, section 3.2
 
@@ -14,7 +14,7 @@ _SHORTEST_SHARED_KEY = 32  # RFC 7518, section 3.2
 class Jwt(Section, frozen=True, dict=True):
     issuer: str
     audience: str
-    key: Secret | None = None
+    key: Guard | None = None
     jwks_url: str | None = None
 
     def __post_init__(self) -> None:

@@ -10,6 +10,9 @@ Positive = Annotated[int, Meta(ge=1, le=2**53)]
 # Marks text that must not be left empty, and that no message may quote.
 SECRET = Meta(extra={"secret": True})
 Secret = Annotated[str, SECRET]
+# Marks a secret with which someone proves who they are, so that no part of it may be missing.
+GUARD = Meta(extra={"guard": True})
+Guard = Annotated[str, SECRET, GUARD]
 # Marks a path, which is read relative to server.yaml.
 PATH = Meta(extra={"path": True})
 FilePath = Annotated[str, PATH]
