@@ -22,12 +22,14 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings import Address, Settings, is_loopback
 from agent_reach_hosting.settings_file import SettingsError
 from agent_reach_registry.service import RegistryService
+from agent_reach_router.journal import postgres_url
 from agent_reach_router.journal.copy import copy
 from agent_reach_router.service import RouterService, load_plug_ins
 
 __all__ = [
     "Only",
     "addresses_of",
+    "check_journal_url",
     "checked_config",
     "copy_journal",
     "load_plug_ins",
@@ -167,6 +169,12 @@ async def _serving(
 
 async def copy_journal(settings: Settings, url: str) -> dict[str, int]:
     return await copy(Path(settings.data_dir), url)
+
+
+def check_journal_url(settings: Settings, *, with_files: bool) -> None:
+    """Nothing is dialled."""
+    if (url := settings.router.journal) != "sqlite":
+        (postgres_url.parse if with_files else postgres_url.check)(url)
 
 
 def addresses_of(settings: Settings, only: Only) -> dict[str, Address]:

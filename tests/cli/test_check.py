@@ -8,6 +8,7 @@ from agent_reach.testing import Cluster
 from tests.cli.conftest import run
 
 IDENTITY = "agents: [{id: a, token: secret}]\n"
+ELSEWHERE = "postgresql://reach:a%40b%2F@db/reach?sslmode=verify-full&sslrootcert=gone.pem"
 
 
 @pytest.mark.parametrize(
@@ -18,6 +19,11 @@ IDENTITY = "agents: [{id: a, token: secret}]\n"
         (IDENTITY, ["--only", "router"], "needs `service_token`"),
         ("router: {listen: '127.0.0.1:8700'}", [], "different ports"),
         ("data_dir: server.yaml/below", [], "not a folder"),
+        ("router: {journal: 'postgresql://reach:ab/cd@db/reach'}", [], "write / as %2F"),
+        ("router: {journal: 'postgresql://reach:12/cd@db/reach'}", [], "write / as %2F"),
+        ("router: {journal: 'postgresql://reach:a@b@db/reach'}", ["--elsewhere"], "@ as %40"),
+        ("router: {journal: 'postgresql://db/reach?sslmode=sure'}", [], "`sslmode` must be"),
+        (f"router: {{journal: '{ELSEWHERE}'}}", [], "sslrootcert cannot be read"),
         ("router: {policies: {mine: 'no_such_module:rank'}}", [], "no_such_module"),
     ],
 )
@@ -40,7 +46,7 @@ def test_check_passes_a_good_file_and_makes_nothing(tmp_path, monkeypatch):
     assert "server.yaml is good" in shown
     assert "secret" not in shown
     assert list(tmp_path.iterdir()) == [file]
-    file.write_text("data_dir: server.yaml/below")
+    file.write_text(f"data_dir: server.yaml/below\nrouter:\n  journal: {ELSEWHERE}")
     run("check", "--config", file, "--elsewhere")
 
 

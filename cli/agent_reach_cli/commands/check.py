@@ -99,6 +99,8 @@ def _checked(path: Path, only: launcher.Only, elsewhere: bool) -> Settings:
     addresses = launcher.addresses_of(settings, only)
     if len(addresses) == 2 and _collide(*addresses.values()):
         raise SettingsError("registry.listen and router.listen need different ports")
+    if "router" in addresses:
+        launcher.check_journal_url(settings, with_files=not elsewhere)
     if not elsewhere:
         for name, address in addresses.items():
             _check_host(name, address.host)

@@ -35,7 +35,7 @@ class Connector:
         self._settings = self._url.settings | settings
         self._connect_sec = self._url.connect_sec or connect_sec
         self._statement_sec = statement_sec
-        self._dsns = self._url.dsns  # the last that worked comes first
+        self._dsns = [*self._url.dsns]  # the last that worked comes first
         self._server: tuple[str, str] | None = None  # its DSN, and when it was started
         self._connections: WeakSet[Connection] = WeakSet()
         self.timeout_sec = self._connect_sec * len(self._dsns)
@@ -86,7 +86,7 @@ class Connector:
     async def _open(self, dsn: str, statement_cache_size: int) -> "Connection":
         return await asyncpg.connect(
             dsn,
-            ssl=self._url.tls,
+            ssl=self._url.dsns[dsn],
             timeout=self._connect_sec,
             command_timeout=self._statement_sec,
             statement_cache_size=statement_cache_size,
@@ -107,7 +107,8 @@ def unavailable(*errors: BaseException) -> Unavailable:
 
 def _words(error: BaseException) -> str:
     if isinstance(error, ssl.SSLCertVerificationError):
-        return f"its certificate is not trusted: {error.verify_message} (see sslrootcert)"
+        advice = "sslrootcert names its authority, which channel_binding=require needs too"
+        return f"its certificate is not trusted: {error.verify_message} ({advice})"
     if not isinstance(error, FAULTS):  # its words may quote the URL, with its password
         return "router.journal is not a usable URL"
     return describe(error).splitlines()[0]

@@ -82,17 +82,19 @@ async def test_a_url_that_psql_takes_opens_the_same_schema(opened, postgres, url
     assert [name] == parse_qs(urlsplit(url).query)["search_path"]
 
 
-@pytest.mark.parametrize("query", ["sslrootcert=system", "sslmode=require&channel_binding=require"])
-async def test_the_systems_authorities_vouch_for_the_server(
-    site, postgres, url, tmp_path, monkeypatch, query
-):
+@pytest.fixture
+async def over_tls(site, postgres, url, tmp_path):
+    """Opens a journal whose server has a certificate for `certified`, from the authority ca.pem."""
+
     async def with_tls(reader, writer):
         await reader.readexactly(8)
         writer.write(b"S")
         await writer.start_tls(context)
         await plain._carry(reader, writer)
 
-    async def open_journal():
+    async def open_journal(query, certified="127.0.0.1"):
+        authority.issue_cert(certified).configure_cert(context)
+        secure = f"{url.replace(f':{postgres.port}/', f':{port}/')}&{query}"
         journal = Journal(open_database(secure, tmp_path, lease_sec=1))
         try:
             await journal.open()
@@ -100,19 +102,39 @@ async def test_the_systems_authorities_vouch_for_the_server(
             await journal.close()
 
     authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1").configure_cert(context)
     authority.cert_pem.write_to_path(tmp_path / "ca.pem")
     plain = await site.wire(postgres.port)
     server = await site.enter(
         await asyncio.start_server(with_tls, "127.0.0.1", port := free_port())
     )
-    secure = f"{url.replace(f':{postgres.port}/', f':{port}/')}&{query}"
-
-    with pytest.raises(AgentReachError, match="certificate is not trusted"):
-        await open_journal()
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
-    await open_journal()
+    yield open_journal
     server.close()
+
+
+@pytest.mark.parametrize("query", ["sslrootcert=system", "sslmode=require&channel_binding=require"])
+async def test_the_systems_authorities_vouch_for_the_server(over_tls, tmp_path, monkeypatch, query):
+    with pytest.raises(AgentReachError, match=r"certificate is not trusted.*sslrootcert names"):
+        await over_tls(query)
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    await over_tls(query)
+
+
+async def test_channel_binding_trusts_the_authority_that_psql_would(
+    over_tls, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / ".postgresql").mkdir()
+    (tmp_path / "ca.pem").rename(tmp_path / ".postgresql/root.crt")
+
+    await over_tls("sslmode=require&channel_binding=require")
+
+
+async def test_with_hostaddr_the_certificate_must_have_the_hosts_name(over_tls, tmp_path):
+    query = f"host=db.test&hostaddr=127.0.0.1&sslmode=verify-full&sslrootcert={tmp_path}/ca.pem"
+
+    await over_tls(query, certified="db.test")
+    with pytest.raises(AgentReachError, match=r"not valid for 'db\.test'"):
+        await over_tls(query, certified="127.0.0.1")
 
 
 @pytest.mark.parametrize(
