@@ -3,11 +3,13 @@
 import enum
 import operator
 import random
+import re
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, dataclass, field, make_dataclass
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from time import process_time
 from typing import (
     Annotated,
     Any,
@@ -28,6 +30,7 @@ import pydantic.v1
 import pytest
 from msgspec import Meta
 from pydantic import AfterValidator, AliasChoices, AliasPath, BeforeValidator, Field
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import Doc, TypeAliasType
 
 from agent_reach import Handoff
@@ -110,6 +113,15 @@ class Colour(enum.Enum):
     RED = "red"
 
 
+class ByName(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(populate_by_name=True)
+    full_name: str = Field(alias="fullName")
+
+
+class Either(pydantic.BaseModel):
+    value: int = Field(validation_alias=AliasChoices("a", "b"))
+
+
 Named = make_dataclass("Person", [("name", str)])
 Aged = make_dataclass("Person", [("name", str), ("age", int)])
 
@@ -162,6 +174,20 @@ Aged = make_dataclass("Person", [("name", str), ("age", int)])
         (Validated, {"count": 5}, Validated(5), {"count": 6}),
         (Named | Aged, {"name": "A", "age": 1}, Aged("A", 1), {"age": 1}),
         (Hen | Fox, {"kind": "fox"}, Fox(kind="fox"), {"kind": "cow"}),
+        (ByName, {"full_name": "A"}, ByName(fullName="A"), {}),
+        (ByName, {"fullName": "A"}, ByName(fullName="A"), {"full_name": 1}),
+        (Either, {"b": 1}, Either(a=1), {"value": 1}),
+        (Decimal, 19.99, Decimal("19.99"), None),
+        (Box[Decimal], {"item": 19.99}, Box(Decimal("19.99")), {"item": []}),
+        (Annotated[Decimal, Field(gt=0)], 12.5, Decimal("12.5"), 0),
+        (Annotated[Decimal, Field(ge=0.1)], 0.1, Decimal("0.1"), 0.09),
+        (Annotated[Decimal, Field(multiple_of=Decimal("0.01"))], 19.99, Decimal("19.99"), 0.001),
+        (datetime, "2027-01-05T10:00", datetime(2027, 1, 5, 10), None),
+        (datetime, "2027-01-05T10:00Z", datetime(2027, 1, 5, 10, tzinfo=UTC), None),
+        (datetime, "2027-01-05", datetime(2027, 1, 5), None),
+        (datetime | date, "2027-01-05", date(2027, 1, 5), None),
+        (list[time], ["10:30", "10:30:05"], [time(10, 30), time(10, 30, 5)], [1]),
+        (int | SkipJsonSchema[None], 1, 1, "one"),
         (Annotated[Cat | Dog, Field(discriminator="kind")], {"kind": "dog"}, Dog(), {}),
         (Annotated[Hen | Fox | None, Field(discriminator="kind")], {"kind": "hen"}, Hen(), {}),
     ],
@@ -199,6 +225,9 @@ def test_the_schema_and_the_call_both_hold_to_a_hint(hint, good, arrives_as, bad
             "2030-01-01T00:00:00+01:00",
             "be in the time zone UTC",
         ),
+        (Decimal, "1", "NaN", None),
+        (Decimal, "1", "-Infinity", None),
+        (time, "10:30", "25:00", None),
         (Annotated[int, Field(strict=True)], 1, 1.0, None),
         (pydantic.HttpUrl, "https://example.com/", "ftp://example.com/", None),
         (pydantic.condecimal(max_digits=2), "1.5", "1.55", None),
@@ -211,6 +240,64 @@ def test_the_call_checks_what_a_schema_has_no_keyword_for(hint, good, bad, descr
     assert skill.call({"value": good}) is not REFUSED
     assert skill.call({"value": bad}) is REFUSED
     assert skill.fields["value"].get("description") == (description and f"Must {description}.")
+
+
+def test_a_time_states_its_form():
+    assert hints.schema_of(datetime) == {"type": "string", "format": "date-time"}
+    assert hints.schema_of(time) == {"type": "string", "format": "time"}
+
+
+@pytest.mark.parametrize(
+    ("value", "step", "fits"),
+    [
+        ("1e-90000000", "0.01", False),
+        ("1e90000000", "0.01", True),
+        ("1e90000000", "3", False),
+        ("0e-90000000", "3", True),
+        ("-1.500", "0.25", True),
+        ("1.51", "0.25", False),
+        ("12e2", "400", True),
+        pytest.param("3" * 500_000, "3", True, id="long"),
+    ],
+)
+def test_a_multiple_is_told_at_once_whatever_its_size(value, step, fits):
+    skill, started = relay(Annotated[Decimal, Field(multiple_of=Decimal(step))]), process_time()
+    assert (skill.call({"value": value}) is not REFUSED) == fits
+    assert process_time() - started < 1
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad", "published"),
+    [
+        (r"^\w+$", "Müller", "a b", None),
+        (r"^[\d-]+$", "٣-3", "a", None),
+        (r"^a\sb$", "a\x85b", "ab", None),
+        (re.compile("^[a-z]+$", re.IGNORECASE), "AB", "1", None),
+        (re.compile(r"a{,2}b\Z"), "b", "bc", None),
+        (r"^a.[.]$", "a\r.", "a\n.", r"^a[^\n][.]$"),
+        (r"^(?:[A-Z]{2}|\.)$", "DE", "de", r"^(?:[A-Z]{2}|\.)$"),
+    ],
+)
+def test_a_pattern_matches_as_it_does_in_python(pattern, good, bad, published):
+    text = Annotated[str, Field(pattern=pattern, description="A name.")]
+    model = pydantic.create_model("Guest", name=(text, ...))
+    cases = [(text, str), (model, lambda name: {"name": name})]
+    cases.append((dict[text, int], lambda name: {name: 1}))
+    if isinstance(pattern, str):
+        cases.append((Box[Annotated[str, Meta(pattern=pattern)]], lambda name: {"item": name}))
+    for hint, make in cases:
+        skill = relay(hint, returns=hint)
+        assert skill.admits({"value": make(good)})
+        assert skill.send(skill.call({"value": make(good)})) == make(good)
+        assert skill.call({"value": make(bad)}) is skill.send(make(bad)) is REFUSED
+    for schema in (hints.schema_of(text), hints.schema_of(model)["properties"]["name"]):
+        assert schema.get("pattern") == published
+        assert schema["description"].startswith("A name. Must match") == (published is None)
+
+
+def test_what_pydantic_skips_is_not_published_and_still_arrives():
+    skill = relay(SkipJsonSchema[int], 1)
+    assert (skill.fields, skill.call({"value": 2})) == ({}, 2)
 
 
 def test_a_fault_names_its_place():
@@ -267,11 +354,35 @@ def test_a_default_arrives_and_is_shown_if_a_caller_could_send_it(hint, default,
     assert {key: each for key, each in skill.fields["value"].items() if key == "default"} == shown
 
 
-@pytest.mark.parametrize("default", [Field([]), msgspec.field(default=[])])
-def test_one_call_does_not_change_the_default_of_the_next(default):
-    skill = relay(list[int], default)
-    skill.call({}).append(1)
-    assert skill.call({}) == []
+class Trip(pydantic.BaseModel):
+    names: list[int] = []
+
+
+class Stops(NamedTuple):
+    names: list[int] = []
+
+
+@dataclass(eq=False)
+class Crew:
+    names: list[int]
+
+
+@pytest.mark.parametrize(
+    ("hint", "default", "payload"),
+    [
+        (list[int], [], {}),
+        (list[int], Field([]), {}),
+        (list[int], msgspec.field(default=[]), {}),
+        (Trip, Trip(), {}),
+        (Crew, Crew([]), {}),
+        (Stops, None, {"value": []}),
+    ],
+)
+def test_one_call_does_not_change_the_default_of_the_next(hint, default, payload):
+    skill = relay(hint, default)
+    first, second = (getattr(each, "names", each) for each in map(skill.call, [payload] * 2))
+    first.append(1)
+    assert second == []
 
 
 @pytest.mark.parametrize(
@@ -291,6 +402,24 @@ def test_a_field_with_no_default_is_required_under_its_alias(default, keys):
     for key in {"value", "to", *keys}:
         assert skill.admits({key: 1}) == (key in keys)
         assert skill.call({key: 1}) == (1 if key in keys else REFUSED)
+
+
+class Capped(pydantic.BaseModel):
+    cents: Annotated[int, at.Predicate(lambda cents: cents <= 5)]
+
+
+@dataclass
+class Positive:
+    cents: int
+
+    def __post_init__(self):
+        if self.cents <= 0:
+            raise ValueError("too little")
+
+
+class Sparse(msgspec.Struct, omit_defaults=True):
+    cat: Cat
+    lives: int = 9
 
 
 @dataclass
@@ -314,7 +443,16 @@ class Account:
         (Account, Account("Ann", "secret"), {"name": "Ann"}),
         (Tagged, Tagged(5), {"type": "t", "unitCount": 5, "share": 1}),
         (Pair, Pair(5), [5, 0]),
-        (Options, {"count": 5, "other": 1}, {"count": 5, "other": 1}),
+        (Options, {"count": 5, "other": 1}, {"count": 5}),
+        (Options, {"count": 5, "_files": []}, {"count": 5, "_files": []}),
+        (Capped, {"cents": 5}, {"cents": 5}),
+        (Capped, {"cents": 6}, REFUSED),
+        (list[Capped] | None, [{"cents": 6}], REFUSED),
+        (Positive, {"cents": 0}, REFUSED),
+        (Sparse, Sparse(Cat()), {"cat": {"kind": "cat"}}),
+        (pydantic.BaseModel, Hen(), {"kind": "hen"}),
+        (int | SkipJsonSchema[None], None, None),
+        (Options | dict[str, int], {"count": 5, "other": 1}, {"count": 5, "other": 1}),
         (Validated, Validated(5), {"n": 5}),
         (dict[str, pydantic.HttpUrl], {"a": "https://example.com"}, {"a": "https://example.com/"}),
         (pydantic.HttpUrl | None, "nowhere", REFUSED),
@@ -327,6 +465,41 @@ class Account:
 )
 def test_an_output_is_checked_and_written_as_its_hint_says(hint, output, sent):
     assert relay(Any, returns=hint).send(output) == sent
+
+
+@pytest.mark.parametrize(
+    ("base", "define"),
+    [
+        (pydantic.BaseModel, None),
+        (msgspec.Struct, None),
+        (TypedDict, None),
+        (object, dataclass),
+        (object, attrs.define),
+        (object, pydantic.dataclasses.dataclass),
+    ],
+)
+def test_an_output_has_only_the_fields_that_its_hint_names(base, define):
+    class Public(base):
+        name: str
+
+    Public = define(Public) if define else Public
+
+    class Private(Public):
+        ssn: str
+
+    Private = define(Private) if define else Private
+    shown, whole = {"name": "Al"}, {"name": "Al", "ssn": "1"}
+    for value in (Private(**whole), whole):
+        for hint, output, sent in [
+            (Public, value, shown),
+            (Public | str | None, value, shown),
+            (list[Public] | list[str], [value], [shown]),
+            (dict[str, tuple[Public, int]], {"a": (value, 1)}, {"a": [shown, 1]}),
+            (Box[Public], Box(value), {"item": shown}),
+            (Public | Private, value, whole),
+            (list[Public] | list[Private], [value], [whole]),
+        ]:
+            assert relay(Any, returns=hint).send(output) == sent, (hint, output)
 
 
 class Careless(pydantic.BaseModel):

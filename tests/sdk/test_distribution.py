@@ -15,6 +15,7 @@ NEEDS = {"agent_reach", "aiohttp", "msgpack", "msgspec", "yarl"}  # aiohttp's UR
 # Each is imported only for those who have it.
 OPTIONAL = {
     "agent/function.py": {"annotationlib"},  # in the standard library from Python 3.14
+    "agent/hints/pydantic_schema.py": {"pydantic", "pydantic_core"},
     "agent/hints/pydantic_shape.py": {"pydantic", "pydantic_core"},
     "net/spans.py": {"opentelemetry"},
     "server.py": {"agent_reach_cli"},

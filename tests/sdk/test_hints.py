@@ -57,7 +57,8 @@ def test_a_hinted_class_arrives_as_itself_and_is_enforced_both_ways(agent, run, 
 
     assert run("relay", order={"count": 2}).output == {"count": 2}
     assert run("relay", order={"count": "2"}).reasons[0].pointer == "/order/count"
-    assert "/count" in run("lie").error.detail
+    error = run("lie").error
+    assert (error.code, "count" in error.detail) == ("invalid_output", True)
 
 
 def test_nested_generic_and_recursive_hints_take_what_fits_and_nothing_else(agent, run):
@@ -99,7 +100,11 @@ def test_two_models_of_one_name_keep_their_own_fields(agent, run):
 def test_a_function_names_and_describes_its_skill_and_stays_a_function(cluster, agent, run):
     @agent.skill
     def greet(name: str, hop: Hop, greeting: str = "Hello") -> str:
-        """Greet someone."""
+        """Greet someone.
+
+        Args:
+            name: Whom.
+        """
         return f"{greeting}, {name}"
 
     [skill] = instances(cluster)[0]["skills"]

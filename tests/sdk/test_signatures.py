@@ -6,14 +6,14 @@ import functools
 import inspect
 from collections.abc import Iterator
 from dataclasses import dataclass
-from threading import Thread
+from threading import Lock, Thread
 from typing import TYPE_CHECKING, Annotated, NotRequired, TypedDict, Unpack
 
 import pytest
-from pydantic import Field
+from pydantic import AfterValidator, Field, validate_call
 
 from agent_reach import AgentRuntime
-from agent_reach.agent.docstrings import parameter_descriptions
+from agent_reach.agent.docstrings import parameter_descriptions, summary
 from tests.sdk.signatures import REFUSED, Skill
 
 if TYPE_CHECKING:
@@ -215,6 +215,9 @@ def query(database: Connection): ...
 def connect() -> Connection: ...
 def twice(a: int, b: int = Field(alias="a")): ...
 def renamed(payload: int = Field(alias="a")): ...
+def locked(state: dict = {"lock": Lock()}): ...  # noqa: B006, B008
+def aliased(origin: Annotated[str, Field(alias="from")]): ...
+def doubled(value: list[Annotated[int, AfterValidator(lambda value: value * 2)]]): ...
 
 
 @pytest.mark.parametrize(
@@ -232,6 +235,9 @@ def renamed(payload: int = Field(alias="a")): ...
         (connect, "return: name 'Connection' is not defined; .* or give output_schema="),
         (twice, "two fields are named 'a'"),
         (renamed, "payload gets the whole payload, so it has no alias"),
+        (locked, "state: its default cannot be copied for each call"),
+        (validate_call(aliased), "origin has an alias or a validator, .* remove the decorator"),
+        (logged(validate_call(doubled)), "value has an alias or a validator"),
     ],
 )
 def test_a_signature_that_cannot_work_is_refused_where_it_is_declared(function, cause):
@@ -296,6 +302,42 @@ def test_a_docstring_describes_the_parameters(docstring):
         "limit": "How many.",
         "more": "The rest.",
     }
+
+
+@pytest.mark.parametrize(
+    ("docstring", "expected"),
+    [
+        *((each, "Search.") for each in (GOOGLE, NUMPY, SPHINX)),
+        (GOOGLE + "Raises:\n        OSError: If so.\n\n    Slow.", "Search.\n\nSlow."),
+        (NUMPY + "\n    Notes\n    -----\n    Slow.", "Search.\n\nNotes\n-----\nSlow."),
+        (SPHINX + ":raises OSError: If so.\n\n    Slow.", "Search.\n\nSlow."),
+        ("Args:\n    query: What.", ""),
+        ("Search.\n\nReturns: A list.", "Search."),
+        ("Returns a parcel.\n\nExample:\n    a", "Returns a parcel.\n\nExample:\n    a"),
+        ("Returns: take back a parcel.", "Returns: take back a parcel."),
+    ],
+)
+def test_the_description_is_the_docstring_without_its_reference(docstring, expected):
+    assert summary(inspect.cleandoc(docstring)) == expected
+
+
+def test_an_aliased_parameter_is_refused_under_its_python_name():
+    skill = Skill(lambda origin=Field("LHR", alias="from"): origin)  # noqa: B008
+    assert (skill.call({}), skill.call({"from": "BER"})) == ("LHR", "BER")
+    assert (skill.call({"origin": "BER"}), skill.fault) == (REFUSED, "Send `origin` as `from`")
+
+
+def test_validate_call_may_repeat_a_constraint():
+    @validate_call
+    def count(value: Annotated[int, Field(le=5)]):
+        return value
+
+    assert (Skill(count).call({"value": 5}), Skill(count).call({"value": 6})) == (5, REFUSED)
+
+
+def test_what_a_partial_binds_is_shared_between_calls():
+    seen = []
+    assert Skill(functools.partial(lambda seen: seen, seen=seen)).call({}) is seen
 
 
 def test_a_description_in_the_hint_wins_over_the_docstring():

@@ -1,4 +1,4 @@
-"""What a docstring says about each parameter, in Google's, NumPy's or Sphinx's style."""
+"""What a Google, NumPy or Sphinx docstring says of a function and of each parameter."""
 
 import re
 from collections.abc import Iterator
@@ -13,6 +13,42 @@ _NUMPY_ENTRY = re.compile(r"(?P<names>[\\*]*\w+(?:\s*,\s*[\\*]*\w+)*)\s*(?::.*)?
 _SPHINX_ENTRY = re.compile(
     r":(?:param|parameter|arg|argument|key|keyword) (?:[^:]* )?(?P<names>[\\*]*\w+):(?P<text>.*)"
 )
+_SECTION = rf"(?:{_TITLE}|Returns?|Yields?|Raises?)"
+_GOOGLE_SECTION = re.compile(
+    rf"{_SECTION}:|(?-i:(?:Args|Returns?|Yields|Raises): .*)", re.IGNORECASE
+)
+_NUMPY_SECTION = re.compile(_SECTION, re.IGNORECASE)
+_SPHINX_FIELD = re.compile(
+    r":(?:param|parameter|arg|argument|key|keyword|type|returns?|rtype|yields?|raises?)\b[^:]*:.*"
+)
+
+
+def summary(docstring: str) -> str:
+    """All but the sections on parameters, results and exceptions, which would blur an intent."""
+    lines, kept, index = docstring.splitlines(), [], 0
+    while index < len(lines):
+        if length := _section_length(lines[index:]):
+            index += length
+        else:
+            kept.append(lines[index])
+            index += 1
+    is_one_line = len(lines) == 1 and not _SPHINX_FIELD.fullmatch(docstring)  # "Returns: refunds"
+    return docstring if is_one_line else "\n".join(kept).strip()
+
+
+def _section_length(lines: list[str]) -> int:
+    """How many lines the section has that starts here, if `summary` leaves it out."""
+    heading, *rest = lines
+    text, depth = heading.strip(), _indent(heading)
+    underlines = (at for at, line in enumerate(rest) if _UNDERLINE.fullmatch(line.strip()))
+    if _NUMPY_SECTION.fullmatch(text) and next(underlines, None) == 0:
+        return next(underlines, len(lines))
+    if not (_GOOGLE_SECTION.fullmatch(text) or _SPHINX_FIELD.fullmatch(text)):
+        return 0
+    body = list(takewhile(lambda line: not line.strip() or _indent(line) > depth, rest))
+    if not body and text.endswith(":") and not text.startswith(":"):  # its entries are not indented
+        body = list(takewhile(str.strip, rest))
+    return 1 + len(body)
 
 
 def parameter_descriptions(docstring: str) -> dict[str, str]:

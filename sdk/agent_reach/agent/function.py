@@ -23,6 +23,7 @@ class Function:
         self.bound_keywords = {name for each in partials for name in each.keywords}
         self.is_generator = _yields(routines[0])
         self.wraps_generator = any(map(_yields, routines[1:]))
+        self.validates_itself = any(hasattr(each, "raw_function") for each in routines)  # pydantic
         self.descriptions: dict[str, str] = {}
         for each in reversed(layers):
             self.descriptions |= parameter_descriptions(inspect.getdoc(each) or "")

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 from msgspec.structs import replace
 
 from agent_reach.agent import addresses
+from agent_reach.agent.docstrings import summary
 from agent_reach.agent.executions import Executions
 from agent_reach.agent.handler import Handler
 from agent_reach.agent.hop import tag_list
@@ -161,7 +162,7 @@ class AgentRuntime:
                 skill_id or getattr(named, "__name__", type(named).__name__),
                 handler.input_schema,
                 handler.output_schema,
-                description or inspect.getdoc(named) or "",
+                description or summary(inspect.getdoc(named) or ""),
                 tag_list(tags),
                 **options,
             )

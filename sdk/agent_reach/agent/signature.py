@@ -14,13 +14,22 @@ from typing import Annotated, Any, Never, NoReturn, Union, get_args, get_origin
 from msgspec import UNSET
 
 from agent_reach.agent.function import Function
-from agent_reach.agent.hints.compiler import Compiler, is_written_as_it_is
-from agent_reach.agent.hints.introspection import Field, classes_of, is_union, record_of, unwrap
+from agent_reach.agent.hints.compiler import Compiler
+from agent_reach.agent.hints.introspection import (
+    Field,
+    classes_of,
+    is_pydantic,
+    is_union,
+    parts_of,
+    record_of,
+    unwrap,
+)
 from agent_reach.agent.hints.objects import Object, Property
 from agent_reach.agent.hints.shapes import NoJsonForm, Shape
 from agent_reach.agent.hop import Handoff, Hop
 from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema
 
+_FILES = "_files"  # for the MCP and A2A servers, and a name that no model's field can have
 _STREAMS = {
     *(abc.Iterable, abc.Iterator, abc.Generator),
     *(abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator),
@@ -52,6 +61,8 @@ class Input:
 
         fields, rest = self._sort_parameters()
         self._payload.properties += filter(None, map(self._property, fields))
+        if function.validates_itself:
+            self._refuse_second_reading(fields)
         if self._takes_whole(fields, rest):
             [self._whole] = self._payload.properties
             if self._whole.input_keys != [self._whole.name]:
@@ -118,6 +129,17 @@ class Input:
                 return None
             raise
 
+    def _refuse_second_reading(self, fields: list[Field]) -> None:
+        """`validate_call` would look for an alias, or convert what has been converted."""
+        aliased = {each.name for each in self._payload.properties if each.is_aliased}
+        for field in fields:
+            items = [item for _, metadata in parts_of(field.hint) for item in metadata]
+            if field.name in aliased or any(map(_converts, items)):
+                raise TypeError(
+                    f"{field.name} has an alias or a validator, which @validate_call would apply "
+                    "a second time; remove the decorator, since a skill's calls are checked anyway"
+                )
+
     def _takes_whole(self, fields: list[Field], rest: Field | None) -> bool:
         names = [each.name for each in self._payload.properties]
         if self._given is None:
@@ -153,7 +175,7 @@ class Output:
         try:
             shape = Compiler().shape(hint)
             self.schema = _output_schema(shape, returned) if given is None else given
-            self._shape = None if is_written_as_it_is(hint) else shape
+            self._shape = Compiler(for_writing=True).shape(hint)
         except (NameError, NoJsonForm) as error:
             if given is None:
                 raise TypeError(f"return: {error}; or give output_schema=") from None
@@ -163,7 +185,17 @@ class Output:
 
     def write(self, value: Any) -> Any:
         """Raises msgspec.ValidationError if it breaks a rule of the hint."""
-        return value if self._shape is None or value is UNSET else self._shape.write(value)
+        if self._shape is None or value is UNSET:
+            return value
+        written = self._shape.write(value)
+        if isinstance(value, dict) and _FILES in value and isinstance(written, dict):
+            return {**written, _FILES: written.get(_FILES, value[_FILES])}
+        return written
+
+
+def _converts(item: Any) -> bool:
+    name = type(item).__name__
+    return is_pydantic(item) and (name.endswith(("Validator", "Json")) or hasattr(item, "encoder"))
 
 
 def _is_stream(function: Function, hint: Any, given: JsonSchema | None) -> bool:

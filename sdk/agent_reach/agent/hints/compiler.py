@@ -12,7 +12,6 @@ from agent_reach.agent.hints.introspection import (
     Field,
     Record,
     classes_of,
-    is_model,
     is_pydantic,
     is_union,
     parts_of,
@@ -21,6 +20,8 @@ from agent_reach.agent.hints.introspection import (
 )
 from agent_reach.agent.hints.metadata import Metadata
 from agent_reach.agent.hints.objects import ClassInstance, Object, Property
+from agent_reach.agent.hints.patterns import portable
+from agent_reach.agent.hints.scalars import SCALARS
 from agent_reach.agent.hints.shapes import NoJsonForm, Plain, Shape
 
 _BUILDERS: dict[Any, Any] = {
@@ -31,7 +32,10 @@ _BUILDERS: dict[Any, Any] = {
 
 
 class Compiler:
-    def __init__(self) -> None:
+    """`for_writing` keeps records from msgspec, which would write a subclass's fields too."""
+
+    def __init__(self, *, for_writing: bool = False) -> None:
+        self._for_writing = for_writing
         self._instances: list[tuple[Any, ClassInstance]] = []  # a hint need not be hashable
 
     def shape(self, hint: Any) -> Shape:
@@ -51,11 +55,22 @@ class Compiler:
             raise refusal(f"{field.name}: {error}") from None
 
     def _shape(self, hint: Any, metadata: Metadata) -> Shape:
-        if all(_suits_msgspec(*part) for part in parts_of(hint)):
+        if all(self._suits_msgspec(*part) for part in parts_of(hint)):
             with contextlib.suppress(TypeError):  # as for a union of two dataclasses
                 return Plain(hint)
         bare, items = unwrap(hint)
         return self._annotated(bare, metadata) if items else self._structure(bare)
+
+    def _suits_msgspec(self, bare: Any, items: list[Any]) -> bool:
+        if is_pydantic(bare) or _is_scalar(bare):
+            return False
+        record = record_of(bare)
+        if record and (self._for_writing or any(each.copies_default for each in record.fields)):
+            return False
+        patterns = [each.pattern for each in items if isinstance(each, msgspec.Meta)]
+        others = [each for each in items if not isinstance(each, msgspec.Meta)]
+        is_portable = all(portable(each) == each for each in patterns if each)
+        return is_portable and Metadata(others).is_empty
 
     def _annotated(self, bare: Any, metadata: Metadata) -> Shape:
         for constraint in metadata.constraints:
@@ -98,6 +113,8 @@ class Compiler:
             from agent_reach.agent.hints.pydantic_shape import PydanticShape
 
             return PydanticShape(bare, Metadata(()))
+        if _is_scalar(bare):
+            return SCALARS[bare]
         if is_union(bare):
             return self._choice(bare)
         if record := record_of(bare):
@@ -133,17 +150,5 @@ class Compiler:
         return instance
 
 
-def is_written_as_it_is(hint: Any) -> bool:
-    """Whether the codec and the schema do all that the hint asks for an output."""
-    return all(
-        (is_model(bare) or not is_pydantic(bare)) and Metadata(_foreign(items)).only_describes
-        for bare, items in parts_of(hint)
-    )
-
-
-def _suits_msgspec(bare: Any, items: list[Any]) -> bool:
-    return not is_pydantic(bare) and Metadata(_foreign(items)).is_empty
-
-
-def _foreign(items: list[Any]) -> list[Any]:
-    return [each for each in items if not isinstance(each, msgspec.Meta)]
+def _is_scalar(bare: Any) -> bool:
+    return isinstance(bare, type) and bare in SCALARS

@@ -4,7 +4,7 @@ import operator
 import re
 from collections.abc import Callable, Sized
 from datetime import datetime, time
-from decimal import Decimal
+from decimal import MAX_EMAX, MAX_PREC, MIN_EMIN, Context, Decimal
 from fractions import Fraction
 from numbers import Number
 from types import NoneType
@@ -13,6 +13,9 @@ from typing import Any, NamedTuple
 from msgspec import ValidationError
 
 from agent_reach.agent.hints.definitions import Schema, branches
+from agent_reach.agent.hints.patterns import portable
+
+_EXACT = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 
 
 class _Rule(NamedTuple):
@@ -31,8 +34,17 @@ def _are_comparable(cls: type, limit: Any) -> bool:
 
 
 def _is_multiple(value: Any, limit: Any) -> bool:
-    """By their digits, so that 0.3 is a multiple of 0.1."""
-    return not Fraction(str(value)) % Fraction(str(limit))
+    """By their digits, so that 0.3 is a multiple of 0.1.
+
+    The caller chooses the exponent, so its power of ten is never written out.
+    """
+    step, scale = Fraction(str(limit)).as_integer_ratio()
+    number = _EXACT.multiply(Decimal(str(value)), scale)
+    if number.copy_abs() < abs(step):
+        return not number
+    if (exponent := int(number.as_tuple().exponent)) > 0:
+        number = _EXACT.multiply(_EXACT.scaleb(number, -exponent), pow(10, exponent, abs(step)))
+    return not _EXACT.remainder(number, step)
 
 
 def _has_zone(value: datetime | time, zone: Any) -> bool:
@@ -90,8 +102,11 @@ class Constraint(NamedTuple):
 
     def check(self, value: Any) -> Any:
         """None passes, so that a constraint on `int | None` is one on the integer."""
+        limit = self.limit
+        if isinstance(value, Decimal) and isinstance(limit, float):
+            limit = Decimal(str(limit))  # the float 0.1 is a little more than a tenth
         try:
-            holds = value is None or RULES[self.name].holds(value, self.limit)
+            holds = value is None or RULES[self.name].holds(value, limit)
         except (TypeError, ValueError, ArithmeticError, AttributeError):
             holds = False
         if not holds:
@@ -105,11 +120,13 @@ class Constraint(NamedTuple):
         members = [each for each in branches(schema) if each.get("type") != "null"]
         added = [self._add_keywords(each) for each in members]
         if not all(added):
-            schema["description"] = f"{schema.get('description', '')} Must {self}.".lstrip()
+            add_sentence(schema, f"Must {self}.")
 
     def _add_keywords(self, schema: Schema) -> bool:
         limit: Any = float(self.limit) if isinstance(self.limit, Decimal) else self.limit
         if type(limit) not in (int, float, str) or (type(limit) is str) != (self.name == "pattern"):
+            return False
+        if self.name == "pattern" and (limit := portable(limit)) is None:
             return False
         by_type = RULES[self.name].keywords
         if schema.get("contentEncoding") == "base64" and self.name.endswith("length"):
@@ -119,3 +136,8 @@ class Constraint(NamedTuple):
             if schema.setdefault(keyword, limit) != limit:
                 schema["allOf"] = [*schema.get("allOf", ()), {keyword: limit}]
         return bool(keywords)
+
+
+def add_sentence(schema: Schema, sentence: str) -> None:
+    if sentence not in (description := schema.get("description", "")):
+        schema["description"] = f"{description} {sentence}".lstrip()

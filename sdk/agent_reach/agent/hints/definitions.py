@@ -57,6 +57,14 @@ def branches(schema: Schema) -> Iterator[Schema]:
         yield schema
 
 
+def require(schema: Schema, keys: list[str]) -> None:
+    """Require a field of an object, under any one of its keys."""
+    if len(keys) > 1:
+        schema.setdefault("allOf", []).append({"anyOf": [{"required": [key]} for key in keys]})
+    else:
+        schema["required"] += keys
+
+
 def _prefixes() -> Iterator[str]:
     """Two classes may share a name."""
     return (f"{number}." if number > 1 else "" for number in count(1))

@@ -35,10 +35,11 @@ class Field:
     name: str
     hint: Any
     required: bool = True
-    default: Any = UNSET  # only to be shown: the function or the class applies it
+    default: Any = UNSET  # the function or the class applies it, unless it is to be copied
     key: str | None = None  # its name in JSON, if that differs
     init: bool = True
     hides_default: bool = False
+    copies_default: bool = False
 
     @classmethod
     def declared(
@@ -50,7 +51,7 @@ class Field:
         if is_given(factory):
             return cls(name, hint, False, constant_of(factory), **more)
         return (
-            cls(name, hint, False, default, **more)
+            cls(name, hint, False, default, copies_default=_is_mutable(default), **more)
             if is_given(default)
             else cls(name, hint, **more)
         )
@@ -66,10 +67,22 @@ class Record:
     is_array: bool = False
     is_closed: bool = False
     constants: dict[str, Any] = dataclasses.field(default_factory=dict)  # a struct's tag
+    omits_defaults: bool = False
 
 
 def is_given(default: Any) -> bool:
     return all(default is not each for each in _ABSENT)
+
+
+def _is_mutable(default: Any) -> bool:
+    """As pydantic tells it, but also a record that is hashed by its identity."""
+    try:
+        hash(default)
+    except TypeError:
+        return True
+    cls: Any = type(default)
+    is_record = dataclasses.is_dataclass(cls) or hasattr(cls, "__attrs_attrs__")
+    return is_record and cls.__hash__ is object.__hash__
 
 
 def constant_of(factory: Any) -> Any:
@@ -153,7 +166,7 @@ def parts_of(hint: Any, *, into_models: bool = False) -> Iterator[tuple[Any, lis
 
 def record_of(hint: Any) -> Record | None:
     cls: Any = get_origin(hint) or hint
-    if not isinstance(cls, type):
+    if not isinstance(cls, type) or cls is msgspec.Struct:
         return None
     if issubclass(cls, msgspec.Struct):
         return _struct(cls, _field_hints(hint))
@@ -180,7 +193,8 @@ def _struct(cls: Any, hints: dict[str, Any]) -> Record:
     def build(values: dict[str, Any]) -> Any:
         return cls(**{name: each for name, each in values.items() if name not in tag})
 
-    return Record(cls, fields, build, config.array_like, config.forbid_unknown_fields, tag)
+    is_closed = config.forbid_unknown_fields
+    return Record(cls, fields, build, config.array_like, is_closed, tag, config.omit_defaults)
 
 
 def _dataclass(cls: Any, hints: dict[str, Any]) -> Record:

@@ -5,6 +5,7 @@ as a LangGraph reducer, says nothing about JSON and is left to that library, as 
 """
 
 import copy
+import re
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -22,6 +23,7 @@ from agent_reach.agent.hints.introspection import (
     is_given,
     is_pydantic,
 )
+from agent_reach.agent.hints.patterns import text_of
 
 _DESCRIPTIVE = "title", "description", "examples"
 
@@ -56,12 +58,9 @@ class Metadata:
         return bool(self.input_keys or self.output_key or self.excluded or self.make_default)
 
     @property
-    def only_describes(self) -> bool:
-        return not (self.steps or self.needs_field or self.strict or self.discriminator)
-
-    @property
     def is_empty(self) -> bool:
-        return self.only_describes and not (self.keywords or self.schema_editors)
+        has_rules = self.steps or self.needs_field or self.strict or self.discriminator
+        return not (has_rules or self.keywords or self.schema_editors)
 
     def _add(self, item: Any) -> None:
         if isinstance(item, str):
@@ -149,8 +148,8 @@ class Metadata:
             case _:
                 self.steps.append((None, item))
                 # Only published: pydantic checks it, since its dialect is not that of `re`.
-                if isinstance(pattern := getattr(item, "pattern", None), str):
-                    self.constraints.append(Constraint("pattern", pattern))
+                if isinstance(pattern := getattr(item, "pattern", None), str | re.Pattern):
+                    self.constraints.append(Constraint("pattern", text_of(pattern)))
 
     def _add_annotated_type(self, item: Any, library: Any) -> None:
         if isinstance(item, library.Timezone):

@@ -1,19 +1,31 @@
 """Shapes with named fields: a handler's parameters, and classes that msgspec cannot do alone."""
 
 import contextlib
+import copy
 import inspect
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 from types import NoneType
 from typing import Any
 
 import msgspec
 from msgspec import UNSET, ValidationError
 
-from agent_reach.agent.hints.definitions import Definitions, Schema
+from agent_reach.agent.hints.definitions import Definitions, Schema, require
 from agent_reach.agent.hints.introspection import Field, Record, classes_of
 from agent_reach.agent.hints.metadata import Metadata
-from agent_reach.agent.hints.shapes import Shape, array_schema, at, checked, missing, to_json_value
+from agent_reach.agent.hints.shapes import (
+    Omitted,
+    Plain,
+    Shape,
+    array_schema,
+    at,
+    checked,
+    missing,
+    other_type,
+    to_json_value,
+)
 from agent_reach.protocol import codec
 
 # A default may be a whole prompt or table, and a manifest's size is limited.
@@ -32,6 +44,15 @@ class Property:
         self._field, self._metadata = field, metadata
         # As in pydantic, a default after `=` wins over one in `Annotated`.
         self._default = metadata.shown_default if field.default is UNSET else field.default
+        self.is_aliased = bool(metadata.input_keys) and self.name not in self.input_keys
+        self.is_written_as_it_is = isinstance(shape, Plain) and self.output_keys == [key]
+        if field.copies_default:
+            try:
+                copy.deepcopy(field.default)
+            except (TypeError, copy.Error) as error:
+                raise TypeError(
+                    f"its default cannot be copied for each call ({error}); bind it with partial"
+                ) from None
 
     def schema(self, defs: Definitions) -> Schema:
         schema = self.shape.schema(defs)
@@ -51,11 +72,16 @@ class Property:
         default, make_default = self._field.default, self._metadata.make_default
         if default is UNSET and make_default:
             default = make_default(earlier)
+        elif self._field.copies_default:
+            default = copy.deepcopy(default)
         elif default is UNSET or not self._metadata.validates_default:
             return UNSET
         if self._metadata.validates_default:
             return at(self.input_keys[0], self.shape.read, to_json_value(default))
         return default
+
+    def is_default(self, value: Any) -> bool:
+        return type(value) is type(self._default) and value == self._default
 
     def _shows_default(self) -> bool:
         """Not one that a caller could not send, as in `limit: int = None`."""
@@ -77,27 +103,27 @@ class Object(Shape):
 
     def schema(self, defs: Definitions) -> Schema:
         properties: dict[str, Schema] = {}
-        required, one_of_each = [], []
+        schema: Schema = {"title": self.title, "type": "object"}
+        schema |= {"properties": properties, "required": []}
         for each in self.properties:
             keys = each.input_keys if defs.mode == "validation" else each.output_keys
-            for key in keys:
-                if key in properties:
-                    raise TypeError(f"two fields are named {key!r}")
-                properties[key] = each.schema(defs)
-            if each.required and len(keys) > 1:
-                one_of_each.append({"anyOf": [{"required": [key]} for key in keys]})
-            elif each.required:
-                required += keys
-        schema: Schema = {"title": self.title, "type": "object"}
-        schema |= {"properties": properties, "required": required}
+            with contextlib.suppress(Omitted):
+                for key in keys:
+                    if key in properties:
+                        raise TypeError(f"two fields are named {key!r}")
+                    properties[key] = each.schema(defs)
+                if each.required:
+                    require(schema, keys)
         if self.rest:
             schema["additionalProperties"] = self.rest.schema(defs) or True
-        return schema | {"allOf": one_of_each} if one_of_each else schema
+        return schema
 
     def read(self, value: Any, strict: bool = False) -> Any:
         given = value if type(value) is dict else msgspec.convert(value, dict)
         values: dict[str, Any] = {}
         for each in self.properties:
+            if each.is_aliased and each.name in given:
+                self._refuse_python_name(each, given)
             if each.input_keys and (read := each.read(given, values, strict)) is not UNSET:
                 values[each.name] = read
         if self.rest:
@@ -106,16 +132,20 @@ class Object(Shape):
                     values[key] = at(key, self.rest.read, given[key], strict)
         return values
 
-    def write(self, value: Any) -> Any:
-        known = {each.name: each for each in self.properties}
+    def write(self, value: Any, strict: bool = False) -> Any:
         written = {}
-        for name, item in value.items():
-            if name not in known:
-                written[name] = item
-            elif item is not UNSET:
-                for key in known[name].output_keys:
-                    written[key] = at(key, known[name].shape.write, item)
+        for each in self.properties:
+            for key in each.output_keys:
+                if (item := value.get(each.name, value.get(key, UNSET))) is not UNSET:
+                    written[key] = at(key, each.shape.write, item, strict)
+                elif strict and each.required:
+                    raise missing(key)
         return written
+
+    def _refuse_python_name(self, aliased: Property, given: dict[str, Any]) -> None:
+        """Ignored like any unknown field, it would let the default stand in for what was meant."""
+        if aliased.name in self.unknown_keys(given) and given.keys().isdisjoint(aliased.input_keys):
+            raise ValidationError(f"Send `{aliased.name}` as `{aliased.input_keys[0]}`")
 
     def unknown_keys(self, given: dict[str, Any]) -> list[str]:
         known = {key for each in self.properties for key in each.input_keys}
@@ -142,14 +172,30 @@ class ClassInstance(Shape):
             raise ValidationError(f"Object contains unknown field `{unknown[0]}`")
         return checked(self.record.build, values)
 
-    def write(self, value: Any) -> Any:
+    def write(self, value: Any, strict: bool = False) -> Any:
+        if type(value) is self.record.cls and self._is_flat:
+            return value
         if self._is_instance(value):
-            names = (each.name for each in self.fields.properties)
-            values = {name: getattr(value, name, UNSET) for name in names} | self.record.constants
-            written = self.fields.write(values)
-            return list(written.values()) if self.record.is_array else written
-        is_typed_dict = self.record.build is dict and isinstance(value, dict)
-        return self.fields.write(value) if is_typed_dict else value
+            return self._write_instance(value)
+        if strict and not isinstance(value, dict | list | tuple):
+            return other_type(value, strict)
+        if self.record.build is dict and isinstance(value, dict):
+            return self.fields.write(value, strict)
+        sent = msgspec.json.decode(checked(codec.to_json, value))
+        return self.write(self.read(sent, strict))
+
+    def _write_instance(self, instance: Any) -> Any:
+        omits = self.record.omits_defaults and not self.record.is_array
+        values = {}
+        for each in self.fields.properties:
+            value = self.record.constants.get(each.name, getattr(instance, each.name, UNSET))
+            values[each.name] = UNSET if omits and each.is_default(value) else value
+        written = self.fields.write(values)
+        return list(written.values()) if self.record.is_array else written
+
+    @cached_property
+    def _is_flat(self) -> bool:
+        return all(each.is_written_as_it_is for each in self.fields.properties)
 
     def _is_instance(self, value: Any) -> bool:
         return self.record.build is not dict and isinstance(value, self.record.cls)

@@ -2,16 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import is_dataclass
 from typing import Annotated, Any
 
 import msgspec
 import pydantic
-from pydantic_core import PydanticSerializationError
+from pydantic_core import PydanticOmit, PydanticSerializationError
 
 from agent_reach.agent.hints.definitions import Definitions, Schema, branches
 from agent_reach.agent.hints.introspection import is_model, parts_of
 from agent_reach.agent.hints.metadata import Metadata
-from agent_reach.agent.hints.shapes import NoJsonForm, Shape, located, to_json_value
+from agent_reach.agent.hints.pydantic_schema import SchemaGenerator
+from agent_reach.agent.hints.shapes import NoJsonForm, Omitted, Shape, located, to_json_value
 from agent_reach.protocol import codec
 
 
@@ -21,7 +23,7 @@ class PydanticShape(Shape):
     def __init__(self, hint: Any, metadata: Metadata, inner: Shape | None = None) -> None:
         self._inner = inner
         items = list(_items(metadata, ours=inner is not None))
-        self._is_model = is_model(hint) and not items
+        self._model = hint if is_model(hint) and not items else None
         within = [] if inner else [item for _, each in parts_of(hint) for item in each]
         self._parses = any(map(_is_parser, items + within))
         if inner is None:
@@ -36,8 +38,12 @@ class PydanticShape(Shape):
         adapter = self._reader if defs.mode == "validation" else self._writer
         try:
             schema = defs.adopt(
-                lambda start: adapter.json_schema(ref_template=start + "{model}", mode=defs.mode)
+                lambda start: adapter.json_schema(
+                    ref_template=start + "{model}", mode=defs.mode, schema_generator=SchemaGenerator
+                )
             )
+        except PydanticOmit:
+            raise Omitted from None
         except pydantic.PydanticUserError as error:
             raise NoJsonForm(f"pydantic has no schema for it: {error.message}") from None
         for each in branches(schema):
@@ -53,12 +59,14 @@ class PydanticShape(Shape):
         except (pydantic.ValidationError, TypeError) as error:
             raise _fault(error) from None
 
-    def write(self, value: Any) -> Any:
-        if self._is_model:  # it was validated when it was made, and the codec dumps it
-            return value
+    def write(self, value: Any, strict: bool = False) -> Any:
+        is_instance = self._model is not None and isinstance(value, self._model)
+        if is_instance and self._model in (type(value), pydantic.BaseModel):
+            return value  # the codec dumps it
         try:
-            if not self._parses:
-                value = self._writer.validate_python(value)
+            if not (is_instance or self._parses):  # an instance was validated when it was made
+                by_fields = not strict and _has_fields(value)
+                value = self._writer.validate_python(value, from_attributes=by_fields or None)
             return self._writer.dump_python(value, mode="json", by_alias=True, warnings=False)
         except (pydantic.ValidationError, PydanticSerializationError, TypeError) as error:
             raise _fault(error) from None
@@ -66,6 +74,10 @@ class PydanticShape(Shape):
 
 def is_ignored_by_pydantic(item: Any) -> bool:
     return isinstance(item, msgspec.Meta) or type(item).__name__ == "Timezone"
+
+
+def _has_fields(value: Any) -> bool:
+    return isinstance(value, pydantic.BaseModel | msgspec.Struct) or is_dataclass(value)
 
 
 def _is_parser(item: Any) -> bool:

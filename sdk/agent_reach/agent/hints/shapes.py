@@ -1,5 +1,6 @@
 """A shape is a compiled hint. One object gives the schema and the conversions, so they agree."""
 
+import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -21,6 +22,10 @@ class NoJsonForm(TypeError):
     """A class that neither msgspec nor pydantic can make from JSON."""
 
 
+class Omitted(Exception):
+    """The hint is to be left out of the schema, with the field or the member that has it."""
+
+
 class Shape:
     def schema(self, defs: Definitions) -> Schema:
         raise NotImplementedError
@@ -29,13 +34,19 @@ class Shape:
         """From JSON. Not strict by default, because JSON Schema lets `1.0` pass as an integer."""
         raise NotImplementedError
 
-    def write(self, value: Any) -> Any:
-        """To what the codec can encode. A value of another type is left for the schema to judge."""
-        return value
+    def write(self, value: Any, strict: bool = False) -> Any:
+        """To what the codec can encode, with only the fields that the hint names.
+
+        A value of another type is left for the schema to judge, unless `strict`.
+        """
+        raise NotImplementedError
 
     def document(self, mode: Mode = "validation") -> Schema:
         defs = Definitions(mode)
-        return defs.document(self.schema(defs))
+        try:
+            return defs.document(self.schema(defs))
+        except Omitted:
+            return {}
 
 
 class Plain(Shape):
@@ -57,6 +68,13 @@ class Plain(Shape):
     def read(self, value: Any, strict: bool = False) -> Any:
         return msgspec.convert(value, self._hint, strict=strict, str_keys=True)
 
+    def write(self, value: Any, strict: bool = False) -> Any:
+        if strict:
+            sent = checked(to_json_value, value)
+            if sent is not None or value is None:  # NaN is sent as null
+                self.read(sent, strict)
+        return value
+
 
 @dataclass
 class Array(Shape):
@@ -74,10 +92,10 @@ class Array(Shape):
         items = [at(i, shape.read, item, strict) for i, (shape, item) in self._paired(value)]
         return checked(self.build, items)
 
-    def write(self, value: Any) -> Any:
+    def write(self, value: Any, strict: bool = False) -> Any:
         if not isinstance(value, ARRAYS):
-            return value
-        return [at(i, shape.write, item) for i, (shape, item) in self._paired(value)]
+            return other_type(value, strict)
+        return [at(i, shape.write, item, strict) for i, (shape, item) in self._paired(value)]
 
     def _paired(self, value: Any) -> Iterable[tuple[int, tuple[Shape, Any]]]:
         value = msgspec.convert(value, list)
@@ -107,11 +125,11 @@ class Dictionary(Shape):
             for key, each in msgspec.convert(value, dict).items()
         }
 
-    def write(self, value: Any) -> Any:
+    def write(self, value: Any, strict: bool = False) -> Any:
         if not isinstance(value, dict):
-            return value
+            return other_type(value, strict)
         return {
-            at(key, self.keys.write, key): at(key, self.values.write, each)
+            at(key, self.keys.write, key): at(key, self.values.write, each, strict)
             for key, each in value.items()
         }
 
@@ -124,8 +142,13 @@ class Choice(Shape):
     is_nullable: bool
 
     def schema(self, defs: Definitions) -> Schema:
-        null = [{"type": "null"}] if self.is_nullable else []
-        members = [shape.schema(defs) for shape, _ in self.members] + null
+        members = []
+        for shape, _ in self.members:
+            with contextlib.suppress(Omitted):
+                members.append(shape.schema(defs))
+        members += [{"type": "null"}] if self.is_nullable else []
+        if not members:
+            raise Omitted
         return {"anyOf": members} if len(members) > 1 else members[0]
 
     @cached_property
@@ -151,17 +174,36 @@ class Choice(Shape):
                 faults.append(fault)
         raise faults[0]
 
-    def write(self, value: Any) -> Any:
+    def write(self, value: Any, strict: bool = False) -> Any:
         if value is None and self.is_nullable:
             return None
-        fitting = [shape for shape, classes in self.members if isinstance(value, classes)]
-        faults = []
-        for shape in fitting or [shape for shape, _ in self.members]:
+        shapes = [shape for shape, _ in self.members]
+        if not isinstance(value, dict):  # which may stand for any class
+            fitting = [shape for shape, classes in self.members if isinstance(value, classes)]
+            shapes = fitting or shapes
+        if len(shapes) == 1:
+            return shapes[0].write(value, strict)
+        written, faults = [], []
+        for shape in shapes:
             try:
-                return shape.write(value)
+                written.append(shape.write(value, True))
             except ValidationError as fault:
                 faults.append(fault)
-        raise faults[0]
+        if not written:
+            raise faults[0]
+        if len(written) == 1:
+            return written[0]
+        return max(written, key=lambda each: _fields_kept(value, checked(to_json_value, each)))
+
+
+def _fields_kept(value: Any, written: Any) -> int:
+    if isinstance(written, list) and isinstance(value, ARRAYS):
+        return sum(map(_fields_kept, value, written))
+    if not isinstance(written, dict):
+        return 0
+    if not isinstance(value, dict):
+        return len(written)
+    return sum(1 + _fields_kept(value[key], written[key]) for key in written if key in value)
 
 
 @dataclass
@@ -185,8 +227,8 @@ class Discriminated(Shape):
             raise missing(self.key)
         return self.choice.read(value, strict)
 
-    def write(self, value: Any) -> Any:
-        return self.choice.write(value)
+    def write(self, value: Any, strict: bool = False) -> Any:
+        return self.choice.write(value, strict)
 
 
 @dataclass
@@ -200,8 +242,8 @@ class Checked(Shape):
     def read(self, value: Any, strict: bool = False) -> Any:
         return self.constraint.check(self.inner.read(value, strict))
 
-    def write(self, value: Any) -> Any:
-        return self.inner.write(self.constraint.check(value))
+    def write(self, value: Any, strict: bool = False) -> Any:
+        return self.inner.write(self.constraint.check(value), strict)
 
 
 @dataclass
@@ -222,8 +264,8 @@ class Described(Shape):
     def read(self, value: Any, strict: bool = False) -> Any:
         return self.inner.read(value, strict or self.metadata.strict)
 
-    def write(self, value: Any) -> Any:
-        return self.inner.write(value)
+    def write(self, value: Any, strict: bool = False) -> Any:
+        return self.inner.write(value, strict)
 
 
 def array_schema(items: list[Schema], least: int, most: int | None) -> Schema:
@@ -234,6 +276,12 @@ def array_schema(items: list[Schema], least: int, most: int | None) -> Schema:
 def to_json_value(value: Any) -> Any:
     """Sorted, so that replicas publish a set alike."""
     return msgspec.json.decode(codec.to_sorted_json(value))
+
+
+def other_type(value: Any, strict: bool) -> Any:
+    if strict:
+        raise ValidationError(f"Did not expect `{type(value).__name__}`")
+    return value
 
 
 def missing(key: str) -> ValidationError:
