@@ -279,8 +279,10 @@ def test_a_multiple_is_told_at_once_whatever_its_size(value, step, fits):
     ],
 )
 def test_a_pattern_matches_as_it_does_in_python(pattern, good, bad, published):
+    if not isinstance(pattern, str) and tuple(map(int, pydantic.VERSION.split(".")[:2])) < (2, 8):
+        pytest.skip("this pydantic drops or refuses a compiled pattern")
     text = Annotated[str, Field(pattern=pattern, description="A name.")]
-    model = pydantic.create_model("Guest", name=(text, ...))
+    model = type("Guest", (pydantic.BaseModel,), {"__annotations__": {"name": text}})
     cases = [(text, str), (model, lambda name: {"name": name})]
     cases.append((dict[text, int], lambda name: {name: 1}))
     if isinstance(pattern, str):

@@ -10,6 +10,8 @@ from typing import Any, ParamSpecArgs, ParamSpecKwargs, get_type_hints
 from agent_reach.agent.docstrings import parameter_descriptions
 from agent_reach.agent.hop import Handoff, Hop
 
+_VALIDATED = "raw_function"  # where pydantic's `validate_call` keeps what it decorates
+
 
 class Function:
     def __init__(self, declared: Callable[..., Any]) -> None:
@@ -23,7 +25,7 @@ class Function:
         self.bound_keywords = {name for each in partials for name in each.keywords}
         self.is_generator = _yields(routines[0])
         self.wraps_generator = any(map(_yields, routines[1:]))
-        self.validates_itself = any(hasattr(each, "raw_function") for each in routines)  # pydantic
+        self.validates_itself = any(hasattr(each, _VALIDATED) for each in layers)
         self.descriptions: dict[str, str] = {}
         for each in reversed(layers):
             self.descriptions |= parameter_descriptions(inspect.getdoc(each) or "")
@@ -71,6 +73,8 @@ def _layers(function: Any) -> Iterator[Any]:
         if not inspect.isroutine(function):  # a decorator that is an object
             yield type(function).__call__
         yield from _layers(function.__wrapped__)
+    elif hasattr(function, _VALIDATED):  # early versions set no `__wrapped__`
+        yield from _layers(getattr(function, _VALIDATED))
     elif not inspect.isroutine(function):
         is_class = isinstance(function, type)
         yield from _layers(function.__init__ if is_class else type(function).__call__)
