@@ -370,7 +370,7 @@ def gather(tasks, kills, seed, database=None):
         trial = Trial(deployment, port, seed, database)
         asyncio.run(trial.run(tasks, kills))
     if database:
-        for row in database.sql("SELECT router_id, lease_until FROM routers", journal).split():
+        for row in database.sql("SELECT router_id, expires_at FROM routers", journal).split():
             router_id, until = row.split("|")
             trial.evidence.lease_ends[router_id] = float(until)
     return trial.evidence

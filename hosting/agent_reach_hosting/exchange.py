@@ -18,6 +18,8 @@ T = TypeVar("T")
 Wait = Annotated[float, msgspec.Meta(ge=0, le=86400)]
 Limit = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 
+_REPEATING = {"tag", "label"}
+
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
     """A route's query parameters. A misspelt filter is refused, not ignored."""
@@ -39,16 +41,16 @@ class Exchange:
         return tracing.continued(self.request.headers.get("traceparent"))
 
     def query(self, kind: type[T]) -> T:
-        """Parameters named `tag` may repeat, and come as a list."""
+        """Parameters named `tag` or `label` may repeat, and come as a list."""
         if not self.request.rel_url.raw_query_string:
             return kind()
         given = self.request.query
-        values = {key: given.getall(key) if key == "tag" else given[key] for key in given}
+        values = {key: given.getall(key) if key in _REPEATING else given[key] for key in given}
         try:
             query = msgspec.convert(values, kind, strict=False)
         except msgspec.ValidationError as error:
             raise codec.refusal(error) from None
-        for key in values.keys() - {"tag"}:  # msgspec also takes `null`, and any number for a time
+        for key in values.keys() - _REPEATING:  # msgspec also takes `null`, or a number as a time
             value = getattr(query, key, "")
             if len(given.getall(key)) > 1 or value is None:
                 raise invalid_field(f"/{key}", "give it one value, or leave it out")

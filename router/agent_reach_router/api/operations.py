@@ -8,6 +8,7 @@ from msgspec import Meta
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import HOP_TOKEN_HEADER
+from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.operations import (
     InputAnswer,
@@ -113,12 +114,18 @@ class OperationApi:
         attempt, store, waits = task.record.attempts[-1], self._store, self._engine.waits
         level, key = task.level_of(attempt), f"wait {codec.digest([attempt.skill_id, body.key])}"
         deadline = time.monotonic() + (math.inf if query.wait is None else query.wait)
+
+        async def find() -> Operation | None:
+            return await store.journal.read(operations.find(level.scope, key))
+
         with store.watchers.watch(task.id, every_event=True) as watch:
-            found = await store.journal.read(operations.find(level.scope, key))
-            is_known = found and found.root_task_id == task.record.root_task_id
-            if found and body.withdraw:
+            found = await find()
+            if body.withdraw:
+                if found is None:
+                    raise NotFound("unknown_wait", "the hop has no wait under this key")
                 await waits.withdraw(task, found)
-                return _shown(await store.journal.read(operations.find(level.scope, key)) or found)
+                return _shown(await find() or found)
+            is_known = found and found.root_task_id == task.record.root_task_id
             if not found or not is_known or found.state == "cancelled":
                 try:
                     found = await waits.find_or_begin(task, level, key, body)
@@ -128,8 +135,7 @@ class OperationApi:
                 if (left_sec := deadline - time.monotonic()) <= 0:
                     break
                 await watch.wakeup.wait(min(left_sec, 20))
-                latest = await store.journal.read(operations.find(level.scope, key))
-                found = latest or found
+                found = await find() or found
         return _shown(found)
 
     async def answer(self, exchange: Exchange, body: InputAnswer) -> TaskRecord:

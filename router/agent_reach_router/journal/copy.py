@@ -27,7 +27,7 @@ async def copy(data_dir: Path, url: str) -> dict[str, int]:
             await journal.open()
         source = stack.enter_context(contextlib.closing(sqlite3.connect(path)))
         source.execute("BEGIN IMMEDIATE")  # no router can write from here on
-        if source.execute("SELECT 1 FROM routers WHERE lease_until > ?", [time.time()]).fetchall():
+        if source.execute("SELECT 1 FROM routers WHERE expires_at > ?", [time.time()]).fetchall():
             raise Conflict("journal_in_use", f"a router is using {path}; stop it first")
         return await journal.database.write(_fill(source), ["migrations"])
 

@@ -7,7 +7,6 @@ import re
 
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach_router.journal import format_2
-from agent_reach_router.journal.routers import LIVE_ROUTERS
 from agent_reach_router.journal.script import Script, Sql
 
 _TASKS = """
@@ -184,6 +183,7 @@ CREATE INDEX due_calls ON calls (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_repeat';
 
 ALTER TABLE signals RENAME TO wakeups;
+ALTER TABLE routers RENAME COLUMN lease_until TO expires_at;
 
 CREATE TABLE large_values (
     holder TEXT NOT NULL,  -- `task` and a tree's id, or `call` and its id
@@ -226,7 +226,7 @@ CREATE INDEX operations_by_ref ON operations (ref);
 CREATE INDEX operations_by_task ON operations (task_id, state, kind, is_blocked, hold_id);
 CREATE INDEX holds_by_root ON operations (root_task_id, hold_id) WHERE hold_id IS NOT NULL;
 CREATE INDEX due_waits ON operations (due_at) WHERE state = 'pending' AND due_at IS NOT NULL;
-CREATE INDEX open_waits ON operations (root_task_id, kind, content)
+CREATE INDEX open_waits ON operations (root_task_id, kind, content, ref)
     WHERE state = 'pending' AND due_at IS NOT NULL;
 CREATE INDEX turns ON operations (scope, position) WHERE kind = 'turn';
 CREATE INDEX open_turns ON operations (scope, is_blocked, position)
@@ -277,13 +277,19 @@ TABLES = ["migrations", *re.findall(r"(?:CREATE TABLE|RENAME TO) (\w+)", "".join
 _REWRITES = {2: format_2.rewrite}
 
 
+def _has_live_routers() -> Script[bool]:
+    """By position, as each format renames the column so that older routers cannot renew."""
+    [(now,)] = yield Sql("SELECT unix_now()")
+    return any(row[1] > now for row in (yield Sql("SELECT * FROM routers")))
+
+
 def migrate() -> Script[None]:
     yield Sql("CREATE TABLE IF NOT EXISTS migrations (version BIGINT PRIMARY KEY)")
     [(version,)] = yield Sql("SELECT coalesce(max(version), 0) FROM migrations")
     if version > len(MIGRATIONS):
         detail = f"the journal has format {version}, which needs a newer Agent-Reach"
         raise AgentReachError("newer_format", detail)
-    if 0 < version < len(MIGRATIONS) and (yield Sql(f"{LIVE_ROUTERS} LIMIT 1")):
+    if 0 < version < len(MIGRATIONS) and (yield from _has_live_routers()):
         detail = (
             f"the journal cannot be upgraded from format {version} until all older routers stop"
         )

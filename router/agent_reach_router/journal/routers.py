@@ -4,13 +4,13 @@ from collections.abc import Sequence
 
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
-LIVE_ROUTERS = "SELECT router_id FROM routers WHERE lease_until > unix_now()"
+LIVE_ROUTERS = "SELECT router_id FROM routers WHERE expires_at > unix_now()"
 
 
 def renew_lease(router_id: str, lease_sec: float) -> Script[None]:
     yield Sql(
         """INSERT INTO routers VALUES (?, unix_now() + ?)
-           ON CONFLICT (router_id) DO UPDATE SET lease_until = excluded.lease_until""",
+           ON CONFLICT (router_id) DO UPDATE SET expires_at = excluded.expires_at""",
         (router_id, lease_sec),
     )
 
@@ -18,14 +18,14 @@ def renew_lease(router_id: str, lease_sec: float) -> Script[None]:
 def shorten_leases(max_sec: float) -> Script[None]:
     """When the clock is put back, a dead router's lease would last for longer by the jump."""
     yield Sql(
-        "UPDATE routers SET lease_until = unix_now() + ? WHERE lease_until > unix_now() + ?",
+        "UPDATE routers SET expires_at = unix_now() + ? WHERE expires_at > unix_now() + ?",
         (max_sec, max_sec),
     )
 
 
 def forget_the_dead() -> Script[None]:
     """A router that was only frozen still needs its wake-ups later, so they stay a while."""
-    yield Sql("DELETE FROM routers WHERE lease_until < unix_now() - 3600")
+    yield Sql("DELETE FROM routers WHERE expires_at < unix_now() - 3600")
     yield Sql("DELETE FROM wakeups WHERE router_id NOT IN (SELECT router_id FROM routers)")
 
 

@@ -29,7 +29,7 @@ _FEW = [
     ),
     *(f"{_PENDING} AND kind = '{kind}' LIMIT 1" for kind in ("subtask", "turn")),
     """operations WHERE root_task_id = ? AND kind = 'input' AND state = 'pending'
-       AND due_at IS NOT NULL ORDER BY hold_id LIMIT 1""",
+       AND due_at IS NOT NULL AND content = '' ORDER BY ref LIMIT 1""",
 ]
 _WAITS = " UNION ALL ".join(
     f"""SELECT * FROM (SELECT kind, is_blocked, ref, tree_id, hold_id, hold, content, begun_at,

@@ -79,7 +79,7 @@ def post_signal(
 ) -> Script[list[Ended]]:
     rows = yield Sql(
         f"""SELECT ref FROM operations WHERE root_task_id = ? AND kind = 'signal' AND content = ?
-            AND {_OPEN} ORDER BY begun_at, ref LIMIT 1""",
+            AND {_OPEN} ORDER BY ref LIMIT 1""",
         (root_task_id, name),
     )
     ended = (yield from end([rows[0][0]], "completed", data)) if rows else []

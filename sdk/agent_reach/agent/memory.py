@@ -17,6 +17,7 @@ from agent_reach.caller.client import RETRY_SEC
 from agent_reach.net.remote import Remote, encode, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import HOP_TOKEN_HEADER
+from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import HopRequest
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.operations import Key, StepReport, StepResult
@@ -109,7 +110,7 @@ class Steps:
         try:
             written = encode(shape.write(value))
             value = shape.read(msgspec.json.decode(written))
-        except (msgspec.ValidationError, TypeError, ValueError) as error:
+        except (InvalidRequest, TypeError, ValueError) as error:
             detail = f"the result of the step {step.name!r} cannot be kept: {error}"
             raise Fail(detail, code="invalid_step_result") from error
         took_ms = round((time.monotonic() - step.began) * 1000, 3)

@@ -118,11 +118,11 @@ def test_the_map_is_drawn_from_traffic(office, operator):
 
 
 @pytest.mark.journals("sqlite", "postgres")
-def test_large_tasks_are_on_the_map_as_far_as_its_sample_allows(cluster, client, monkeypatch):
+def test_the_map_samples_large_tasks_without_reading_their_payloads(cluster, client, monkeypatch):
     monkeypatch.setattr(pages, "PAGE_BYTES", 150_000)
     for _ in range(3):
         client.submit_task(Task(tags=["absent"], payload="x" * 100_000))
-    assert send(cluster.router_url, "GET", "/v1/map").json["tasks"] == 2
+    assert send(cluster.router_url, "GET", "/v1/map").json["tasks"] == 3
 
 
 def test_time_is_split_into_queued_run_and_held_and_the_routers_reasons_are_kept_whole():

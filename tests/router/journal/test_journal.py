@@ -14,6 +14,7 @@ from agent_reach_router.journal.script import MAX_BATCH, Sql
 from agent_reach_router.journal.task_reads import Position, TaskFilter
 from agent_reach_router.journal.task_writes import EventRow, Notes, TaskChange, TaskRow
 from agent_reach_router.operations import table as operations
+from agent_reach_router.operations import waits
 
 EVENT = EventRow(0, "log", 1, 1, b"null")
 
@@ -206,7 +207,8 @@ def page(**where):
         (lambda: records.due(TASKS, 1), "due_tasks"),
         (lambda: records.due(CALLS, 1), "due_calls"),
         (lambda: task_writes.wake_orphans("p"), "open_subtasks"),
-        (lambda: operations.waits("p", 1, is_orphan=False), "operations_by_task"),
+        (lambda: operations.waits("p", None, is_suspended=False), "operations_by_task"),
+        (lambda: waits.earliest(), "due_waits"),
         (lambda: task_reads.finished_before(1, 10), "tasks_by_age"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

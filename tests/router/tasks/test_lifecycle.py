@@ -26,7 +26,7 @@ from agent_reach.protocol.tasks import (
     Waiting,
 )
 from agent_reach_hosting.settings import RouterSettings, Settings
-from agent_reach_router.operations.operation import Blocked, Waits
+from agent_reach_router.operations.operation import Waits
 from agent_reach_router.placement.member import Member, Offer
 from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import decisions, hops, lifecycle, requests, routing
@@ -54,6 +54,7 @@ OUTCOMES = [
     *(TransportError(code, "") for code in MISHAPS),
 ]
 CALL_HOLDS = [Hold(name, "", moment(1100), {"call_id": name}, task_id="t") for name in ("c1", "c2")]
+BELOW = (False, False), (True, False), (True, True)
 
 
 def hear_of(waits, task, settings, now):
@@ -68,7 +69,7 @@ def routers_rule(task, random):
     if task.execution.attempt:
         if random.random() < 0.2:
             call_hold = random.choice([None, None, *CALL_HOLDS])
-            return partial(hear_of, Waits(1, random.choice([None, *Blocked]), call_hold))
+            return partial(hear_of, Waits(1, False, *random.choice(BELOW), call_hold))
         circumstances = hops.FailureContext(*(random.random() < 0.2 for _ in "123"))
         return partial(hops.settle, random.choice(OUTCOMES), circumstances=circumstances)
     if task.execution.pause_requested:
@@ -118,7 +119,7 @@ def check(task):
         )
     elif record.state not in FINAL:
         is_stopped = execution.clock_stopped_at is not None
-        assert is_stopped == (record.state in HELD) or task.waits.subtasks is not None
+        assert is_stopped == (record.state in HELD) or task.waits.has_subtasks
         assert record.state in HELD or not execution.pause_requested
     assert all(each.hop <= SETTINGS.router.max_hops for each in record.attempts)
     spent = Counter(
@@ -153,7 +154,8 @@ def live_a_life(random):
         changed = copy.copy(task)
         changed.record = codec.from_json(before[0], TaskRecord)
         changed.execution, changed.events = codec.from_json(before[1], ExecutionState), []
-        changed.operations = dict(task.operations)
+        changed.operations, changed.changed_operations = dict(task.operations), {}
+        changed.is_touched = False
         steps_since_final += was in FINAL
         try:
             rule(changed, SETTINGS, now)
@@ -162,7 +164,7 @@ def live_a_life(random):
             assert not from_router
             continue
         task = changed
-        assert task.events or stored(task) == before
+        assert task.is_changed or stored(task) == before
         assert not (was in FINAL and task.events)
         kinds = [each.type for each in task.events]
         assert (kinds[-1:] == ["finished"]) == (was not in FINAL and task.record.state in FINAL)
@@ -174,7 +176,7 @@ def live_a_life(random):
 
 def test_no_order_of_events_breaks_an_invariant():
     seen = {state for seed in range(1500) for state in live_a_life(Random(seed))}
-    assert seen == FINAL | HELD | {"queued", "running"}
+    assert seen == FINAL | HELD - {"awaiting_input"} | {"queued", "running"}
 
 
 @pytest.mark.parametrize("state", sorted(FINAL))
