@@ -54,7 +54,7 @@ def serve(transport, ledger_path):
     """An agent. Each skill adds its name to `trail` and hands off to the next in `plan`."""
     runtime, starts = AgentRuntime("worker", transport=transport), Ledger(ledger_path)
 
-    def onward(hop):
+    def hand_off(hop):
         plan, trail = hop.payload["plan"], [*hop.payload["trail"], hop.skill_id]
         output = {"plan": plan, "trail": trail}
         return output if trail == plan else Handoff(output, skill_id=plan[len(trail)])
@@ -63,23 +63,23 @@ def serve(transport, ledger_path):
     async def plain(hop: Hop):
         hop.progress("working")
         await asyncio.sleep(random.uniform(0, 0.1))
-        return onward(hop)
+        return hand_off(hop)
 
     @runtime.skill
     def blocking(hop: Hop):
         time.sleep(random.uniform(0, 0.1))
-        return onward(hop)
+        return hand_off(hop)
 
     @runtime.skill(at_most_once=True)
     async def once(hop: Hop):
         starts.add(f"{hop.task_id} hop {hop.hop}")
         await asyncio.sleep(random.uniform(0, 0.1))
-        return onward(hop)
+        return hand_off(hop)
 
     @runtime.skill
     async def delegating(hop: Hop):
         await asyncio.gather(*(hop.adelegate(chain(plan)) for plan in (["plain"], ["once"])))
-        return onward(hop)
+        return hand_off(hop)
 
     async def act(hop, action, is_named):
         """A named side effect is worded afresh by each attempt."""
@@ -97,12 +97,12 @@ def serve(transport, ledger_path):
             act(hop, "create", True), act(hop, "create", False), act(hop, "update", True)
         )
         await asyncio.sleep(random.uniform(0, 0.1))
-        return onward(hop)
+        return hand_off(hop)
 
     @runtime.skill
     async def paying(hop: Hop):
         await act(hop, "pay", True)
-        return onward(hop)
+        return hand_off(hop)
 
     runtime.run()
 

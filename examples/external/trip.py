@@ -29,12 +29,12 @@ async def wait_for_skills(cluster, *skill_ids):
 
 
 def travel(planner_url):
-    onward = {
+    hand_off = {
         "skill_id": "book",
         "payload": "{hotel: output.data[0].hotel, nights: payload.nights}",
     }
     external_agents = [
-        {"agent_id": "planner", "a2a": planner_url, "next": onward},
+        {"agent_id": "planner", "a2a": planner_url, "next": hand_off},
         {"agent_id": "bookings", "mcp_command": [sys.executable, str(HERE / "bookings.py")]},
     ]
     with Cluster({"external_agents": external_agents}) as cluster:

@@ -40,7 +40,7 @@ class RegistryWatcher:
             data_dir / "router.snapshot", _SNAPSHOT_FORMAT, _read_delta, self.fleet.to_snapshot
         )
         self._jobs = Jobs()
-        self._fault: str | None = None
+        self._last_error: str | None = None
         self._next_catch_up: asyncio.Task[None] | None = None
         self._catching_up = asyncio.Lock()
 
@@ -58,7 +58,7 @@ class RegistryWatcher:
 
     def check_ready(self) -> None:
         if self.fleet.epoch is None:
-            raise Unavailable("no_snapshot", f"the router knows no agents yet: {self._fault}")
+            raise Unavailable("no_snapshot", f"the router knows no agents yet: {self._last_error}")
 
     async def catch_up(self) -> None:
         """Learn all that the registry knew when this was called. Callers share one request."""
@@ -90,13 +90,13 @@ class RegistryWatcher:
             )
             delta = _read_delta(codec.from_msgpack(body, object))
         except (AgentReachError, ValueError) as error:
-            if self._fault is None:
+            if self._last_error is None:
                 log.warning("registry_lost", detail=str(error))
-            self._fault = str(error)
+            self._last_error = str(error)
             return False
-        if self._fault is not None:
+        if self._last_error is not None:
             log.info("registry_found", url=self._registry.url)
-            self._fault = None
+            self._last_error = None
         self.heard_at = time.monotonic()
         if fleet.apply(delta, self.heard_at):
             self._file.touch()

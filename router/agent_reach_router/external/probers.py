@@ -20,7 +20,7 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.protocol.snapshot import MAX_MESSAGE, Probe, ProbeReport
 from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_router.external import manifests
-from agent_reach_router.transports.connector import Connector, Fault
+from agent_reach_router.transports.connector import AgentUnavailable, Connector
 from agent_reach_router.transports.connectors import Connectors
 
 _PROBE_TIMEOUT_SEC = 10
@@ -42,7 +42,7 @@ class Probers:
     async def start(self) -> None:
         entries = self._config.current.external_agents
         for protocol in {entry.connection.protocol for entry in entries}:
-            with contextlib.suppress(Fault):  # its probes will say so
+            with contextlib.suppress(AgentUnavailable):  # its probes will say so
                 await self._connectors.load(protocol)
         self._follow(entries)
         self._jobs.supervise(self._keep_following)
@@ -134,7 +134,7 @@ class _Prober:
             async with self._connectors.use(self._entry.agent_id) as (entry, connector):
                 fault = await _refresh(connector)
                 manifest, warnings = manifests.build(entry, connector, self._config.current.limits)
-        except (Fault, ValueError) as error:
+        except (AgentUnavailable, ValueError) as error:
             fault, manifest, warnings = str(error), manifests.bare(self._entry), []
         if fault is None:
             self._up_at = time.monotonic()

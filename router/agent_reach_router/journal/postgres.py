@@ -22,7 +22,7 @@ from agent_reach_router.journal.migrations import TABLES
 from agent_reach_router.journal.postgres_connector import (
     APPLICATION_NAME,
     FAULTS,
-    Connector,
+    PostgresConnector,
     unavailable,
 )
 from agent_reach_router.journal.script import InDoubt, Misconfigured, Row, Script, Sql, SqlValues
@@ -83,7 +83,9 @@ class Postgres:
             "enable_seqscan": "off",  # or plans made while the tables were empty would stay
             "jit": "off",
         }
-        self._connector = Connector(url, settings, _CONNECT_SEC, _PATIENCE_SEC + self._silence_sec)
+        self._connector = PostgresConnector(
+            url, settings, _CONNECT_SEC, _PATIENCE_SEC + self._silence_sec
+        )
 
     async def open(self) -> None:
         await self.write(_prepare_schema(), ["migrations"])

@@ -27,7 +27,7 @@ _LASTING_STATES = "0A", "22", "28", "3D", "3F", "42", "55P02"
 _LASTING_WORDS = "unsupported startup parameter", "authentication failed", "no such", "rejected SSL"
 
 
-class Connector:
+class PostgresConnector:
     def __init__(
         self, url: str, settings: dict[str, str], connect_sec: float, statement_sec: float
     ) -> None:

@@ -21,9 +21,9 @@ _FIRST_BUSY_SEC = 0.05
 _LONGEST_BUSY_SEC = 2.0
 _LONGEST_RETRY_AFTER_SEC = 60.0
 # A handler that waits has no slot, but keeps its memory and perhaps a thread.
-_MAX_PARKED, _MAX_PARKED_FOR_PEOPLE = 128, 1000
+_MAX_PARKED, _MAX_AWAITING_HUMAN = 128, 1000
 _PARKED_FOR_ANYONE = 8  # so that one identity's trees do not shut out another's
-FOR_A_PERSON = -1
+AWAITING_HUMAN = -1
 
 
 @dataclass(slots=True, eq=False)
@@ -32,7 +32,7 @@ class Member:
     offers: dict[str, "Offer"] = field(default_factory=dict)  # by skill_id
     score: Score = field(default_factory=Score)
     in_flight: int = 0  # this router's hops there
-    # Those whose handlers wait: for sub-tasks, by the depth of their own tasks, or FOR_A_PERSON.
+    # Those whose handlers wait: for sub-tasks, by the depth of their own tasks, or AWAITING_HUMAN.
     # Each is counted under its identity, and under None.
     parked: Counter[tuple[int, str | None]] = field(default_factory=Counter)
     suspects: int = 0  # those at work that may be what crashes their instances
@@ -60,7 +60,7 @@ class Member:
             self._may_park(depth, identity_id, max(2 * limit, _MAX_PARKED))
             and (
                 depth > 0
-                or self._may_park(FOR_A_PERSON, identity_id, max(2 * limit, _MAX_PARKED_FOR_PEOPLE))
+                or self._may_park(AWAITING_HUMAN, identity_id, max(2 * limit, _MAX_AWAITING_HUMAN))
             )
         )
 

@@ -100,13 +100,13 @@ class Engine(Supervisor[StoredTask]):
 
         return await super().change(stored, then_advance)
 
-    async def decide(self, demands: list[PlacementRequest]) -> Decision:
+    async def decide(self, alternatives: list[PlacementRequest]) -> Decision:
         """Where a hop would go, without committing or reserving anything."""
-        chosen = await self._placer.choose(demands)
+        chosen = await self._placer.choose(alternatives)
         if not isinstance(chosen, list):
-            demand, offer = chosen[0], chosen[1].offer
+            request, offer = chosen[0], chosen[1].offer
             who = offer.agent_id, offer.skill.skill_id, offer.instance_id
-            return Decision("routed", *who, demand.matched_by, demand.score_at(offer))
+            return Decision("routed", *who, request.matched_by, request.score_at(offer))
         self._registry.check_ready()
         return Decision("unrouted", reasons=explain(self._registry.fleet, chosen, time.monotonic()))
 

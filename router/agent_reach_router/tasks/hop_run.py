@@ -21,7 +21,7 @@ from agent_reach_router.journal import task_reads
 from agent_reach_router.operations.operation import Blocked
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.intent.index import MatcherFailed
-from agent_reach_router.placement.member import FOR_A_PERSON, Offer
+from agent_reach_router.placement.member import AWAITING_HUMAN, Offer
 from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
@@ -118,37 +118,37 @@ class HopRun(TaskRun):
             if self._matching:
                 choice = await self._matched(self._matching)
             else:
-                demands = routing.placement_requests(task, settings)
+                alternatives = routing.placement_requests(task, settings)
                 self._arrivals = self._registry.fleet.arrivals
-                choice = self._placer.at_once(demands) or await self._choose(demands)
+                choice = self._placer.at_once(alternatives) or await self._choose(alternatives)
         except (PolicyFailed, MatcherFailed) as error:
             return await self.commit(partial(hops.cannot_place, Error(error.code, error.detail)))
         if choice is None:
             return None
         if isinstance(choice, list):
             return await self._find_nobody(choice, settings)
-        demand, (offer, busy) = choice
-        if hops.reason_to_hold(task, demand, offer):
-            return await self.commit(partial(hops.dispatch, demand, offer))
+        request, (offer, busy) = choice
+        if hops.reason_to_hold(task, request, offer):
+            return await self.commit(partial(hops.dispatch, request, offer))
         pause_sec = task.execution.not_before and task.execution.not_before - time.time()
-        if pause_sec > 0 and (why := waiting.for_backoff(task, demand, offer, time.monotonic())):
+        if pause_sec > 0 and (why := waiting.for_backoff(task, request, offer, time.monotonic())):
             due_at = time.monotonic() + pause_sec
             if pause_sec < _QUICK_PAUSE_SEC:
                 return await self._sleep_until(due_at)
-            return await self._queue([demand], None, Wait(why, offer, due_at))
+            return await self._queue([request], None, Wait(why, offer, due_at))
         if busy:
             why = reason_to_wait([each.member for each in busy], [each.health for each in busy])
-            return await self._queue([demand], busy, Wait(why, offer))
-        is_suspect = demand.max_suspects is not None
+            return await self._queue([request], busy, Wait(why, offer))
+        is_suspect = request.max_suspects is not None
         slot = self._slots.take(offer, task.record.identity_id, is_suspect=is_suspect)
-        return await self._dispatch(demand, slot)
+        return await self._dispatch(request, slot)
 
-    async def _choose(self, demands: list[PlacementRequest]) -> Choice | None:
+    async def _choose(self, alternatives: list[PlacementRequest]) -> Choice | None:
         """A match goes on beside the run, so that the task can be seen, cancelled and timed out."""
         placer = self._placer
-        if not any(each.intent for each in demands):
-            return await placer.choose(demands)
-        self._matching = matching = asyncio.create_task(placer.choose(demands))
+        if not any(each.intent for each in alternatives):
+            return await placer.choose(alternatives)
+        self._matching = matching = asyncio.create_task(placer.choose(alternatives))
         await asyncio.wait([matching], timeout=_QUICK_MATCH_SEC)
         if not matching.done():
             self._check_room(placer.intents.waiting - 1)
@@ -166,7 +166,7 @@ class HopRun(TaskRun):
         placement = self._slots.place(choice[0])  # others may have taken the room since
         return (choice[0], placement) if placement else None
 
-    async def _find_nobody(self, demands: list[PlacementRequest], settings: Settings) -> None:
+    async def _find_nobody(self, alternatives: list[PlacementRequest], settings: Settings) -> None:
         task, fleet, now = self.stored, self._registry.fleet, time.monotonic()
         if fleet.epoch is None and task.revision:  # it was approved or resumed here
             return await self._sleep_until(now + RETRY_SEC)
@@ -174,25 +174,25 @@ class HopRun(TaskRun):
         omissions = self._config.omissions
         if omissions.has_just_lost("identity", task.execution.acting_id, time.time()):
             return await self._queue(
-                demands, (), Wait("settings_incomplete", until=now + _LOOK_SEC)
+                alternatives, (), Wait("settings_incomplete", until=now + _LOOK_SEC)
             )
-        if (wait := waiting.for_agent(task, demands, fleet, settings, now)) is None:
-            return await self.commit(partial(hops.find_nobody, explain(fleet, demands, now)))
-        return await self._queue(demands, (), wait)
+        if (wait := waiting.for_agent(task, alternatives, fleet, settings, now)) is None:
+            return await self.commit(partial(hops.find_nobody, explain(fleet, alternatives, now)))
+        return await self._queue(alternatives, (), wait)
 
     async def _queue(
-        self, demands: list[PlacementRequest], candidates: Sequence[Offer] | None, wait: Wait
+        self, alternatives: list[PlacementRequest], candidates: Sequence[Offer] | None, wait: Wait
     ) -> None:
         task = self.stored
         self._check_room(self._placer.intents.waiting)
         wanted = waiting.wanted_in_words(task, wait.offer)
         who, rank = task.record.identity_id, waiting.rank(task)
         entry = QueueEntry(
-            demands, who, rank, self._wakeup.set, wait.reason, wanted, len(task.round)
+            alternatives, who, rank, self._wakeup.set, wait.reason, wanted, len(task.round)
         )
-        if candidates and task.wanted.fallback_tags and demands[0].last_resort:
+        if candidates and task.wanted.fallback_tags and alternatives[0].last_resort:
             others = routing.placement_requests(task, self._config.current)
-            if demands[0].matched_by != "fallback_tags":
+            if alternatives[0].matched_by != "fallback_tags":
                 entry.rather = [each for each in others if each.matched_by == "fallback_tags"]
         self._entry, entry.arrivals = entry, self._arrivals
         self._slots.join(entry, candidates)
@@ -234,7 +234,7 @@ class HopRun(TaskRun):
         in_time = self.stored.remaining_sec(time.time()) > 0
         if entry.slot and in_time and not self.is_woken:
             self._entry = None
-            await self._dispatch(entry.demands[0], entry.slot)
+            await self._dispatch(entry.alternatives[0], entry.slot)
         elif not in_time and not self.is_woken:
             seen = self._wait.offer.health.last_error if self._wait.offer else None
             self._release()
@@ -242,9 +242,9 @@ class HopRun(TaskRun):
         elif not entry.waiting or time.monotonic() >= self._wait.until:
             self._release()
 
-    async def _dispatch(self, demand: PlacementRequest, slot: Slot) -> None:
+    async def _dispatch(self, request: PlacementRequest, slot: Slot) -> None:
         self._slot = slot
-        await self.commit(partial(hops.dispatch, demand, slot.offer))
+        await self.commit(partial(hops.dispatch, request, slot.offer))
         is_begun = self.stored.execution.attempt and self.is_ours
         if not is_begun or self.stored.record.attempts[-1].instance_id != slot.offer.instance_id:
             self._release()
@@ -371,7 +371,7 @@ class HopRun(TaskRun):
         waits = self.stored.waits
         if slot and (waits.call_hold or waits.subtasks is not None):
             for_person = waits.call_hold or waits.subtasks == Blocked.HELD
-            self._slots.park(slot, FOR_A_PERSON if for_person else self.stored.execution.depth)
+            self._slots.park(slot, AWAITING_HUMAN if for_person else self.stored.execution.depth)
         elif slot:
             self._slots.hold(slot)
         await self.commit(partial(hops.follow_subtasks, slot is not None))

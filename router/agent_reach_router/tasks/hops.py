@@ -54,39 +54,39 @@ def advance(task: StoredTask, settings: Settings, now: float) -> None:
 
 
 def reason_to_hold(
-    task: StoredTask, demand: PlacementRequest, offer: Offer
+    task: StoredTask, request: PlacementRequest, offer: Offer
 ) -> tuple[HoldKind, str] | None:
     """Why this hop needs a person before it goes to this offer, if it does."""
     execution, skill, approval = task.execution, offer.skill, task.approval
     if execution.visits:
-        visits = execution.visits.count(_visit(skill.skill_id, demand.payload)) + 1
+        visits = execution.visits.count(_visit(skill.skill_id, request.payload)) + 1
         if visits >= _VISITS_THAT_MAKE_A_LOOP:
             return "human", f"a loop: {skill.skill_id} would get the same payload a third time"
     if task.record.context["approval_required"]:
         return "approval", "the context asks for approval"
     if skill.approval_required and not (
         approval
-        and (approval.ref, approval.content) == (skill.skill_id, codec.digest(demand.payload))
+        and (approval.ref, approval.content) == (skill.skill_id, codec.digest(request.payload))
     ):
         return "approval", f"the skill {skill.skill_id} asks for approval"
     return None
 
 
 def dispatch(
-    demand: PlacementRequest, offer: Offer, task: StoredTask, settings: Settings, now: float
+    request: PlacementRequest, offer: Offer, task: StoredTask, settings: Settings, now: float
 ) -> None:
     """Start an attempt at the offer, unless it needs a person first."""
     record, execution, skill = task.record, task.execution, offer.skill
-    if demand.matched_by != "fallback_tags" and not demand.suggested:
+    if request.matched_by != "fallback_tags" and not request.suggested:
         _fit(skill, task, now)
-    if why := reason_to_hold(task, demand, offer):
-        pending = routing.to_be_sent(task, demand.payload)
+    if why := reason_to_hold(task, request, offer):
+        pending = routing.to_be_sent(task, request.payload)
         if why[0] == "approval":  # as the agent will get it, once the flag is cleared
             pending["context"] = record.context | {"approval_required": False}
         pending |= {"agent_id": offer.agent_id, "skill_id": skill.skill_id}
         kind, reason = why
         key = task.approval_key if kind == "approval" else _QUESTION
-        shown = skill.skill_id, codec.digest(demand.payload)
+        shown = skill.skill_id, codec.digest(request.payload)
         task.open_hold(key, kind, reason, pending, settings, now, *shown)
         return
     task.move("dispatch")
@@ -95,22 +95,22 @@ def dispatch(
     last = record.attempts[-1] if record.attempts else None
     number = last.attempt + 1 if last and last.hop == execution.hop else 1
     who = offer.agent_id, offer.instance_id, skill.skill_id
-    record.attempts.append(Attempt(execution.hop, number, *who, demand.matched_by, moment(now)))
+    record.attempts.append(Attempt(execution.hop, number, *who, request.matched_by, moment(now)))
     execution.attempt = ActiveAttempt(
         new_hop_token(record.task_id),
         skill.at_most_once,
         _hop_timeout_sec(skill, task, settings),
-        demand.payload if demand.suggested else UNSET,
+        request.payload if request.suggested else UNSET,
         is_estimate=skill.timeout_sec is None,
     )
     placement = {
         "agent_id": offer.agent_id,
         "instance_id": offer.instance_id,
         "skill_id": skill.skill_id,
-        "matched_by": demand.matched_by,
-        "score": demand.score_at(offer),
+        "matched_by": request.matched_by,
+        "score": request.score_at(offer),
     }
-    if demand.preference:
+    if request.preference:
         placement |= {"policy": record.request.policy, "affinity_key": record.request.affinity_key}
     task.add_event("attempt_started", placement, now)
 

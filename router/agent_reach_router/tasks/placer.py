@@ -14,7 +14,7 @@ from agent_reach_router.placement.place import Placement, PlacementRequest
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks.slots import Slots
 
-# The first demand that can be placed, or else all of them, as their intents have left them.
+# The first request that can be placed, or else all of them, as their intents have left them.
 Choice = tuple[PlacementRequest, Placement] | list[PlacementRequest]
 
 
@@ -27,31 +27,35 @@ class Placer:
         self._registry = registry
         self._asked_at = registry.heard_at  # when the last finished catch-up began
 
-    def at_once(self, demands: list[PlacementRequest]) -> Choice | None:
+    def at_once(self, alternatives: list[PlacementRequest]) -> Choice | None:
         """The usual case: tags or a skill_id settle it."""
-        if not demands or (demands[0].intent and self.intents.has_say(demands[0])):
+        if not alternatives or (
+            alternatives[0].intent and self.intents.applies_to(alternatives[0])
+        ):
             return None
-        placement = self.slots.place(demands[0])
-        return (demands[0], placement) if placement else None
+        placement = self.slots.place(alternatives[0])
+        return (alternatives[0], placement) if placement else None
 
-    async def choose(self, demands: list[PlacementRequest]) -> Choice:
+    async def choose(self, alternatives: list[PlacementRequest]) -> Choice:
         registry = self._registry
         is_silent = registry.heard_at < self._asked_at
-        if demands and (is_silent or registry.fleet.lookup(demands[0].tags, demands[0].skill_id)):
-            choice = await self._first_to_fit(demands[:1])
+        if alternatives and (
+            is_silent or registry.fleet.lookup(alternatives[0].tags, alternatives[0].skill_id)
+        ):
+            choice = await self._first_to_fit(alternatives[:1])
             if not isinstance(choice, list):
                 return choice
         asked_at = time.monotonic()
         await registry.catch_up()
         self._asked_at = asked_at
-        return await self._first_to_fit(demands)
+        return await self._first_to_fit(alternatives)
 
-    async def _first_to_fit(self, demands: list[PlacementRequest]) -> Choice:
+    async def _first_to_fit(self, alternatives: list[PlacementRequest]) -> Choice:
         unmet = []
-        for demand in demands:
-            if self.intents.has_say(demand):
-                demand = await self.intents.narrow(demand)
-            if placement := self.slots.place(demand):
-                return demand, placement
-            unmet.append(demand)
+        for request in alternatives:
+            if self.intents.applies_to(request):
+                request = await self.intents.narrow(request)
+            if placement := self.slots.place(request):
+                return request, placement
+            unmet.append(request)
         return unmet

@@ -109,17 +109,17 @@ def _own_and_fallback(
     return [replace(own, last_resort=False), fallback, own]
 
 
-def _preferring(demand: PlacementRequest, task: Task, settings: Settings) -> PlacementRequest:
+def _preferring(request: PlacementRequest, task: Task, settings: Settings) -> PlacementRequest:
     """A policy sees the task as if it had been submitted for this hop."""
     at_hop = replace(
         task,
-        tags=list(demand.tags),
-        skill_id=demand.skill_id,
-        intent=demand.intent or task.intent,
-        payload=demand.payload,
+        tags=list(request.tags),
+        skill_id=request.skill_id,
+        intent=request.intent or task.intent,
+        payload=request.payload,
     )
     reference = policies.references(settings).get(task.policy)
-    return replace(demand, preference=policies.Preference(at_hop, reference))
+    return replace(request, preference=policies.Preference(at_hop, reference))
 
 
 def _may_use(identity_id: str | None, settings: Settings) -> tuple[str, ...]:

@@ -57,7 +57,7 @@ class QueueEntry:
     and while it still waits, if the reason for that has.
     """
 
-    demands: Sequence[PlacementRequest]  # one, unless it has no candidates
+    alternatives: Sequence[PlacementRequest]  # one, unless it has no candidates
     identity_id: str
     rank: tuple[float, ...]  # the lowest goes first
     call: Callable[[], None]
@@ -119,8 +119,8 @@ class Slots:
             or (self._waiting_by_identity[identity_id] + 1) * (others + 1) <= limit
         )
 
-    def place(self, demand: PlacementRequest) -> Placement | None:
-        return place(self._fleet, demand, time.monotonic(), self._random)
+    def place(self, request: PlacementRequest) -> Placement | None:
+        return place(self._fleet, request, time.monotonic(), self._random)
 
     def take(self, offer: Offer, identity_id: str, *, is_suspect: bool = False) -> Slot:
         member, slot = offer.member, Slot(offer, identity_id, is_suspect, held=True)
@@ -207,14 +207,14 @@ class Slots:
         lines, self._lines, self._left, self._regrouping = self._lines, {}, 0, None
         for entry in [each for line in lines.values() for each in line.entries if each.waiting]:
             if not any(map(self._place, entry.rather)) and (
-                placement := self._place(entry.demands[0])
+                placement := self._place(entry.alternatives[0])
             ):
                 self._line_up(entry, placement.busy or [placement.offer])
             else:
                 self._call(entry, None)
         for entry in [each for each in self._unlined if each.arrivals < self._fleet.arrivals]:
             entry.arrivals = self._fleet.arrivals
-            if any(each.intent or self._place(each) for each in entry.demands):
+            if any(each.intent or self._place(each) for each in entry.alternatives):
                 self._call(entry, None)
         self._serve(list(self._lines))
 
@@ -235,7 +235,7 @@ class Slots:
             key = min(keys, key=self._precedence)
             heap = lines[key].entries
             head = heap[0]
-            placement = self._place(head.demands[0]) if head.waiting else None
+            placement = self._place(head.alternatives[0]) if head.waiting else None
             if placement and placement.busy:
                 keys.remove(key)
                 if _key_of(head, placement.busy) != key:  # one was ejected, or has come back
@@ -273,7 +273,7 @@ class Slots:
             fresh = [each for each in own if each.failures == fewest]
             newest = max(fresh, key=lambda each: each.rank[-1])
             entry = self._random.choice(fresh) if lap % 2 else newest
-            placement = self._place(replace(entry.demands[0], is_probe=True))
+            placement = self._place(replace(entry.alternatives[0], is_probe=True))
             if placement and not placement.busy:
                 health.probed(len(waiters), sum(not each.failures for each in waiters), now)
                 self._call(entry, placement)
@@ -288,15 +288,15 @@ class Slots:
             if health in key.skills:
                 yield from (each for each in line.entries if each.waiting)
 
-    def _place(self, demand: PlacementRequest) -> Placement | None:
+    def _place(self, request: PlacementRequest) -> Placement | None:
         try:
-            return self.place(demand)
+            return self.place(request)
         except PolicyFailed:  # whoever freed the slot is not to blame; the task will meet it again
             return None
 
     def _call(self, entry: QueueEntry, placement: Placement | None) -> None:
         if placement:
-            who, is_suspect = entry.identity_id, entry.demands[0].max_suspects is not None
+            who, is_suspect = entry.identity_id, entry.alternatives[0].max_suspects is not None
             self._last_turn[who] = next(self._turns)
             entry.slot = self.take(placement.offer, who, is_suspect=is_suspect)
         self._remove(entry)
@@ -338,8 +338,8 @@ def _key_of(entry: QueueEntry, offers: Sequence[Offer]) -> _Key:
         frozenset(each.member for each in offers),
         frozenset(each.health for each in offers),
     )
-    demand = entry.demands[0]
-    return _Key(members, skills, entry.identity_id, demand.depth, demand.max_suspects)
+    request = entry.alternatives[0]
+    return _Key(members, skills, entry.identity_id, request.depth, request.max_suspects)
 
 
 def _decrease(counts: Counter[T], key: T) -> None:

@@ -32,40 +32,44 @@ class Wait(NamedTuple):
 
 
 def for_agent(
-    task: StoredTask, demands: list[PlacementRequest], fleet: Fleet, settings: Settings, now: float
+    task: StoredTask,
+    alternatives: list[PlacementRequest],
+    fleet: Fleet,
+    settings: Settings,
+    now: float,
 ) -> Wait | None:
     """None if the hop is to be given up, as no live skill fits it."""
-    for demand in demands:
+    for request in alternatives:
         if task.is_accepted:
-            if offer := awaited_offer(fleet, demand, now - REMEMBERED_SEC, now):
+            if offer := awaited_offer(fleet, request, now - REMEMBERED_SEC, now):
                 return Wait("agent_away", offer)
             # This router may be too new to remember who it was.
-            is_own = demand.matched_by != "fallback_tags" and not demand.suggested
+            is_own = request.matched_by != "fallback_tags" and not request.suggested
             if (
                 is_own
                 and task.execution.has_fitted
-                and not fleet.lookup(demand.tags, demand.skill_id)
+                and not fleet.lookup(request.tags, request.skill_id)
             ):
                 return Wait("agent_away")
         else:
             grace_sec = settings.router.route_timeout_grace
-            if (left_at := last_seen_at(fleet, demand, since=now - grace_sec)) is not None:
+            if (left_at := last_seen_at(fleet, request, since=now - grace_sec)) is not None:
                 return Wait("agent_away", until=left_at + grace_sec)
     was_rejected = any(each.status == "rejected" for each in task.round[-1:])
-    if demands and task.record.request.on_unrouted == "wait" and not was_rejected:
+    if alternatives and task.record.request.on_unrouted == "wait" and not was_rejected:
         return Wait("no_agent")
     return None
 
 
 def for_backoff(
-    task: StoredTask, demand: PlacementRequest, offer: Offer, now: float
+    task: StoredTask, request: PlacementRequest, offer: Offer, now: float
 ) -> WaitReason | None:
     """While the next attempt is not due. The first move to another healthy instance always is."""
     last = task.record.attempts[-1]
     if backoff.was_deferred(last) and last.error and last.error.code == "retry_later":
         return "retry_later"
-    failed = backoff.failures(task.round, on_fallback=demand.matched_by == "fallback_tags")
-    is_fresh = offer.instance_id not in demand.tried and not offer.is_doubtful(now)
+    failed = backoff.failures(task.round, on_fallback=request.matched_by == "fallback_tags")
+    is_fresh = offer.instance_id not in request.tried and not offer.is_doubtful(now)
     return None if is_fresh and len(failed) <= 1 else "backoff"
 
 

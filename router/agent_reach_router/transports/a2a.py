@@ -20,7 +20,13 @@ from agent_reach_hosting.settings.external import Connection
 from agent_reach_router.transports import a2a_card, sdk_http
 from agent_reach_router.transports.a2a_messages import RemoteTask, to_request
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Outcome, TransportError
-from agent_reach_router.transports.connector import CONTENT_SCHEMA, Call, Connector, Fault, Listing
+from agent_reach_router.transports.connector import (
+    CONTENT_SCHEMA,
+    AgentUnavailable,
+    Connector,
+    RemoteAttempt,
+    SkillListing,
+)
 
 _FIRST_POLL_SEC = 0.05
 _LONGEST_POLL_SEC = 1.0
@@ -38,9 +44,9 @@ class A2aConnector(Connector):
     async def refresh(self) -> None:
         await self._read_card()
 
-    async def run(self, name: str, request: HopRequest, call: Call) -> Outcome:
+    async def run(self, name: str, request: HopRequest, attempt: RemoteAttempt) -> Outcome:
         card, client = self._known or await self._read_card()
-        task = RemoteTask(call, self._config.current.limits.max_body_bytes)
+        task = RemoteTask(attempt, self._config.current.limits.max_body_bytes)
         trace = tracing.outward(request.traceparent) or None
         events = client.send_message(
             to_request(card, name, request), context=ClientCallContext(service_parameters=trace)
@@ -51,25 +57,25 @@ class A2aConnector(Connector):
                     if outcome := task.take(event):
                         return outcome
         except Exception as error:  # the SDK lets its parsers' errors through
-            if call.remote_id is None:
+            if attempt.remote_id is None:
                 return _outcome_of(error)
-        if call.remote_id is None:
+        if attempt.remote_id is None:
             return TransportError(
                 "bad_reply", "the agent answered with neither a message nor a task"
             )
-        return await self._poll(call.remote_id, task)
+        return await self._poll(attempt.remote_id, task)
 
-    async def rejoin(self, call: Call) -> Outcome:
-        task = RemoteTask(call, self._config.current.limits.max_body_bytes)
-        return await self._poll(call.remote_id or "", task)
+    async def rejoin(self, attempt: RemoteAttempt) -> Outcome:
+        task = RemoteTask(attempt, self._config.current.limits.max_body_bytes)
+        return await self._poll(attempt.remote_id or "", task)
 
-    async def cancel(self, call: Call) -> None:
+    async def cancel(self, attempt: RemoteAttempt) -> None:
         try:
             async with asyncio.timeout(2 * CONNECT_TIMEOUT_SEC):
-                await call.is_named.wait()
-                if call.remote_id:
+                await attempt.is_named.wait()
+                if attempt.remote_id:
                     _, client = self._known or await self._read_card()
-                    await client.cancel_task(a2a.CancelTaskRequest(id=call.remote_id))
+                    await client.cancel_task(a2a.CancelTaskRequest(id=attempt.remote_id))
         except Exception as error:
             detail = self.redact.text(sdk_http.describe(error))
             log.warning("external_cancel_failed", agent_id=self.agent_id, detail=detail)
@@ -110,9 +116,9 @@ class A2aConnector(Connector):
         try:
             self._known = card, ClientFactory(options).create(card)
         except ValueError:
-            raise Fault("the agent card has no JSONRPC or HTTP+JSON interface") from None
+            raise AgentUnavailable("the agent card has no JSONRPC or HTTP+JSON interface") from None
         skills = card.skills or [a2a.AgentSkill(id=self.agent_id, description=card.description)]
-        self.listing = Listing(card.name, list(map(_skill, skills)), warnings)
+        self.listing = SkillListing(card.name, list(map(_skill, skills)), warnings)
         return self._known
 
     async def _fetch_card(self) -> bytes:
@@ -120,11 +126,13 @@ class A2aConnector(Connector):
             try:
                 response = await self._http.get(str(url), timeout=CONNECT_TIMEOUT_SEC)
             except httpx2.RequestError as error:
-                raise Fault(sdk_http.describe(error)) from None
+                raise AgentUnavailable(sdk_http.describe(error)) from None
             if response.status_code != 404:
                 break
         if response.status_code != 200:
-            raise Fault(f"the request for the agent card got HTTP {response.status_code}")
+            raise AgentUnavailable(
+                f"the request for the agent card got HTTP {response.status_code}"
+            )
         return response.content
 
 

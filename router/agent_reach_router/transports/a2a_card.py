@@ -11,7 +11,7 @@ from a2a.client.card_resolver import parse_agent_card
 from yarl import URL
 
 from agent_reach.protocol import codec
-from agent_reach_router.transports.connector import Fault
+from agent_reach_router.transports.connector import AgentUnavailable
 
 BINDINGS = ["JSONRPC", "HTTP+JSON"]
 
@@ -36,9 +36,9 @@ def parse(body: bytes, max_nesting: int) -> a2a.AgentCard:
         card["supportedInterfaces"] = card.get("supportedInterfaces") or _old_interfaces(given)
         parsed = parse_agent_card(card)
     except Exception as error:
-        raise Fault(f"the agent card is malformed: {error}") from None
+        raise AgentUnavailable(f"the agent card is malformed: {error}") from None
     if not (parsed.name or parsed.skills or given.keys() & {"url", "supportedInterfaces"}):
-        raise Fault("the agent card is malformed: it has no name, no skills and no url")
+        raise AgentUnavailable("the agent card is malformed: it has no name, no skills and no url")
     for interface in parsed.supported_interfaces:
         interface.protocol_binding = interface.protocol_binding.upper() or "JSONRPC"
     for skill in parsed.skills:
@@ -56,7 +56,9 @@ def pin_origin(card: a2a.AgentCard, configured: URL) -> list[str]:
             named = configured.join(URL(interface.url)) if interface.url else base
             origin = named.origin()
         except ValueError:
-            raise Fault("the agent card is malformed: an interface's url is not a URL") from None
+            raise AgentUnavailable(
+                "the agent card is malformed: an interface's url is not a URL"
+            ) from None
         if origin != base.origin():
             warnings.add(f"its card names {origin}, but hops go to {base.origin()}")
             is_bare = named.path == "/" and configured.suffix != ".json"

@@ -14,7 +14,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Done, Failed, HopRequest, Note, Rejected
 from agent_reach.protocol.tasks import Error
 from agent_reach_router.transports.channel import Outcome, TransportError, too_large
-from agent_reach_router.transports.connector import Call, content
+from agent_reach_router.transports.connector import RemoteAttempt, content
 
 # A data part holds every number as a double.
 _LARGEST_EXACT = 2**53
@@ -67,8 +67,8 @@ class _Artifact:
 class RemoteTask:
     """The agent's side of one attempt, put together from its events."""
 
-    def __init__(self, call: Call, max_bytes: int) -> None:
-        self._call = call
+    def __init__(self, attempt: RemoteAttempt, max_bytes: int) -> None:
+        self._call = attempt
         self._max_bytes = max_bytes
         self._artifacts: dict[str, _Artifact] = {}
         self._streamed_bytes = 0

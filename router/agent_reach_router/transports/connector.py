@@ -1,4 +1,4 @@
-"""What A2A and MCP have in common: a list of skills, and calls that end in an outcome."""
+"""What A2A and MCP have in common: a list of skills, and attempts that end in an outcome."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -36,12 +36,12 @@ def content(text: str, data: list[Any], files: list[dict[str, Any]]) -> dict[str
     return {"text": text} | {key: each for key, each in (("data", data), ("files", files)) if each}
 
 
-class Fault(Exception):
+class AgentUnavailable(Exception):
     """An external agent cannot be used, for the reason in the message."""
 
 
 @dataclass
-class Listing:
+class SkillListing:
     """What an agent says of itself. Each `skill_id` is still its own name for the skill."""
 
     display_name: str | None = None
@@ -53,7 +53,7 @@ class Listing:
 
 
 @dataclass
-class Call:
+class RemoteAttempt:
     """One attempt, as far as it has come."""
 
     note: Callable[[Note], None]
@@ -68,23 +68,23 @@ class Connector(ABC):
     def __init__(self, agent_id: str, connection: Connection, config: Config) -> None:
         self.agent_id = agent_id
         self.connection = connection
-        self.listing = Listing()  # the last one
+        self.listing = SkillListing()  # the last one
         self.redact = Redactor(connection.secrets)
         self._config = config
 
     @abstractmethod
     async def refresh(self) -> None:
-        """Bring `listing` up to date. Raises Fault."""
+        """Bring `listing` up to date. Raises AgentUnavailable."""
 
     @abstractmethod
-    async def run(self, name: str, request: HopRequest, call: Call) -> Outcome:
-        """Send the hop once. A Fault means that it was not sent."""
+    async def run(self, name: str, request: HopRequest, attempt: RemoteAttempt) -> Outcome:
+        """Send the hop once. AgentUnavailable means that it was not sent."""
 
-    async def rejoin(self, call: Call) -> Outcome:
-        """Wait for the attempt with the call's `remote_id`."""
+    async def rejoin(self, attempt: RemoteAttempt) -> Outcome:
+        """Wait for the attempt by its `remote_id`."""
         return CUT_OFF
 
-    async def cancel(self, call: Call) -> None:  # noqa: B027  # it may have nothing to do
+    async def cancel(self, attempt: RemoteAttempt) -> None:  # noqa: B027  # it may have nothing to do
         """Tell the agent to stop, where cancelling `run` would not."""
 
     @abstractmethod

@@ -10,7 +10,7 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import missing_extra
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings.external import ExternalAgent
-from agent_reach_router.transports.connector import Connector, Fault
+from agent_reach_router.transports.connector import AgentUnavailable, Connector
 
 _CLASSES = {"a2a": "A2aConnector", "mcp": "McpConnector"}
 
@@ -30,26 +30,26 @@ class Connectors:
         return next((each for each in entries if each.agent_id == agent_id), None)
 
     async def load(self, protocol: str) -> type[Connector]:
-        """Raises Fault. An SDK takes a second to import, which the event loop cannot spare."""
+        """Raises AgentUnavailable. An SDK takes a second to import, so a thread does that."""
         if protocol not in self._kinds:
             try:
                 async with self._importing:
                     name = f"{__package__}.{protocol}"
                     module = await asyncio.to_thread(importlib.import_module, name)
             except ImportError:
-                raise Fault(missing_extra(protocol).detail) from None
+                raise AgentUnavailable(missing_extra(protocol).detail) from None
             self._kinds[protocol] = getattr(module, _CLASSES[protocol])
         return self._kinds[protocol]
 
     @contextlib.asynccontextmanager
     async def use(self, agent_id: str) -> AsyncIterator[tuple[ExternalAgent, Connector]]:
-        """Raises Fault. A reload closes no connector under those who are using it."""
+        """Raises AgentUnavailable. A reload closes no connector under those who are using it."""
         while (
             entry := self.settings_of(agent_id)
         ) and entry.connection.protocol not in self._kinds:
             await self.load(entry.connection.protocol)
         if entry is None:
-            raise Fault(f"this router has no {agent_id} in its external_agents")
+            raise AgentUnavailable(f"this router has no {agent_id} in its external_agents")
         connector = self._current.get(agent_id)
         if connector is None or connector.connection != entry.connection:
             self.drop(agent_id)

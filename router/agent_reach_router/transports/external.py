@@ -29,12 +29,18 @@ from agent_reach_router.transports.channel import (
     TransportError,
     too_large,
 )
-from agent_reach_router.transports.connector import CUT_OFF, Call, Connector, Fault, Listing
+from agent_reach_router.transports.connector import (
+    CUT_OFF,
+    AgentUnavailable,
+    Connector,
+    RemoteAttempt,
+    SkillListing,
+)
 from agent_reach_router.transports.connectors import Connectors
 
 _MAX_DETAIL = 2000
 
-_Work = Callable[[ExternalAgent, Connector, Call], Awaitable[Outcome]]
+_Work = Callable[[ExternalAgent, Connector, RemoteAttempt], Awaitable[Outcome]]
 
 
 class ExternalChannel(Channel):
@@ -51,7 +57,9 @@ class ExternalChannel(Channel):
         self._agent_id = agent_id
         self._connectors = connectors
         self._carriers: dict[str, asyncio.Task[None]] = {}  # by hop_token
-        self._calls: dict[str, tuple[Connector, Call]] = {}  # of those that have a connector
+        self._attempts: dict[
+            str, tuple[Connector, RemoteAttempt]
+        ] = {}  # of those that have a connector
 
     def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
         self._begin(request.hop_token, listener, partial(self._send, request))
@@ -61,7 +69,7 @@ class ExternalChannel(Channel):
 
     def detach(self, hop_token: str, *, over: bool) -> None:
         self.listeners.pop(hop_token, None)
-        carrier, begun = self._carriers.pop(hop_token, None), self._calls.pop(hop_token, None)
+        carrier, begun = self._carriers.pop(hop_token, None), self._attempts.pop(hop_token, None)
         if carrier and begun and over:
             self._jobs.spawn(self._cancel(*begun, carrier))
         elif carrier:
@@ -83,17 +91,19 @@ class ExternalChannel(Channel):
         self._connectors.running_hops[self._agent_id] += 1
         try:
             async with self._connectors.use(self._agent_id) as (entry, connector):
-                call = Call(partial(self._pass_on, hop_token, connector), listener.on_remote_task)
-                self._calls[hop_token] = connector, call
+                attempt = RemoteAttempt(
+                    partial(self._pass_on, hop_token, connector), listener.on_remote_task
+                )
+                self._attempts[hop_token] = connector, attempt
                 try:
-                    outcome = self._vetted(await work(entry, connector, call), connector)
-                except Fault as fault:
-                    raise Fault(connector.redact.text(str(fault))) from None
+                    outcome = self._vetted(await work(entry, connector, attempt), connector)
+                except AgentUnavailable as error:
+                    raise AgentUnavailable(connector.redact.text(str(error))) from None
                 finally:
-                    call.is_named.set()
-                    self._calls.pop(hop_token, None)
-        except Fault as fault:
-            outcome = TransportError("unreachable", str(fault))
+                    attempt.is_named.set()
+                    self._attempts.pop(hop_token, None)
+        except AgentUnavailable as error:
+            outcome = TransportError("unreachable", str(error))
         except Exception as error:  # the task must hear of it, or it would wait out its time
             log.error("external_hop_failed", error, agent_id=self._agent_id)
             outcome = TransportError("bad_reply", f"the answer is unusable: {type(error).__name__}")
@@ -102,13 +112,17 @@ class ExternalChannel(Channel):
         self._end(hop_token, outcome)
 
     async def _send(
-        self, request: HopRequest, entry: ExternalAgent, connector: Connector, call: Call
+        self,
+        request: HopRequest,
+        entry: ExternalAgent,
+        connector: Connector,
+        attempt: RemoteAttempt,
     ) -> Outcome:
         name = entry.name_of(request.skill_id)
         if not entry.offers(name):
             return Rejected(f"{name} is not among the skills that `only` allows")
-        outcome = await connector.run(name, request, call)
-        return _on_terms(outcome, request, entry, connector.listing)
+        outcome = await connector.run(name, request, attempt)
+        return _with_skill_settings(outcome, request, entry, connector.listing)
 
     async def _rejoin(
         self,
@@ -116,17 +130,21 @@ class ExternalChannel(Channel):
         remote_id: str | None,
         entry: ExternalAgent,
         connector: Connector,
-        call: Call,
+        attempt: RemoteAttempt,
     ) -> Outcome:
         if remote_id is None:
             return CUT_OFF
-        call.remote_id = remote_id
-        call.is_named.set()
-        return _on_terms(await connector.rejoin(call), request, entry, connector.listing)
+        attempt.remote_id = remote_id
+        attempt.is_named.set()
+        return _with_skill_settings(
+            await connector.rejoin(attempt), request, entry, connector.listing
+        )
 
-    async def _cancel(self, connector: Connector, call: Call, carrier: asyncio.Task[None]) -> None:
+    async def _cancel(
+        self, connector: Connector, attempt: RemoteAttempt, carrier: asyncio.Task[None]
+    ) -> None:
         try:
-            await connector.cancel(call)
+            await connector.cancel(attempt)
         finally:
             carrier.cancel()
 
@@ -145,7 +163,9 @@ class ExternalChannel(Channel):
         return self._read_answer(body)
 
 
-def _on_terms(outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: Listing) -> Outcome:
+def _with_skill_settings(
+    outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: SkillListing
+) -> Outcome:
     name = entry.name_of(hop.skill_id)
     terms = entry.skill_settings(name)
     if isinstance(outcome, TransportError) and outcome.code == "input_required":
@@ -156,14 +176,14 @@ def _on_terms(outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: 
     return outcome
 
 
-def _hand_on(done: Done, onward: HandoffSettings, hop: HopRequest) -> Outcome:
+def _hand_on(done: Done, handoff: HandoffSettings, hop: HopRequest) -> Outcome:
     known = {
         "output": done.output,
         "payload": hop.payload,
         "task_payload": hop.task_payload if hop.hop > 1 else hop.payload,
     }
     try:
-        payload = jmespath.search(onward.payload or "output", known)
+        payload = jmespath.search(handoff.payload or "output", known)
     except (JMESPathError, TypeError) as error:
         return Failed(Error("invalid_handoff", f"next.payload fails on this output: {error}"))
-    return HandedOff(Next(list(onward.tags), onward.skill_id, payload=payload), done.output)
+    return HandedOff(Next(list(handoff.tags), handoff.skill_id, payload=payload), done.output)

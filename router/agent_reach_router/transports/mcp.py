@@ -21,10 +21,10 @@ from agent_reach_router.transports import mcp_results, sdk_http
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC, Outcome, TransportError
 from agent_reach_router.transports.connector import (
     CONTENT_SCHEMA,
-    Call,
+    AgentUnavailable,
     Connector,
-    Fault,
-    Listing,
+    RemoteAttempt,
+    SkillListing,
 )
 from agent_reach_router.transports.mcp_session import McpSession
 
@@ -51,15 +51,15 @@ class McpConnector(Connector):
             was_open = self._listed_by is self._session()
             try:
                 await self._list_tools()
-            except Fault:
+            except AgentUnavailable:
                 if not was_open:
                     raise
                 await self._list_tools()  # the server may only have restarted
 
-    async def run(self, name: str, request: HopRequest, call: Call) -> Outcome:
-        outcome = await self._call_tool(name, request, call)
+    async def run(self, name: str, request: HopRequest, attempt: RemoteAttempt) -> Outcome:
+        outcome = await self._call_tool(name, request, attempt)
         if outcome is _SESSION_LOST:  # so nothing ran
-            outcome = await self._call_tool(name, request, call)
+            outcome = await self._call_tool(name, request, attempt)
         return outcome
 
     async def close(self) -> None:
@@ -68,9 +68,9 @@ class McpConnector(Connector):
         if self._sessions:
             await asyncio.wait([session.holder for session in self._sessions])
 
-    async def _call_tool(self, name: str, request: HopRequest, call: Call) -> Outcome:
+    async def _call_tool(self, name: str, request: HopRequest, attempt: RemoteAttempt) -> Outcome:
         async def on_progress(progress: float, total: float | None, message: str | None) -> None:
-            call.note(Note("progress", {"done": progress, "of": total, "message": message}))
+            attempt.note(Note("progress", {"done": progress, "of": total, "message": message}))
 
         session = await self._ready_session()
         schemas = (each.output_schema for each in self.listing.skills if each.skill_id == name)
@@ -96,7 +96,7 @@ class McpConnector(Connector):
                         "connection_lost", failure.detail
                     )  # an earlier round began it
                 return failure
-        return mcp_results.outcome_of(result, schema, call)
+        return mcp_results.outcome_of(result, schema, attempt)
 
     def _session(self) -> McpSession:
         self._sessions = [each for each in self._sessions if not each.holder.done()]
@@ -113,7 +113,9 @@ class McpConnector(Connector):
                 async with asyncio.timeout(CONNECT_TIMEOUT_SEC):
                     await self.refresh()
             except TimeoutError:
-                raise Fault(f"no MCP session within {CONNECT_TIMEOUT_SEC} seconds") from None
+                raise AgentUnavailable(
+                    f"no MCP session within {CONNECT_TIMEOUT_SEC} seconds"
+                ) from None
         return self._session()
 
     async def _list_tools(self) -> None:
@@ -124,7 +126,7 @@ class McpConnector(Connector):
             tools = await _all_tools(client, self._warnings)
         except (MCPError, ValidationError) as error:
             session.retire()
-            raise Fault(f"cannot list its tools: {sdk_http.describe(error)}") from None
+            raise AgentUnavailable(f"cannot list its tools: {sdk_http.describe(error)}") from None
         except asyncio.CancelledError:
             if not session.users:  # silent with nothing to do, so start afresh
                 session.retire()
@@ -132,7 +134,7 @@ class McpConnector(Connector):
         info = client.server_info
         title = (info.title or info.name) if info else None
         skills = [*map(mcp_results.skill_of, tools)]
-        self.listing = Listing(title, skills, list(dict.fromkeys(self._warnings)))
+        self.listing = SkillListing(title, skills, list(dict.fromkeys(self._warnings)))
         self._listed_by = session
 
     async def _filter_tools(

@@ -9,7 +9,7 @@ from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.schemas import Schema
 from agent_reach_router.transports.channel import Outcome, TransportError
-from agent_reach_router.transports.connector import ATTACHED, CONTENT_SCHEMA, Call, content
+from agent_reach_router.transports.connector import ATTACHED, CONTENT_SCHEMA, RemoteAttempt, content
 
 
 def skill_of(tool: mcp.Tool) -> Skill[JsonSchema]:
@@ -24,7 +24,7 @@ def skill_of(tool: mcp.Tool) -> Skill[JsonSchema]:
 
 
 def outcome_of(
-    result: mcp.CallToolResult | mcp.InputRequiredResult, schema: JsonSchema, call: Call
+    result: mcp.CallToolResult | mcp.InputRequiredResult, schema: JsonSchema, attempt: RemoteAttempt
 ) -> Outcome:
     """`schema` is the output schema of the tool's skill."""
     if isinstance(result, mcp.InputRequiredResult):
@@ -43,7 +43,7 @@ def outcome_of(
             return Done(whole)
     if files:
         message = "the tool's output schema has no room for the files that came with its result"
-        call.note(Note("log", {"level": "warning", "message": message, "files": files}))
+        attempt.note(Note("log", {"level": "warning", "message": message, "files": files}))
     return Done(value)
 
 

@@ -21,7 +21,7 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings.external import Connection
 from agent_reach_router.transports import sdk_http
 from agent_reach_router.transports.channel import CONNECT_TIMEOUT_SEC
-from agent_reach_router.transports.connector import Fault
+from agent_reach_router.transports.connector import AgentUnavailable
 
 # A command may have to download its server first.
 _OPEN_TIMEOUT_SEC = 120
@@ -69,7 +69,7 @@ class McpSession:
     async def client(self) -> Client:
         await self._opened.wait()
         if self._client is None:
-            raise Fault(self._fault)
+            raise AgentUnavailable(self._fault)
         return self._client
 
     @contextlib.contextmanager

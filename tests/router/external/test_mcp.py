@@ -12,7 +12,7 @@ from starlette.routing import Route
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings.external import ExternalAgent
-from agent_reach_router.transports.connector import Fault
+from agent_reach_router.transports.connector import AgentUnavailable
 from agent_reach_router.transports.mcp import McpConnector
 from tests.router.external import tools
 from tests.router.external.servers import until
@@ -284,5 +284,5 @@ def test_a_failing_command_closes_no_descriptor_but_its_own():
             os.close(each)
         await failing
 
-    with pytest.raises(Fault, match="cannot run"):
+    with pytest.raises(AgentUnavailable, match="cannot run"):
         uvloop.run(main())

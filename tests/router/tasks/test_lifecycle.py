@@ -73,12 +73,12 @@ def routers_rule(task, random):
         return partial(hops.settle, random.choice(OUTCOMES), circumstances=circumstances)
     if task.execution.pause_requested:
         return hops.advance
-    demands = routing.placement_requests(task, SETTINGS)
-    if not demands or random.random() < 0.05:
+    alternatives = routing.placement_requests(task, SETTINGS)
+    if not alternatives or random.random() < 0.05:
         return partial(hops.find_nobody, [])
     if random.random() < 0.1:
         return partial(hops.wait, Waiting("agents_busy", "", "x", None, moment(0)), OFFERS[0])
-    return partial(hops.dispatch, random.choice(demands), random.choice(OFFERS))
+    return partial(hops.dispatch, random.choice(alternatives), random.choice(OFFERS))
 
 
 def outside_rule(task, random):

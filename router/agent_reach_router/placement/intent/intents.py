@@ -45,7 +45,7 @@ class Intents:
     async def close(self) -> None:
         await self._llm.close()
 
-    def has_say(self, request: PlacementRequest) -> bool:
+    def applies_to(self, request: PlacementRequest) -> bool:
         if not request.intent or self._settings.matcher == "none":
             return False
         if self._fleet.lookup(request.tags):
