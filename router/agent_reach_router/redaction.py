@@ -6,6 +6,7 @@ from typing import Any
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import asdict, replace
 
 from agent_reach.protocol import codec
 from agent_reach_hosting.settings import Settings
@@ -68,17 +69,22 @@ def without_fields(value: Any, names: Collection[str]) -> Any:
     return value
 
 
-def without_texts(value: Any, texts: Collection[str]) -> Any:
-    """Blank the texts wherever they stand."""
+def without_texts(
+    value: Any, texts: Collection[str], in_keys: Collection[str] | None = None
+) -> Any:
+    """Blank the texts wherever they stand. With `in_keys`, only those are blanked in keys."""
     longest_first = sorted(texts, key=len, reverse=True)  # one may be a part of another
+    for_keys = [text for text in longest_first if in_keys is None or text in in_keys]
 
-    def walk(value: Any) -> Any:
+    def walk(value: Any, hidden: list[str] = longest_first) -> Any:
         if isinstance(value, dict):
-            return {walk(key): walk(each) for key, each in value.items()}
+            return {walk(key, for_keys): walk(each) for key, each in value.items()}
         if isinstance(value, list):
             return [walk(each) for each in value]
+        if isinstance(value, Struct):
+            return replace(value, **{name: walk(each) for name, each in asdict(value).items()})
         if isinstance(value, str):
-            for text in longest_first:
+            for text in hidden:
                 value = value.replace(text, REDACTED)
         return REDACTED if type(value) is int and str(value) in texts else value
 

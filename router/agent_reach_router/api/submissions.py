@@ -12,12 +12,12 @@ from agent_reach.protocol.tasks import HELD, Event, Task, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.settings import Identity
 from agent_reach_router.api import timeline
+from agent_reach_router.api.tasks import visible_task
 from agent_reach_router.journal import records, task_families
 from agent_reach_router.journal.pages import Position
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.tasks import decisions, requests
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.stored_task import StoredTask
 
 _MAX_REASONS_IN_TEXT = 10
 
@@ -41,13 +41,6 @@ class Submissions:
         new = requests.new_task(task, who, traceparent, settings, time.time())
         return await self.engine.submit(new)
 
-    async def load(self, task_id: str, identity: Identity) -> StoredTask:
-        """To a caller, someone else's task does not exist."""
-        entry = await self.engine.store.load(task_id)
-        if "operator" not in identity.roles and entry.record.identity_id != identity.id:
-            raise self.engine.store.not_found(task_id)
-        return entry
-
     async def shown(self, record: TaskRecord, identity: Identity) -> TaskRecord:
         is_own = record.identity_id == identity.id
         return await self.engine.store.shown(record, with_result=is_own)
@@ -65,16 +58,17 @@ class Submissions:
         found = await self.engine.store.journal.read(task_families.changed_at(record.task_id))
         return found or record.created_at.timestamp()
 
-    async def cancel(self, task_id: str, identity: Identity) -> TaskRecord:
-        rule = partial(decisions.cancel, f"cancelled by {identity.id}")
-        return (await self.engine.change(await self.load(task_id, identity), rule)).record
+    async def cancel(self, task_id: str, exchange: Exchange) -> TaskRecord:
+        rule = partial(decisions.cancel, f"cancelled by {exchange.identity.id}")
+        task = await visible_task(self.engine, exchange, task_id)
+        return (await self.engine.change(task, rule)).record
 
-    def cancel_soon(self, task_id: str, identity: Identity) -> None:
+    def cancel_soon(self, task_id: str, exchange: Exchange) -> None:
         """For a client that wants no answer, so it does not matter if the task has ended."""
 
         async def cancel() -> None:
             with contextlib.suppress(AgentReachError):
-                await self.cancel(task_id, identity)
+                await self.cancel(task_id, exchange)
 
         self._jobs.spawn(cancel())
 

@@ -63,11 +63,16 @@ class TaskQuery(Query):
     cursor: str | None = None
 
 
-async def visible_task(engine: Engine, exchange: Exchange) -> StoredTask:
-    """The task in the path. To a caller, someone else's task does not exist."""
-    task, identity = await engine.store.load(exchange.path("id")), exchange.identity
-    if "operator" not in identity.roles and task.record.identity_id != identity.id:
-        raise engine.store.not_found(exchange.path("id"))
+async def visible_task(
+    engine: Engine, exchange: Exchange, task_id: str | None = None
+) -> StoredTask:
+    """By default, the task in the path. To a caller, someone else's task does not exist."""
+    task = await engine.store.load(exchange.path("id") if task_id is None else task_id)
+    if (
+        "operator" not in exchange.identity.roles
+        and task.record.identity_id != exchange.identity.id
+    ):
+        raise engine.store.not_found(task.id)
     return task
 
 

@@ -51,6 +51,10 @@ class PlacementRequest(Struct, frozen=True):
     score: float | None = None
     doubts: Sequence[Reason] = ()
 
+    def means(self, offer: Offer) -> bool:
+        """False if an intent has chosen another skill."""
+        return not self.profiles or offer.profile in self.profiles
+
     def score_at(self, offer: Offer) -> float:
         return offer.member.score.health if self.score is None else self.score
 
@@ -87,7 +91,7 @@ def ruled_out(offer: Offer, request: PlacementRequest, now: float) -> str | None
         return "rejected"
     if not request.last_resort and (offer.is_doubtful(now) or offer.instance_id in request.stalled):
         return "ejected"
-    if request.profiles and offer.profile not in request.profiles:
+    if not request.means(offer):
         return "not_meant"
     return None
 
@@ -96,8 +100,7 @@ def last_seen_at(fleet: Fleet, request: PlacementRequest, since: float) -> float
     """When the request's last offer left, if that was after `since`: it may only be restarting."""
 
     def counts(offer: Offer) -> bool:
-        is_meant = not request.profiles or offer.profile in request.profiles
-        return is_meant and offer.is_in(request.zone)
+        return request.means(offer) and offer.is_in(request.zone)
 
     groups = fleet.lookup(request.tags, request.skill_id)
     if any(counts(offer) for group in groups for offer in group.offers):
@@ -113,8 +116,7 @@ def awaited_offer(
     def would_fit(offer: Offer) -> bool:
         is_allowed = ruled_out(offer, request, now) in (None, "drained", "ejected")
         is_refused = (offer.agent_id, offer.skill.skill_id) in request.rejected_by
-        is_meant = not request.profiles or offer.profile in request.profiles
-        fits = is_allowed and is_meant and not is_refused
+        fits = is_allowed and request.means(offer) and not is_refused
         return fits and offer.input_schema.accepts(request.payload)
 
     groups = fleet.lookup(request.tags, request.skill_id)

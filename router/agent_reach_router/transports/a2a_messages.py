@@ -13,11 +13,10 @@ from a2a.types import TaskState
 from agent_reach.protocol import codec
 from agent_reach.protocol.hops import Done, Failed, HopRequest, Note, Rejected
 from agent_reach.protocol.tasks import Error
+from agent_reach_router.transports.a2a_numbers import fits_data_part, with_integers
 from agent_reach_router.transports.channel import Outcome, TransportError, too_large
 from agent_reach_router.transports.connector import RemoteAttempt, content
 
-# A data part holds every number as a double.
-_LARGEST_EXACT = 2**53
 # So many text parts in one artifact are the tokens of a stream.
 _MANY_PARTS = 16
 
@@ -41,15 +40,9 @@ def _to_part(hop: HopRequest, takes_data: bool) -> a2a.Part:
         payload = payload["text"]
     if isinstance(payload, str):
         return new_text_part(payload)
-    if takes_data and isinstance(payload, dict) and _survives_as_doubles(payload):
+    if takes_data and isinstance(payload, dict) and fits_data_part(payload):
         return new_data_part(payload)
     return new_text_part(codec.to_json(payload).decode())
-
-
-def _survives_as_doubles(value: Any) -> bool:
-    if isinstance(value, dict | list):
-        return all(map(_survives_as_doubles, value.values() if isinstance(value, dict) else value))
-    return not isinstance(value, int) or abs(value) <= _LARGEST_EXACT
 
 
 @dataclass
@@ -165,7 +158,7 @@ def _output(artifacts: list[_Artifact]) -> dict[str, Any]:
     texts = ("".join(artifact.texts) for artifact in artifacts)
     return content(
         "\n".join(filter(None, texts)),
-        _with_integers(get_data_parts(parts)),
+        with_integers(get_data_parts(parts)),
         [_file(part) for part in parts if part.WhichOneof("content") in ("raw", "url")],
     )
 
@@ -173,12 +166,3 @@ def _output(artifacts: list[_Artifact]) -> dict[str, Any]:
 def _file(part: a2a.Part) -> dict[str, Any]:
     where = {"url": part.url} if part.url else {"base64": base64.b64encode(part.raw).decode()}
     return {"name": part.filename or None, "media_type": part.media_type or None, **where}
-
-
-def _with_integers(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _with_integers(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return list(map(_with_integers, value))
-    is_whole = isinstance(value, float) and value.is_integer() and abs(value) <= _LARGEST_EXACT
-    return int(value) if is_whole else value

@@ -6,7 +6,6 @@ router's settings, so nothing that is registered can make a router run or send a
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 import aiohttp
@@ -34,13 +33,10 @@ from agent_reach_router.transports.connector import (
     AgentUnavailable,
     Connector,
     RemoteAttempt,
-    SkillListing,
 )
 from agent_reach_router.transports.connectors import Connectors
 
 _MAX_DETAIL = 2000
-
-_Work = Callable[[ExternalAgent, Connector, RemoteAttempt], Awaitable[Outcome]]
 
 
 class ExternalChannel(Channel):
@@ -62,10 +58,10 @@ class ExternalChannel(Channel):
         ] = {}  # of those that have a connector
 
     def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
-        self._begin(request.hop_token, listener, partial(self._send, request))
+        self._begin(request, listener, None, is_new=True)
 
     def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
-        self._begin(request.hop_token, listener, partial(self._rejoin, request, remote_id))
+        self._begin(request, listener, remote_id, is_new=False)
 
     def detach(self, hop_token: str, *, over: bool) -> None:
         self.listeners.pop(hop_token, None)
@@ -83,20 +79,26 @@ class ExternalChannel(Channel):
         """Removing it from the settings lets its hops finish, within their timeouts."""
         return False
 
-    def _begin(self, hop_token: str, listener: Listener, work: _Work) -> None:
-        self.listeners[hop_token] = listener
-        self._carriers[hop_token] = self._jobs.spawn(self._carry(hop_token, listener, work))
+    def _begin(
+        self, request: HopRequest, listener: Listener, remote_id: str | None, *, is_new: bool
+    ) -> None:
+        self.listeners[request.hop_token] = listener
+        carrying = self._carry(request, listener, remote_id, is_new=is_new)
+        self._carriers[request.hop_token] = self._jobs.spawn(carrying)
 
-    async def _carry(self, hop_token: str, listener: Listener, work: _Work) -> None:
+    async def _carry(
+        self, request: HopRequest, listener: Listener, remote_id: str | None, *, is_new: bool
+    ) -> None:
+        hop_token = request.hop_token
         self._connectors.running_hops[self._agent_id] += 1
         try:
             async with self._connectors.use(self._agent_id) as (entry, connector):
-                attempt = RemoteAttempt(
-                    partial(self._pass_on, hop_token, connector), listener.on_remote_task
-                )
+                note = partial(self._pass_on, hop_token, connector)
+                attempt = RemoteAttempt(note, listener.on_remote_task, remote_id)
                 self._attempts[hop_token] = connector, attempt
                 try:
-                    outcome = self._vetted(await work(entry, connector, attempt), connector)
+                    outcome = await _perform(request, entry, connector, attempt, is_new=is_new)
+                    outcome = self._vetted(outcome, connector)
                 except AgentUnavailable as error:
                     raise AgentUnavailable(connector.redact.text(str(error))) from None
                 finally:
@@ -110,35 +112,6 @@ class ExternalChannel(Channel):
         finally:
             self._connectors.running_hops[self._agent_id] -= 1
         self._end(hop_token, outcome)
-
-    async def _send(
-        self,
-        request: HopRequest,
-        entry: ExternalAgent,
-        connector: Connector,
-        attempt: RemoteAttempt,
-    ) -> Outcome:
-        name = entry.name_of(request.skill_id)
-        if not entry.offers(name):
-            return Rejected(f"{name} is not among the skills that `only` allows")
-        outcome = await connector.run(name, request, attempt)
-        return _with_skill_settings(outcome, request, entry, connector.listing)
-
-    async def _rejoin(
-        self,
-        request: HopRequest,
-        remote_id: str | None,
-        entry: ExternalAgent,
-        connector: Connector,
-        attempt: RemoteAttempt,
-    ) -> Outcome:
-        if remote_id is None:
-            return CUT_OFF
-        attempt.remote_id = remote_id
-        attempt.is_named.set()
-        return _with_skill_settings(
-            await connector.rejoin(attempt), request, entry, connector.listing
-        )
 
     async def _cancel(
         self, connector: Connector, attempt: RemoteAttempt, carrier: asyncio.Task[None]
@@ -163,16 +136,32 @@ class ExternalChannel(Channel):
         return self._read_answer(body)
 
 
-def _with_skill_settings(
-    outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: SkillListing
+async def _perform(
+    hop: HopRequest,
+    entry: ExternalAgent,
+    connector: Connector,
+    attempt: RemoteAttempt,
+    *,
+    is_new: bool,
 ) -> Outcome:
+    """Send the hop or rejoin it, and apply its skill's settings to the outcome."""
     name = entry.name_of(hop.skill_id)
-    terms = entry.skill_settings(name)
+    if attempt.remote_id is not None:
+        attempt.is_named.set()
+        outcome = await connector.rejoin(attempt)
+    elif not is_new:
+        return CUT_OFF
+    elif entry.offers(name):
+        outcome = await connector.run(name, hop, attempt)
+    else:
+        return Rejected(f"{name} is not among the skills that `only` allows")
+    settings = entry.skill_settings(name)
     if isinstance(outcome, TransportError) and outcome.code == "input_required":
-        once = listing.is_at_most_once(name) if terms.at_most_once is None else terms.at_most_once
+        if (once := settings.at_most_once) is None:
+            once = connector.listing.is_at_most_once(name)
         return outcome if once else Rejected(outcome.detail)  # a retry would only ask again
-    if isinstance(outcome, Done) and terms.next:
-        return _hand_on(outcome, terms.next, hop)
+    if isinstance(outcome, Done) and settings.next:
+        return _hand_on(outcome, settings.next, hop)
     return outcome
 
 

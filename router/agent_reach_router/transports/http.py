@@ -9,6 +9,7 @@ import aiohttp
 from agent_reach.net.http import TooLarge, describe, read_bounded, retry_after_sec
 from agent_reach.protocol import codec
 from agent_reach.protocol.hops import CLOCK_HEADER, HANDED_BACK_HEADER, HopRequest
+from agent_reach_router.redaction import REDACTED
 from agent_reach_router.transports.channel import (
     CONNECT_TIMEOUT_SEC,
     HANDED_BACK,
@@ -108,7 +109,7 @@ class HttpChannel(Channel):
             body = await read_bounded(response.content, max_bytes)
         if response.status != 200:
             if token := self.runtime.auth_token:  # a debug page may quote the request
-                body = body.replace(token.encode(), b"[redacted]")
+                body = body.replace(token.encode(), REDACTED.encode())
             excerpt = body[:200].decode(errors="replace")
             return TransportError(
                 "bad_reply", f"the agent answered HTTP {response.status}: {excerpt}"

@@ -4,7 +4,6 @@ A request that names no version means 0.3, but that is how most clients of 1.0 a
 one document with the fields of both.
 """
 
-from collections.abc import Iterable
 from importlib.metadata import version
 from itertools import islice
 from typing import Any
@@ -25,6 +24,7 @@ from aiohttp import web
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped, unused-ignore]
 
 from agent_reach.protocol import codec
+from agent_reach_hosting.exchange import Exchange
 from agent_reach_router.api.a2a.versions import VERSION_HEADER, VERSIONS
 from agent_reach_router.api.tool_catalog import Item
 
@@ -43,11 +43,12 @@ _SCHEMAS = AgentExtension(
 )
 
 
-def document(
-    request: web.Request, offered: Iterable[tuple[str, Item]], *, is_open: bool, with_old: bool
-) -> dict[str, Any]:
-    items = dict(islice((each for each in offered if each[1].kind != "target"), _MAX_SKILLS))
-    url = f"{_own_url(request)}/a2a"
+def document(exchange: Exchange, offered: dict[str, Item], *, with_old: bool) -> dict[str, Any]:
+    items = dict(
+        islice((each for each in offered.items() if each[1].kind != "target"), _MAX_SKILLS)
+    )
+    is_open = not exchange.settings.agents
+    url = f"{_own_url(exchange.request)}/a2a"
     made = AgentCard(
         name="Agent-Reach",
         description=_DESCRIPTION,

@@ -17,7 +17,7 @@ from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Task, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_router.api.a2a import metadata
-from agent_reach_router.api.a2a.values import with_integers
+from agent_reach_router.transports.a2a_numbers import with_integers
 
 _CONTEXT_KEY = "a2a_context_id"
 _IGNORED_KEY = "a2a_ignored_metadata"

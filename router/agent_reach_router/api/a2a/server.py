@@ -21,8 +21,9 @@ from agent_reach_router.api.a2a import card, messages, validation, views
 from agent_reach_router.api.a2a.versions import Result, Rpc, id_of, version_of
 from agent_reach_router.api.paging import cursor_of, position_of
 from agent_reach_router.api.submissions import Submissions
+from agent_reach_router.api.tasks import visible_task
 from agent_reach_router.api.timeline import KEEPALIVE_SEC, STREAM_HEADERS
-from agent_reach_router.api.tool_catalog import Item, ToolCatalog
+from agent_reach_router.api.tool_catalog import ToolCatalog
 from agent_reach_router.journal import task_families
 from agent_reach_router.tasks import masking
 
@@ -40,7 +41,7 @@ class A2aServer:
     async def card(self, exchange: Exchange, *, is_signed_in: bool) -> web.Response:
         offered = await self._catalog.of(exchange.identity) if is_signed_in else {}
         with_old = version_of(exchange.request) != "1.0"
-        return card.response(exchange.request, _card(exchange, offered, with_old=with_old))
+        return card.response(exchange.request, card.document(exchange, offered, with_old=with_old))
 
     async def answer(self, exchange: Exchange) -> web.StreamResponse:
         try:
@@ -136,11 +137,11 @@ class _RpcHandler:
         if not self._exchange.settings.agents:
             raise errors.UnsupportedOperationError("with no identities, the public card has it all")
         offered = await self._catalog.of(self._exchange.identity)
-        yield _card(self._exchange, offered, with_old=self._rpc.is_old)
+        yield card.document(self._exchange, offered, with_old=self._rpc.is_old)
 
     async def cancel_task(self, request: types.CancelTaskRequest) -> Results:
         try:
-            record = await self._tasks.cancel(request.id, self._exchange.identity)
+            record = await self._tasks.cancel(request.id, self._exchange)
         except Conflict as conflict:
             raise errors.TaskNotCancelableError(conflict.detail) from None
         yield await self._task(await self._shown(record))
@@ -212,7 +213,8 @@ class _RpcHandler:
         return record
 
     async def _load(self, task_id: str) -> TaskRecord:
-        return await self._shown((await self._tasks.load(task_id, self._exchange.identity)).record)
+        task = await visible_task(self._tasks.engine, self._exchange, task_id)
+        return await self._shown(task.record)
 
     async def _shown(self, record: TaskRecord) -> TaskRecord:
         return await self._tasks.shown(record, self._exchange.identity)
@@ -227,11 +229,6 @@ _HANDLERS: dict[str, Callable[[_RpcHandler, Any], Results]] = {
     "ListTasks": _RpcHandler.list_tasks,
     "GetExtendedAgentCard": _RpcHandler.extended_card,
 }
-
-
-def _card(exchange: Exchange, offered: dict[str, Item], *, with_old: bool) -> dict[str, Any]:
-    is_open = not exchange.settings.agents
-    return card.document(exchange.request, offered.items(), is_open=is_open, with_old=with_old)
 
 
 def _unreadable(refusal: InvalidRequest, media_type: str | None) -> web.Response:

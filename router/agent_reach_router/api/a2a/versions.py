@@ -19,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 from agent_reach.protocol import codec
 from agent_reach_hosting.schemas import shorten
 from agent_reach_router.api.a2a import validation
-from agent_reach_router.api.a2a.values import with_integers
+from agent_reach_router.transports.a2a_numbers import with_integers
 
 Id = str | int | float
 # A card is a document already.

@@ -31,6 +31,7 @@ from agent_reach_router.api import json_rpc
 from agent_reach_router.api.mcp import asgi, schemas, tools
 from agent_reach_router.api.mcp.arguments import unquoted
 from agent_reach_router.api.submissions import Submissions
+from agent_reach_router.api.tasks import visible_task
 from agent_reach_router.api.tool_catalog import WAIT, Item, ToolCatalog
 from agent_reach_router.gateway.gateway import Gateway, IncomingCall
 
@@ -70,7 +71,7 @@ class McpServer:
                 response.headers[_SESSION_HEADER] = new_id()
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
                 if task_id := _task_id(exchange, request_id):
-                    self._tasks.cancel_soon(task_id, exchange.identity)
+                    self._tasks.cancel_soon(task_id, exchange)
         transport = StreamableHTTPSessionManager(
             self._server,
             stateless=True,
@@ -116,7 +117,7 @@ class McpServer:
     async def _run_task(
         self, context: Context, item: Item, arguments: dict[str, Any]
     ) -> types.CallToolResult:
-        engine, identity = self._tasks.engine, _exchange(context).identity
+        engine, exchange = self._tasks.engine, _exchange(context)
         task = Task(**item.wanted, payload=_payload(context, item, arguments))
         with anyio.CancelScope(shield=True):  # a task that is committed must also be started
             record = await self._submit(context, task)
@@ -128,18 +129,16 @@ class McpServer:
                 record = await engine.wait(record, AT_REST, None, fresh=True)
         except asyncio.CancelledError:
             if context.protocol_version in MODERN_PROTOCOL_VERSIONS and not engine.stopping:
-                self._tasks.cancel_soon(record.task_id, identity)
+                self._tasks.cancel_soon(record.task_id, exchange)
             raise
-        return tools.task_result(await self._tasks.shown(record, identity), item)
+        return tools.task_result(await self._tasks.shown(record, exchange.identity), item)
 
     async def _submit(self, context: Context, task: Task) -> TaskRecord:
         exchange, traceparent = _exchange(context), _traceparent(context)
-        if task_id := _task_id(exchange, context.request_id):
-            # A client that uses a request's id twice means a second task, not the first again.
-            try:
-                await self._tasks.engine.store.load(task_id)
-            except NotFound:
-                task = replace(task, task_id=task_id)
+        task_id = _task_id(exchange, context.request_id)
+        # A client that uses a request's id twice means a second task, not the first again.
+        if task_id and not await self._tasks.engine.store.find(task_id):
+            task = replace(task, task_id=task_id)
         return (await self._tasks.submit(task, exchange, traceparent))[0]
 
     async def _report_progress(self, context: Context, record: TaskRecord) -> TaskRecord:
@@ -178,7 +177,7 @@ class McpServer:
         schema, limits = tools.WAIT_TOOL.input_schema, exchange.settings.limits
         awaited = codec.convert(unquoted(arguments, schema, limits.max_nesting), tools.WaitArgs)
         with contextlib.suppress(NotFound):
-            record = (await self._tasks.load(awaited.id, exchange.identity)).record
+            record = (await visible_task(self._tasks.engine, exchange, awaited.id)).record
             record = await self._tasks.engine.wait(record, FINAL, awaited.wait_sec, fresh=False)
             return tools.task_result(await self._tasks.shown(record, exchange.identity))
         with contextlib.suppress(NotFound):
