@@ -113,8 +113,8 @@ def status_text(record: TaskRecord) -> str:
         code = "" if record.error.code == record.state else f" ({record.error.code})"
         lines[0] += f"{code}: {record.error.detail}"
     for reason in record.reasons[:_MAX_REASONS_IN_TEXT]:
-        who = f"{reason.skill_id} of {reason.agent_id}: " if reason.agent_id else ""
-        lines.append(f"- {who}{reason.detail}")
+        who = " of ".join(filter(None, (reason.skill_id, reason.agent_id)))
+        lines.append(f"- {who}: {reason.detail}" if who else f"- {reason.detail}")
     return "\n".join(lines)
 
 

@@ -4,10 +4,12 @@ Names do not depend on who asks. What server.yaml declares is named first, so an
 over an action's name by registering a skill.
 """
 
+import math
 import re
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cache
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -18,6 +20,7 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings import Identity, Settings, allows
 from agent_reach_hosting.settings.targets import PLACEHOLDER, Action, Target
+from agent_reach_router.api.input_schemas import without_annotations
 from agent_reach_router.gateway.access import may_call
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.member import Offer
@@ -28,6 +31,12 @@ WAIT = "wait_for_result"
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
 _MAX_NAME = 64
+# An A2A skill takes any payload, which would show a model no argument to fill in.
+_MESSAGE = {
+    "type": "object",
+    "properties": {"text": {"type": "string", "description": "What to ask the agent, in words."}},
+    "required": ["text"],
+}
 
 
 class Item(Struct, frozen=True):
@@ -36,7 +45,7 @@ class Item(Struct, frozen=True):
     description: str
     input_schema: JsonSchema
     output_schema: JsonSchema = True
-    common_output: Schema | None = None  # if all who offer the skill have the same
+    outputs_differ: bool = False  # between the agents that offer the skill
     action: str | None = None  # of a target that has actions
     tags: Sequence[str] = ()
     examples: Sequence[str] = ()
@@ -80,8 +89,16 @@ class ToolCatalog:
         if item := self._current().get(name):
             return item
         since = time.monotonic() - self._config.current.router.route_timeout_grace
-        has_just_left = self._registry.fleet.lost_at([], name, since) is not None
-        return Item("skill", name, "", True) if has_just_left else None
+        lost = self._registry.fleet.lost([], name, since)
+        return next((_skill(offer, outputs_differ=False) for _, offer in lost), None)
+
+    async def skill_schemas(self, skill_id: str) -> list[Schema]:
+        """Its input schemas, or those that it had, as it may be restarting."""
+        fleet = self._registry.fleet
+        if not fleet.lookup([], skill_id):
+            await self._registry.catch_up()
+        live = [group.input_schema for group in fleet.lookup([], skill_id)]
+        return live or [offer.input_schema for _, offer in fleet.lost([], skill_id, -math.inf)]
 
     def _current(self) -> dict[str, Item]:
         fleet, settings = self._registry.fleet, self._config.current
@@ -136,33 +153,45 @@ def _action(target: Target, name: str, action: Action) -> Item:
 
 
 def _skills(fleet: Fleet) -> Iterator[Item]:
-    """One item for each input schema that a skill has. Every router finds the same order."""
+    """One item for each input schema that a skill has. Every router finds the same order.
+
+    Annotations do not count: a default such as a host's name differs between replicas.
+    """
+
+    @cache
+    def shape(schema: Schema) -> str:
+        return codec.digest(without_annotations(schema.document))
+
+    def order(offer: Offer) -> tuple[str, ...]:
+        return offer.agent_id, shape(offer.input_schema), offer.skill.input_schema
+
     offers = [
         offer
         for member in fleet.members.values()
         if not member.instance.drained
         for offer in member.offers.values()
     ]
-    outputs = {(each.skill.skill_id, each.skill.output_schema) for each in offers}
+    outputs = {(each.skill.skill_id, shape(each.output_schema)) for each in offers}
     output_counts = Counter(skill_id for skill_id, _ in outputs)
-    distinct = {
-        (each.skill.skill_id, each.agent_id, each.skill.input_schema): each for each in offers
-    }
     first: dict[tuple[str, str], Offer] = {}
-    for (skill_id, _, schema), offer in sorted(distinct.items()):
-        first.setdefault((skill_id, schema), offer)
-    for offer in first.values():
-        skill = offer.skill
-        yield Item(
-            "skill",
-            skill.skill_id,
-            _with_approval(skill.description or skill.skill_id, skill.approval_required),
-            offer.input_schema.document,
-            offer.output_schema.document,
-            offer.output_schema if output_counts[skill.skill_id] == 1 else None,
-            tags=sorted(offer.tags),
-            examples=skill.examples,
-        )
+    for offer in sorted(offers, key=order):
+        first.setdefault((offer.skill.skill_id, shape(offer.input_schema)), offer)
+    for offer in sorted(first.values(), key=lambda each: each.skill.skill_id):
+        yield _skill(offer, outputs_differ=output_counts[offer.skill.skill_id] > 1)
+
+
+def _skill(offer: Offer, *, outputs_differ: bool) -> Item:
+    skill, is_a2a = offer.skill, offer.member.instance.manifest.runtime.transport == "a2a"
+    return Item(
+        "skill",
+        skill.skill_id,
+        _with_approval(skill.description or skill.skill_id, skill.approval_required),
+        _MESSAGE if is_a2a else offer.input_schema.document,
+        offer.output_schema.document,
+        outputs_differ,
+        tags=sorted(offer.tags),
+        examples=skill.examples,
+    )
 
 
 def _with_approval(description: str, is_required: bool) -> str:

@@ -12,11 +12,11 @@ from agent_reach_router.placement.place import PlacementRequest, ruled_out
 _MAX_REASONS = 50
 _MAX_NAMES_TO_COMPARE = 500
 
+# Rejections are told from the task's attempts, which have the agents' own words.
 DETAILS = {
     "not_permitted": "may_use does not allow this skill",
     "wrong_zone": "it does not run in the task's zone",
     "drained": "an operator has drained it",
-    "rejected": "it rejected this hop",
 }
 
 

@@ -144,7 +144,7 @@ def give_back(
 
 
 def find_nobody(reasons: list[Reason], task: StoredTask, settings: Settings, now: float) -> None:
-    task.record.reasons = reasons
+    task.record.reasons = _rejections(task) + reasons
     last = task.round[-1] if task.round else None
     if last and last.status == "rejected":
         _ask_person("rejected, and no other candidate is left", task, settings, now)
@@ -296,7 +296,18 @@ def _reject(answer: Rejected, task: StoredTask, settings: Settings, now: float) 
     task.execution.suggestion = answer.next if answer.next and answer.next.names_someone else None
     in_a_row = len(list(takewhile(lambda each: each.status == "rejected", reversed(task.round))))
     if in_a_row >= settings.router.max_rejections:
+        task.record.reasons = _rejections(task)
         _ask_person(f"rejected {in_a_row} times in a row: {answer.reason}", task, settings, now)
+
+
+def _rejections(task: StoredTask) -> list[Reason]:
+    """With the agents' own words, from which a caller can mend its request."""
+    reasons = []
+    for each in task.round:
+        if each.status == "rejected" and each.error:
+            detail = ": ".join(filter(None, ("it rejected this hop", each.error.detail)))
+            reasons.append(Reason("rejected", detail, each.agent_id, each.skill_id))
+    return reasons
 
 
 def _defer(

@@ -37,12 +37,19 @@ def schedule_label(schedule_id: str) -> str:
     return f"schedule:{schedule_id}"
 
 
+def message_label(task_id: str) -> str:
+    """The id of an A2A message's task ends with a digest of its sender and its messageId."""
+    return f"message:{task_id[-24:]}"
+
+
 def labels_of(record: TaskRecord) -> set[str]:
     labels = set(map(tag_label, record.request.tags))
     for attempt in record.attempts:
         labels.add(agent_label(attempt.agent_id))
     if record.schedule_id:
         labels.add(schedule_label(record.schedule_id))
+    if record.task_id.startswith("a2a-"):
+        labels.add(message_label(record.task_id))
     return labels
 
 

@@ -89,7 +89,7 @@ class A2aConnector(Connector):
         while True:
             try:
                 async with asyncio.timeout(_UNREACHABLE_SEC):
-                    _, client = self._known or await self._read_card()
+                    card, client = self._known or await self._read_card()
                     found = await client.get_task(a2a.GetTaskRequest(id=remote_id))
             except TaskNotFoundError:
                 return TransportError("connection_lost", "the agent has no record of its task")
@@ -98,7 +98,8 @@ class A2aConnector(Connector):
                     return TransportError("connection_lost", sdk_http.describe(error))
             else:
                 heard_at = time.monotonic()
-                if outcome := task.take(a2a.StreamResponse(task=found)):
+                event = a2a.StreamResponse(task=found)
+                if outcome := task.take(event, has_missed_stream=card.capabilities.streaming):
                     return outcome
             await asyncio.sleep(pause_sec)
             pause_sec = min(2 * pause_sec, _LONGEST_POLL_SEC)

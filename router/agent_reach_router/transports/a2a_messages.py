@@ -3,7 +3,7 @@
 import base64
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, starmap
 from typing import Any
 
 from a2a import types as a2a
@@ -53,7 +53,7 @@ class _Artifact:
 
     @classmethod
     def of(cls, parts: Sequence[a2a.Part], *, is_streamed: bool = False) -> "_Artifact":
-        text = "".join(get_text_parts(parts)) if is_streamed else _joined(parts)
+        text = "".join(get_text_parts(parts)) if is_streamed else _as_lines(parts)
         return cls(list(parts), [text], is_streamed)
 
 
@@ -68,17 +68,17 @@ class RemoteTask:
         self._said: Sequence[a2a.Part] = ()  # the agent's last message
         self._told: dict[str, str] | None = None  # the last progress
 
-    def take(self, event: a2a.StreamResponse) -> Outcome | None:
+    def take(self, event: a2a.StreamResponse, *, has_missed_stream: bool = False) -> Outcome | None:
+        """If it `has_missed_stream`, a task may hold chunks that were not seen being appended."""
         match event.WhichOneof("payload"):
             case "message":
                 return Done(_output([_Artifact.of([part]) for part in event.message.parts]))
             case "task":
                 task = event.task
                 self._name(task.id)
-                streamed = {key for key, each in self._artifacts.items() if each.was_appended_to}
                 self._artifacts = {
                     each.artifact_id or str(index): _Artifact.of(
-                        each.parts, is_streamed=each.artifact_id in streamed
+                        each.parts, is_streamed=self._is_streamed(each, has_missed_stream)
                     )
                     for index, each in enumerate(task.artifacts)
                 }
@@ -93,6 +93,11 @@ class RemoteTask:
                 return self._on_artifact(event.artifact_update)
         return None
 
+    def _is_streamed(self, artifact: a2a.Artifact, has_missed_stream: bool) -> bool:
+        known = self._artifacts.get(artifact.artifact_id, _Artifact())
+        is_unseen = has_missed_stream and known.parts != list(artifact.parts)
+        return known.was_appended_to or (is_unseen and _look_like_chunks(artifact.parts))
+
     def _name(self, remote_id: str) -> None:
         if remote_id and self._call.remote_id is None:
             self._call.remote_id = remote_id
@@ -103,7 +108,7 @@ class RemoteTask:
             self._call.note(Note("log", data))
 
     def _on_artifact(self, update: a2a.TaskArtifactUpdateEvent) -> Outcome | None:
-        parts, text = update.artifact.parts, _joined(update.artifact.parts)
+        parts, text = update.artifact.parts, _as_lines(update.artifact.parts)
         artifact = self._artifacts.setdefault(update.artifact.artifact_id, _Artifact())
         if not update.append:
             self._streamed_bytes -= sum(part.ByteSize() for part in artifact.parts)
@@ -139,18 +144,24 @@ class RemoteTask:
         return None
 
 
-def _joined(parts: Sequence[a2a.Part]) -> str:
-    """Text parts are lines, unless they look like the chunks of a stream.
-
-    A stored task has a part for each chunk that was appended, and nothing that says so. What gives
-    chunks away is their number, or a space where two of them meet.
-    """
+def _as_lines(parts: Sequence[a2a.Part]) -> str:
     texts = list(filter(None, get_text_parts(parts)))
-    seams = [before[-1] + after[0] for before, after in pairwise(texts)]
-    if len(texts) >= _MANY_PARTS or " " in "".join(seams):
-        return "".join(texts)
-    breaks = ("" if "\n" in seam else "\n" for seam in seams)
+    breaks = (
+        "" if "\n" in before[-1] + after[0] or _is_mid_sentence(before, after) else "\n"
+        for before, after in pairwise(texts)
+    )
     return "".join(text + next(breaks, "") for text in texts)
+
+
+def _look_like_chunks(parts: Sequence[a2a.Part]) -> bool:
+    """A stored task has a part for each chunk that was appended, and nothing that says so."""
+    texts = list(filter(None, get_text_parts(parts)))
+    return len(texts) >= _MANY_PARTS or any(starmap(_is_mid_sentence, pairwise(texts)))
+
+
+def _is_mid_sentence(before: str, after: str) -> bool:
+    """They meet at a space between words, which an indent is not."""
+    return before[-1] == " " or (after[0] == " " and after[1:2].isalpha())
 
 
 def _output(artifacts: list[_Artifact]) -> dict[str, Any]:

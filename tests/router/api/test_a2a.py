@@ -12,6 +12,7 @@ from a2a.utils import errors
 from google.protobuf.json_format import MessageToDict
 
 from agent_reach import Hop
+from agent_reach.protocol.names import new_id
 from tests.hosting.wire import send
 from tests.router.api.clients import (
     FLOW,
@@ -37,7 +38,9 @@ def rpc(cluster, method, params, **more):
 
 def old_message(skill_id, *parts):
     metadata = {"skill_id": skill_id}
-    return {"message": {"messageId": "m", "role": "user", "parts": parts, "metadata": metadata}}
+    return {
+        "message": {"messageId": new_id(), "role": "user", "parts": parts, "metadata": metadata}
+    }
 
 
 def story(answers):

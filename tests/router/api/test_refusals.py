@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from agent_reach.protocol.names import new_id
 from agent_reach.testing import Cluster
 from tests.hosting.wire import NOWHERE, send
 from tests.router.api.test_a2a import CARD, rpc
@@ -55,7 +56,7 @@ def test_a_body_that_cannot_be_read(small, path, body, status, code, cause):
 
 
 def saying(*parts, **fields):
-    return {"message": {"messageId": "m", "role": "ROLE_USER", "parts": parts, **fields}}
+    return {"message": {"messageId": new_id(), "role": "ROLE_USER", "parts": parts, **fields}}
 
 
 HELLO = {"text": "hello"}

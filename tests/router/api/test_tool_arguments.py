@@ -1,5 +1,6 @@
 """Arguments and results, as models write them and as clients check them."""
 
+import asyncio
 import json
 from dataclasses import dataclass
 from typing import Literal
@@ -11,7 +12,7 @@ from agent_reach import Handoff
 from agent_reach.testing import Cluster
 from tests.hosting.wire import send
 from tests.router.api.clients import WITH_FILES, each_mcp_revision, mcp_client, text_of, tools_of
-from tests.router.tasks.stage import done, failed, handoff
+from tests.router.tasks.stage import done, echo, failed, handoff, rejected, until
 
 REFUSED_BY_MODEL_APIS = {"anyOf", "oneOf", "allOf", "enum", "not"}
 
@@ -121,7 +122,7 @@ async def test_a_union_is_one_argument_and_is_also_taken_bare(url):
 
 
 @each_mcp_revision
-async def test_a_tool_promises_its_skills_output_and_the_client_holds_it_to_that(url, revision):
+async def test_a_tool_describes_its_skills_output(url, revision):
     async with mcp_client(url, revision) as client:
         promised = {name: each.output_schema for name, each in (await tools_of(client)).items()}
         for name, arguments, structured in [
@@ -141,12 +142,12 @@ async def test_a_tool_promises_its_skills_output_and_the_client_holds_it_to_that
         "pass_on",
         "wait_for_result",
     }
-    assert promised["adopt"]["properties"]["lives"]["type"] == "integer"
-    assert promised["total"]["properties"]["result"] == {"type": "integer"}
+    assert promised["adopt"]["anyOf"][0]["properties"]["lives"]["type"] == "integer"
+    assert promised["total"]["anyOf"][0]["properties"]["result"] == {"type": "integer"}
 
 
 @each_mcp_revision
-async def test_no_outcome_breaks_a_tools_promise(cluster, agents, revision):
+async def test_a_client_refuses_no_outcome(cluster, agents, revision):
     paid = {"type": "object", "required": ["paid"], "properties": {"paid": {"type": "boolean"}}}
     await agents.add("last", done({"paid": "later"}), done(WITH_FILES))
     await agents.add("quietly", handoff("last", {"paid": False}), output_schema=paid)
@@ -162,9 +163,75 @@ async def test_no_outcome_breaks_a_tools_promise(cluster, agents, revision):
 
     assert all(tools[name].output_schema for name in names) and not tools["either"].output_schema
     assert (other.is_error, text_of(other)) == (False, '{"paid":"later"}')
-    assert other.structured_content == {"agent-reach/other_result": {"paid": "later"}}
+    assert other.structured_content == {"paid": "later"}
     assert (files.is_error, files.content[2].type) == (False, "image")
     assert [(each.is_error, each.structured_content) for each in errors] == [(True, None)] * 2
+
+
+def fields(**schemas):
+    closed = {"additionalProperties": False}
+    return {"type": "object", "properties": schemas, "required": list(schemas), **closed}
+
+
+@pytest.mark.parametrize("output", [{"reference": "a"}, {"ref": 1}, {"ref": "b", "n": 1}, [1]])
+async def test_a_client_takes_a_result_from_a_later_version(cluster, agents, output):
+    first = await agents.add("book", output_schema=fields(ref={"enum": ["a"]}))
+    async with mcp_client(cluster.router_url) as client:
+        assert (await tools_of(client))["book"].output_schema
+        await agents.remove(first)
+        await agents.add("book", done(output), output_schema={"not": {"type": "null"}})
+        result = await client.call_tool("book", {})
+
+    assert result.structured_content == ({"result": [1]} if output == [1] else output)
+
+
+async def test_files_beside_a_typed_output_leave_as_content(cluster, agents):
+    schema = fields(rows={"type": "integer"}, _files={"type": "array"})
+    output = {"rows": 3, "_files": [{"name": "a.csv", "text": "1,2"}]}
+    await agents.add("report", done(output), output_schema=schema)
+
+    async with mcp_client(cluster.router_url) as client:
+        shown = (await tools_of(client))["report"].output_schema
+        result = await client.call_tool("report", {})
+
+    assert shown["anyOf"][0] == fields(rows={"type": "integer"})
+    assert (result.structured_content, result.content[1].resource.text) == ({"rows": 3}, "1,2")
+
+
+async def test_text_is_read_as_json_while_the_skill_restarts(cluster, agents):
+    schema = fields(nights={"type": "integer"})
+    await agents.remove(await agents.add("book", input_schema=schema))
+    async with mcp_client(cluster.router_url) as client:
+
+        async def is_gone():
+            return "book" not in await tools_of(client)
+
+        await until(is_gone)
+        calling = asyncio.ensure_future(client.call_tool("book", {"nights": "2"}))
+        await asyncio.sleep(0.1)
+        await agents.add("book", echo, input_schema=schema)
+        assert (await calling).structured_content == {"nights": 2}
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        pytest.param(n, marks=pytest.mark.settings({"router": {"max_rejections": n}}))
+        for n in (2, 3)
+    ],
+)
+async def test_a_rejection_reaches_the_caller_in_the_agents_words(cluster, agents, limit):
+    await agents.add("visa", rejected("Give an ISO code"), agent_id="a")
+    await agents.add("visa", rejected(""), agent_id="b")
+
+    async with mcp_client(cluster.router_url) as client:
+        result = await client.call_tool("visa", {})
+
+    assert ("in a row" in text_of(result)) == (limit == 2)
+    assert set(text_of(result).splitlines()[1:3]) == {
+        "- visa of a: it rejected this hop: Give an ISO code",
+        "- visa of b: it rejected this hop",
+    }
 
 
 def test_the_endpoint_may_end_in_a_slash_and_has_no_stream_to_get(url):

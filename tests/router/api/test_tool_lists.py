@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_reach_router.api.mcp import schemas
+from agent_reach_router.api import input_schemas
 from agent_reach_router.api.tool_catalog import WAIT, Item, named
 from tests.hosting.wire import register, skill
 from tests.router.api.clients import each_mcp_revision, mcp_client, tools_of
@@ -41,7 +41,7 @@ SCHEMAS = [
 
 @pytest.mark.parametrize(("schema", "good", "bad"), SCHEMAS)
 def test_a_tools_schema_takes_what_its_skills_does(schema, good, bad):
-    shown = schemas.for_tool(schema)
+    shown = input_schemas.for_tool(schema)
     validator = jsonschema.validators.validator_for(shown)(shown)
     assert shown["type"] == "object"
     assert not shown.keys() & {"anyOf", "oneOf", "allOf", "enum", "not"}
@@ -50,13 +50,13 @@ def test_a_tools_schema_takes_what_its_skills_does(schema, good, bad):
         is_bare = isinstance(good, dict) and not schema.keys() & {"anyOf", "not", "definitions"}
         arguments = payload if is_bare else {"payload": payload}
         assert validator.is_valid(arguments) == fits
-        assert schemas.payload_of(arguments, schema) == payload
+        assert input_schemas.payload_of(arguments, schema) == payload
 
 
 def test_no_argument_is_asked_for_in_a_header_though_one_may_have_that_name():
     mirrored = {"type": "string", "x-mcp-header": "Region"}
 
-    shown = schemas.for_tool({"properties": {"x-mcp-header": mirrored}})
+    shown = input_schemas.for_tool({"properties": {"x-mcp-header": mirrored}})
 
     assert shown["properties"] == {"x-mcp-header": {"type": "string"}}
 
@@ -73,7 +73,7 @@ async def test_no_schema_spoils_the_list(cluster, revision):
     async with mcp_client(cluster.router_url, revision) as client:
         *tools, _ = (await tools_of(client)).values()
 
-    assert [tool.input_schema for tool in tools] == list(map(schemas.for_tool, odd))
+    assert [tool.input_schema for tool in tools] == list(map(input_schemas.for_tool, odd))
     assert [tool.meta["agent-reach/output_schema"] for tool in tools] == odd
 
 
@@ -89,6 +89,20 @@ async def test_a_skill_with_two_schemas_is_two_tools_and_any_name_can_be_called(
             assert (await client.call_tool(tool.name, {field: 1})).content[0].text == field
 
     assert (sorted(fields), {tool.title for tool in tools}) == (["new", "old"], {"摘要 v2"})
+
+
+async def test_replicas_that_differ_in_defaults_or_words_are_one_tool(cluster, agents):
+    for n in range(3):
+        since = {"type": "number", "default": n, "description": f"Since {n}"}
+        schema = {"type": "object", "properties": {"since": since}}
+        await agents.add("changes", input_schema=schema, output_schema=schema)
+        await agents.add("odd", input_schema={"properties": {"default": {"const": n}}})
+
+    async with mcp_client(cluster.router_url) as client:
+        tools = await tools_of(client)
+
+    assert [each.title for each in tools.values()] == ["changes", "odd", "odd", "odd", None]
+    assert tools["changes"].output_schema
 
 
 async def test_a_skill_cannot_take_the_name_of_an_action(gateway, outside):

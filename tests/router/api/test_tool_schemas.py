@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agent_reach_hosting.schemas import Schema
+from agent_reach_router.api.arguments import unquoted
 from agent_reach_router.api.mcp import outputs
-from agent_reach_router.api.mcp.arguments import unquoted
 
 VALUES = [None, True, 1, 1.5, "1", "x", [], ["1"], [1, "x"], {}, {"a": 1}, {"a": "1", "b": "[1]"}]
 TYPES = ["null", "boolean", "integer", "string", "array", "object"]
@@ -35,20 +35,20 @@ schemas = composed(st.recursive(st.sampled_from(LEAVES), composed, max_leaves=4)
 
 @settings(max_examples=150)
 @given(schemas)
-def test_every_result_fits_the_promise_and_a_payload_that_fits_is_left_alone(schema):
+def test_every_result_fits_the_tools_schema_and_a_payload_that_fits_is_left_alone(schema):
     own, promise = Schema(schema), outputs.for_tool(schema)
     for value in VALUES:
         if own.accepts(value):
             assert repr(unquoted(value, schema, 8)) == repr(value)
         for draft in (jsonschema.Draft7Validator, jsonschema.Draft202012Validator):
-            assert not promise or draft(promise).is_valid(outputs.structured(value, own))
+            assert not promise or draft(promise).is_valid(outputs.structured(value))
 
 
-def test_a_promise_refuses_what_the_skill_could_not_give():
+def test_a_tools_first_choice_refuses_what_the_skill_could_not_give():
     count = {"type": "object", "properties": {"n": {"type": "integer"}}, "required": ["n"]}
     promise = outputs.for_tool({"$ref": "#/$defs/Count", "$defs": {"Count": count}})
 
-    fits = jsonschema.Draft202012Validator(promise).is_valid
+    fits = jsonschema.Draft202012Validator(promise["anyOf"][0]).is_valid
     assert [fits(each) for each in ({"n": 1}, {"n": "1"}, {})] == [True, False, False]
 
 
@@ -65,10 +65,27 @@ def test_a_promise_refuses_what_the_skill_could_not_give():
 def test_a_promise_leaves_out_what_validators_differ_on(read_in_other_ways):
     promise = outputs.for_tool({"type": "object", "properties": {"a": read_in_other_ways}})
 
-    assert promise["properties"]["a"] == {}
+    assert promise["anyOf"][0]["properties"]["a"] == {}
 
 
 def test_references_that_circle_or_branch_without_end_are_given_up_on():
     twice = {"anyOf": [{"$ref": "#"}, {"$ref": "#"}]}
 
     assert unquoted({"a": ["1"] * 100}, twice, 8) == {"a": ["1"] * 100}
+
+
+@pytest.mark.parametrize(
+    ("text_schema", "stays"),
+    [
+        ({"enum": ["eco", "null"]}, "null"),
+        ({"const": "5"}, "5"),
+        ({"type": "string", "pattern": "^[0-9]{5}$"}, "10115"),
+        ({"type": "string", "minLength": 5}, "12345"),
+        ({"type": "string", "format": "date"}, "2027-01-05"),
+    ],
+)
+def test_text_is_read_as_json_beside_a_string_that_it_cannot_be(text_schema, stays):
+    schema = {"items": {"anyOf": [text_schema, {"type": ["integer", "null"]}]}}
+
+    assert unquoted([stays, "7", '"eco"'], schema, 8) == [stays, 7, '"eco"']
+    assert unquoted(["null"], schema, 8) == ["null" if stays == "null" else None]

@@ -3,8 +3,12 @@
 import pytest
 from a2a.helpers import new_task_from_user_message, new_text_part
 from a2a.server.tasks import TaskUpdater
+from a2a.types import StreamResponse
 from starlette.responses import RedirectResponse
 
+from agent_reach_router.transports.a2a_messages import RemoteTask
+from agent_reach_router.transports.connector import RemoteAttempt
+from tests.router.api.clients import mcp_client, tools_of
 from tests.router.external.servers import Planner, a2a_app, card_of
 
 CARD = "/.well-known/agent-card.json"
@@ -66,12 +70,45 @@ async def test_text_parts_are_lines_and_a_streams_chunks_are_not(fleet, new_site
     cases = {
         "First point.|Second point.": "First point.\nSecond point.",
         "One\n|Two|Three": "One\nTwo\nThree",
-        "It/ is/ rain/ing": "It is raining",
-        "/".join("今天下雨" * 4): "今天下雨" * 4,
+        "Items:|  - apple|Total 2|5 EUR": "Items:\n  - apple\nTotal 2\n5 EUR",
+        "Total |2|5 EUR| 7 USD": "Total 2\n5 EUR\n 7 USD",
+        "|".join("12" * 8): "\n".join("12" * 8),
     }
-    cases |= {"rain/ing": "raining"} if streaming else {}
+    if streaming:
+        cases |= {"It/ is/ rain/ing": "It is raining", "/".join("今天下雨"): "今天下雨"}
 
     assert {each: (await fleet.run("plan", each)).output["text"] for each in cases} == cases
+
+
+@pytest.mark.parametrize(
+    ("texts", "is_seen", "joined"),
+    [
+        (["It", " is", " rain", "ing"], False, "It is raining"),
+        (list("今天下雨" * 4), False, "今天下雨" * 4),
+        (["Items:", "  - apple", "2", "5"], False, "Items:\n  - apple\n2\n5"),
+        (list("12" * 8), True, "\n".join("12" * 8)),
+    ],
+)
+def test_chunks_are_guessed_only_in_what_a_lost_stream_did_not_show(texts, is_seen, joined):
+    task = RemoteTask(RemoteAttempt(lambda note: None, lambda remote_id: None), 1000)
+    artifact = {"artifact_id": "a", "parts": list(map(new_text_part, texts))}
+    if is_seen:
+        task.take(StreamResponse(artifact_update={"artifact": artifact}))
+    polled = {"status": {"state": "TASK_STATE_COMPLETED"}, "artifacts": [artifact]}
+
+    assert task.take(StreamResponse(task=polled), has_missed_stream=True).output == {"text": joined}
+
+
+async def test_a_skill_is_a_tool_that_asks_for_text_and_still_takes_any_payload(fleet, planner):
+    router = await fleet.add_router(planner.entry)
+
+    async with mcp_client(router.url) as client:
+        schema = (await tools_of(client))["plan"].input_schema
+        result = await client.call_tool("plan", {"text": "to Oslo"})
+
+    assert (schema["required"], schema["properties"]["text"]["type"]) == (["text"], "string")
+    assert result.structured_content == {"text": "heard to Oslo"}
+    assert (await fleet.run("plan", {"text": 5})).state == "succeeded"
 
 
 async def test_the_first_interface_that_can_be_used_is_and_with_its_tenant(fleet, new_site):

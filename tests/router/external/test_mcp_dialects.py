@@ -197,4 +197,4 @@ async def test_a_tool_whose_result_is_handed_on_promises_no_output(fleet, take_i
         tools = await tools_of(client)
 
     assert tools["first"].output_schema is None
-    assert tools["last"].output_schema["properties"]["n"] == {"type": "integer"}
+    assert tools["last"].output_schema["anyOf"][0]["properties"]["n"] == {"type": "integer"}

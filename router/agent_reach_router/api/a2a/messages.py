@@ -1,13 +1,13 @@
 """A message as a task.
 
-The task's id is a digest of the context's id, then one of the sender and the message. So a message
-that is sent again joins its task, and a context's tasks are one range of the journal's index.
+The task's id is a digest of the context's id, then one of the sender and the messageId. So a repeat
+meets its task, and a context's tasks are one range of the journal's index.
 """
 
 import contextlib
 from typing import Any
 
-from a2a.types import SendMessageRequest
+from a2a.types import Message, SendMessageRequest
 from a2a.utils.errors import InvalidParamsError
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped, unused-ignore]
 from msgspec.structs import replace
@@ -33,11 +33,14 @@ def task_of(request: SendMessageRequest, params: dict[str, Any], exchange: Excha
     if text and not fields.get("flow"):
         fields.setdefault("intent", text)
     task = codec.convert(fields, Task, under="/metadata")
-    sent = codec.digest([exchange.identity.id, message.message_id, task, *ignored])[:24]
+    return replace(task, context=task.context | {_IGNORED_KEY: ignored}) if ignored else task
+
+
+def identified(task: Task, message: Message, sender: str, *content: Task) -> Task:
+    """With its id and its context's. In the journal's format 1, ids depend on the `content` too."""
+    sent = codec.digest([sender, message.message_id, *content])[:24]
     context_id = message.context_id or sent
-    context = (
-        task.context | {_CONTEXT_KEY: context_id} | ({_IGNORED_KEY: ignored} if ignored else {})
-    )
+    context = task.context | {_CONTEXT_KEY: context_id}
     return replace(task, task_id=_prefix(context_id) + sent, context=context)
 
 

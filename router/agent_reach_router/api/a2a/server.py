@@ -17,7 +17,7 @@ from agent_reach.protocol.errors import AgentReachError, Conflict, InvalidReques
 from agent_reach.protocol.tasks import AT_REST, FINAL, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_router.api import json_rpc
-from agent_reach_router.api.a2a import card, messages, validation, views
+from agent_reach_router.api.a2a import card, messages, sending, validation, views
 from agent_reach_router.api.a2a.versions import Result, Rpc, id_of, version_of
 from agent_reach_router.api.paging import cursor_of, position_of
 from agent_reach_router.api.submissions import Submissions
@@ -183,8 +183,9 @@ class _RpcHandler:
                 "a hold, and subscribing waits for that. For a new task, leave out the taskId"
             )
         task = messages.task_of(request, self._rpc.params, self._exchange)
-        traceparent = self._exchange.traceparent()
-        record, is_new = await self._tasks.submit(task, self._exchange, traceparent)
+        record, is_new = await sending.submit(
+            task, request.message, self._tasks, self._catalog, self._exchange
+        )
         return await self._shown(copy.copy(record)), is_new  # its driver goes on changing it
 
     async def _follow(self, task_id: str, updates: views.Updates, seen: int) -> Results:

@@ -1,26 +1,25 @@
 """A skill's output schema as a tool's, and its output as structured content.
 
-Clients enforce that schema, each with its own validator, and then throw away the result of work
-that has been done. In some, one keyword that does not compile spoils the whole list. So a tool
-promises only what all validators read alike, and has a place for what another skill answers.
+Clients enforce that schema, and then throw away the result of work that has been done. They keep it
+across a redeploy, so any rule in it may refuse a good result. It therefore describes the result as
+one choice, beside one that allows any object. In some clients one keyword that does not compile
+spoils the whole list, so it has only what all validators read alike.
 """
 
 import re
 from typing import Any
 
 from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema
-from agent_reach_hosting.schemas import Schema
-from agent_reach_router.api.mcp.schema_types import SchemaTypes, referred
+from agent_reach_router.api.content import without_files
+from agent_reach_router.api.schema_types import DEFINITIONS, SchemaTypes, referred
+from agent_reach_router.transports.connector import ATTACHED
 
 _WRAPPER = "result"
-_OTHER = "agent-reach/other_result"
-_OTHER_SCHEMA = {"description": "Stands alone, and only if another skill has given the result."}
+_ANY_OTHER = {"description": "From a later version of the skill, or from one that it hands off to."}
 
 _WORDS = {"title", "description"}
 _KEPT = _WORDS | {"type", "enum", "const", "required", "minItems", "maxItems", "minimum", "maximum"}
-_DEFINITIONS = "$defs", "definitions"
 _DEFINITION = re.compile(r"#/(\$defs|definitions)/[\w.-]+", re.ASCII)
-_OF_PLAIN_OBJECT = _WORDS | {"type", "properties", "required", "additionalProperties"}
 _MAX_DEPTH = 24
 
 
@@ -30,7 +29,7 @@ def for_tool(schema: JsonSchema) -> dict[str, Any] | None:
         return None
     definitions = {
         key: {name: _portable(each, schema) for name, each in schema[key].items()}
-        for key in _DEFINITIONS
+        for key in DEFINITIONS
         if isinstance(schema.get(key), dict)
     }
     own = _portable(schema, schema)
@@ -40,30 +39,19 @@ def for_tool(schema: JsonSchema) -> dict[str, Any] | None:
     if said in ({}, {"type": "object"}) or {"text", "files"} <= own.get("properties", {}).keys():
         return None
     wrapped = {"type": "object", "properties": {_WRAPPER: own}, "required": [_WRAPPER]}
-    if "object" not in SchemaTypes(definitions).allowed_by(own):
-        return _or_other(wrapped) | definitions
-    if own.get("type") == "object" and own.keys() <= _OF_PLAIN_OBJECT:
-        return _or_other(own) | definitions
-    other = {"properties": {_OTHER: _OTHER_SCHEMA}, "required": [_OTHER]}
-    return {"type": "object", "anyOf": [own, wrapped, other]} | definitions
+    allowed = SchemaTypes(definitions).allowed_by(own)
+    choices = (
+        [own] if allowed == {"object"} else [own, wrapped] if "object" in allowed else [wrapped]
+    )
+    return {"type": "object", "anyOf": [*choices, _ANY_OTHER]} | definitions
 
 
-def structured(value: Any, promised: Schema | None) -> dict[str, Any]:
-    """`promised` is the skill's output schema, if the tool has one."""
-    if promised and not promised.accepts(value):
-        return {_OTHER: value}
+def structured(value: Any) -> dict[str, Any]:
     return value if isinstance(value, dict) else {_WRAPPER: value}
 
 
-def _or_other(schema: dict[str, Any]) -> dict[str, Any]:
-    shown = schema | {"properties": schema.get("properties", {}) | {_OTHER: _OTHER_SCHEMA}}
-    if required := shown.pop("required", None):
-        shown |= {"if": {"required": [_OTHER]}, "else": {"required": required}}
-    return shown
-
-
 def _portable(schema: Any, root: dict[str, Any], depth: int = 0) -> dict[str, Any]:
-    """It allows all that the schema does: what is left out could only have refused more."""
+    """Also without the key for files, which leave as content blocks."""
 
     def inner(each: Any) -> dict[str, Any]:
         return _portable(each, root, depth + 1)
@@ -78,7 +66,10 @@ def _portable(schema: Any, root: dict[str, Any], depth: int = 0) -> dict[str, An
         return {key: each for key, each in schema.items() if key in kept}
     copy = {key: each for key, each in schema.items() if key in _KEPT and each != []}
     if "properties" in schema:
-        copy["properties"] = {name: inner(each) for name, each in schema["properties"].items()}
+        fields = without_files(schema["properties"])
+        copy["properties"] = {name: inner(each) for name, each in fields.items()}
+    if isinstance(required := copy.get("required"), list):
+        copy["required"] = [name for name in required if name != ATTACHED]
     if "additionalProperties" in schema and "patternProperties" not in schema:
         others = schema["additionalProperties"]
         copy["additionalProperties"] = False if others is False else inner(others)

@@ -27,9 +27,9 @@ from agent_reach.protocol.errors import AccessDenied, AgentReachError, InvalidRe
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import AT_REST, FINAL, Task, TaskRecord
 from agent_reach_hosting.exchange import Exchange
-from agent_reach_router.api import json_rpc
-from agent_reach_router.api.mcp import asgi, schemas, tools
-from agent_reach_router.api.mcp.arguments import unquoted
+from agent_reach_router.api import input_schemas, json_rpc
+from agent_reach_router.api.arguments import unquoted
+from agent_reach_router.api.mcp import asgi, tools
 from agent_reach_router.api.submissions import Submissions
 from agent_reach_router.api.tasks import visible_task
 from agent_reach_router.api.tool_catalog import WAIT, Item, ToolCatalog
@@ -195,7 +195,7 @@ def _exchange(context: Context) -> Exchange:
 
 
 def _payload(context: Context, item: Item, arguments: dict[str, Any]) -> Any:
-    payload = schemas.payload_of(arguments, item.input_schema)
+    payload = input_schemas.payload_of(arguments, item.input_schema)
     return unquoted(payload, item.input_schema, _exchange(context).settings.limits.max_nesting)
 
 

@@ -13,10 +13,10 @@ from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id
 from agent_reach.protocol.tasks import FINAL, Event, TaskRecord
-from agent_reach_hosting.schemas import Schema
+from agent_reach_router.api import input_schemas
 from agent_reach_router.api.content import File, content_of, without_files
 from agent_reach_router.api.json_rpc import as_text
-from agent_reach_router.api.mcp import outputs, schemas
+from agent_reach_router.api.mcp import outputs
 from agent_reach_router.api.submissions import status_data, status_text
 from agent_reach_router.api.tool_catalog import WAIT, Item
 from agent_reach_router.transports.connector import ATTACHED
@@ -48,7 +48,7 @@ def tool(name: str, item: Item) -> types.Tool:
         name=name,
         title=item.title,
         description=item.description,
-        input_schema=schemas.for_tool(item.input_schema),
+        input_schema=input_schemas.for_tool(item.input_schema),
         output_schema=_output_schema(item),
         annotations=hints if item.kind == "target" else None,
         _meta={"agent-reach/output_schema": item.output_schema} if item.kind == "skill" else None,
@@ -59,8 +59,7 @@ def task_result(record: TaskRecord, item: Item | None = None) -> types.CallToolR
     """`item` is the tool that was called, unless that is the one for waiting."""
     brief = status_data(record)
     if record.state == "succeeded":
-        promised = item.common_output if item and _output_schema(item) else None
-        return _success(record.output, brief, promised)
+        return _success(record.output, brief, has_schema=bool(item and _output_schema(item)))
     words = status_text(record)
     return _error(words if record.state in FINAL else _unfinished(words, record.task_id), brief)
 
@@ -125,22 +124,22 @@ class _Numbered(msgspec.Struct):
 
 
 def _output_schema(item: Item) -> dict[str, Any] | None:
-    return outputs.for_tool(item.common_output.document) if item.common_output else None
+    return None if item.outputs_differ else outputs.for_tool(item.output_schema)
 
 
 def _success(
-    value: Any, brief: dict[str, Any], promised: Schema | None = None
+    value: Any, brief: dict[str, Any], *, has_schema: bool = False
 ) -> types.CallToolResult:
     result = types.CallToolResult(content=[], _meta={_META_KEY: msgspec.to_builtins(brief)})
     if content := content_of(value):
         texts = filter(None, map(as_text, [content.text, *content.data]))
         result.content = [*map(_text, texts), *map(_file, content.files)]
-        if not promised and ATTACHED not in value:
+        if not has_schema and ATTACHED not in value:
             return result  # some clients show a model nothing else if there is structured content
         value = without_files(value)
     else:
         result.content = [_text(as_text(value))]
-    result.structured_content = outputs.structured(value, promised)
+    result.structured_content = outputs.structured(value)
     return result
 
 

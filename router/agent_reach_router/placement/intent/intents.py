@@ -190,7 +190,7 @@ def _out_of_reach(barred: list[tuple[Match, str | None]]) -> Iterator[Reason]:
     for match, code in barred:
         if code == "not_permitted":  # an intent must not be a way to list such skills
             yield Reason(code, "may_use does not allow a skill that matches the intent")
-        elif code in _OUT_OF_REACH:
+        elif code in DETAILS:
             yield _reason(code, DETAILS[code], match)
 
 

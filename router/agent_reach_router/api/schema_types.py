@@ -4,9 +4,15 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
+from agent_reach_hosting.schemas import Schema
+
 ALL_TYPES = frozenset({"null", "boolean", "number", "string", "array", "object"})
+DEFINITIONS = "$defs", "definitions"
 
 _TYPES: dict[type, str] = {bool: "boolean", str: "string", list: "array", dict: "object"}
+_OF_TEXT = {"const", "enum", "pattern", "minLength", "maxLength"}
+# No text of these formats is also JSON.
+_FORMATS = "date", "date-time", "time", "duration", "email", "uri", "uuid", "ipv4", "ipv6"
 # References can form circles, and paths without number.
 _MAX_STEPS = 20_000
 _MAX_DEPTH = 32
@@ -33,7 +39,10 @@ class SchemaTypes:
         self._root = root
         self._steps = 0
 
-    def allowed_by(self, schema: Any, depth: int = 0) -> frozenset[str]:
+    def allowed_by(
+        self, schema: Any, json_text: str | None = None, depth: int = 0
+    ) -> frozenset[str]:
+        """With `json_text`, the type "string" stands for that one string."""
         if not self._can_read(schema, depth):
             return frozenset() if schema is False else ALL_TYPES
         allowed = ALL_TYPES
@@ -42,8 +51,12 @@ class SchemaTypes:
             allowed &= {"number" if each == "integer" else each for each in names}
         if "const" in schema or "enum" in schema:
             allowed &= set(map(type_of, schema.get("enum") or [schema.get("const")]))
+        if json_text is not None and "string" in allowed and not _takes(schema, json_text):
+            allowed -= {"string"}
         for choices in self._unions(schema):
-            allowed &= {name for each in choices for name in self.allowed_by(each, depth + 1)}
+            allowed &= {
+                it for each in choices for it in self.allowed_by(each, json_text, depth + 1)
+            }
         return allowed
 
     def below(self, schema: Any, key: str | int, depth: int = 0) -> Any:
@@ -69,6 +82,16 @@ class SchemaTypes:
         yield from ([each] for each in schema.get("allOf", ()))
         if "$ref" in schema:
             yield [referred(schema, self._root)]
+
+
+def _takes(schema: dict[str, Any], json_text: str) -> bool:
+    if schema.get("format") in _FORMATS:
+        return False
+    rules = {key: schema[key] for key in schema.keys() & _OF_TEXT}
+    try:
+        return not rules or Schema(rules).accepts(json_text)
+    except ValueError:  # only the schema's own draft reads them
+        return True
 
 
 def _field(schema: dict[str, Any], name: str) -> Any:

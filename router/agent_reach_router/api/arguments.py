@@ -5,22 +5,35 @@ from typing import Any
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.manifest import JsonSchema
-from agent_reach_router.api.mcp.schema_types import SchemaTypes, type_of
+from agent_reach_router.api.schema_types import ALL_TYPES, SchemaTypes, type_of
+
+_NO_TEXT = {
+    "type": sorted(ALL_TYPES - {"string"}),
+    "additionalProperties": {"$ref": "#"},
+    "items": {"$ref": "#"},
+}
+
+
+def has_quoted(payload: Any, max_nesting: int) -> bool:
+    return bool(unquoted(payload, _NO_TEXT, max_nesting) != payload)
 
 
 def unquoted(payload: Any, schema: JsonSchema, max_nesting: int) -> Any:
-    """Text is read as JSON only where the schema allows no text, so what fitted stays as it is."""
+    """Text is read as JSON only where the schema refuses it, so what fitted stays as it is."""
     types = SchemaTypes(schema)
 
     def read(value: Any, its_schema: Any, levels: int) -> Any:
         if not isinstance(its_schema, dict):
             return value
-        if isinstance(value, str) and "string" not in (allowed := types.allowed_by(its_schema)):
+        if isinstance(value, str):
+            if types.allowed_by(its_schema) in (ALL_TYPES, {"string"}):
+                return value
             try:
                 parsed = codec.parse(value.encode(), object, levels)
             except InvalidRequest:
                 return value
-            if type_of(parsed) not in allowed:
+            allowed = types.allowed_by(its_schema, value)
+            if "string" in allowed or type_of(parsed) not in allowed:
                 return value
             value = parsed
 
