@@ -35,6 +35,11 @@ class TransportError(NamedTuple):
     detail: str
     retry_after_sec: float | None = None
 
+    def after_start(self) -> "TransportError":
+        """For a later request of an attempt, which has begun even if that request was not sent."""
+        is_unsent = self.code in ("busy", "unreachable")
+        return TransportError("connection_lost", self.detail) if is_unsent else self
+
 
 Outcome = Answer | TransportError
 

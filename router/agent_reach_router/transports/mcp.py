@@ -32,7 +32,6 @@ _MAX_PAGES = 1000
 _MAX_TOOLS = 10_000
 _FIRST_PAUSE_SEC = 0.05
 _LONGEST_PAUSE_SEC = 1.0
-_NOT_STARTED = "busy", "unreachable"
 _SESSION_LOST = TransportError("unreachable", "the server has ended the session")
 # The SDK gives these a code that many servers use for any error of their own.
 _CUT_OFF = "Connection closed", "SSE stream failed"
@@ -91,10 +90,8 @@ class McpConnector(Connector):
                 if isinstance(error, ConnectionClosedError | SessionNotFoundError):
                     session.retire()
                 failure = _of_error(error)
-                if result and isinstance(failure, TransportError) and failure.code in _NOT_STARTED:
-                    return TransportError(
-                        "connection_lost", failure.detail
-                    )  # an earlier round began it
+                if result and isinstance(failure, TransportError):
+                    return failure.after_start()
                 return failure
         return mcp_results.outcome_of(result, schema, attempt)
 

@@ -48,8 +48,7 @@ def network_error(error: BaseException) -> TransportError | None:
     for cause in _causes(error):
         if isinstance(cause, httpx2.RequestError):
             failure = _of_request(cause)
-            is_later = cause.request.method != "POST" and failure.code in ("busy", "unreachable")
-            return TransportError("connection_lost", failure.detail) if is_later else failure
+            return failure if cause.request.method == "POST" else failure.after_start()
         if isinstance(cause, httpx2.HTTPStatusError):
             return TransportError(
                 "bad_reply", f"the agent answered HTTP {cause.response.status_code}"

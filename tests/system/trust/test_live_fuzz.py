@@ -183,6 +183,7 @@ async def test_mcp_and_a2a(cluster, http):
     }
     for rng in rounds(60):
         path, method, params = rng.choice(requests)
+        new["messageId"] = old["messageId"] = str(rng.random())  # a reused one is refused
         body = {"jsonrpc": "2.0", "id": 1, "method": method, "params": warped(rng, params)}
         data = spoiled(rng, body, codec.to_json) if rng.random() < 0.2 else codec.to_json(body)
         async with http.post(cluster.router_url + path, data=data, headers=headers) as reply:
