@@ -48,6 +48,11 @@ def request_labels(
     return [f"{kind}:{codec.digest(value)}" for kind, value in named.items() if value]
 
 
+def message_label(task_id: str) -> str:
+    """The id of an A2A message's task ends with a digest of its sender and its messageId."""
+    return f"message:{task_id[-24:]}"
+
+
 def labels_of(record: TaskRecord) -> set[str]:
     request = record.request
     labels = set(map(tag_label, request.tags))
@@ -57,6 +62,8 @@ def labels_of(record: TaskRecord) -> set[str]:
         labels.add(agent_label(attempt.agent_id))
     if record.schedule_id:
         labels.add(schedule_label(record.schedule_id))
+    if record.task_id.startswith("a2a-"):
+        labels.add(message_label(record.task_id))
     return labels
 
 

@@ -6,7 +6,6 @@ router's settings, so nothing that is registered can make a router run or send a
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable
 from functools import partial
 
 import aiohttp
@@ -29,12 +28,15 @@ from agent_reach_router.transports.channel import (
     TransportError,
     too_large,
 )
-from agent_reach_router.transports.connector import CUT_OFF, Call, Connector, Fault, Listing
+from agent_reach_router.transports.connector import (
+    CUT_OFF,
+    AgentUnavailable,
+    Connector,
+    RemoteAttempt,
+)
 from agent_reach_router.transports.connectors import Connectors
 
 _MAX_DETAIL = 2000
-
-_Work = Callable[[ExternalAgent, Connector, Call], Awaitable[Outcome]]
 
 
 class ExternalChannel(Channel):
@@ -51,17 +53,19 @@ class ExternalChannel(Channel):
         self._agent_id = agent_id
         self._connectors = connectors
         self._carriers: dict[str, asyncio.Task[None]] = {}  # by hop_token
-        self._calls: dict[str, tuple[Connector, Call]] = {}  # of those that have a connector
+        self._attempts: dict[
+            str, tuple[Connector, RemoteAttempt]
+        ] = {}  # of those that have a connector
 
     def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
-        self._begin(request.hop_token, listener, partial(self._send, request))
+        self._begin(request, listener, None, is_new=True)
 
     def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
-        self._begin(request.hop_token, listener, partial(self._rejoin, request, remote_id))
+        self._begin(request, listener, remote_id, is_new=False)
 
     def detach(self, hop_token: str, *, over: bool) -> None:
         self.listeners.pop(hop_token, None)
-        carrier, begun = self._carriers.pop(hop_token, None), self._calls.pop(hop_token, None)
+        carrier, begun = self._carriers.pop(hop_token, None), self._attempts.pop(hop_token, None)
         if carrier and begun and over:
             self._jobs.spawn(self._cancel(*begun, carrier))
         elif carrier:
@@ -75,25 +79,33 @@ class ExternalChannel(Channel):
         """Removing it from the settings lets its hops finish, within their timeouts."""
         return False
 
-    def _begin(self, hop_token: str, listener: Listener, work: _Work) -> None:
-        self.listeners[hop_token] = listener
-        self._carriers[hop_token] = self._jobs.spawn(self._carry(hop_token, listener, work))
+    def _begin(
+        self, request: HopRequest, listener: Listener, remote_id: str | None, *, is_new: bool
+    ) -> None:
+        self.listeners[request.hop_token] = listener
+        carrying = self._carry(request, listener, remote_id, is_new=is_new)
+        self._carriers[request.hop_token] = self._jobs.spawn(carrying)
 
-    async def _carry(self, hop_token: str, listener: Listener, work: _Work) -> None:
+    async def _carry(
+        self, request: HopRequest, listener: Listener, remote_id: str | None, *, is_new: bool
+    ) -> None:
+        hop_token = request.hop_token
         self._connectors.running_hops[self._agent_id] += 1
         try:
             async with self._connectors.use(self._agent_id) as (entry, connector):
-                call = Call(partial(self._pass_on, hop_token, connector), listener.on_remote_task)
-                self._calls[hop_token] = connector, call
+                note = partial(self._pass_on, hop_token, connector)
+                attempt = RemoteAttempt(note, listener.on_remote_task, remote_id)
+                self._attempts[hop_token] = connector, attempt
                 try:
-                    outcome = self._vetted(await work(entry, connector, call), connector)
-                except Fault as fault:
-                    raise Fault(connector.redact.text(str(fault))) from None
+                    outcome = await _perform(request, entry, connector, attempt, is_new=is_new)
+                    outcome = self._vetted(outcome, connector)
+                except AgentUnavailable as error:
+                    raise AgentUnavailable(connector.redact.text(str(error))) from None
                 finally:
-                    call.is_named.set()
-                    self._calls.pop(hop_token, None)
-        except Fault as fault:
-            outcome = TransportError("unreachable", str(fault))
+                    attempt.is_named.set()
+                    self._attempts.pop(hop_token, None)
+        except AgentUnavailable as error:
+            outcome = TransportError("unreachable", str(error))
         except Exception as error:  # the task must hear of it, or it would wait out its time
             log.error("external_hop_failed", error, agent_id=self._agent_id)
             outcome = TransportError("bad_reply", f"the answer is unusable: {type(error).__name__}")
@@ -101,32 +113,11 @@ class ExternalChannel(Channel):
             self._connectors.running_hops[self._agent_id] -= 1
         self._end(hop_token, outcome)
 
-    async def _send(
-        self, request: HopRequest, entry: ExternalAgent, connector: Connector, call: Call
-    ) -> Outcome:
-        name = entry.name_of(request.skill_id)
-        if not entry.offers(name):
-            return Rejected(f"{name} is not among the skills that `only` allows")
-        outcome = await connector.run(name, request, call)
-        return _on_terms(outcome, request, entry, connector.listing)
-
-    async def _rejoin(
-        self,
-        request: HopRequest,
-        remote_id: str | None,
-        entry: ExternalAgent,
-        connector: Connector,
-        call: Call,
-    ) -> Outcome:
-        if remote_id is None:
-            return CUT_OFF
-        call.remote_id = remote_id
-        call.is_named.set()
-        return _on_terms(await connector.rejoin(call), request, entry, connector.listing)
-
-    async def _cancel(self, connector: Connector, call: Call, carrier: asyncio.Task[None]) -> None:
+    async def _cancel(
+        self, connector: Connector, attempt: RemoteAttempt, carrier: asyncio.Task[None]
+    ) -> None:
         try:
-            await connector.cancel(call)
+            await connector.cancel(attempt)
         finally:
             carrier.cancel()
 
@@ -145,25 +136,43 @@ class ExternalChannel(Channel):
         return self._read_answer(body)
 
 
-def _on_terms(outcome: Outcome, hop: HopRequest, entry: ExternalAgent, listing: Listing) -> Outcome:
+async def _perform(
+    hop: HopRequest,
+    entry: ExternalAgent,
+    connector: Connector,
+    attempt: RemoteAttempt,
+    *,
+    is_new: bool,
+) -> Outcome:
+    """Send the hop or rejoin it, and apply its skill's settings to the outcome."""
     name = entry.name_of(hop.skill_id)
-    terms = entry.skill_settings(name)
+    if attempt.remote_id is not None:
+        attempt.is_named.set()
+        outcome = await connector.rejoin(attempt)
+    elif not is_new:
+        return CUT_OFF
+    elif entry.offers(name):
+        outcome = await connector.run(name, hop, attempt)
+    else:
+        return Rejected(f"{name} is not among the skills that `only` allows")
+    settings = entry.skill_settings(name)
     if isinstance(outcome, TransportError) and outcome.code == "input_required":
-        once = listing.is_at_most_once(name) if terms.at_most_once is None else terms.at_most_once
+        if (once := settings.at_most_once) is None:
+            once = connector.listing.is_at_most_once(name)
         return outcome if once else Rejected(outcome.detail)  # a retry would only ask again
-    if isinstance(outcome, Done) and terms.next:
-        return _hand_on(outcome, terms.next, hop)
+    if isinstance(outcome, Done) and settings.next:
+        return _hand_on(outcome, settings.next, hop)
     return outcome
 
 
-def _hand_on(done: Done, onward: HandoffSettings, hop: HopRequest) -> Outcome:
+def _hand_on(done: Done, handoff: HandoffSettings, hop: HopRequest) -> Outcome:
     known = {
         "output": done.output,
         "payload": hop.payload,
         "task_payload": hop.task_payload if hop.hop > 1 else hop.payload,
     }
     try:
-        payload = jmespath.search(onward.payload or "output", known)
+        payload = jmespath.search(handoff.payload or "output", known)
     except (JMESPathError, TypeError) as error:
         return Failed(Error("invalid_handoff", f"next.payload fails on this output: {error}"))
-    return HandedOff(Next(list(onward.tags), onward.skill_id, payload=payload), done.output)
+    return HandedOff(Next(list(handoff.tags), handoff.skill_id, payload=payload), done.output)

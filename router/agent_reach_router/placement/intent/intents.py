@@ -45,7 +45,7 @@ class Intents:
     async def close(self) -> None:
         await self._llm.close()
 
-    def has_say(self, request: PlacementRequest) -> bool:
+    def applies_to(self, request: PlacementRequest) -> bool:
         if not request.intent or self._settings.matcher == "none":
             return False
         if self._fleet.lookup(request.tags):
@@ -190,7 +190,7 @@ def _out_of_reach(barred: list[tuple[Match, str | None]]) -> Iterator[Reason]:
     for match, code in barred:
         if code == "not_permitted":  # an intent must not be a way to list such skills
             yield Reason(code, "may_use does not allow a skill that matches the intent")
-        elif code in _OUT_OF_REACH:
+        elif code in DETAILS:
             yield _reason(code, DETAILS[code], match)
 
 
