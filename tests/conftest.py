@@ -9,7 +9,7 @@ from agent_reach.testing import Cluster
 from benchmarks.servers import Postgres, find_program
 
 QUICK_RETRIES = {"retry_backoff_sec": 0.01}
-ON_BOTH_DATABASES = "tasks", "gateway", "flows", "journal", "operations"
+ON_BOTH_DATABASES = "tasks", "gateway", "flows", "journal", "operations", "models"
 
 pytest.register_assert_rewrite("tests.router.tasks.stage", "tests.router.gateway.stage")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)

@@ -18,7 +18,8 @@ Audience = tuple[Role, ...] | Literal["service", "public"]
 AGENT: Audience = ("agent",)
 CALLER: Audience = ("caller", "operator")
 OPERATOR: Audience = ("operator",)
-ANY_IDENTITY: Audience = ("agent", "caller", "operator")
+ANY_ROLE: tuple[Role, ...] = ("agent", "caller", "operator")
+ANY_IDENTITY: Audience = ANY_ROLE
 
 # Everyone, when no identities are configured.
 ANYONE = Identity(
@@ -37,11 +38,11 @@ async def admit(request: web.Request, audience: Audience, config: Config) -> Ide
     return check_role(await identify(request, config), audience)
 
 
-async def identify(request: web.Request, config: Config) -> Identity:
+async def identify(request: web.Request, config: Config, token: str = "") -> Identity:
     """Who is asking, even if they are switched off. The request ends if they lose their access."""
     settings = config.current
     refuse_foreign(request, settings)
-    grant = await grant_for(bearer_token(request), config) if settings.agents else _OPEN
+    grant = await grant_for(token or bearer_token(request), config) if settings.agents else _OPEN
     grants.attach(request, grant)
     return grant.identity
 

@@ -54,9 +54,13 @@ class Metrics:
         return prometheus.Counter(_PREFIX + name, what, labels, registry=self._registry)
 
     def histogram(self, name: str, what: str, labels: Sequence[str] = ()) -> prometheus.Histogram:
-        return prometheus.Histogram(
-            _PREFIX + name, what, labels, registry=self._registry, buckets=_BUCKETS_SEC
-        )
+        return self.standard_histogram(_PREFIX + name, what, labels, _BUCKETS_SEC)
+
+    def standard_histogram(
+        self, name: str, what: str, labels: Sequence[str], buckets: Sequence[float]
+    ) -> prometheus.Histogram:
+        """Under a name that a convention gives it."""
+        return prometheus.Histogram(name, what, labels, registry=self._registry, buckets=buckets)
 
     def gauge(
         self,

@@ -16,6 +16,25 @@ call_seconds = Series(
     ALL.histogram("call_seconds", "Calls, until they end", ["target_id", "state"])
 )
 call_repeats = Series(ALL.counter("call_repeats", "Calls answered from the record", ["target_id"]))
+_OF_A_MODEL = "gen_ai_request_model", "gen_ai_operation_name", "gen_ai_provider_name"
+model_seconds = Series(
+    ALL.standard_histogram(
+        "gen_ai_client_operation_duration_seconds",
+        "Requests to models",
+        [*_OF_A_MODEL, "error_type"],
+        [0.01 * 2**power for power in range(14)],
+    )
+)
+model_tokens = Series(
+    ALL.standard_histogram(
+        "gen_ai_client_token_usage",
+        "Their tokens",
+        [*_OF_A_MODEL, "gen_ai_token_type"],
+        [4**power for power in range(14)],
+    )
+)
+model_cost = Series(ALL.counter("model_cost", "What they cost, where that is known", _OF_A_MODEL))
+model_replays = Series(ALL.counter("model_replays", "Replies from the record", _OF_A_MODEL))
 commit_seconds = ALL.histogram("journal_commit_seconds", "Group commits")
 journal_writes = ALL.counter("journal_writes", "Writes in those commits")
 

@@ -22,19 +22,22 @@ from agent_reach_router import metrics
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.express import ExpressApi
+from agent_reach_router.api.models import ModelApi
 from agent_reach_router.api.operations import OperationApi
 from agent_reach_router.api.overview import OverviewApi
 from agent_reach_router.api.protocols import ProtocolApi
 from agent_reach_router.api.schedules import ScheduleApi
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
+from agent_reach_router.api.usage import UsageApi
 from agent_reach_router.durable.maintenance import Maintenance
 from agent_reach_router.external.probers import Probers
 from agent_reach_router.flows import run as flows
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.journal import quotas, traffic
+from agent_reach_router.journal import accounts, quotas, traffic, usage
 from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.journal.script import Misconfigured
+from agent_reach_router.models.relay import Relay
 from agent_reach_router.placement import policies
 from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import Index
@@ -74,12 +77,14 @@ class RouterService:
         self._on_fatal = on_fatal
         self._journal = Journal(open_database(settings.journal, data_dir, settings.lease_sec))
         self._registry = RegistryWatcher(registry, data_dir, self._fleet_changed)
-        placer = Placer(config, self._registry)  # it may raise, so before any session opens
+        tasks = TaskStore(self._journal, config, router_id=new_id())
+        self._gateway = Gateway(tasks)
+        self._models = Relay(tasks, self._gateway)
+        # It may raise, so before any session opens.
+        placer = Placer(config, self._registry, self._models.complete)
         self._connectors = Connectors(config)
         self._probers = Probers(config, self._connectors, registry)
         self._channels = Channels(config, self._connectors)
-        tasks = TaskStore(self._journal, config, router_id=new_id())
-        self._gateway = Gateway(tasks)
         hops = HopServices(self._registry, placer, self._channels)
         self._engine: Engine = Engine(tasks, hops, flows.driver(self._gateway))
         self._maintenance = Maintenance(self._engine, self._gateway.deliveries)
@@ -99,6 +104,8 @@ class RouterService:
             *TimelineApi(self._engine).routes(),
             *DiscoveryApi(self._engine, self._registry).routes(),
             *self._protocols.routes(),
+            *ModelApi(self._models, self._engine.store, self._config).routes(),
+            *UsageApi(self._engine.store).routes(),
         ]
 
     def check_ready(self) -> None:
@@ -132,7 +139,7 @@ class RouterService:
         deadline, runs = time.monotonic() + timeout_sec, self._engine.runs.values()
         self._engine.stopping = True
         while time.monotonic() < deadline:
-            if not any(isinstance(run, HopRun) for run in runs):
+            if not self._models.in_flight and not any(isinstance(run, HopRun) for run in runs):
                 break  # a flow loses nothing by changing routers
             await asyncio.sleep(0.02)
         if timeout_sec:
@@ -165,12 +172,20 @@ class RouterService:
         await self._maintenance.start()
         self._jobs.repeat(self._gateway.deliveries.tidy)
         self._jobs.repeat(self._remove_stale_quota_marks)
+        self._jobs.repeat(self._remove_old_usage)
         self._jobs.repeat(self._engine.waits.end_due)
         self._jobs.repeat(self._fire_schedules)
         WebhookDispatcher(self._journal, self._config).start(self._jobs)
 
     async def _remove_stale_quota_marks(self) -> float:
         await self._journal.write(quotas.remove_stale(), "retention")
+        return 3600
+
+    async def _remove_old_usage(self) -> float:
+        cutoff = time.time() - self._config.current.router.retention_days.calls * 86400
+        if await self._journal.write(usage.remove_hour_before(cutoff), "retention"):
+            return 0.01
+        await self._journal.write(accounts.forget_lapsed_reservations(), "retention")
         return 3600
 
     async def _fire_schedules(self) -> float:

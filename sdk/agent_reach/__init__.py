@@ -19,12 +19,14 @@ from agent_reach.protocol.errors import (
     Unavailable,
 )
 from agent_reach.protocol.tasks import Candidate, Event, Task, TaskRecord
+from agent_reach.protocol.usage import Budget
 
 __all__ = [
     "AccessDenied",
     "AgentReachError",
     "AgentRuntime",
     "AsyncClient",
+    "Budget",
     "CallError",
     "CallRecord",
     "Candidate",

@@ -16,6 +16,7 @@ from yarl import URL
 from agent_reach.net import tls
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
+from agent_reach.protocol.usage import Count, Money
 from agent_reach_hosting.networks import parse_network
 from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_hosting.settings.flows import Flow, check_flow, check_known
@@ -123,6 +124,7 @@ class RouterSettings(Section, frozen=True):
     max_rejections: Positive = 2
     max_hops: Positive = 32
     max_delegation_depth: Positive = 8
+    max_tasks_per_tree: Positive = 10_000
     retention_days: RetentionDays = field(default_factory=RetentionDays)
     intent: IntentSettings = field(default_factory=IntentSettings)
     policies: dict[Name, str] = {}
@@ -194,6 +196,16 @@ class Limits(Section, frozen=True):
     client_timeout_sec: Seconds = 75
 
 
+class IdentityBudget(Section, frozen=True):
+    cost: Money | None = None
+    tokens: Count | None = None
+    per: Literal["hour", "day", "week", "month"] = "day"
+
+    def __post_init__(self) -> None:
+        if self.cost is None and self.tokens is None:
+            raise ValueError("needs a cost or tokens")
+
+
 class Identity(Section, frozen=True):
     id: Name
     token: Guard | None = None
@@ -205,6 +217,7 @@ class Identity(Section, frozen=True):
     zones: tuple[str, ...] = ()
     allowed_targets: tuple[str, ...] = OmittedList()
     rate_limit: str | None = None
+    budget: IdentityBudget | None = None
     enabled: bool = True
 
     def __post_init__(self) -> None:
@@ -278,6 +291,9 @@ class Settings(Section, frozen=True, dict=True):
         for index, target in enumerate(self.targets):
             check_fallback(f"targets[{index}].fallback", target, self.targets_by_id)
         self._check_flows_and_schedules()
+        if (llm := self.router.intent.llm) and llm.target:
+            speaking = [each.id for each in self.targets if each.api]
+            check_known("router.intent.llm.target", "target with `api`", llm.target, speaking)
         for index, network in enumerate(self.agent_networks):
             try:
                 parse_network(network)

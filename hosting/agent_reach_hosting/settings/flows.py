@@ -147,6 +147,8 @@ def _check_work(key: str, work: Work, targets: Mapping[str, Target]) -> None:
         if name != "call" and getattr(work, name):
             raise BadValue(f"{key}.{name}", "is for a task, but this step is a call")
     check_known(f"{key}.call.target", "target", call.target, targets)
+    if targets[call.target].api:
+        raise BadValue(f"{key}.call.target", f"{call.target} serves models, and takes no calls")
     if (actions := targets[call.target].actions) is not None:
         if call.action is None:
             raise BadValue(f"{key}.call", f"needs an action: {', '.join(actions)}")

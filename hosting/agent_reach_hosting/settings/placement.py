@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Annotated, Literal
 
 from msgspec import Meta
 
-from agent_reach.protocol.names import Seconds
+from agent_reach.protocol.names import Name, Seconds
 from agent_reach_hosting.settings.sections import (
     MAYBE_PATH,
     BadValue,
@@ -15,21 +16,34 @@ from agent_reach_hosting.settings.sections import (
     check_tokens,
     check_urls,
 )
+from agent_reach_hosting.settings.targets import Target
 
 Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 BUILT_IN_POLICIES = ("health", "cheapest")
 
 
-class LlmSettings(Section, frozen=True):
-    base_url: str
+class LlmSettings(Section, frozen=True, dict=True):
     model: str
+    target: Name | None = None
+    base_url: str | None = None  # with `api_key`, a target that nothing else uses
     api_key: Secret | None = None
     timeout_sec: Seconds = 5
 
     def __post_init__(self) -> None:
-        check_urls("base_url", self.base_url)
+        if (self.target is None) == (self.base_url is None):
+            raise ValueError("needs either a target or a base_url")
+        if self.target and self.api_key:
+            raise BadValue("api_key", "goes with base_url; a target has its own secret")
+        check_urls("base_url", *filter(None, [self.base_url]))
         check_tokens("api_key", self.api_key or "")
+        _ = self.own_target
+
+    @cached_property
+    def own_target(self) -> Target | None:
+        if self.base_url is None:
+            return None
+        return Target("router.intent.llm", self.base_url, self.api_key, api="openai")
 
 
 class IntentSettings(Section, frozen=True):

@@ -4,14 +4,17 @@ import base64
 import re
 import ssl
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jsonschema_rs
 from msgspec import UNSET, Meta, field
+from msgspec.structs import force_setattr
 from yarl import URL
 
 from agent_reach.protocol.names import Name
+from agent_reach.protocol.usage import Money
 from agent_reach_hosting.schemas import Schema, field_error, shorten
 from agent_reach_hosting.settings import credentials
 from agent_reach_hosting.settings.sections import (
@@ -27,6 +30,8 @@ from agent_reach_hosting.settings.sections import (
 Milliseconds = Annotated[int, Meta(ge=1, le=86_400_000)]
 MillisecondsOrZero = Annotated[int, Meta(ge=0, le=86_400_000)]
 
+ModelApi = Literal["openai", "anthropic"]
+
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 
 _UNITS_SEC = {
@@ -39,6 +44,14 @@ _UNITS_SEC = {
     "h": 3600,
     "day": 86400,
 }
+# For an ordinary target, and for a model's.
+_DEFAULTS = {
+    "timeout_ms": (30_000, 600_000),
+    "max_connections": (100, 1000),
+    "max_reply_bytes": (4 * 2**20, 64 * 2**20),
+}
+_ONLY_FOR_MODELS = "models", "prices", "zones", "record_prompts", "max_request_bytes"
+_NOT_FOR_MODELS = "actions", "fallback", "dedupe_window_ms"
 _HEADERS_OF_OURS = {"content-length", "transfer-encoding", "idempotency-key"}
 # Narrow, because an action's query also holds the likes of `sort_key=created_at`.
 _CREDENTIAL_OF_AN_ACTION = re.compile("^key$|api.?key|token|secret|password|signature", re.I)
@@ -110,18 +123,27 @@ class Action(Section, frozen=True, dict=True):
         return self.read_only or self.method == "GET"
 
 
+class Price(Section, frozen=True):
+    """Of a million tokens. Those that are read from a cache, or written to one, may differ."""
+
+    input: Money
+    output: Money = 0
+    cached: Money | None = None
+    cache_write: Money | None = None
+
+
 class Target(Section, frozen=True, dict=True):
     id: Name
     base_url: str
     secret: Secret | None = None
     headers: dict[str, Secret] = {}
     connect_timeout_ms: Milliseconds = 5000
-    timeout_ms: Milliseconds = 30_000
+    timeout_ms: Milliseconds = 0
     retry: Retry = field(default_factory=Retry)
-    max_connections: Positive = 100
+    max_connections: Positive = 0
     max_queued: Annotated[int, Meta(ge=0, le=2**53)] = 1000
     queue_timeout_ms: Milliseconds = 30_000
-    max_reply_bytes: Positive = 4 * 1024 * 1024
+    max_reply_bytes: Positive = 0
     ca_file: FilePath | None = None
     proxy: Secret | None = None
     rate_limit: str | None = None
@@ -134,8 +156,15 @@ class Target(Section, frozen=True, dict=True):
     redact: tuple[str, ...] = ()
     enabled: bool = True
     actions: dict[Name, Action] | None = None
+    api: ModelApi | None = None
+    models: tuple[str, ...] | None = None
+    prices: dict[str, Price] = {}
+    zones: tuple[Name, ...] = ()
+    record_prompts: bool = False
+    max_request_bytes: Positive = 0
 
     def __post_init__(self) -> None:
+        self._check_kind()
         if ":" in self.id:
             raise BadValue("id", "may not hold a colon, which in allowed_targets starts an action")
         check_urls("base_url", self.base_url)
@@ -153,6 +182,25 @@ class Target(Section, frozen=True, dict=True):
             _ = self.tls
         except OSError as error:
             raise BadValue("ca_file", f"cannot be loaded: {error.strerror}") from None
+
+    def _check_kind(self) -> None:
+        for key in _NOT_FOR_MODELS if self.api else _ONLY_FOR_MODELS:
+            if getattr(self, key):
+                raise BadValue(key, f"is {'not' if self.api else 'only'} for a target with `api`")
+        if self.api and self.default_result is not UNSET:
+            raise BadValue("default_result", "is not for a target with `api`")
+        for key, (usual, for_models) in _DEFAULTS.items():
+            force_setattr(self, key, getattr(self, key) or (for_models if self.api else usual))
+        if self.api:
+            force_setattr(self, "max_request_bytes", self.max_request_bytes or 64 * 2**20)
+
+    def allows_model(self, model: str) -> bool:
+        return self.models is None or any(fnmatchcase(model, each) for each in self.models)
+
+    def price_of(self, model: str) -> Price | None:
+        """Under its own name, or else the first pattern that it fits."""
+        fitting = (self.prices[each] for each in self.prices if fnmatchcase(model, each))
+        return self.prices.get(model) or next(fitting, None)
 
     @cached_property
     def url(self) -> URL:
@@ -194,6 +242,8 @@ def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> N
             raise BadValue(key, f"leads back to {link.fallback}")
         link = targets[link.fallback]
         seen.add(link.id)
+        if link.api:
+            raise BadValue(key, f"{link.id} serves models, and takes no calls")
         if link.actions is None:
             continue
         if target.actions is None:

@@ -100,6 +100,7 @@ class OperationApi:
             [_step_key(task, name) for name in body.replayed],
             self._store.notes(task.id, events),
             task.subjects,
+            (step.duration_ms or 0) / 1000 if step and body.covers_replies else 0,
         )
         repeat_scope = task.repeat_scope
         if not (outcome := await self._store.journal.write_batched(steps.save, write)):

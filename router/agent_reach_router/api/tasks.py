@@ -146,7 +146,9 @@ class TaskApi:
             old = await visible_task(self._engine, exchange)
             retries.check_may_retry(old, exchange.identity)
             if known := await store.find(body.task_id):
-                requests.check_repeat(known.record, _retry_of(old, body, exchange).record)
+                repeat = _retry_of(old, body, exchange).record
+                repeat.request.budget = body.budget or known.record.request.budget
+                requests.check_repeat(known.record, repeat)
                 return await self._result(exchange, known.record, query.wait, fresh=False)
             chain = await store.with_retries(old)
             runs.check_not_retried(old)
@@ -154,6 +156,8 @@ class TaskApi:
             task = _retry_of(old, body, exchange)
             self._engine.driver_of(last).carry_over(last, task, time.time())
             task.record.retry_of = old.record.task_id
+            task.execution.budget = body.budget or last.execution.budget
+            task.record.request = replace(task.record.request, budget=task.execution.budget)
             task.execution.steps_since = task.id if body.fresh else task.execution.steps_since
             if "operator" in exchange.identity.roles:  # else a person's own routing does not hold
                 task.execution.acting_id = last.execution.acting_id

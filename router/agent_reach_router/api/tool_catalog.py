@@ -123,7 +123,7 @@ def named(items: Iterable[Item]) -> dict[str, Item]:
 
 def _declared(settings: Settings) -> Iterator[Item]:
     for target in settings.targets:
-        if target.enabled and target.actions is None:
+        if target.enabled and target.actions is None and not target.api:
             description = f"Send the arguments to the outside system {target.id}."
             yield Item("target", target.id, description, True, idempotent=target.idempotent)
         elif target.enabled and target.actions:

@@ -72,6 +72,7 @@ class SubtaskExecutor(ItemExecutor):
             child = requests.new_child(
                 request, run, level, scope, None, left_sec, self._config.current, now
             )
+            child.execution.is_undoing |= item.is_undo
             mask = items.mask_for(run, item)
             child.execution.mask = mask and mask.narrowed_to([request.payload, request.context])
             return child

@@ -14,6 +14,7 @@ from typing import Any
 
 import aiohttp
 from msgspec import Struct
+from yarl import URL
 
 from agent_reach.net.http import (
     TooLarge,
@@ -38,6 +39,8 @@ _TEXT_TYPE = re.compile(
     r"|www-form-urlencoded|graphql|sql|toml|jwt)"
 )
 _MAX_LOCATION_CHARS = 500
+
+NO_REPLY = aiohttp.ClientError, TimeoutError, TooLarge
 
 
 class Outcome(Struct, frozen=True):
@@ -67,7 +70,9 @@ class Pool:
         self._connections = asyncio.Semaphore(target.max_connections)
         self._proxy = with_sendable_login(target.proxy) if target.proxy else None
         self._headers = dict(target.headers)
-        if target.secret:
+        if target.secret and target.api == "anthropic":
+            self._headers["x-api-key"] = target.secret
+        elif target.secret:
             self._headers["Authorization"] = f"Bearer {target.secret}"
         connect_sec, self._read_sec = target.connect_timeout_ms / 1000, target.timeout_ms / 1000
         self._timeout = aiohttp.ClientTimeout(
@@ -106,25 +111,31 @@ class Pool:
     def disconnect(self) -> None:
         self._connections.release()
 
+    def request(
+        self, method: str, url: URL, body: bytes | None, headers: dict[str, str]
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._session.request(
+            method,
+            url,
+            data=body,
+            headers=headers | self._headers,
+            timeout=self._timeout,
+            allow_redirects=False,
+            proxy=self._proxy,
+            ssl=self.target.tls or True,
+        )
+
     async def send(self, plan: Plan, headers: dict[str, str], max_nesting: int) -> Outcome:
         target = self.target
         if plan.body is not None:
             headers = {"Content-Type": codec.JSON, **headers}
+        data = None if plan.body is None else codec.to_json(plan.body)
         try:
-            async with self._session.request(
-                plan.method,
-                plan.url,
-                data=None if plan.body is None else codec.to_json(plan.body),
-                headers=headers | self._headers,
-                timeout=self._timeout,
-                allow_redirects=False,
-                proxy=self._proxy,
-                ssl=target.tls or True,
-            ) as response:
+            async with self.request(plan.method, plan.url, data, headers) as response:
                 async with asyncio.timeout(None if response.content.is_eof() else self._read_sec):
                     body = await read_bounded(response.content, target.max_reply_bytes)
-        except (aiohttp.ClientError, TimeoutError, TooLarge) as error:
-            return self._no_reply(error)
+        except NO_REPLY as error:
+            return self.no_reply(error)
         pause_sec = retry_after_sec(response.headers.get("Retry-After"))
         effect = classify(
             response.status,
@@ -147,7 +158,7 @@ class Pool:
             return Error("redirected", f"{detail}, a redirect to {location}, which is not followed")
         return None if effect in ("applied", "refused") else Error("target_error", detail)
 
-    def _no_reply(self, error: Exception) -> Outcome:
+    def no_reply(self, error: Exception) -> Outcome:
         """aiohttp's own words may hold the URL, and with it parameters, so few are passed on."""
         name, target = self.target.id, self.target
         match error:

@@ -213,7 +213,8 @@ class Gateway:
     async def is_for_attempt(self, call: StoredCall, hop_token: str, identity: Identity) -> bool:
         """Whether that attempt could have got this call's record by repeating it."""
         request = CallRequest(task_id=hop_tokens.task_id_of(hop_token), hop_token=hop_token)
-        origin = (await incoming.context_of(self._tasks, request, identity, time.time())).origin
+        asking = incoming.context_of(self._tasks, request, identity, time.time(), is_new_work=False)
+        origin = (await asking).origin
         is_allowed = access.may_call(identity, call.record.target_id, call.record.action)
         return is_allowed and origin is not None and origin.tree == call.tree
 

@@ -9,10 +9,11 @@ from agent_reach.protocol.errors import Conflict, Unavailable
 from agent_reach_hosting.access import check_acts_as
 from agent_reach_hosting.settings import Identity
 from agent_reach_router.gateway.stored_call import Origin
+from agent_reach_router.journal import usage
 from agent_reach_router.journal.task_writes import Fence
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.redaction import Mask
-from agent_reach_router.tasks import hop_tokens
+from agent_reach_router.tasks import budgets, hop_tokens
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -53,7 +54,12 @@ def origin_in(task: StoredTask, own: Level, **more: Any) -> Origin:
 
 
 async def context_of(
-    tasks: TaskStore, request: CallRequest, identity: Identity, now: float
+    tasks: TaskStore,
+    request: CallRequest,
+    identity: Identity,
+    now: float,
+    *,
+    is_new_work: bool = True,
 ) -> CallContext:
     if request.task_id is None:
         return CallContext()
@@ -68,10 +74,21 @@ async def context_of(
         raise attempt_over()
     attempt = task.record.attempts[-1]
     check_acts_as(identity, attempt.agent_id)
+    if is_new_work:
+        await _check_budget(tasks, task)
     where = {"hop": attempt.hop, "attempt": attempt.attempt, "skill_id": attempt.skill_id}
     origin = origin_in(task, task.level_of(attempt), **where)
     left_sec, mask = task.time_left_sec(now), task.execution.mask
     return CallContext(origin, task.fence, left_sec, task.attempt_traceparent, mask)
+
+
+async def _check_budget(tasks: TaskStore, task: StoredTask) -> None:
+    detail, journal = task.used.overrun, tasks.journal
+    is_below = not detail and task.record.parent_task_id
+    if is_below and (detail := await journal.read(budgets.overrun_of_tree(task))):
+        await journal.transact(usage.mark_overrun(task.lineage, detail), task.subjects)
+    if detail:
+        raise budgets.refusal(detail)
 
 
 def run_changed() -> Unavailable:

@@ -27,6 +27,9 @@ class Plan(Struct, frozen=True):
 
 
 def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) -> Plan:
+    if target.api:
+        detail = f"{target.id} serves models; send its requests to /models/{target.id}"
+        raise InvalidRequest("model_target", detail)
     if target.actions is None:
         return Plan(
             target, "POST", target.url, body, False, target.idempotent, not target.idempotent

@@ -143,14 +143,19 @@ class CallStore(Store[StoredCall]):
     def _save(self, change: CallChange) -> Awaitable[WriteResult]:
         return self.journal.write_batched(call_writes.save, change)
 
+    async def spend_in_redis(
+        self, quotas: Sequence[Quota], keys: Sequence[Key] = ()
+    ) -> OverQuota | Sequence[Quota]:
+        """Returns those that the journal must count: all, if there is no Redis or it is away."""
+        if self._redis is None or not quotas:
+            return quotas
+        spent = await self._redis.spend(quotas, keys)
+        return spent if isinstance(spent, OverQuota) else () if spent == "spent" else quotas
+
     async def _spend(self, change: CallChange, keys: Sequence[Key] = ()) -> OverQuota | None:
-        """In Redis, if that is where quotas are. While it is away, the journal counts instead."""
-        if self._redis is not None and change.quotas:
-            spent = await self._redis.spend(change.quotas, keys)
-            if isinstance(spent, OverQuota):
-                return spent
-            if spent == "spent":
-                change.quotas = ()
+        if isinstance(left := await self.spend_in_redis(change.quotas, keys), OverQuota):
+            return left
+        change.quotas = left
         return None
 
     async def _finish(self, call: StoredCall, change: CallChange, outcome: T) -> T:

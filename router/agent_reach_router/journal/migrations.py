@@ -248,6 +248,59 @@ CREATE INDEX mailbox_in_order ON mailbox (tree, position);
 CREATE INDEX unread_signals ON mailbox (tree, name, position) WHERE data IS NOT NULL;
 CREATE INDEX mailbox_by_tree ON mailbox (tree_id);
 
+-- Only for a task that has used a model or begun a sub-task. It counts all below it too.
+CREATE TABLE task_usage (
+    task_id        TEXT PRIMARY KEY,
+    input_tokens   BIGINT NOT NULL DEFAULT 0,
+    output_tokens  BIGINT NOT NULL DEFAULT 0,
+    cached_tokens  BIGINT NOT NULL DEFAULT 0,
+    cost           DOUBLE PRECISION NOT NULL DEFAULT 0,
+    unpriced_calls BIGINT NOT NULL DEFAULT 0,
+    model_calls    BIGINT NOT NULL DEFAULT 0,
+    replayed_calls BIGINT NOT NULL DEFAULT 0,
+    subtasks       BIGINT NOT NULL DEFAULT 0,
+    version        BIGINT NOT NULL DEFAULT 1,
+    overrun        TEXT  -- which budget has refused it, or something below it
+) WITHOUT ROWID;
+
+CREATE TABLE hourly_usage (
+    hour           BIGINT NOT NULL,
+    label_key      TEXT NOT NULL,  -- a call is counted once under '', and once under each label
+    digest         TEXT NOT NULL,
+    label_value    TEXT,
+    identity_id    TEXT NOT NULL,
+    agent_id       TEXT NOT NULL,
+    skill_id       TEXT,
+    on_behalf_of   TEXT,
+    model          TEXT NOT NULL,
+    input_tokens   BIGINT NOT NULL,
+    output_tokens  BIGINT NOT NULL,
+    cached_tokens  BIGINT NOT NULL,
+    cost           DOUBLE PRECISION NOT NULL,
+    unpriced_calls BIGINT NOT NULL,
+    model_calls    BIGINT NOT NULL,
+    replayed_calls BIGINT NOT NULL,
+    PRIMARY KEY (hour, label_key, digest)
+);
+
+CREATE TABLE accounts (
+    account   TEXT PRIMARY KEY,  -- `task` and a tree's id, or `identity` and its id
+    cost      DOUBLE PRECISION NOT NULL DEFAULT 0,
+    tokens    BIGINT NOT NULL DEFAULT 0,
+    subtasks  BIGINT NOT NULL DEFAULT 0,
+    delegated BIGINT NOT NULL DEFAULT 0,  -- those of them that are not a flow's steps
+    since     BIGINT NOT NULL DEFAULT 0
+) WITHOUT ROWID;
+
+CREATE TABLE reservations (
+    account    TEXT NOT NULL,
+    request_id TEXT NOT NULL,
+    owner      TEXT NOT NULL,
+    cost       DOUBLE PRECISION NOT NULL,
+    tokens     BIGINT NOT NULL,
+    PRIMARY KEY (account, request_id)
+) WITHOUT ROWID;
+
 CREATE TABLE side_effects (
     scope         TEXT NOT NULL,
     call_id       TEXT NOT NULL,

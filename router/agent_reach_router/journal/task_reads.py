@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent_reach_router.journal import values
+from agent_reach_router.journal import usage, values
 from agent_reach_router.journal.pages import SIZE, Filter, Position, newest, within_page
 from agent_reach_router.journal.records import TASKS, tree_is_open
 from agent_reach_router.journal.script import Row, Script, Sql
 from agent_reach_router.journal.task_writes import EventRow, TaskRow
+from agent_reach_router.journal.usage import TaskUsage
 
 _TREE_ID = "coalesce(tree_id, task_id)"
 _COLUMNS = ", ".join(TaskRow._fields)
@@ -36,21 +37,28 @@ class Head(NamedTuple):
     wake_count: int
     finished_at: float | None
     is_orphan: bool
+    used: TaskUsage
 
 
-_HEAD = """revision, wake_count, finished_at, parent_task_id IS NOT NULL AND NOT EXISTS (
+_HEAD = f"""revision, wake_count, finished_at, parent_task_id IS NOT NULL AND NOT EXISTS (
                SELECT 1 FROM tasks parent
-               WHERE parent.task_id = tasks.parent_task_id AND parent.finished_at IS NULL)"""
+               WHERE parent.task_id = tasks.parent_task_id AND parent.finished_at IS NULL),
+           {usage.COLUMNS} FROM tasks LEFT JOIN task_usage USING (task_id) WHERE task_id = ?"""
 
 
 def one(task_id: str) -> Script[tuple[TaskRow, Head] | None]:
-    rows = yield Sql(f"SELECT {_COLUMNS}, {_HEAD} FROM tasks WHERE task_id = ?", (task_id,))
-    return (TaskRow(*rows[0][:-4]), Head(*rows[0][-4:])) if rows else None
+    rows = yield Sql(f"SELECT {_COLUMNS}, {_HEAD}", (task_id,))
+    width = len(TaskRow._fields)
+    return (TaskRow(*rows[0][:width]), _head(rows[0][width:])) if rows else None
 
 
 def head(task_id: str) -> Script[Head | None]:
-    rows = yield Sql(f"SELECT {_HEAD} FROM tasks WHERE task_id = ?", (task_id,))
-    return Head(*rows[0]) if rows else None
+    rows = yield Sql(f"SELECT {_HEAD}", (task_id,))
+    return _head(rows[0]) if rows else None
+
+
+def _head(row: Row) -> Head:
+    return Head._make([*row[:4], usage.decode(row[4:])])
 
 
 def records(task_ids: list[str], *, whole: bool = True) -> Script[list[Row]]:
@@ -108,7 +116,8 @@ def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
 def last_progress_at(task_id: str) -> Script[float]:
     rows = yield Sql(
         """SELECT at FROM events WHERE task_id = ?
-           AND type IN ('progress', 'text', 'log', 'call', 'delegated', 'step_run', 'wait_ended')
+           AND type IN ('progress', 'text', 'log', 'call', 'delegated', 'step_run', 'wait_ended',
+                        'model_call')
            ORDER BY seq DESC LIMIT 1""",
         (task_id,),
     )

@@ -53,7 +53,9 @@ class TaskChange(Struct):
     row: TaskRow
     events: Sequence[EventRow]
     subjects: list[str]
-    wake_count: int = 0  # that the change was decided under
+    wake_count: int = 0  # that the change was decided under, like these two
+    has_overrun: bool = False
+    usage_version: int | None = None  # if given, the change must not have missed it or a wake-up
     new_values: Sequence[Row] = ()
     new_labels: Iterable[str] = ()
     old_labels: Iterable[str] = ()
@@ -84,6 +86,16 @@ class _Head(Struct):
     due_at: float | None = None
     wake_count: int = 0
     last_seq: int = 0
+    usage_version: int | None = None
+    overrun: str | None = None
+
+    def allows(self, change: TaskChange) -> bool:
+        if change.row.revision != self.revision + 1 or self.finished_at is not None:
+            return False
+        if self.overrun and not change.has_overrun:
+            return False
+        seen = change.usage_version, change.wake_count
+        return seen[0] is None or seen == (self.usage_version or 0, self.wake_count)
 
 
 _CHANGING = TaskRow._fields[TaskRow._fields.index("revision") :]
@@ -114,7 +126,7 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
     for change in changes:
         row = change.row
         head = heads.get(row.task_id) or heads.setdefault(row.task_id, _Head())
-        accepted.append(row.revision == head.revision + 1 and head.finished_at is None)
+        accepted.append(head.allows(change))
         if accepted[-1] and change.precondition:
             accepted[-1] = yield from change.precondition()
         if not accepted[-1]:
@@ -234,7 +246,7 @@ def amend(task_id: str, record: bytes, new_values: list[Row]) -> Script[None]:
 
 def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Script[None]:
     """A tree's large values and signals go with the last of its tasks."""
-    for table in ("tasks", "events", "note_totals", "operations"):
+    for table in ("tasks", "events", "note_totals", "task_usage", "operations"):
         yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
     yield SqlValues(_REMOVE_LABELS, labels)
     left = yield Sql(
@@ -244,13 +256,15 @@ def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Sc
     )
     gone = list(tree_ids - {row[0] for row in left})
     yield Sql("DELETE FROM mailbox WHERE tree_id IN ?", [gone])
+    yield Sql("DELETE FROM accounts WHERE account IN ?", [[*map(TASKS.subject, gone)]])
     yield from values.remove_all([*map(TASKS.subject, gone)])
 
 
 def _heads(task_ids: set[str]) -> Script[dict[str, _Head]]:
     rows = yield Sql(
-        f"""SELECT task_id, revision, owner, finished_at, due_at, wake_count, {LAST_SEQ}
-            FROM tasks WHERE task_id IN ?""",
+        f"""SELECT task_id, revision, owner, finished_at, due_at, wake_count, {LAST_SEQ},
+                   version, overrun
+            FROM tasks LEFT JOIN task_usage USING (task_id) WHERE task_id IN ?""",
         [list(task_ids)],
     )
     return {row[0]: _Head(*row[1:]) for row in rows}

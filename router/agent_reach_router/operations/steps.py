@@ -11,7 +11,7 @@ from agent_reach_router.journal.pages import within_page
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Row, Script, Sql
 from agent_reach_router.journal.task_writes import Fence, Notes
-from agent_reach_router.operations import side_effects, table
+from agent_reach_router.operations import replies, side_effects, table
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.operations.side_effects import Level
 
@@ -27,6 +27,7 @@ class StepWrite(Struct):
     replayed: list[str]  # keys
     notes: Notes
     subjects: list[str]
+    covers_sec: float = 0  # the model replies of so long were its own
 
 
 def ref_of(scope: str, key: str) -> str:
@@ -49,6 +50,8 @@ def save(batch: list[StepWrite]) -> Script[list[Operation | bool]]:
         results.append(first or passes)
         if passes and write.replayed:
             yield from _rejoin(write.level, write.replayed)
+        if passes and write.covers_sec and not first:
+            yield from replies.forget_since(write.level, write.covers_sec)
         if passes and not first and name not in new:
             notes.append(write.notes)
             new |= {name: write} if write.key else {}

@@ -13,7 +13,7 @@ from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Supervisor
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.place import PlacementRequest
-from agent_reach_router.tasks import decisions, hops, requests, retries
+from agent_reach_router.tasks import decisions, hops, notes, requests, retries
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.store import TaskStore
@@ -134,11 +134,12 @@ class Engine(Supervisor[StoredTask]):
         return task
 
     async def add_note(self, task: StoredTask, hop_token: str, note: Note) -> None:
+        notes.check(note)
         run = self.runs.get(task.id)
         if isinstance(run, HopRun) and run.stored.has_attempt(hop_token):
             run.on_note(note)
         else:
-            await self.store.add_notes(task.id, [task.note(note.type, note.data, time.time())])
+            await self.store.add_agents_notes(task, [task.note(note.type, note.data, time.time())])
 
     async def close(self) -> None:
         await super().close()

@@ -8,6 +8,7 @@ from agent_reach.protocol.hops import Next
 from agent_reach.protocol.tasks import (
     Error,
 )
+from agent_reach.protocol.usage import Budget
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks.lifecycle import Move
@@ -56,6 +57,9 @@ class ExecutionState(Struct, omit_defaults=True):
     # Of a sub-task: its root's call_scope, and the hops that lead to it.
     tree: str | None = None
     levels: tuple[Level, ...] = ()
+    above: tuple[str, ...] = ()  # the tasks between its parent and its root
+    budget: Budget | None = None  # of its tree
+    is_undoing: bool = False  # a flow's step, or it is below a task that is
     # An at_most_once hop has been started, or a person has ended it: only a person retries it.
     needs_manual_retry: bool = False
     mask: Mask | None = None  # what a flow's calls hide, for the run and all below it

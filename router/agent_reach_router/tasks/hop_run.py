@@ -11,13 +11,16 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.protocol.hops import Note
+from agent_reach.protocol.hops import Failed, Note, Suspended
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error, Waiting
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import RETRY_SEC, retry_forever
-from agent_reach_router.journal import task_reads
+from agent_reach_router.journal import task_reads, usage
+from agent_reach_router.operations import replies
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.intent.index import MatcherFailed
 from agent_reach_router.placement.member import AWAITING_HUMAN, Offer
@@ -278,10 +281,8 @@ class HopRun(TaskRun):
                     and outcome.code == "unreachable"
                 ):
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
-                outcome, now = (
-                    hops.checked(outcome, offer.skill, offer.output_schema),
-                    time.monotonic(),
-                )
+                outcome = hops.checked(outcome, offer.skill, offer.output_schema)
+                outcome, now = await self._beside_models(outcome), time.monotonic()
                 feedback.learn(self._registry, offer, task_id, outcome, now - began, now)
                 await feedback.recall(self._store.journal, self._registry.fleet, offer)
                 had_company = taken_over or slot.has_had_company
@@ -308,6 +309,17 @@ class HopRun(TaskRun):
             raise
         channel.detach(active.hop_token, over=not self.stored.has_attempt(active.hop_token))
         return self._release()
+
+    async def _beside_models(self, outcome: Outcome) -> Outcome:
+        """The agent knows nothing of budgets, or of the model requests that its handler has out."""
+        journal, task_id = self._store.journal, self.stored.id
+        with contextlib.suppress(Unavailable):
+            if isinstance(outcome, Failed) and await journal.read(usage.overrun_of(task_id)):
+                return replace(outcome, retryable=False)  # so it says nothing of the skill
+            if isinstance(outcome, Suspended):  # a branch that was cut short goes on with its reply
+                requests = await journal.read(replies.in_flight(task_id))
+                return Suspended(outcome.waiting_for + requests)
+        return outcome
 
     async def _find_again(self) -> Slot | None:
         attempt, registry = self.stored.record.attempts[-1], self._registry
@@ -389,7 +401,7 @@ class HopRun(TaskRun):
     async def _save_notes(self) -> None:
         if self._notes.due_at is not None:
             await retry_forever(
-                self._store.add_notes, self.stored.id, self._notes.take(self.stored)
+                self._store.add_agents_notes, self.stored, self._notes.take(self.stored)
             )
 
     async def _sleep_until(self, monotonic: float) -> None:

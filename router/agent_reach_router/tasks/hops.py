@@ -21,7 +21,7 @@ from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.tasks import backoff, context, routing, waiting
 from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hop_tokens import new_hop_token
-from agent_reach_router.tasks.stored_task import PAUSE, StoredTask
+from agent_reach_router.tasks.stored_task import BUDGET_EXCEEDED, PAUSE, StoredTask
 from agent_reach_router.transports.channel import Outcome, TransportError
 
 _QUESTION = "question"  # the key of a hold of the kind `human`
@@ -238,7 +238,9 @@ def settle(
     """End the attempt in flight with its outcome, and decide what follows."""
     active = task.execution.attempt
     if active is None:
-        return
+        return None
+    if task.used.overrun:
+        return _end_over_budget(outcome, task, now)
     match outcome:
         case Done():
             task.record.output = task.record.attempts[-1].output = outcome.output
@@ -249,6 +251,7 @@ def settle(
         case Rejected():
             _reject(outcome, task, settings, now)
         case Failed():
+            task.raised_at = task.level_of(task.record.attempts[-1])
             task.finish_attempt("failed", outcome.error, now, traceback=outcome.traceback)
             if not outcome.retryable or active.at_most_once:
                 task.finish("fail", outcome.error, now)
@@ -265,6 +268,15 @@ def settle(
             _recover(outcome, circumstances, active, task, settings, now)
     if active.timeout_sec and not (isinstance(outcome, TransportError) and outcome.code == "busy"):
         _make_up_for(task, settings)
+
+
+def _end_over_budget(outcome: Outcome, task: StoredTask, now: float) -> None:
+    """What the handler has returned is the partial result."""
+    if isinstance(outcome, Done | HandedOff) and outcome.output is not UNSET:
+        task.record.output = task.record.attempts[-1].output = outcome.output
+    error = Error(BUDGET_EXCEEDED, task.used.overrun or "")
+    task.finish_attempt("failed", error, now)
+    task.finish("fail", error, now)
 
 
 def _hand_off(

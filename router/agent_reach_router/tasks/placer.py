@@ -10,6 +10,7 @@ import time
 from agent_reach_hosting.config import Config
 from agent_reach_router.placement import policies
 from agent_reach_router.placement.intent.intents import Intents
+from agent_reach_router.placement.intent.llm import Complete
 from agent_reach_router.placement.place import Placement, PlacementRequest
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks.slots import Slots
@@ -19,11 +20,11 @@ Choice = tuple[PlacementRequest, Placement] | list[PlacementRequest]
 
 
 class Placer:
-    def __init__(self, config: Config, registry: RegistryWatcher) -> None:
+    def __init__(self, config: Config, registry: RegistryWatcher, complete: Complete) -> None:
         """Raises if a policy or the matcher in the settings cannot be loaded."""
         policies.load_named(config.current)
         self.slots = Slots(registry.fleet)
-        self.intents = Intents(config, registry.fleet)
+        self.intents = Intents(config, registry.fleet, complete)
         self._registry = registry
         self._asked_at = registry.heard_at  # when the last finished catch-up began
 

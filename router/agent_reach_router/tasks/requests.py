@@ -51,7 +51,7 @@ def new_task(
         created_at=moment(now),
     )
     deadline = now + (task.timeout_sec or settings.router.task_timeout_sec)
-    execution = ExecutionState(deadline, identity_id, traceparent)
+    execution = ExecutionState(deadline, identity_id, traceparent, budget=task.budget)
     if task.session_id:
         whose = codec.digest([identity_id, task.on_behalf_of, task.session_id])
         execution.session, execution.gate = f"session/{whose}", "turn"
@@ -87,6 +87,8 @@ def new_child(
         raise InvalidRequest("delegation_too_deep", detail)
     if zone is not None and request.zone not in (None, zone):
         raise invalid_field("/task/zone", f"a sub-task must stay in its parent's zone, {zone}")
+    if request.budget:
+        raise invalid_field("/task/budget", "a sub-task shares the budget of its tree")
     request = replace(
         request,
         zone=zone or request.zone,
@@ -106,6 +108,8 @@ def new_child(
     execution.acting_id, execution.depth, execution.mask = acting_id, above.depth + 1, above.mask
     execution.call_scope, execution.tree = scope, parent.tree
     execution.session, execution.steps_since = above.session, above.steps_since
+    execution.budget, execution.is_undoing = above.budget, above.is_undoing
+    execution.above = tuple(parent.lineage[1:-1])
     execution.gate = None if execution.gate == "turn" else execution.gate  # only roots are turns
     execution.levels = (*parent.levels, replace(under, branch=task.call_scope))
     if left_sec < math.inf:

@@ -99,7 +99,7 @@ def hop_request(task: StoredTask, active: ActiveAttempt, now: float) -> HopReque
         labels=record.request.labels,
         on_behalf_of=record.request.on_behalf_of,
         session_id=record.request.session_id,
-        is_repeat=attempt.attempt > 1 or record.retry_of is not None,
+        is_repeat=task.is_repeat,
         **to_be_sent(task, task.payload_of(active)),
     )
 

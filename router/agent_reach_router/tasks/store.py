@@ -9,18 +9,20 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.operations import Turn
 from agent_reach.protocol.tasks import FINAL, TaskRecord
+from agent_reach.protocol.usage import UsageReport
 from agent_reach_router import webhooks
 from agent_reach_router.durable.store import Store
-from agent_reach_router.journal import task_reads, task_writes, values
+from agent_reach_router.journal import task_reads, task_writes, usage, values
 from agent_reach_router.journal.pages import PAGE_BYTES, Position
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_reads import Head, TaskFilter
 from agent_reach_router.journal.task_writes import EventRow, Notes, TaskChange, TaskRow
-from agent_reach_router.operations import holds, sessions, side_effects, waits
+from agent_reach_router.journal.usage import TaskUsage
+from agent_reach_router.operations import holds, replies, sessions, side_effects, waits
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Waits
-from agent_reach_router.tasks import masking, telemetry
+from agent_reach_router.tasks import budgets, masking, telemetry
 from agent_reach_router.tasks.execution import ExecutionState
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -76,7 +78,8 @@ class TaskStore(Store[StoredTask]):
         row, head = found
         holder = TASKS.subject(row.tree_id or its_id)
         (record, execution), digests = yield from values.read(holder, (row.record, row.execution))
-        task = _decode(row, record, execution)
+        task = _decode(row, head, record, execution)
+        task.is_just_read = True
         task.values, task.labels = values.Values(digests), labels_of(task.record)
         task.committed, task.waits = task.summary, (yield from _waits(task, head))
         if task.execution.has_operations:
@@ -87,20 +90,21 @@ class TaskStore(Store[StoredTask]):
         """Without its large values and its operations, so it must not be changed."""
         if not task_id or not (found := await self.journal.read(task_reads.one(task_id))):
             return None
-        row, _ = found
-        return _decode(row, values.outline(row.record), values.outline(row.execution))
+        row, head = found
+        return _decode(row, head, values.outline(row.record), values.outline(row.execution))
 
     async def refresh(self, task: StoredTask) -> StoredTask:
         """The same task with what it waits for now, unless another has changed it."""
 
-        def waits_if_unchanged() -> Script[Waits | None]:
+        def waits_if_unchanged() -> Script[tuple[Waits, TaskUsage] | None]:
             head = yield from task_reads.head(task.id)
             is_same = head is not None and head.revision == task.revision
-            return (yield from _waits(task, head)) if head and is_same else None
+            return ((yield from _waits(task, head)), head.used) if head and is_same else None
 
-        if (waits := await self.journal.read(waits_if_unchanged())) is None:
+        if (found := await self.journal.read(waits_if_unchanged())) is None:
             return await self.load(task.id)
-        task.waits = waits
+        task.waits, task.used = found
+        task.record.usage = task.used.usage
         return task
 
     async def with_retries(self, task: StoredTask) -> list[StoredTask]:
@@ -127,11 +131,12 @@ class TaskStore(Store[StoredTask]):
         """As `shown` gives them."""
         task_ids, last = yield from task_reads.page(where, limit)
         records: list[TaskRecord] = []
-        hold_bytes = 0
+        hold_bytes, used = 0, (yield from usage.of_tasks(task_ids))
         for stored, mask in (yield from task_reads.records(task_ids)):
             if hold_bytes >= PAGE_BYTES:
                 return records, Position(records[-1].created_at.timestamp(), records[-1].task_id)
             record = codec.from_json(stored, TaskRecord)
+            record.usage = used.get(record.task_id, usage.UNUSED).usage
             if not record.finished_at:
                 record = masking.with_holds(
                     record, self.config.current, (yield from holds.below(record))
@@ -166,6 +171,21 @@ class TaskStore(Store[StoredTask]):
         await self.journal.write_batched(task_writes.add_notes, self.notes(task_id, events))
         self.watchers.notify_streams(task_id)
 
+    async def add_agents_notes(self, task: StoredTask, events: Sequence[EventRow]) -> None:
+        """Those that report usage are counted, whether or not the timeline has room for them."""
+        reports = [codec.from_json(it.data, UsageReport) for it in events if it.type == "usage"]
+        if not reports:
+            return await self.add_notes(task.id, events)
+        payer = budgets.for_attempt(task, self.config.current, events[-1].at)
+        uses = [(payer, each.model, budgets.totals_of(each)) for each in reports]
+
+        def add() -> Script[None]:
+            yield from budgets.charge(self.router_id, events[-1].at, uses)
+            yield from task_writes.add_notes([self.notes(task.id, events)])
+
+        await self.journal.transact(add(), [*task.subjects, *payer.accounts])
+        return self.watchers.notify_streams(task.id)
+
     async def remove_older_than(self, cutoff: float) -> bool:
         if rows := await self.journal.read(task_reads.finished_before(cutoff, _RETENTION_STEP)):
             labels = [
@@ -187,6 +207,7 @@ class TaskStore(Store[StoredTask]):
         record, was, summary = task.record, task.committed, task.summary
         telemetry.report(task)
         task.events, task.committed, task.is_touched, task.is_parked = [], summary, False, False
+        task.is_just_read = False
         self._committed(task, is_news=summary.hold_id != was.hold_id)
         for task_id in change.woken:
             self.wake(task_id)
@@ -223,6 +244,9 @@ class TaskStore(Store[StoredTask]):
         )
         subjects = task.subjects
         change = TaskChange(self.router_id, row, task.events, subjects, task.waits.wake_count)
+        change.has_overrun = task.used.overrun is not None
+        if record.finished_at and not task.is_just_read:  # else it could be put off for ever
+            change.usage_version = task.used.version
         if task.precondition and not task.revision:
             change.precondition = task.precondition.script
             subjects += task.precondition.subjects
@@ -240,6 +264,9 @@ class TaskStore(Store[StoredTask]):
             changed, task.changed_operations = task.changed_operations, {}
             rows = [operations.row_of(each, task.values) for each in changed.values()]
             consequences.append(partial(operations.put, rows))
+        if task.raised_at:
+            consequences.append(partial(replies.forget_last, task.raised_at))
+            task.raised_at = None
         if was.state and task.execution.hop != was.hop:
             consequences.append(partial(_end_hop, task))
         elif task.waits.wake_count and task.attempt_started_at not in (
@@ -261,9 +288,11 @@ class TaskStore(Store[StoredTask]):
             )
 
 
-def _decode(row: TaskRow, record: bytes, execution: bytes) -> StoredTask:
+def _decode(row: TaskRow, head: Head, record: bytes, execution: bytes) -> StoredTask:
     decoded = codec.from_json(record, TaskRecord), codec.from_json(execution, ExecutionState)
-    return StoredTask(*decoded, row.revision, row.owner, has_large_values=row.value_bytes > 0)
+    task = StoredTask(*decoded, row.revision, row.owner, has_large_values=row.value_bytes > 0)
+    task.used, task.record.usage = head.used, head.used.usage
+    return task
 
 
 def _waits(task: StoredTask, head: Head) -> Script[Waits]:

@@ -25,6 +25,7 @@ from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import Rule
 from agent_reach_router.journal.records import TASKS, Precondition
 from agent_reach_router.journal.task_writes import EventRow, Fence
+from agent_reach_router.journal.usage import UNUSED, TaskUsage
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Kind, Operation, State, Waits
@@ -35,6 +36,7 @@ from agent_reach_router.tasks.execution import ActiveAttempt, Ending, ExecutionS
 from agent_reach_router.tasks.lifecycle import Move
 
 PAUSE = "pause"  # the key of that hold
+BUDGET_EXCEEDED = "budget_exceeded"
 
 _HOLD_MOVES: dict[HoldKind, Move] = {"human": "ask_person", "input": "ask_input", "pause": "pause"}
 
@@ -66,7 +68,9 @@ class StoredTask:
     owner: str | None = None
     operations: dict[str, Operation] = field(default_factory=dict)  # its own, by key
     waits: Waits = _NO_WAITS
+    used: TaskUsage = UNUSED
     # What the journal has.
+    is_just_read: bool = False
     has_large_values: bool = False
     committed: Summary = _UNCOMMITTED
     labels: set[str] = field(default_factory=set)
@@ -75,6 +79,7 @@ class StoredTask:
     events: list[EventRow] = field(default_factory=list)
     changed_operations: dict[str, Operation] = field(default_factory=dict)
     is_touched: bool = False
+    raised_at: Level | None = None  # the attempt whose handler has just raised
     is_parked: bool = False  # its driver has nothing to do until it is woken
     precondition: Precondition | None = None  # of its first commit
 
@@ -210,6 +215,18 @@ class StoredTask:
     @property
     def subjects(self) -> list[str]:
         return [*map(TASKS.subject, {self.id, self.tree_id, self.execution.session or self.id})]
+
+    @property
+    def is_repeat(self) -> bool:
+        """Whether its present hop may have been run before."""
+        return self.record.attempts[-1].attempt > 1 or self.record.retry_of is not None
+
+    @property
+    def lineage(self) -> list[str]:
+        """Its own id, and then those of the tasks above it."""
+        record = self.record
+        ids = self.id, record.parent_task_id, *self.execution.above, record.root_task_id
+        return [*filter(None, dict.fromkeys(ids))]
 
     @property
     def is_turn(self) -> bool:
@@ -444,6 +461,8 @@ class StoredTask:
             self.add_event("ending", {"error": error}, now)
 
     def finish(self, move: Move, error: Error | None, now: float) -> None:
+        if self.used.overrun and move in ("succeed", "fail"):
+            move, error = "fail", Error(BUDGET_EXCEEDED, self.used.overrun)
         self.move(move)
         if self.execution.attempt:
             self.finish_attempt("timed_out" if move == "time_out" else "cancelled", error, now)

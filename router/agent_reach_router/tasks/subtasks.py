@@ -13,7 +13,7 @@ from agent_reach.protocol.errors import Conflict, reused
 from agent_reach.protocol.hops import Delegation
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 from agent_reach_router.durable.store import AlreadyExists
-from agent_reach_router.journal import task_writes
+from agent_reach_router.journal import task_writes, usage
 from agent_reach_router.journal.records import TASKS, Precondition
 from agent_reach_router.journal.script import Script, Sql
 from agent_reach_router.journal.task_writes import Fence
@@ -21,7 +21,7 @@ from agent_reach_router.operations import side_effects
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.operations.side_effects import Level
-from agent_reach_router.tasks import requests, retries
+from agent_reach_router.tasks import budgets, requests, retries
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -106,10 +106,24 @@ class Subtasks:
             return first.id, True
         wanted = replace(wanted, ref=child.id, state="pending", passed=0)
         subjects = [TASKS.subject(first.id)] if first else []
-        child.precondition = Precondition(
-            partial(_put, parent.fence, wanted, known, first), subjects
-        )
-        await self._engine.start(child)
+        overrun = partial(budgets.overrun_by, child, store.config.current, is_new=not known)
+
+        def admit() -> Script[bool]:
+            if (yield from overrun()) or not (yield from _put(parent.fence, wanted, known, first)):
+                return False
+            yield from budgets.count(child, is_new=not known)
+            return True
+
+        child.precondition = Precondition(admit, subjects)
+        try:
+            await self._engine.start(child)
+        except AlreadyExists:
+            if detail := await store.journal.read(overrun()):
+                await store.journal.transact(
+                    usage.mark_overrun(parent.lineage, detail), parent.subjects
+                )
+                raise budgets.refusal(detail) from None
+            raise
         await self._note(parent, {"task_id": child.id, **for_timeline})
         return child.id, True
 

@@ -11,6 +11,7 @@ from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from urllib.parse import quote
 
 import msgspec
 from msgspec.structs import replace
@@ -33,6 +34,7 @@ from agent_reach.protocol.hops import (
 )
 from agent_reach.protocol.operations import WaitRequest
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
+from agent_reach.protocol.usage import UsageReport
 
 if TYPE_CHECKING:
     from agent_reach.agent.hints.shapes import Shape
@@ -116,6 +118,33 @@ class Hop:
 
     def log(self, message: str, *, level: str = "info", **fields: Any) -> None:
         self._note(Note("log", {"level": level, "message": message, **fields}))
+
+    def add_usage(
+        self,
+        *,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        cached_tokens: int = 0,
+        cost: float | None = None,
+        model: str = "",
+    ) -> None:
+        """Count what was spent without the gateway. Tokens with no `cost` make the cost unknown."""
+        report = UsageReport(input_tokens, output_tokens, cached_tokens, cost, model)
+        self._note(Note("usage", codec.convert(msgspec.to_builtins(report), UsageReport)))
+
+    def model(self, target_id: str) -> dict[str, Any]:
+        """`base_url` and `api_key`, for any OpenAI or Anthropic client.
+
+        Its requests are metered, and a later attempt gets the replies again without a charge.
+        """
+        self._steps.uses_models = True
+        url = f"{self._router.url}/models/{quote(target_id, safe='')}"
+        return {"base_url": url, "api_key": self.hop_token}
+
+    def mcp(self) -> dict[str, Any]:
+        """`url` and `headers`, for any MCP client. Its tool calls are this hop's own."""
+        headers = {"Authorization": f"Bearer {self.hop_token}"}
+        return {"url": f"{self._router.url}/mcp", "headers": headers}
 
     def delegate(self, task: Task, *, key: str | None = None, check: bool = True) -> TaskRecord:
         """Run a sub-task and return its final record, whatever its state.
@@ -373,6 +402,7 @@ class Hop:
     @contextlib.contextmanager
     def _running(self, name: str) -> Iterator[RunningStep]:
         token = running_step.set(step := RunningStep(name, running_step.get()))
+        self._steps.begin(step)
         try:
             yield step
         except BaseException:
@@ -380,6 +410,7 @@ class Hop:
             raise
         finally:
             running_step.reset(token)
+            self._steps.end(step)
             self._on_loop(self._activity.end_work)
 
     async def _wait(self, key: str | None, content: list[str], what: str, **asked: Any) -> Any:

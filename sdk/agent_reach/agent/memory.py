@@ -34,6 +34,7 @@ class RunningStep:
     outer: "RunningStep | None"
     began: float = field(default_factory=time.monotonic)
     made: list[str] = field(default_factory=list)
+    is_alone: bool = True  # no other step has run beside it
 
 
 running_step: ContextVar[RunningStep | None] = ContextVar("running_step", default=None)
@@ -75,6 +76,8 @@ def note_made(its_id: str) -> None:
 
 class Steps:
     def __init__(self, request: HopRequest, router: Remote) -> None:
+        self.uses_models = False
+        self._running: dict[str, RunningStep] = {}
         self._request = request
         self._router = router
         self._kept: dict[str, StepResult] | None = None if request.is_repeat else {}
@@ -101,6 +104,16 @@ class Steps:
             note_made(its_id)
         return True, value
 
+    def begin(self, step: RunningStep) -> None:
+        running = self._running
+        running[step.name] = step
+        if len(running) > 1:  # of three or more, the others have been told
+            for each in [step] if len(running) > 2 else [*running.values()]:
+                each.is_alone = False
+
+    def end(self, step: RunningStep) -> None:
+        self._running.pop(step.name, None)
+
     def release(self, name: str) -> None:
         """It has raised, so it is not kept, and may be tried again."""
         self._used.discard(name)
@@ -115,7 +128,8 @@ class Steps:
             raise Fail(detail, code="invalid_step_result") from error
         took_ms = round((time.monotonic() - step.began) * 1000, 3)
         await self.report_replays()
-        first = await self._post(StepResult(step.name, Raw(written), step.made, took_ms), [])
+        result = StepResult(step.name, Raw(written), step.made, took_ms)
+        first = await self._post(result, [], self.uses_models and step.is_alone)
         return _read(shape, codec.from_json(first, StepResult)) if first else value
 
     async def report_replays(self) -> None:
@@ -126,8 +140,10 @@ class Steps:
                     await self._post(None, names)
                     del self._replayed[: len(names)]
 
-    async def _post(self, step: StepResult | None, replayed: list[str]) -> bytes:
-        report = StepReport(self._request.hop_token, step, replayed)
+    async def _post(
+        self, step: StepResult | None, replayed: list[str], covers: bool = False
+    ) -> bytes:
+        report = StepReport(self._request.hop_token, step, replayed, covers)
         target = path("tasks", self._request.task_id, "steps")
         return await self._router.call("POST", target, report, retry_sec=RETRY_SEC)
 

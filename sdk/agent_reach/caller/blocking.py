@@ -110,6 +110,7 @@ class Client:
     resolve_call = _blocking(AsyncClient.resolve_call)
     retry_call = _blocking(AsyncClient.retry_call)
     discard_call = _blocking(AsyncClient.discard_call)
+    usage = _blocking(AsyncClient.usage)
     list_schedules = _blocking(AsyncClient.list_schedules)
     run_schedule = _blocking(AsyncClient.run_schedule)
 

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from datetime import datetime
-from typing import Any, Self, TypeVar, overload
+from typing import Any, Self, TypeVar, cast, overload
 
 from msgspec import UNSET, Raw
 from msgspec.structs import replace
@@ -36,6 +36,7 @@ from agent_reach.protocol.tasks import (
     Verdict,
     has_ended,
 )
+from agent_reach.protocol.usage import Budget, UsageGroup
 
 T = TypeVar("T")
 
@@ -208,14 +209,21 @@ class AsyncClient:
         return await self._act(task_id, "resume", None)
 
     async def retry(
-        self, task_id: str, *, wait: float | None = None, again: bool = False, fresh: bool = False
+        self,
+        task_id: str,
+        *,
+        wait: float | None = None,
+        again: bool = False,
+        fresh: bool = False,
+        budget: Budget | dict[str, Any] | None = None,
     ) -> TaskRecord:
         """Start a new task that keeps what has succeeded. Returns like `submit_task`.
 
         Without `again`, this raises Conflict if an earlier retry is open or has succeeded.
-        With `fresh`, handlers' steps are run again. Calls never are.
+        With `fresh`, handlers' steps and model requests are run again. Calls never are. A `budget`
+        is a new total, against which all that was spent so far still counts.
         """
-        body = Retry(new_id(), again, fresh)
+        body = Retry(new_id(), again, fresh, cast(Budget | None, budget))
         with RejoinHint(
             "call wait({task_id!r}), and retry only if that finds nothing", body.task_id
         ):
@@ -341,6 +349,13 @@ class AsyncClient:
     async def discard_call(self, call_id: str, *, note: str = "") -> CallRecord:
         """For operators: give a dead letter up."""
         return await self._act_on_call(call_id, "discard", Remark(note))
+
+    async def usage(
+        self, *by: str, since: datetime | None = None, until: datetime | None = None
+    ) -> list[UsageGroup]:
+        """Tokens and cost, grouped by such as `day`, `agent`, `model` or `label:team`."""
+        end = until and until.astimezone().isoformat()
+        return await self._list(UsageGroup, "usage", since, 1000, by=",".join(by), until=end)
 
     async def list_schedules(self) -> list[ScheduleRecord]:
         """For operators."""

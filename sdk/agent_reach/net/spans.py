@@ -16,7 +16,7 @@ from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
 from opentelemetry.sdk.trace.sampling import Decision
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-Attributes = Mapping[str, str | int | None]
+Attributes = Mapping[str, str | float | None]
 
 _W3C = TraceContextTextMapPropagator()
 _chosen: ContextVar[str | None] = ContextVar("traceparent", default=None)
@@ -100,5 +100,7 @@ def _kind(name: str) -> trace.SpanKind:
     return trace.SpanKind[name.upper()]
 
 
-def _named(attributes: Attributes) -> dict[str, str | int]:
-    return {f"agent_reach.{key}": value for key, value in attributes.items() if value is not None}
+def _named(attributes: Attributes) -> dict[str, str | float]:
+    """A name with a dot is one of OpenTelemetry's own."""
+    named = ((key if "." in key else f"agent_reach.{key}", attributes[key]) for key in attributes)
+    return {key: value for key, value in named if value is not None}

@@ -104,7 +104,7 @@ class Suspended(Struct, tag_field="status", tag="suspended"):
 
 Answer = Done | HandedOff | Rejected | Failed | Deferred | Suspended
 
-NoteType = Literal["progress", "text", "log"]
+NoteType = Literal["progress", "text", "log", "usage"]
 
 
 class Note(Struct):

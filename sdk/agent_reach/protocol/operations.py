@@ -24,6 +24,8 @@ class StepReport(Struct, forbid_unknown_fields=True, omit_defaults=True):
     hop_token: str
     step: StepResult | None = None
     replayed: Annotated[list[Key], Meta(max_length=400)] = []
+    # The model replies that came during the step were its own, so none is asked for again.
+    covers_replies: bool = False
 
 
 class WaitRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):

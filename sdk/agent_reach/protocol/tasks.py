@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from msgspec import UNSET, Meta, Struct, field
 
 from agent_reach.protocol.names import Id, Name, Seconds, Tags
+from agent_reach.protocol.usage import Budget, Usage
 
 State = Literal[
     "queued",
@@ -100,6 +101,7 @@ class Task(Struct, kw_only=True, forbid_unknown_fields=True, omit_defaults=True)
     on_behalf_of: Label | None = None  # the end user, as the caller names them
     session_id: Label | None = None
     start_at: Annotated[datetime, Meta(tz=True)] | None = None
+    budget: Budget | None = None
 
 
 class Error(Struct, frozen=True):
@@ -194,6 +196,7 @@ class TaskRecord(Struct, kw_only=True):
     finished_at: datetime | None = None
     attempts: list[Attempt] = []
     steps: list[StepRecord] = []  # of a flow
+    usage: Usage = Usage()  # its own, and that of all below it
 
     def __post_init__(self) -> None:
         if not self.root_task_id:
@@ -269,4 +272,5 @@ class Resolution(Verdict, omit_defaults=True):
 class Retry(Struct, forbid_unknown_fields=True, omit_defaults=True):
     task_id: Id | None = None  # of the new task; sent again, it joins that task
     again: bool = False  # even if an earlier retry is open, or has succeeded
-    fresh: bool = False  # forget the steps that were kept
+    fresh: bool = False  # forget the steps and model replies that were kept
+    budget: Budget | None = None  # a new total, in place of the old

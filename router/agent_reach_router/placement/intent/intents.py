@@ -18,7 +18,7 @@ from agent_reach_hosting.settings.placement import IntentSettings
 from agent_reach_router.placement.explain import DETAILS
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.intent.index import Index, Match
-from agent_reach_router.placement.intent.llm import Llm
+from agent_reach_router.placement.intent.llm import Complete, Llm
 from agent_reach_router.placement.member import Offer, Profile
 from agent_reach_router.placement.place import PlacementRequest, last_seen_at, place, ruled_out
 
@@ -34,12 +34,12 @@ _OUT_OF_REACH = ("not_permitted", "wrong_zone", "rejected")
 
 
 class Intents:
-    def __init__(self, config: Config, fleet: Fleet) -> None:
+    def __init__(self, config: Config, fleet: Fleet, complete: Complete) -> None:
         self.waiting = 0  # requests that are being narrowed
         self._config = config
         self._fleet = fleet
         self._index = Index(self._settings)
-        self._llm = Llm(config)
+        self._llm = Llm(config, complete)
         self._random = Random()
 
     async def close(self) -> None:

@@ -1,0 +1,119 @@
+"""`/models`, which stock clients take for the provider."""
+
+import asyncio
+import contextlib
+import math
+
+from aiohttp import web
+
+from agent_reach.net.http import TooLarge, read_bounded
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AgentReachError, InvalidRequest
+from agent_reach_hosting.access import bearer_token
+from agent_reach_hosting.config import Config
+from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.routes import Route, Signature
+from agent_reach_router import metrics
+from agent_reach_router.api import hop_access
+from agent_reach_router.gateway import access
+from agent_reach_router.models import apis
+from agent_reach_router.models.relay import Answer, Relay, Sender
+from agent_reach_router.tasks.store import TaskStore
+
+_LASTING = "redirected", "reply_too_large", "switched_off"
+_AT_ONCE = contextlib.nullcontext()
+
+
+class _Client:
+    def __init__(self, request: web.Request, patience_sec: float) -> None:
+        self.stream: web.StreamResponse | None = None
+        self._request = request
+        self._patience_sec = patience_sec
+
+    @property
+    def has_left(self) -> bool:
+        return self._request.transport is None or self._request.transport.is_closing()
+
+    async def begin_stream(self, status: int, headers: dict[str, str]) -> None:
+        unbuffered = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        self.stream = web.StreamResponse(status=status, headers=headers | unbuffered)
+        with contextlib.suppress(ConnectionError):
+            await self.stream.prepare(self._request)
+
+    async def write(self, data: bytes) -> None:
+        """One that has stopped reading is hung up on, so that the reply can be read to its end."""
+        if self.stream is None or (transport := self._request.transport) is None:
+            return
+        is_behind = len(data) + transport.get_write_buffer_size() > 16_384
+        try:
+            async with asyncio.timeout(self._patience_sec) if is_behind else _AT_ONCE:
+                await self.stream.write(data)
+        except (ConnectionError, TimeoutError):
+            transport.abort()
+
+
+class ModelApi:
+    def __init__(self, relay: Relay, tasks: TaskStore, config: Config) -> None:
+        self._relay = relay
+        self._tasks = tasks
+        self._config = config
+
+    def routes(self) -> list[Route]:
+        post = Route(
+            "POST",
+            "/models/{target_id}/{path:.*}",
+            "public",  # its key may be a hop's token, and its refusals have the provider's shape
+            self.relay,
+            "Ask a model, in its provider's protocol",
+            other_media=("text/event-stream",),
+            shown=Signature(None, dict, dict),
+        )
+        get = post._replace(method="GET", summary="List models", shown=Signature(None, None, dict))
+        return [
+            post,
+            get,
+            post._replace(method="*", summary=""),
+        ]
+
+    async def relay(self, exchange: Exchange) -> web.StreamResponse:
+        client = _Client(exchange.request, exchange.settings.limits.client_timeout_sec)
+        try:
+            answer = await self._send(exchange, client)
+        except AgentReachError as error:
+            metrics.ALL.problems[error.code, str(error.status)].inc()
+            answer = _refusal(error, is_mid_stream=client.stream is not None)
+        if client.stream is None:
+            return web.Response(status=answer.status, headers=answer.headers, body=answer.body)
+        await client.write(answer.body)
+        return client.stream
+
+    async def _send(self, exchange: Exchange, client: _Client) -> Answer:
+        request, settings = exchange.request, exchange.settings
+        key = request.headers.get("x-api-key", "").strip() or bearer_token(request)
+        identity, task = await hop_access.identify(request, key, self._tasks, self._config)
+        target = access.permit(identity, exchange.path("target_id"), None, settings)
+        endpoint = apis.endpoint_at(target, request.method, exchange.path("path"))
+        try:
+            if (request.content_length or 0) > target.max_request_bytes:
+                raise TooLarge
+            data = await read_bounded(request.content, target.max_request_bytes)
+        except TooLarge:
+            raise apis.too_large(target) from None
+        except (web.RequestPayloadError, ConnectionError):
+            raise InvalidRequest("malformed_body", "the body cannot be read", status=400) from None
+        headers, nesting = request.headers, settings.limits.max_nesting
+        asked = apis.read(target, endpoint, request.query, headers, data, nesting)
+        is_retrying = headers.get("x-stainless-retry-count", "0") != "0"
+        sender = Sender(identity, task, headers.get("traceparent"), is_retrying)
+        return await self._relay.send(sender, target, asked, client)
+
+
+def _refusal(error: AgentReachError, *, is_mid_stream: bool) -> Answer:
+    body, headers = apis.error_body(error), {"Content-Type": codec.JSON}
+    if is_mid_stream:  # the stock clients raise on this
+        return Answer(200, {}, b"event: error\ndata: %b\n\n" % body)
+    if error.status in (429, 503):
+        headers["Retry-After"] = str(math.ceil(error.retry_after_sec or 1))
+    if (error.status < 500 and error.status != 429) or error.code in _LASTING:
+        headers["x-should-retry"] = "false"
+    return Answer(400 if error.status == 422 else error.status, headers, body)

@@ -1,0 +1,157 @@
+"""The commit before a model request, and the one after."""
+
+import base64
+import zlib
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+from msgspec.structs import asdict, replace
+
+from agent_reach.protocol import codec
+from agent_reach_hosting.settings.targets import Target
+from agent_reach_router.journal import accounts, quotas, task_writes, usage, values
+from agent_reach_router.journal.accounts import Overrun
+from agent_reach_router.journal.quotas import OverQuota, Quota
+from agent_reach_router.journal.records import TASKS
+from agent_reach_router.journal.script import Row, Script
+from agent_reach_router.journal.task_writes import Notes
+from agent_reach_router.journal.usage import Totals
+from agent_reach_router.journal.values import Values
+from agent_reach_router.models.apis import ModelRequest
+from agent_reach_router.operations import replies
+from agent_reach_router.operations import table as operations
+from agent_reach_router.operations.operation import Operation
+from agent_reach_router.operations.side_effects import Level
+from agent_reach_router.tasks import budgets
+from agent_reach_router.tasks.budgets import Payer
+from agent_reach_router.tasks.stored_task import StoredTask
+
+
+class ModelCall(Struct):
+    id: str
+    router_id: str
+    target: Target
+    request: ModelRequest
+    payer: Payer
+    estimate: Totals
+    quotas: Sequence[Quota]
+    traceparent: str
+    began: float
+    is_client_retry: bool = False
+    # With a hop's token.
+    task: StoredTask | None = None
+    operation: Operation | None = None
+
+    @property
+    def subjects(self) -> list[str]:
+        limited = [f"quota {each.key}" for each in self.quotas]
+        return [*(self.task.subjects if self.task else ()), *self.payer.accounts, *limited]
+
+
+class KeptReply(Struct, frozen=True):
+    content_type: str
+    packed: str  # zlib, in base64: a stream repeats itself in every event
+
+    @classmethod
+    def of(cls, content_type: str, packed: bytes) -> "KeptReply":
+        return cls(content_type, base64.b64encode(packed).decode())
+
+    @property
+    def body(self) -> bytes:
+        return zlib.decompress(base64.b64decode(self.packed))
+
+
+class Admitted(NamedTuple):
+    has_diverged: bool = False
+
+
+class Joining(NamedTuple):
+    """The same request is in flight, under this key."""
+
+    key: str
+
+
+Verdict = Admitted | KeptReply | Joining | Overrun | OverQuota | Literal["full", "fenced"]
+
+
+class Settlement(Struct):
+    call: ModelCall
+    totals: Totals
+    notes: Notes | None
+    now: float
+    was_admitted: bool
+    reply: bytes | None = None
+    new_values: Sequence[Row] = ()
+
+    @property
+    def subjects(self) -> list[str]:
+        return self.call.subjects
+
+    def keep(self, reply: KeptReply, tree_id: str) -> None:
+        encoder = Values()
+        self.reply = encoder.encode_value(asdict(reply))
+        self.new_values = encoder.take_unsaved(TASKS.subject(tree_id))
+
+
+def admit(call: ModelCall, now: float) -> Script[Verdict]:
+    """Find the reply, or else make room for the request."""
+    task, wanted = call.task, call.operation
+    if task is None or wanted is None:
+        return (yield from _make_room(call, now)) or Admitted()
+    if not (yield from task_writes.passes(task.fence)):
+        return "fenced"
+    level, is_repeat = Level(wanted.scope, wanted.attempt), task.is_repeat
+    found = yield from replies.find(
+        wanted, is_client_retry=call.is_client_retry, is_repeat=is_repeat
+    )
+    wanted = replace(wanted, key=found.key)
+    if found.state != "missing":
+        kept = yield from replies.take(wanted)
+        return codec.from_json(kept, KeptReply) if kept else Joining(found.key)
+    yield from replies.move_on(level)
+    detail = yield from budgets.overrun_of_tree(task)
+    refusal = Overrun(detail) if detail else (yield from _make_room(call, now))
+    if isinstance(refusal, Overrun):
+        yield from usage.mark_overrun(task.lineage, refusal.detail)
+    if isinstance(refusal, OverQuota):  # so that the client's retry is known for this request's
+        yield from operations.put([operations.row_of(replace(wanted, state="failed", ref=""))])
+    if refusal:
+        return refusal
+    has_diverged = is_repeat and (yield from replies.has_diverged(level))
+    yield from operations.put([operations.row_of(wanted)])
+    return Admitted(has_diverged)
+
+
+def settle(batch: list[Settlement]) -> Script[list[None]]:
+    router_id, now = batch[0].call.router_id, batch[-1].now
+    sent = [each for each in batch if each.was_admitted]
+    yield from accounts.release(
+        [(limit.account, each.call.id) for each in sent for limit in each.call.payer.limits]
+    )
+    uses = [(each.call.payer, each.call.request.model, each.totals) for each in batch]
+    yield from budgets.charge(router_id, now, [each for each in uses if any(each[2])])
+    if kept := [(it.call.operation.ref, it.reply) for it in sent if it.call.operation]:
+        yield from values.add([row for each in sent for row in each.new_values])
+        yield from replies.end(kept)
+        fences = [each.call.task.fence for each in sent if each.call.task]
+        is_current = yield from task_writes.passing(fences)
+        # Their handlers may be suspended until this reply has come.
+        left = {each.task_id for each, passes in zip(fences, is_current, strict=True) if not passes}
+        yield from task_writes.wake(left, None)
+    if notes := [each.notes for each in batch if each.notes]:
+        yield from task_writes.add_notes(notes)
+    return [None] * len(batch)
+
+
+def _make_room(call: ModelCall, now: float) -> Script[Overrun | OverQuota | Literal["full"] | None]:
+    room = yield from accounts.check(call.payer.limits, call.estimate)
+    if room != "room":
+        return room
+    if call.quotas:
+        marks = yield from quotas.load(call.quotas, now)
+        if over := marks.spend(call.quotas):
+            return over
+        yield from marks.save()
+    yield from accounts.reserve(call.payer.limits, call.id, call.router_id, call.estimate)
+    return None

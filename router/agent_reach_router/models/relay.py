@@ -1,0 +1,284 @@
+"""One model request, from its admission to its last byte.
+
+The gateway never tries a request again: the clients do that themselves. If a client leaves, the
+reply is read on, so that it is counted and kept. Its last bytes follow its commit.
+"""
+
+import asyncio
+import contextlib
+import random
+import time
+from typing import NamedTuple, Protocol
+
+import aiohttp
+from msgspec.structs import replace
+
+from agent_reach.net import tracing
+from agent_reach.net.http import read_bounded
+from agent_reach.protocol import codec
+from agent_reach.protocol.errors import AccessDenied, AgentReachError, Unavailable
+from agent_reach.protocol.names import new_id
+from agent_reach.protocol.tasks import Error
+from agent_reach_hosting.settings import Identity
+from agent_reach_hosting.settings.placement import LlmSettings
+from agent_reach_hosting.settings.targets import Target
+from agent_reach_router.durable.store import retry_forever
+from agent_reach_router.gateway import access
+from agent_reach_router.gateway.execution import NO_REPLY, Pool
+from agent_reach_router.gateway.gateway import Gateway
+from agent_reach_router.gateway.incoming import attempt_over
+from agent_reach_router.journal.accounts import Overrun
+from agent_reach_router.journal.quotas import OverQuota
+from agent_reach_router.journal.usage import Totals
+from agent_reach_router.models import apis, ledger, streams, telemetry
+from agent_reach_router.models.apis import ModelRequest
+from agent_reach_router.models.ledger import Admitted, Joining, KeptReply, ModelCall, Settlement
+from agent_reach_router.models.prices import Prices
+from agent_reach_router.models.streams import Reading
+from agent_reach_router.models.telemetry import Result
+from agent_reach_router.operations import replies
+from agent_reach_router.tasks import budgets
+from agent_reach_router.tasks.store import TaskStore
+from agent_reach_router.tasks.stored_task import StoredTask
+
+REPLAYED_HEADER = "Agent-Reach-Replayed"
+
+_ROUTER = Identity(id="router")
+_FIRST_PAUSE_SEC, _LONGEST_PAUSE_SEC = 0.01, 0.25
+_LAST_COMMIT_SEC = 2
+
+
+class Client(Protocol):
+    """Whoever is waiting for the reply. Nothing raises once they have left."""
+
+    @property
+    def has_left(self) -> bool: ...
+
+    async def begin_stream(self, status: int, headers: dict[str, str]) -> None: ...
+
+    async def write(self, data: bytes) -> None: ...
+
+
+class Answer(NamedTuple):
+    """Of a stream that has begun, only the `body` is news: its last bytes."""
+
+    status: int
+    headers: dict[str, str]
+    body: bytes
+
+
+class Sender(NamedTuple):
+    identity: Identity
+    task: StoredTask | None = None  # whose present attempt has given its token
+    traceparent: str | None = None
+    is_retrying: bool = False
+
+
+class Relay:
+    def __init__(self, tasks: TaskStore, gateway: Gateway) -> None:
+        self.in_flight = 0
+        self._tasks, self._journal, self._config = tasks, tasks.journal, tasks.config
+        self._calls, self._deliveries = gateway.store, gateway.deliveries
+        self._prices = Prices()
+
+    async def complete(self, llm: LlmSettings, body: bytes) -> Answer:
+        """For the router itself."""
+        settings = self._config.current
+        target = llm.own_target or access.enabled_target(llm.target or "", settings)
+        endpoint: apis.Endpoint = "messages" if target.api == "anthropic" else "chat/completions"
+        headers = {"anthropic-version": "2023-06-01"} if target.api == "anthropic" else {}
+        request = apis.read(target, endpoint, {}, headers, body, settings.limits.max_nesting)
+        return await self.send(Sender(_ROUTER), target, request, None)
+
+    async def send(
+        self, sender: Sender, target: Target, request: ModelRequest, client: Client | None
+    ) -> Answer:
+        """Raises if there is no reply from the provider to give."""
+        if self._deliveries.stopping:
+            raise Unavailable("stopping", "the router is stopping")
+        await self._prices.load()
+        call, pool = self._new_call(sender, target, request), self._deliveries.pools.enter(target)
+        self.in_flight += 1
+        try:
+            if pool.is_full:
+                detail = f"{target.id} has max_queued ({target.max_queued}) calls waiting already"
+                raise Unavailable("target_busy", detail, status=429)
+            if not isinstance(verdict := await self._admit(call, client), KeptReply):
+                return await self._pay(call, pool, client, Result(diverged=verdict.has_diverged))
+            await self._settle(call, Result(status=200, replayed=True), was_admitted=False)
+            headers = {"Content-Type": verdict.content_type, REPLAYED_HEADER: "true"}
+            return Answer(200, headers, verdict.body)
+        finally:
+            pool.calls -= 1
+            self.in_flight -= 1
+
+    def _new_call(self, sender: Sender, target: Target, request: ModelRequest) -> ModelCall:
+        settings, now, task = self._config.current, time.time(), sender.task
+        if (zone := task and task.record.request.zone) and zone not in target.zones:
+            detail = f"the task must stay in the zone {zone}, which {target.id} does not list"
+            raise AccessDenied("outside_zone", detail)
+        if request.model and not target.allows_model(request.model):
+            detail = f"{target.id} does not allow the model {request.model!r} (see models)"
+            raise AccessDenied("model_not_allowed", detail)
+        payer = budgets.for_identity(sender.identity.id, settings, now)
+        payer = budgets.for_attempt(task, settings, now) if task else payer
+        if not request.model:  # a list of models costs nothing, and is not kept
+            payer, task = payer._replace(limits=()), None
+        cost = self._prices.cost(target, request.model, request.estimate) if payer.limits else 0
+        if cost is None and any(each.cost is not None for each in payer.limits):
+            detail = f"{request.model!r} has no price to count against a budget; add it to the "
+            raise AgentReachError("unpriced_model", f"{detail}prices of {target.id}", status=402)
+        parent = sender.traceparent or (task.attempt_traceparent if task else None)
+        call = ModelCall(
+            new_id(),
+            self._tasks.router_id,
+            target,
+            request,
+            payer,
+            Totals(*request.estimate[:2], cost=cost or 0.0),
+            access.quotas(sender.identity, target),
+            tracing.continued(parent),
+            now,
+            sender.is_retrying,
+            task,
+        )
+        if task:
+            key = replies.prefix_of(codec.digest([request.content, task.execution.steps_since]))
+            level, ref = (
+                task.level_of(task.record.attempts[-1]),
+                replies.ref_of(call.router_id, call.id),
+            )
+            call.operation = task.operation("model", key, level, ref=ref)
+        return call
+
+    async def _admit(self, call: ModelCall, client: Client | None) -> Admitted | KeptReply:
+        """Waits while the same request is in flight, or others' reservations leave no room."""
+        if isinstance(left := await self._calls.spend_in_redis(call.quotas), OverQuota):
+            raise access.over_limit(left)
+        call.quotas, pause_sec = left, _FIRST_PAUSE_SEC
+        if not (call.task or call.quotas or call.payer.limits):
+            return Admitted()
+        while True:
+            verdict = await self._journal.transact(ledger.admit(call, time.time()), call.subjects)
+            if isinstance(verdict, Admitted | KeptReply):
+                return verdict
+            if isinstance(verdict, OverQuota):
+                raise access.over_limit(verdict)
+            if isinstance(verdict, Overrun):
+                refusal = budgets.refusal(verdict.detail)
+                result = Result(error=Error(refusal.code, refusal.detail))
+                await self._settle(call, result, was_admitted=False)
+                raise refusal
+            if verdict == "fenced":
+                raise attempt_over()
+            if isinstance(verdict, Joining) and call.operation:
+                call.operation = replace(call.operation, key=verdict.key)
+            await asyncio.sleep(pause_sec * random.uniform(0.5, 1))
+            pause_sec = min(2 * pause_sec, _LONGEST_PAUSE_SEC)
+            is_late = time.time() > call.began + call.target.timeout_ms / 1000
+            if is_late or self._deliveries.stopping or (client and client.has_left):
+                detail = "the request has waited for others in vain, and was not sent"
+                raise Unavailable("still_waiting", detail, status=429)
+
+    async def _pay(
+        self, call: ModelCall, pool: Pool, client: Client | None, result: Result
+    ) -> Answer:
+        reading, kept = Reading(call.target, call.request, keeps=call.task is not None), None
+        try:
+            answer = await self._ask_in_turn(call, pool, client, reading, result)
+            if not result.error and (packed := reading.packed()):
+                kinds = (v for name, v in answer.headers.items() if name.lower() == "content-type")
+                kept = KeptReply.of(next(kinds, codec.JSON), packed)
+            return answer
+        except AgentReachError as error:
+            result.error = Error(error.code, error.detail)
+            raise
+        finally:
+            if result.status and 200 <= result.status < 300 and call.request.model:
+                self._meter(call, reading, result)
+            await self._settle(call, result, was_admitted=True, kept=kept)
+
+    async def _ask_in_turn(
+        self, call: ModelCall, pool: Pool, client: Client | None, reading: Reading, result: Result
+    ) -> Answer:
+        if (no_turn := await pool.connect()) and no_turn.error:
+            raise Unavailable(no_turn.error.code, no_turn.error.detail, status=429)
+        try:
+            if client and client.has_left:
+                raise Unavailable("client_left", "the client left before the request was sent")
+            if not pool.circuit.lets_through(time.monotonic()):
+                detail = f"{call.target.id} keeps failing, so its breaker is open"
+                left_sec = pool.circuit.open_until - time.monotonic()
+                raise Unavailable("breaker_open", detail, retry_after_sec=left_sec)
+            request, method = call.request, "POST" if call.request.model else "GET"
+            async with pool.request(method, request.url, request.body, request.headers) as response:
+                result.status = response.status
+                pool.circuit.record(response.status >= 500, time.monotonic())
+                return await _read(call.target, response, client, reading, result)
+        except NO_REPLY as error:
+            pool.circuit.record(True, time.monotonic())
+            cause = pool.no_reply(error).error or Error("connection_lost")
+            status = 504 if cause.code.endswith("timeout") else 502
+            raise Unavailable(cause.code, cause.detail, status=status) from None
+        finally:
+            pool.disconnect()
+
+    def _meter(self, call: ModelCall, reading: Reading, result: Result) -> None:
+        target, request, tokens = call.target, call.request, reading.tokens
+        result.estimated = tokens is None or not reading.has_counted
+        if tokens is None:
+            tokens = request.estimate
+        elif result.estimated:
+            tokens = tokens._replace(output=max(tokens.output, request.estimate.output))
+        result.tokens, result.reply_model = tokens, reading.model
+        result.cost = self._prices.cost(target, request.model, tokens)
+        if result.cost is None and reading.model:  # it was asked for by an alias
+            result.cost = self._prices.cost(target, reading.model, tokens)
+
+    async def _settle(
+        self, call: ModelCall, result: Result, *, was_admitted: bool, kept: KeptReply | None = None
+    ) -> None:
+        """While the journal is away, the client waits: its reply must not be paid for again."""
+        if not call.request.model:
+            return
+        now, task, notes = time.time(), call.task, None
+        if task:
+            event = task.note("model_call", telemetry.event(call, result, now), now)
+            notes = self._tasks.notes(task.id, [event])
+        settlement = Settlement(call, result.totals, notes, now, was_admitted)
+        if task and kept:
+            settlement.keep(kept, task.tree_id)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_LAST_COMMIT_SEC if self._deliveries.stopping else None):
+                await retry_forever(self._journal.write_batched, ledger.settle, settlement)
+        if task:
+            self._tasks.watchers.notify_streams(task.id)
+        telemetry.report(call, result, now)
+
+
+async def _read(
+    target: Target,
+    response: aiohttp.ClientResponse,
+    client: Client | None,
+    reading: Reading,
+    result: Result,
+) -> Answer:
+    status, headers = response.status, apis.reply_headers(response.headers)
+    if 300 <= status < 400:
+        detail = f"{target.id} answered HTTP {status}, a redirect, which is not followed"
+        raise AgentReachError("redirected", detail, status=502)
+    if status < 300 and client and response.content_type == "text/event-stream":
+        await client.begin_stream(status, headers)
+        while not reading.has_ended and (data := await response.content.readany()):
+            if block := reading.feed(data):
+                await client.write(block)
+        body = reading.rest()
+    else:
+        body = await read_bounded(response.content, target.max_reply_bytes)
+        if status >= 400:
+            result.error = Error(str(status), f"{target.id} answered HTTP {status}")
+            return Answer(status, headers, streams.without_secrets(body, target, is_output=False))
+        body = reading.whole(body)
+    if not reading.is_whole:
+        result.error = Error("incomplete_reply", f"the reply of {target.id} is not whole")
+    return Answer(status, headers, body)
