@@ -314,8 +314,9 @@ class HopRun(TaskRun):
         """The agent knows nothing of budgets, or of the model requests that its handler has out."""
         journal, task_id = self._store.journal, self.stored.id
         with contextlib.suppress(Unavailable):
-            if isinstance(outcome, Failed) and await journal.read(usage.overrun_of(task_id)):
-                return replace(outcome, retryable=False)  # so it says nothing of the skill
+            if isinstance(outcome, Failed):  # a spent budget says nothing of the skill
+                overrun = await journal.read(usage.overrun_of(task_id))
+                return replace(outcome, retryable=False) if overrun else outcome
             if isinstance(outcome, Suspended):  # a branch that was cut short goes on with its reply
                 requests = await journal.read(replies.in_flight(task_id))
                 return Suspended(outcome.waiting_for + requests)

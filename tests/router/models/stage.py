@@ -19,9 +19,9 @@ class Stage:
     def key(self, token="caller", target="openai"):
         return {"base_url": f"{self.cluster.router_url}/models/{target}", "api_key": token}
 
-    async def serve(self, *handlers, **options):
-        urls = {"registry_url": self.cluster.registry_url, "router_url": self.cluster.router_url}
-        agent = AgentRuntime("agent", token="agent", **urls)
+    async def serve(self, *handlers, zone=None, **options):
+        urls = {"registry": self.cluster.registry_url, "router": self.cluster.router_url}
+        agent = AgentRuntime("agent", token="agent", zone=zone, **urls)
         for handler in handlers:
             agent.skill(**options)(handler)
         await self.stack.enter_async_context(agent)
