@@ -225,6 +225,8 @@ class TaskApi:
             await runs.check_result(call, finding, self._engine.store)
             await self._gateway.resolve(call.id, finding, by)
             return await self._decide(exchange, held, partial(decisions.call_settled, body, by))
+        if held.kind == "call":
+            raise Conflict("wrong_state", "this call is waiting for approval; approve or deny it")
 
         def resolve(task: StoredTask, settings: Settings, now: float) -> None:
             self._engine.driver_of(task).resolve(body, by, task, settings, now)

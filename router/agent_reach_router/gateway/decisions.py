@@ -91,7 +91,8 @@ def merge(given: CallResolution, by: str, first: StoredCall, call: StoredCall, n
     """A person has said that the held call is `first` in other words."""
     record, earlier = call.record, first.record
     if record.hold is None or record.hold.kind != "possible_repeat" or call.is_in_doubt:
-        raise Conflict("hold_over", "this call is not held as a possible repeat that is unsent")
+        code = "wrong_state" if record.hold else "hold_over"
+        raise Conflict(code, "this call is not held as a possible repeat that is unsent")
     _check_hold(given.hold_id or record.hold.hold_id, call, now)
     if (first.tree, earlier.name) != (call.tree, record.name) or earlier.call_id == record.call_id:
         raise invalid_field("/same_as", f"name another call to {record.name} from the same tree")

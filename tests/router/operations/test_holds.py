@@ -77,6 +77,24 @@ async def test_a_hold_of_another_tree_is_not_decided(site):
     assert await api.refusal("POST", f"/{first['task_id']}/approve", body) == (409, "hold_over")
 
 
+async def test_a_call_that_waits_for_approval_cannot_be_resolved(site, outside):
+    system = await outside()
+    api = await site(step("pay", call=call("pay")), targets=[system.target()])
+    other, held = await api.calls.reach(), await api.run(flow="plan")
+    path, hold = f"/{held['task_id']}/resolve", held["hold"]
+    findings = [{"applied": True}, {"applied": False}, {"same_as": other["call_id"]}]
+
+    for body in (*findings, {"output": 1}, {"error": "no"}, {"tags": ["other"]}):
+        refusal = await api.refusal("POST", path, {"hold_id": hold["hold_id"], **body})
+        assert refusal == (409, "wrong_state"), body
+    for body in findings:
+        refusal = await api.calls.act(hold["pending"], "resolve", **body)
+        assert refusal.problem == (409, "wrong_state"), body
+
+    await api.decide(held, "approve")
+    assert (await api.final(held["task_id"]))["state"] == "succeeded"
+
+
 async def test_steps_side_by_side_are_approved_in_any_order(site):
     api = await site(step("a", approval_required=True), step("b", approval_required=True))
     await api.agents.add("a")
