@@ -40,6 +40,7 @@ from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.schedules import Scheduler
+from agent_reach_router.tasks import webhooks
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.placer import Placer
@@ -167,7 +168,7 @@ class RouterService:
         self._jobs.repeat(self._remove_stale_quota_marks)
         self._jobs.repeat(self._engine.waits.end_due)
         self._jobs.repeat(self._fire_schedules)
-        WebhookDispatcher(self._journal, self._config).start(self._jobs)
+        WebhookDispatcher(self._journal, self._config, webhooks.render).start(self._jobs)
 
     async def _remove_stale_quota_marks(self) -> float:
         await self._journal.write(quotas.remove_stale(), "retention")

@@ -7,6 +7,8 @@ import hashlib
 import hmac
 import random
 import time
+from collections.abc import Callable
+from datetime import datetime
 from typing import Any
 
 import aiohttp
@@ -15,7 +17,7 @@ from agent_reach.net.http import describe, open_session, retry_after_sec, with_s
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.protocol.names import moment, new_id
+from agent_reach.protocol.names import new_id
 from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings import Settings, Webhook
@@ -30,13 +32,22 @@ _LONGEST_PAUSE_SEC = 3600
 _MAX_TRIES = 36  # about a day
 _UNWANTED_AFTER_SEC = 86400
 
+# Makes what is sent of a message about a task, from all that `outbox.read_whole` gives.
+Render = Callable[[bytes, bytes, bytes | None, Settings], bytes]
 
-def messages(settings: Settings, event: str, data: Any, now: float) -> list[outbox.Message]:
-    urls = [webhook.url for webhook in settings.webhooks if event in webhook.events]
-    if not urls:
-        return []
-    body = codec.to_json({"type": event, "timestamp": moment(now), "data": data})
-    return [outbox.Message(f"msg_{new_id()}", url, body) for url in urls]
+
+def urls_for(event: str, settings: Settings) -> list[str]:
+    return [webhook.url for webhook in settings.webhooks if event in webhook.events]
+
+
+def body_of(event: str, at: datetime, data: Any) -> bytes:
+    return codec.to_json({"type": event, "timestamp": at, "data": data})
+
+
+def messages(
+    urls: list[str], body: bytes, task_id: str | None = None, revision: int | None = None
+) -> list[outbox.Message]:
+    return [outbox.Message(f"msg_{new_id()}", url, body, task_id, revision) for url in urls]
 
 
 def signed_headers(key: bytes, message: outbox.Message, now: float) -> dict[str, str]:
@@ -52,9 +63,10 @@ def signed_headers(key: bytes, message: outbox.Message, now: float) -> dict[str,
 
 
 class WebhookDispatcher:
-    def __init__(self, journal: Journal, config: Config) -> None:
+    def __init__(self, journal: Journal, config: Config, render: Render) -> None:
         self._journal = journal
         self._config = config
+        self._render = render
 
     def start(self, jobs: Jobs) -> None:
         jobs.supervise(self._keep_delivering)
@@ -99,6 +111,9 @@ class WebhookDispatcher:
         """Returns the message's id, and the pause before its next try if it needs one."""
         asked_sec = None
         try:
+            if message.task_id:
+                parts = await self._journal.read(outbox.read_whole(message))
+                message = message._replace(body=self._render(*parts, self._config.current))
             async with session.post(
                 with_sendable_login(webhook.url),
                 data=message.body,

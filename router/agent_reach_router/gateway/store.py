@@ -12,6 +12,7 @@ from agent_reach.net import tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
 from agent_reach.protocol.errors import Unavailable, missing_extra
+from agent_reach.protocol.names import moment
 from agent_reach_hosting import log
 from agent_reach_hosting.settings import Settings
 from agent_reach_router import metrics, webhooks
@@ -30,6 +31,7 @@ from agent_reach_router.journal.task_writes import EventRow
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import table as operations
 from agent_reach_router.tasks.store import TaskStore
+from agent_reach_router.tasks.webhooks import add_held
 
 if TYPE_CHECKING:
     from agent_reach_router.journal.redis_quotas import RedisQuotas
@@ -134,10 +136,14 @@ class CallStore(Store[StoredCall]):
             change.own_subjects += operations.subject(origin.tree), TASKS.subject(origin.task_id)
             if call.revision and (record.state, call.committed_state) != ("running", "running"):
                 then.append(partial(claims.report, call, change))
-        if record.hold and (task_id := call.waiting_task_id):
+        settings = self.config.current
+        if (hold := record.hold) and origin and (task_id := call.waiting_task_id):
             then.append(partial(call_writes.set_due_if_task_ended, call.id, task_id))
-        if self.config.current.webhooks and _is_news(call):
-            change.messages = _webhook_messages(call, self.config.current)
+            if _is_news(call):  # people hear of it as its task's hold
+                tree_id = origin.tree_id or task_id
+                then.append(partial(add_held, task_id, tree_id, [hold], settings, time.time()))
+        elif settings.webhooks and _is_news(call):
+            change.messages = _webhook_messages(call, settings)
         return change
 
     def _save(self, change: CallChange) -> Awaitable[WriteResult]:
@@ -235,16 +241,13 @@ def _row(call: StoredCall, encoder: Values) -> CallRow:
 
 
 def _webhook_messages(call: StoredCall, settings: Settings) -> list[Message]:
-    is_dead_letter = call.record.state in DEAD_LETTERS
-    if not is_dead_letter and (
-        not call.record.hold or call.waiting_task_id
-    ):  # then its task's goes
+    is_dead_letter = call.record.state in DEAD_LETTERS and not call.is_put_off
+    event = "dead_letter" if is_dead_letter else "held" if call.record.hold else None
+    if not event or not (urls := webhooks.urls_for(event, settings)):
         return []
     try:
         shown = audit.without_notes(audit.shown(call, settings))
-        return webhooks.messages(
-            settings, "dead_letter" if is_dead_letter else "held", shown, time.time()
-        )
+        return webhooks.messages(urls, webhooks.body_of(event, moment(time.time()), shown))
     except Exception:
         if call.record.error == INTERNAL_ERROR:  # this may be what broke, and the call must end
             return []

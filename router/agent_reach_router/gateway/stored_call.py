@@ -130,12 +130,23 @@ class StoredCall:
         return self.record.effect == "perhaps_applied"
 
     @property
+    def is_put_off(self) -> bool:
+        """Its target has said "not now" to a flow's step, which will send it again by itself."""
+        origin = self.delivery.origin
+        is_step = bool(origin and origin.step and self.waiting_task_id) and not self._is_undo
+        return is_step and self.record.was_throttled and not self.is_in_doubt
+
+    @property
+    def _is_undo(self) -> bool:
+        origin = self.delivery.origin
+        return origin is not None and (origin.step or "").endswith(".undo")
+
+    @property
     def can_be_sent_again(self) -> bool:
         """By an operator. Nobody else would ask again for a compensation that was refused."""
-        origin, record = self.delivery.origin, self.record
-        is_undo = origin is not None and (origin.step or "").endswith(".undo")
+        record, has_body = self.record, bool(self.delivery.body)
         is_refused = record.state == "delivered" and record.effect == "refused"
-        return record.state in DEAD_LETTERS or (is_undo and is_refused and bool(self.delivery.body))
+        return record.state in DEAD_LETTERS or (self._is_undo and is_refused and has_body)
 
     @property
     def side_effect(self) -> SideEffect:

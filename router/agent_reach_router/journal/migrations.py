@@ -192,6 +192,18 @@ CREATE TABLE large_values (
     PRIMARY KEY (holder, digest)
 );
 
+ALTER TABLE outbox ADD COLUMN task_id TEXT;
+ALTER TABLE outbox ADD COLUMN revision BIGINT;
+CREATE INDEX outbox_by_task ON outbox (task_id, revision) WHERE task_id IS NOT NULL;
+
+-- Open tasks' records, as they stood when a webhook that is still in the outbox was committed.
+CREATE TABLE outbox_records (
+    task_id  TEXT NOT NULL,
+    revision BIGINT NOT NULL,
+    record   BLOB NOT NULL,
+    PRIMARY KEY (task_id, revision)
+);
+
 CREATE TABLE note_totals (
     task_id TEXT PRIMARY KEY,
     texts   BIGINT NOT NULL,  -- events that limits.max_events does not count

@@ -119,6 +119,7 @@ def finished_before(cutoff: float, limit: int) -> Script[list[TaskRow]]:
     sizes = yield Sql(
         f"""SELECT length(record), task_id FROM tasks old WHERE created_at < ? AND finished_at < ?
             AND NOT {tree_is_open("coalesce(old.tree_id, old.task_id)")}
+            AND NOT EXISTS (SELECT 1 FROM outbox WHERE outbox.task_id = old.task_id)
             ORDER BY created_at LIMIT ?""",
         (cutoff, cutoff, limit),
     )

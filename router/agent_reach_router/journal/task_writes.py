@@ -234,7 +234,7 @@ def amend(task_id: str, record: bytes, new_values: list[Row]) -> Script[None]:
 
 def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Script[None]:
     """A tree's large values and signals go with the last of its tasks."""
-    for table in ("tasks", "events", "note_totals", "operations"):
+    for table in ("tasks", "events", "note_totals", "operations", "outbox_records"):
         yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
     yield SqlValues(_REMOVE_LABELS, labels)
     left = yield Sql(

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from agent_reach.protocol.errors import Conflict
-from agent_reach.protocol.tasks import State
+from agent_reach.protocol.tasks import HoldKind, State
 
 Move = Literal[
     "dispatch",
@@ -51,6 +51,12 @@ MOVES: dict[Move, tuple[set[State], State]] = {
     "cancel": (_OPEN, "cancelled"),
     "time_out": (_OPEN, "timed_out"),
 }
+
+_HOLD_MOVES: dict[HoldKind, Move] = {"human": "ask_person", "input": "ask_input", "pause": "pause"}
+
+
+def move_for(hold: HoldKind) -> Move:
+    return _HOLD_MOVES.get(hold, "ask_approval")
 
 
 def after(state: State, move: Move) -> State:

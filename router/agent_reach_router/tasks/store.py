@@ -1,4 +1,4 @@
-"""Tasks in the journal. Webhooks and wake-ups follow from how a commit changes a task's state."""
+"""Tasks in the journal. Webhooks and wake-ups follow from what a commit changes."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
@@ -9,7 +9,6 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.operations import Turn
 from agent_reach.protocol.tasks import FINAL, TaskRecord
-from agent_reach_router import webhooks
 from agent_reach_router.durable.store import Store
 from agent_reach_router.journal import task_reads, task_writes, values
 from agent_reach_router.journal.pages import PAGE_BYTES, Position
@@ -20,7 +19,7 @@ from agent_reach_router.journal.task_writes import EventRow, Notes, TaskChange, 
 from agent_reach_router.operations import holds, sessions, side_effects, waits
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Waits
-from agent_reach_router.tasks import masking, telemetry
+from agent_reach_router.tasks import masking, telemetry, webhooks
 from agent_reach_router.tasks.execution import ExecutionState
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -240,6 +239,10 @@ class TaskStore(Store[StoredTask]):
             changed, task.changed_operations = task.changed_operations, {}
             rows = [operations.row_of(each, task.values) for each in changed.values()]
             consequences.append(partial(operations.put, rows))
+            opened = [op.hold for op in changed.values() if op.hold and op.hold.kind != "pause"]
+            if opened:
+                announce = partial(webhooks.add_held, task.id, task.tree_id, opened, settings, now)
+                consequences.append(announce)
         if was.state and task.execution.hop != was.hop:
             consequences.append(partial(_end_hop, task))
         elif task.waits.wake_count and task.attempt_started_at not in (
@@ -253,12 +256,8 @@ class TaskStore(Store[StoredTask]):
                 consequences.append(partial(_report_upwards, task, change))
         if record.finished_at:
             change.clean_up = _abandon
-        is_held = record.hold and record.hold.hold_id != was.hold_id and record.state != "paused"
-        if settings.webhooks and (is_held or record.finished_at):
-            shown = masking.shown(replace(record, holds=task.holds), task.execution.mask, settings)
-            change.messages = webhooks.messages(
-                settings, "held" if is_held else "finished", shown, now
-            )
+            if settings.webhooks:
+                change.messages = webhooks.finished(task.id, settings, now)
 
 
 def _decode(row: TaskRow, record: bytes, execution: bytes) -> StoredTask:

@@ -36,8 +36,6 @@ from agent_reach_router.tasks.lifecycle import Move
 
 PAUSE = "pause"  # the key of that hold
 
-_HOLD_MOVES: dict[HoldKind, Move] = {"human": "ask_person", "input": "ask_input", "pause": "pause"}
-
 
 def attempt_id(started_at: datetime) -> int:
     """Unlike its number, this stays an attempt's own when its task is retried."""
@@ -404,7 +402,7 @@ class StoredTask:
         if shown:
             self.release(now)
         if first:
-            self.move(_HOLD_MOVES.get(first.kind, "ask_approval"))
+            self.move(lifecycle.move_for(first.kind))
             self.stop_clock(now)
             self.record.hold = first
             self.execution.is_held_indirectly = self.operation_held_by(first.hold_id) is None

@@ -26,7 +26,7 @@ from agent_reach_router.operations import waits
 from agent_reach_router.operations.operation import Kind, Operation
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.waits import Ended
-from agent_reach_router.tasks import decisions
+from agent_reach_router.tasks import decisions, webhooks
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -54,6 +54,9 @@ class DurableWaits:
             found, is_new = yield from waits.find_or_begin(wanted)
             if is_new:
                 yield from operations.put_with_values(found)
+                if found.hold:
+                    settings = self._store.config.current
+                    yield from webhooks.add_held(task.id, task.tree_id, [found.hold], settings, now)
                 what = {"question": asked.question, "signal": asked.signal, "until": found.due}
                 data = {"wait_id": found.ref, "kind": found.kind, **what}
                 yield from self._note(task.id, task.note("wait_started", data, now))
