@@ -20,6 +20,7 @@ import aiohttp
 import pytest
 
 from agent_reach.testing import Cluster
+from agent_reach_router.journal import format_2, migrations
 from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.journal.script import Sql
 from tests.released.test_formats import AHEAD_SEC, holds_all_of
@@ -85,8 +86,9 @@ async def journal(tmp_path, journal_url):
 
 @pytest.mark.parametrize("is_killed", [False, True])
 async def test_each_open_thing_finishes_and_no_call_is_sent_again(
-    journal, journal_url, tmp_path, http, is_killed
+    journal, journal_url, tmp_path, http, monkeypatch, is_killed
 ):
+    monkeypatch.setattr(format_2, "_PAGE", 2)  # so that a parent's sub-tasks span pages
     system, hooks = Outside([{"number": 100}]), Outside([{}])
     async with system.server, hooks.server:
         await journal("UPDATE outbox SET url = ?, due_at = 0", [hooks.url])
@@ -154,6 +156,41 @@ async def test_it_is_not_migrated_under_an_older_router(journal, journal_url, tm
     await journal("DELETE FROM routers")
     await newer.open()
     await newer.close()
+
+    # One that was only frozen can neither renew its lease nor write a record.
+    for write in (
+        "UPDATE routers SET lease_until = 0",
+        "UPDATE tasks SET progress = record",
+        "UPDATE calls SET progress = record",
+    ):
+        with pytest.raises(Exception, match="column"):
+            await journal(write)
+
+
+@pytest.mark.journals("sqlite")
+async def test_a_run_is_not_read_again_for_each_of_its_items(journal, tmp_path):
+    await journal(
+        """WITH RECURSIVE numbers (n) AS (SELECT 1 UNION SELECT n + 1 FROM numbers WHERE n < 50)
+           INSERT INTO tasks SELECT task_id || n, identity_id, parent_task_id, created_at, revision,
+               state, owner, deadline, hold_until, finished_at, progress,
+               CAST(json_set(CAST(record AS TEXT), '$.task_id', task_id || n) AS BLOB)
+           FROM tasks, numbers WHERE parent_task_id = 'half-done'"""
+    )
+    reads = []
+
+    def watched(script, rows=None):
+        with contextlib.suppress(StopIteration):
+            while statement := script.send(rows):
+                if statement.text.startswith("SELECT record, execution"):
+                    reads.extend(statement.params)
+                rows = yield statement
+
+    database = open_database("sqlite", tmp_path, 5)
+    await database.write(watched(migrations.migrate()), [])
+    await database.close()
+
+    assert len({each for each in reads if ":2-each" in each}) > 50
+    assert reads.count("half-done") == 3  # for itself, its sub-tasks and its calls
 
 
 async def make(data_dir):

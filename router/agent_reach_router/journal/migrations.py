@@ -151,10 +151,10 @@ CREATE INDEX firings_due ON firings (due_at) WHERE outcome = 'due'
 """
 
 # A router of format 1 that is still running can write nothing once these columns are renamed.
+# Indexes follow a renamed column, so `tasks_by_hold` and `calls_by_hold` now serve `due_at`. SQLite
+# would sort every held row in memory to build them anew.
 _OPERATIONS = """
 DROP INDEX tasks_held_by_calls;
-DROP INDEX tasks_by_hold;
-DROP INDEX open_subtasks;
 ALTER TABLE tasks RENAME COLUMN progress TO execution;
 ALTER TABLE tasks RENAME COLUMN deadline TO attempt_started_at;
 -- When a router must look at it, whoever owns it. 0 if it has been woken.
@@ -165,13 +165,9 @@ ALTER TABLE tasks ADD COLUMN wake_count BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN value_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN mask BLOB NULL;
 CREATE INDEX owned_tasks ON tasks (owner) WHERE owner IS NOT NULL;
-CREATE INDEX due_tasks ON tasks (due_at) WHERE due_at IS NOT NULL;
-CREATE INDEX open_subtasks ON tasks (parent_task_id)
-    WHERE parent_task_id IS NOT NULL AND finished_at IS NULL;
 CREATE INDEX tasks_by_tree ON tasks (tree_id, finished_at) WHERE tree_id IS NOT NULL;
 
 DROP INDEX calls_holding_tasks;
-DROP INDEX calls_by_hold;
 ALTER TABLE calls RENAME COLUMN progress TO delivery;
 ALTER TABLE calls RENAME COLUMN hold_until TO due_at;
 ALTER TABLE calls RENAME COLUMN holds_task_id TO tree;
@@ -179,7 +175,6 @@ ALTER TABLE calls ADD COLUMN value_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE calls ADD COLUMN tree_id TEXT;
 ALTER TABLE calls ADD COLUMN effect TEXT;
 ALTER TABLE calls ADD COLUMN hold_kind TEXT;
-CREATE INDEX due_calls ON calls (due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_repeat';
 
 ALTER TABLE signals RENAME TO wakeups;

@@ -7,12 +7,12 @@ import stat
 import pytest
 
 from agent_reach.protocol.errors import AgentReachError, Unavailable
-from agent_reach_router.journal import migrations, records, routers, task_reads, task_writes
+from agent_reach_router.journal import migrations, records, routers, task_reads, task_writes, values
 from agent_reach_router.journal.journal import Journal, open_database
 from agent_reach_router.journal.records import CALLS, TASKS
 from agent_reach_router.journal.script import MAX_BATCH, Sql
 from agent_reach_router.journal.task_reads import Position, TaskFilter
-from agent_reach_router.journal.task_writes import EventRow, Notes, TaskChange, TaskRow
+from agent_reach_router.journal.task_writes import EventRow, Fence, Notes, TaskChange, TaskRow
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations import waits
 
@@ -138,11 +138,44 @@ async def test_a_write_from_a_stale_revision_is_refused_with_its_events(journal)
     assert await seqs(journal) == [1, 2]
 
 
+async def test_a_fence_passes_only_its_own_tasks_attempt_or_else_its_revision(journal):
+    for task_id, revision in (("idle", 1), ("idle", 2), ("busy", 1)):
+        await save(journal, revision, task_id)
+    await save(journal, 1, "over", finished_at=1)
+    await journal.write(sql("UPDATE tasks SET attempt_started_at = 7.5 WHERE task_id = 'busy'"))
+    passing = [Fence("idle", 2, None), Fence("busy", 9, 7.5)]
+    stale = [Fence("idle", 1, None), Fence("idle", 2, 7.5), Fence("busy", 1, 6.5)]
+    fences = [*passing, *stale, Fence("over", 1, None), Fence("gone", 1, None)]
+
+    assert await journal.read(task_writes.passing(fences)) == [each in passing for each in fences]
+
+
 async def test_nothing_follows_a_final_state(journal):
     await save(journal, 1, finished_at=1)
     assert not await save(journal, 2)
     await journal.write_batched(task_writes.add_notes, Notes("t", [EVENT], 100, 1000))
     assert await seqs(journal) == [1]
+
+
+async def test_an_open_retry_keeps_its_tree_and_the_last_task_takes_all_along(journal):
+    async def run(text):
+        return await journal.write(sql(text))
+
+    async def removable():
+        return [each.task_id for each in await journal.read(task_reads.finished_before(9, 9))]
+
+    await save(journal, 1, "first", finished_at=1)
+    await save(journal, 1, "retry")
+    await run("UPDATE tasks SET tree_id = 'first' WHERE task_id = 'retry'")
+    await run("INSERT INTO mailbox VALUES ('first ann', 's', 'first', 'go', 1, NULL)")
+    await journal.write(values.add([("task first", "digest", b"1")]))
+    assert await removable() == []
+
+    await save(journal, 2, "retry", finished_at=99)
+    assert await removable() == ["first"]
+    for task_id, left in (("first", 2), ("retry", 0)):
+        await journal.write(task_writes.delete([task_id], {"first"}, []))
+        assert len(await run("SELECT 1 FROM mailbox UNION ALL SELECT 1 FROM large_values")) == left
 
 
 async def test_a_lapsed_lease_offers_its_tasks_and_the_old_owner_is_told(journal):
@@ -204,8 +237,8 @@ def page(**where):
         (lambda: page(labels=["tag:a"]), "walked USING PRIMARY KEY (label=?"),
         (lambda: records.abandoned(TASKS, "r1"), "owned_tasks"),
         (lambda: records.abandoned(CALLS, "r1"), "calls_by_state"),
-        (lambda: records.due(TASKS, 1), "due_tasks"),
-        (lambda: records.due(CALLS, 1), "due_calls"),
+        (lambda: records.due(TASKS, 1), "tasks_by_hold"),
+        (lambda: records.due(CALLS, 1), "calls_by_hold"),
         (lambda: task_writes.wake_orphans("p"), "open_subtasks"),
         (lambda: operations.waits("p", None, is_suspended=False), "operations_by_task"),
         (lambda: waits.earliest(), "due_waits"),

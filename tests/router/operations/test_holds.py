@@ -7,6 +7,7 @@ import pytest
 from agent_reach import Hop, Task
 from agent_reach_router.journal.script import Sql
 from tests.router.flows.stage import call, states, step, ticket
+from tests.router.gateway.stage import Gate as CallGate
 from tests.router.gateway.stage import hang_up
 from tests.router.tasks.stage import Gate, ending, until
 
@@ -148,6 +149,28 @@ async def test_a_run_with_no_owner_still_meets_its_deadline(owners, site):
 
     await until(is_parked)
     assert ending(await api.final(task_id)) == ("timed_out", "task_timeout")
+
+
+async def test_a_suspended_handler_is_woken_when_its_approved_call_ends(gateway, outside):
+    system = await outside(reply := CallGate())
+    calls = await gateway(system.target())
+    api = calls.tasks
+
+    @calls.cluster.agent().skill(suspend_after_sec=0)
+    async def payer(hop: Hop):
+        return (await hop.areach("tickets", "pay")).state
+
+    async def is_suspended():
+        task = await api.get(held["task_id"])
+        return task["attempts"][-1]["status"] == "suspended"
+
+    held = await api.run("payer")
+    await until(is_suspended)
+    await api.decide(held, "approve")
+    await system.has_seen(1)
+    reply.set()
+
+    assert ((await api.final(held["task_id"]))["output"], len(system.seen)) == ("delivered", 1)
 
 
 async def test_a_held_sub_task_and_a_held_call_end_with_their_root(site, outside):
