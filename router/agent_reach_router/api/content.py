@@ -5,7 +5,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct, field
 
-from agent_reach_router.transports.connector import ATTACHED
+from agent_reach.protocol.hops import ATTACHED
 
 
 class File(Struct, forbid_unknown_fields=True):

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import Any
 
 from msgspec import UNSET
 from msgspec.structs import replace
@@ -28,32 +28,19 @@ from agent_reach_router.journal.task_writes import EventRow, Fence
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Kind, Operation, State, Waits
-from agent_reach_router.operations.sessions import TurnState
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.tasks import lifecycle
 from agent_reach_router.tasks.execution import ActiveAttempt, Ending, ExecutionState
 from agent_reach_router.tasks.lifecycle import Move
+from agent_reach_router.tasks.summary import Summary, summarize
 
 PAUSE = "pause"  # the key of that hold
+_NO_WAITS, _UNCOMMITTED = Waits(), Summary()
 
 
 def attempt_id(started_at: datetime) -> int:
     """Unlike its number, this stays an attempt's own when its task is retried."""
     return round(started_at.timestamp() * 1e6)
-
-
-class Summary(NamedTuple):
-    """What others must hear of when it changes."""
-
-    state: str | None = None
-    hold_id: str | None = None
-    hop: int = 0
-    attempt_started_at: float | None = None
-    progress: tuple[State, bool] | None = None  # as its parent sees it: its state, and if blocked
-    turn: TurnState | None = None
-
-
-_NO_WAITS, _UNCOMMITTED = Waits(), Summary()
 
 
 @dataclass(slots=True)
@@ -117,21 +104,7 @@ class StoredTask:
 
     @property
     def summary(self) -> Summary:
-        record, execution, progress = self.record, self.execution, None
-        turn: TurnState | None = None
-        if record.parent_task_id or execution.session:
-            is_blocked = bool(
-                record.hold or record.state == "waiting" or execution.is_blocked_below
-            )
-            state: State = "completed" if record.state == "succeeded" else "failed"
-            progress = (state, False) if record.finished_at else ("pending", is_blocked)
-            if self.is_turn and execution.gate != "start_at":
-                turn = "aside" if is_blocked or record.finished_at else "running"
-                turn = "queued" if execution.gate and not record.finished_at else turn
-        hold_id = record.hold.hold_id if record.hold else None
-        return Summary(
-            record.state, hold_id, execution.hop, self.attempt_started_at, progress, turn
-        )
+        return summarize(self.record, self.execution, self.attempt_started_at)
 
     @property
     def attempt_started_at(self) -> float | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from agent_reach.protocol.hops import ATTACHED as ATTACHED
 from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach_hosting.config import Config
@@ -16,9 +17,6 @@ from agent_reach_router.transports.redaction import Redactor
 CUT_OFF = TransportError(
     "connection_lost", "the router changed in mid-hop, and cannot ask how it went"
 )
-
-# The key under which an output that has a schema of its own holds the files that came with it.
-ATTACHED = "_files"
 
 # Of whatever comes with no schema of its own.
 CONTENT_SCHEMA: JsonSchema = {

@@ -4,12 +4,12 @@ from typing import Any
 
 import mcp_types as mcp
 
-from agent_reach.protocol.hops import Done, Failed, Note
+from agent_reach.protocol.hops import ATTACHED, Done, Failed, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.schemas import Schema
 from agent_reach_router.transports.channel import Outcome, TransportError
-from agent_reach_router.transports.connector import ATTACHED, CONTENT_SCHEMA, RemoteAttempt, content
+from agent_reach_router.transports.connector import CONTENT_SCHEMA, RemoteAttempt, content
 
 
 def skill_of(tool: mcp.Tool) -> Skill[JsonSchema]:

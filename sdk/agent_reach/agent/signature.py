@@ -28,9 +28,9 @@ from agent_reach.agent.hints.objects import Object, Property
 from agent_reach.agent.hints.shapes import NoJsonForm, Shape
 from agent_reach.agent.hop import Hop
 from agent_reach.agent.outcomes import Handoff
+from agent_reach.protocol.hops import ATTACHED
 from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema
 
-_FILES = "_files"  # for the MCP and A2A servers, and a name that no model's field can have
 _STREAMS = {
     *(abc.Iterable, abc.Iterator, abc.Generator),
     *(abc.AsyncIterable, abc.AsyncIterator, abc.AsyncGenerator),
@@ -189,8 +189,8 @@ class Output:
         if self._shape is None or value is UNSET:
             return value
         written = self._shape.write(value)
-        if isinstance(value, dict) and _FILES in value and isinstance(written, dict):
-            return {**written, _FILES: written.get(_FILES, value[_FILES])}
+        if isinstance(value, dict) and ATTACHED in value and isinstance(written, dict):
+            return {**written, ATTACHED: written.get(ATTACHED, value[ATTACHED])}
         return written
 
 
