@@ -31,9 +31,10 @@ async def test_a_tree_is_kept_whole_until_its_last_task_ends(gateway, outside):
         return await kept() == counts
 
     held = await api.run("top")
-    await api.run("leaf")  # a younger tree, whose removal shows that the sweeps have come by
+    await api.start("leaf")  # a younger tree, whose removal shows that the sweeps have come by
     await until(lambda: comes_to((3, 1)))
     assert [each["root_task_id"] for each in await calls.log()] == [held["task_id"]]
 
-    await api.decide(held, "answer", answer="yes")
+    answer = {"hold_id": held["hold"]["hold_id"], "answer": "yes"}
+    await api.call("POST", f"/{held['task_id']}/answer", answer)  # it may be gone before the reply
     await until(lambda: comes_to((0, 0)))
