@@ -30,6 +30,7 @@ _ODD_SPACE_PLACES = {
     "is in the indentation": re.compile(rf"^[ -]*{_ODD_SPACE}"),
     "follows the colon": re.compile(rf"^[^#]*:{_ODD_SPACE}"),
 }
+_STEP = re.compile(r"flows\[\d+\]\.steps\[\d+\]")
 _CONSTANT: Any = bool | int | float
 _NULL, _MERGE = "tag:yaml.org,2002:null", "tag:yaml.org,2002:merge"
 
@@ -156,6 +157,10 @@ class _Reader:
         fields = {field.name: field for field in msgspec.structs.fields(kind)}
         prefix = f"{path}." if path else ""
         values = {}
+        if path and not isinstance(node, yaml.MappingNode):
+            self._fail(
+                node, path, f"expected `key: value` lines, such as `{next(iter(fields))}: …`"
+            )
         for key, (key_node, value) in self._pairs(node, path, _folded).items():
             if key.startswith("x-"):  # as in Compose, a place for anchors
                 continue
@@ -278,6 +283,9 @@ class _Reader:
 
     def _fail(self, node: yaml.Node, path: str, detail: str) -> NoReturn:
         where = f"{self._name}, line {node.start_mark.line + 1}"
+        step = _STEP.match(path)
+        if isinstance(step_id := step and self._seen.get(f"{step[0]}.id"), yaml.ScalarNode):
+            where += f", step {step_id.value!r}"
         raise SettingsError(": ".join(filter(None, (where, path, detail)))) from None
 
 

@@ -8,6 +8,7 @@ import jmespath
 from jmespath.exceptions import JMESPathError
 from jmespath.functions import Functions
 
+from agent_reach.protocol import codec
 from agent_reach_hosting.schemas import shorten
 
 _Node = Any  # of the library's syntax tree: {"type": …, "children": […], "value": …}
@@ -24,6 +25,7 @@ _NARROWING = {
 _LITERALS_HINT = "numbers, true, false and null go in backticks, and text in single quotes"
 _NAMES_HINT = 'a name with a hyphen or in another script goes in double quotes: steps."pay-back"'
 _IN_AN_ODD_NAME = re.compile(r"(?<=\w)-\w|(?![\x00-\x7f])\w")
+_PLACEHOLDER = re.compile(r"\{((?:'[^']*'|[^{}'])+)\}")
 
 
 def evaluate(expression: str, scope: dict[str, Any]) -> Any:
@@ -32,6 +34,24 @@ def evaluate(expression: str, scope: dict[str, Any]) -> Any:
         return jmespath.search(expression, scope)
     except (JMESPathError, TypeError, ArithmeticError) as error:
         raise ValueError(shorten(f"{expression}: {error}")) from None
+
+
+def in_template(template: str) -> list[str]:
+    """The expressions in a text's braces. Raises ValueError if a brace is left over."""
+    if re.search("[{}]", _PLACEHOLDER.sub("", template)):
+        raise ValueError("one pair of braces goes round an expression; for a brace, write {'{'}")
+    return _PLACEHOLDER.findall(template)
+
+
+def fill(template: str, scope: dict[str, Any]) -> str:
+    """Null raises ValueError, or a run would wait a month for the signal `paid-null`."""
+
+    def text_of(placeholder: re.Match[str]) -> str:
+        if (value := evaluate(placeholder[1], scope)) is None:
+            raise ValueError(shorten(f"{placeholder[0]} is null"))
+        return value if isinstance(value, str) else codec.to_json(value).decode()
+
+    return _PLACEHOLDER.sub(text_of, template)
 
 
 def is_true(value: Any) -> bool:

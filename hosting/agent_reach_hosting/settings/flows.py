@@ -15,6 +15,7 @@ from msgspec import Meta
 from agent_reach.protocol.names import Name, Seconds, Tag
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings import expressions
+from agent_reach_hosting.settings.flow_waits import Ask, Receive, Sleep, Wait
 from agent_reach_hosting.settings.sections import BadValue, Section, check_unique
 from agent_reach_hosting.settings.targets import Target, compile_schema
 
@@ -41,7 +42,18 @@ class Work(Section, frozen=True, omit_defaults=True):
     call: CallWork | None = None
 
     @property
+    def wait(self) -> Wait | None:
+        """Only a step can wait, and not its compensation."""
+        return None
+
+    @property
+    def is_subtask(self) -> bool:
+        return not (self.call or self.wait)
+
+    @property
     def summary(self) -> str:
+        if self.wait:
+            return self.wait.summary
         if self.call:
             return "call " + ":".join(filter(None, (self.call.target, self.call.action)))
         return f"task {self.skill_id or ', '.join(self.tags) or self.intent}"
@@ -55,6 +67,14 @@ class Step(Work, frozen=True, kw_only=True):
     max_concurrency: Annotated[int, Meta(ge=1, le=1000)] = 8
     approval_required: bool = False
     compensate: Work | None = None
+    ask: Ask | None = None
+    receive: Receive | None = None
+    sleep: Sleep | None = None
+    on_timeout: str | None = None
+
+    @property
+    def wait(self) -> Wait | None:
+        return self.ask or self.receive or self.sleep
 
     @property
     def filters_items(self) -> bool:
@@ -125,21 +145,42 @@ def _check_step(key: str, step: Step, flow: Flow, targets: Mapping[str, Target])
     earlier, has_item = flow.earlier[step.id], step.for_each is not None
     _check_expression(f"{key}.for_each", step.for_each, flow, earlier, has_item=False)
     _check_expression(f"{key}.when", step.when, flow, earlier, has_item)
+    if step.on_timeout and not (step.ask or step.receive):
+        raise BadValue(f"{key}.on_timeout", "is only for a step that has ask or receive")
+    _check_expression(f"{key}.on_timeout", step.on_timeout, flow, earlier, has_item)
+    for at, expression in _check_wait(key, step):
+        _check_expression(at, expression, flow, earlier, has_item)
     for at, work, seen in (
         (key, step, earlier),
         (f"{key}.compensate", step.compensate, earlier | {step.id}),
     ):
-        if work is not None:
+        if work is not None and not work.wait:
             _check_work(at, work, targets)
             _check_expression(f"{at}.payload", work.payload, flow, seen, has_item)
             params = work.call.params if work.call else None
             _check_expression(f"{at}.call.params", params, flow, seen, has_item)
 
 
+def _check_wait(key: str, step: Step) -> list[tuple[str, str]]:
+    """Gives its expressions, each with its key."""
+    if step.wait is None:
+        return []
+    kind, *others = [name for name in ("ask", "receive", "sleep") if getattr(step, name)]
+    others += [name for name in Work.__struct_fields__ if getattr(step, name)]
+    for name in others:
+        if name != "timeout_sec" or step.sleep is step.wait:
+            raise BadValue(f"{key}.{name}", f"does not go with {kind} in one step")
+    try:
+        return [(f"{key}.{kind}.{name}", each) for name, each in step.wait.check()]
+    except BadValue as error:
+        raise BadValue(f"{key}.{kind}.{error.key}".removesuffix("."), str(error)) from None
+
+
 def _check_work(key: str, work: Work, targets: Mapping[str, Target]) -> None:
     if (call := work.call) is None:
         if not (work.tags or work.skill_id or work.intent):
-            raise BadValue(key, "needs tags, a skill_id, an intent or a call")
+            waits = ", or one of ask, receive and sleep" * isinstance(work, Step)
+            raise BadValue(key, f"needs tags, a skill_id, an intent or a call{waits}")
         if max(len(work.tags), len(work.fallback_tags)) > _MAX_TAGS:
             raise BadValue(key, f"has more than {_MAX_TAGS} tags")
         return

@@ -1,4 +1,4 @@
-"""Takes one item of a step towards its end. What is the same for a sub-task and a call is here.
+"""Takes one item of a step towards its end. What is the same for all kinds of step is here.
 
 An executor never waits. Each time that it is polled, it looks for its work among the run's
 operations, and does what is due. So a run that only waits needs no router.
@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 
 class Pending(NamedTuple):
-    """Poll it again once this sub-task or call has ended, or this time has come."""
+    """Poll it again once this sub-task, call or wait has ended, or this time has come."""
 
     ref: str | None = None
     until: float = math.inf  # monotonic

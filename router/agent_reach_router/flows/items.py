@@ -43,7 +43,9 @@ class StepItem(NamedTuple):
         return re.sub(r"\.r\d+", "", self.name)
 
     def content(self) -> Any:
-        """The payload or the parameters. Raises ValueError if the expression fails."""
+        """The payload, the parameters or what it waits for. Raises ValueError if that fails."""
+        if self.work.wait:
+            return self.work.wait.content(self.scope)
         call = self.work.call
         expression, default = (call.params, {}) if call else (self.work.payload, self.default)
         return expressions.evaluate(expression, self.scope) if expression else default
@@ -113,6 +115,8 @@ def mask_for(task: StoredTask, item: StepItem) -> Mask | None:
 
 def addressee(step_id: str, work: Work) -> dict[str, Any]:
     """For a hold's `pending`."""
+    if work.wait:
+        return {"step_id": step_id}
     if work.call:
         return {"step_id": step_id, "target_id": work.call.target, "action": work.call.action}
     return {"step_id": step_id, "tags": work.tags, "skill_id": work.skill_id, "intent": work.intent}

@@ -75,8 +75,9 @@ def advance(task: StoredTask, settings: Settings, now: float) -> None:
     for hold in task.holds:
         if hold.kind == "human" and hold.expires_at.timestamp() <= now:
             task.add_event("given_up", {}, now)
-    waiting.follow(task, now)
+    waiting.take_in(task, now)
     if record.finished_at or (execution.gate and not execution.ending):
+        waiting.show(task, now)
         if execution.pause_requested and not task.at_rest:
             task.open_hold(PAUSE, "pause", "paused by request", {"steps": []}, settings, now)
         return
@@ -88,8 +89,12 @@ def advance(task: StoredTask, settings: Settings, now: float) -> None:
         _go_on(task, settings, now)
     if execution.ending:
         _wind_up(task, now)
+    steps = zip(plan_of(task).definition.steps, record.steps, strict=True)
+    running = [step for step, shown in steps if shown.state == "running"]
+    is_working = bool(execution.ending) or not all(step.wait for step in running)
+    waiting.show(task, now, is_working=is_working)
     if record.state == "running":
-        has_subtasks = any(each.state == "running" and not each.target_id for each in record.steps)
+        has_subtasks = any(step.is_subtask for step in running)
         task.set_clock(now, stopped=task.waits.is_blocked_below if task.is_firm else has_subtasks)
 
 
@@ -171,12 +176,14 @@ def withdraw(name: str, task: StoredTask, settings: Settings, now: float) -> Non
 
 
 def _go_on(task: StoredTask, settings: Settings, now: float) -> None:
-    record, flow, was_held = task.record, plan_of(task).definition, bool(task.record.hold)
+    record, flow = task.record, plan_of(task).definition
     if task.execution.pause_requested:
-        if not task.has_steps_under_way and not was_held:
+        if not task.has_steps_under_way and not record.hold:
             left = [each.step_id for each in record.steps if each.state == "pending"]
             task.open_hold(PAUSE, "pause", "paused by request", {"steps": left}, settings, now)
         return None
+    # A question holds up only the steps that need its answer.
+    was_held = task.waits.has_held_call or any(each.kind != "input" for each in task.holds)
     for step_id in flow.earlier:
         try:
             _start_if_ready(step_id, was_held, task, settings, now)

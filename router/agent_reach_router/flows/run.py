@@ -16,6 +16,7 @@ from agent_reach_router.flows.call_executor import CallExecutor
 from agent_reach_router.flows.executor import ItemExecutor, Pending
 from agent_reach_router.flows.items import ItemFailure, ItemResult, StepItem
 from agent_reach_router.flows.subtask_executor import SubtaskExecutor
+from agent_reach_router.flows.wait_executor import WaitExecutor
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.operations import table as operations
 from agent_reach_router.tasks.engine import Driver, Engine
@@ -92,7 +93,8 @@ class FlowRun(TaskRun):
         return list(self._steps.values())
 
     def _executor(self, item: StepItem) -> ItemExecutor:
-        kind = CallExecutor if item.work.call else SubtaskExecutor
+        work = item.work
+        kind = WaitExecutor if work.wait else CallExecutor if work.call else SubtaskExecutor
         return kind(*self._services, item, self._posted.append)
 
     def _take_posted(self) -> TaskRule:

@@ -73,3 +73,4 @@ class Waits(Struct, frozen=True):
     has_turn: bool | None = None  # None unless it has a place in a session
     blocked: tuple[str, ...] = ()  # the refs of some that are
     pending: frozenset[str] | None = None  # the refs of all, if it was suspended when this was read
+    has_held_call: bool = False  # though `hold` may be an older question

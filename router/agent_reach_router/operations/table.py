@@ -103,6 +103,7 @@ def waits(task_id: str, head: Head, *, is_suspended: bool) -> Script[Waits]:
         next((not row[1] for row in rows if row[0] == "turn"), None),
         tuple({row[2]: None for row in blocked}),
         frozenset((yield from pending(task_id))) if is_suspended else None,
+        any(row[0] == "call" for row in held),
     )
 
 

@@ -7,6 +7,11 @@ from agent_reach_router.tasks.stored_task import StoredTask
 
 def follow(task: StoredTask, now: float) -> None:
     """Every driver does this after every change. Nothing starts while `execution.gate` is set."""
+    take_in(task, now)
+    show(task, now)
+
+
+def take_in(task: StoredTask, now: float) -> None:
     task.reconcile(now)
     record, execution, waits = task.record, task.execution, task.waits
     if record.finished_at or not (waits.wake_count or execution.gate):
@@ -17,9 +22,14 @@ def follow(task: StoredTask, now: float) -> None:
         execution.suspended_on, task.is_touched = [], True
     if execution.gate:
         _open_gate(task, now)
-    if record.hold:
+
+
+def show(task: StoredTask, now: float, *, is_working: bool = False) -> None:
+    """Set its state and its clock. A flow `is_working` if a branch goes on beside its waits."""
+    record, execution, waits = task.record, task.execution, task.waits
+    if record.finished_at or record.hold:
         return
-    is_asking = execution.attempt or execution.suspended_on or record.steps
+    is_asking = (execution.attempt or execution.suspended_on or record.steps) and not is_working
     why = _before_start(task, now) if execution.gate else waits.waiting_for if is_asking else None
     if why and (not record.waiting_for or _facts(why) != _facts(record.waiting_for)):
         task.move("wait" if execution.gate == "turn" else "sleep")

@@ -42,11 +42,14 @@ class DurableWaits:
         self._has_new_timer = Wakeup()
 
     async def find_or_begin(
-        self, task: StoredTask, level: Level, key: str, asked: WaitRequest
+        self, task: StoredTask, level: Level, key: str, asked: WaitRequest, **shown: str
     ) -> Operation:
-        """Raises AlreadyExists if the task has moved on."""
+        """`shown` goes into the timeline, and a question's hold.
+
+        Raises AlreadyExists if the task has moved on.
+        """
         now, woken = time.time(), set[str]()
-        wanted = self._operation(task, level, key, asked, now)
+        wanted = self._operation(task, level, key, asked, shown, now)
 
         def script() -> Script[Operation | None]:
             if not (yield from task_writes.passes(task.fence)):
@@ -55,7 +58,7 @@ class DurableWaits:
             if is_new:
                 yield from operations.put_with_values(found)
                 what = {"question": asked.question, "signal": asked.signal, "until": found.due}
-                data = {"wait_id": found.ref, "kind": found.kind, **what}
+                data = {"wait_id": found.ref, "kind": found.kind, **what, **shown}
                 yield from self._note(task.id, task.note("wait_started", data, now))
                 signal = asked.signal and (yield from waits.take_signal(task.tree, asked.signal))
                 ended = (yield from waits.end([found.ref], "completed", signal)) if signal else []
@@ -143,7 +146,13 @@ class DurableWaits:
         return 0
 
     def _operation(
-        self, task: StoredTask, level: Level, key: str, asked: WaitRequest, now: float
+        self,
+        task: StoredTask,
+        level: Level,
+        key: str,
+        asked: WaitRequest,
+        shown: dict[str, str],
+        now: float,
     ) -> Operation:
         if [asked.question, asked.signal, asked.sleep_sec].count(None) != 2:
             raise invalid_field("", "give exactly one of question, signal and sleep_sec")
@@ -157,7 +166,7 @@ class DurableWaits:
                 compile_schema("schema", asked.schema)
             except BadValue as error:
                 raise invalid_field("/schema", str(error)) from None
-            pending = {"question": asked.question, "schema": asked.schema}
+            pending = {"question": asked.question, "schema": asked.schema, **shown}
             operation.hold = Hold(
                 operation.ref, asked.question, moment(due_at), pending, "input", task.id
             )

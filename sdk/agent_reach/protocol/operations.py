@@ -8,6 +8,9 @@ from msgspec import Meta, Struct
 from agent_reach.protocol.names import YEAR_SEC, Id, Seconds
 
 Key = Annotated[str, Meta(pattern=r"^[^\x00-\x1f]+$(?!\n)", max_length=256)]
+Question = Annotated[str, Meta(min_length=1, max_length=16_384)]
+MAX_SLEEP_SEC = 10 * YEAR_SEC
+SleepSeconds = Annotated[float, Meta(ge=0, le=MAX_SLEEP_SEC)]
 
 
 class StepResult(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -31,10 +34,10 @@ class WaitRequest(Struct, forbid_unknown_fields=True, omit_defaults=True):
 
     hop_token: str
     key: Key  # under which any attempt at the hop finds it again
-    question: Annotated[str, Meta(min_length=1, max_length=16_384)] | None = None
+    question: Question | None = None
     schema: dict[str, Any] | bool = True  # of the answer
     signal: Key | None = None
-    sleep_sec: Annotated[float, Meta(ge=0, le=10 * YEAR_SEC)] | None = None
+    sleep_sec: SleepSeconds | None = None
     timeout_sec: Seconds | None = None
     withdraw: bool = False  # the handler waits for it no longer
 

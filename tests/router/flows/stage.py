@@ -1,6 +1,6 @@
 def step(step_id, *needs, **more):
     """Unless it says otherwise, it is done by the skill of its own name."""
-    who = {} if "call" in more or "tags" in more else {"skill_id": step_id}
+    who = {} if more.keys() & {"call", "tags", "ask", "receive", "sleep"} else {"skill_id": step_id}
     return {"id": step_id, "needs": list(needs), **who, **more}
 
 

@@ -45,10 +45,24 @@ flows:
         ("tags: [a], payload: 'input.订单'", "double quotes"),
         ("tags: [a], payload: 'input.list[?ok == true]'", "backticks"),
         ("tags: [a], payload: '{a: &input}'", "only for a function"),
+        ("ask: Why", "such as `question: …`"),
+        ("ask: {question: 'Is {steps.other} right?'}", "without waiting for it"),
+        ("ask: {question: 'Is {{input}} right?'}", "one pair of braces"),
+        ("ask: {question: Why, schema: {type: text}}", "ask.schema"),
+        ("ask: {question: Why}, tags: [a]", "tags: does not go with ask"),
+        ("ask: {question: Why}, on_timeout: skip", "no 'skip' here"),
+        ("receive: {signal: 'paid-{item}'}", "no 'item' here"),
+        ("receive: {signal: a}, sleep: {duration_sec: 1}", "sleep: does not go with receive"),
+        ("sleep: {}", "exactly one of duration_sec and until"),
+        ("sleep: {duration_sec: 1h}", 'a number of seconds from 0 to 315360000, not "1h"'),
+        ("sleep: {until: 2030-01-31}", "a time with its zone"),
+        ("sleep: {until: tomorrow}", "no 'tomorrow' here"),
+        ("sleep: {duration_sec: 1}, timeout_sec: 2", "does not go with sleep"),
+        ("tags: [a], on_timeout: input", "only for a step that has ask or receive"),
     ],
 )
 def test_a_bad_step_is_refused_with_its_line(rest, complaint):
-    with pytest.raises(SettingsError, match="line 7") as refusal:
+    with pytest.raises(SettingsError, match="line 7, step 'last'") as refusal:
         settings_file.parse((TEMPLATE % rest).encode(), "server.yaml", {})
     assert complaint in refusal.value.detail
 
