@@ -28,7 +28,8 @@ _LINGER_SEC = 1
 
 
 def driver(gateway: Gateway) -> Driver:
-    return Driver(partial(FlowRun, gateway), rules.advance, decisions.resolve, decisions.carry_over)
+    new_run = partial(FlowRun, gateway)
+    return Driver(new_run, rules.advance, decisions.deny, decisions.resolve, decisions.carry_over)
 
 
 class FlowRun(TaskRun):

@@ -45,7 +45,11 @@ def approve(verdict: Verdict, by: str, task: StoredTask, settings: Settings, now
 
 def deny(verdict: Denial, by: str, task: StoredTask, settings: Settings, now: float) -> None:
     decide("denied", "approval", verdict, by, task, now)
-    task.stop("deny", Error("denied", verdict.reason or f"denied by {by}"), now)
+    task.stop("deny", denied(verdict, by), now)
+
+
+def denied(verdict: Denial, by: str) -> Error:
+    return Error("denied", verdict.reason or f"denied by {by}")
 
 
 def check_resolution(answer: Resolution) -> None:
