@@ -54,7 +54,7 @@ def shown(
     def error(given: Error | None) -> Error | None:
         return given and Error(given.code, value(given.detail))
 
-    request = record.request
+    request, why = record.request, record.waiting_for
     return replace(
         record,
         output=record.output if with_result else value(record.output),
@@ -62,6 +62,7 @@ def shown(
         error=error(record.error),
         hold=record.hold and _hold(record.hold, hidden),
         holds=[_hold(each, hidden) for each in record.holds],
+        waiting_for=why and replace(why, detail=value(why.detail), wanted=value(why.wanted)),
         reasons=[replace(each, detail=value(each.detail)) for each in record.reasons],
         request=replace(request, payload=value(request.payload), context=value(request.context)),
         attempts=[
@@ -79,4 +80,6 @@ def _hold(hold: Hold, mask: Mask | None) -> Hold:
     if mask is None:
         return hold
     pending = mask.apply(msgspec.to_builtins(hold.pending))
+    if hold.kind == "input":  # a schema's properties only describe the fields that they name
+        pending["schema"] = redaction.without_texts(hold.pending["schema"], mask.texts)
     return replace(hold, reason=mask.apply(hold.reason), pending=pending)

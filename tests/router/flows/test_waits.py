@@ -141,6 +141,26 @@ async def test_a_held_call_stops_new_steps_though_a_question_is_older(site, outs
     assert (await until(steps_after_the_signal))["after"] == "pending"
 
 
+async def test_redaction_hides_values_in_waits_but_leaves_the_schema_whole(site, outside):
+    system, schema = await outside(), {"properties": {"pin": {"type": "string"}}}
+    api = await site(
+        ask("new", question="In place of {input.pin}?", schema=schema),
+        receive("sure", "new", signal="sure-{steps.new.pin}"),
+        step("set", "sure", call=call("create", "steps.new")),
+        targets=[system.target(redact=["pin"])],
+    )
+
+    held = await api.run(flow="plan", payload={"pin": "old-pin"})
+    assert held["hold"]["pending"]["schema"] == schema
+    await api.decide(held, "answer", answer={"pin": "new-pin"})
+    waiting = await api.reaches(held["task_id"], "waiting")
+    await api.act(held["task_id"], "signals", name="sure-new-pin")
+
+    assert "-pin" not in str([held, waiting, await api.final(held["task_id"])])
+    assert "-pin" not in str(await api.events(held["task_id"]))
+    assert system.seen[0].json == {"pin": "new-pin"}
+
+
 async def test_a_timeout_fails_the_step_unless_it_says_how_to_go_on(site, outside):
     system, undo = await outside(), {"call": call("create")}
     api = await site(
