@@ -59,7 +59,7 @@ class FlowRun(TaskRun):
         )
         steps, run = self._steps_under_way(), self.stored
         has_changed, self._polled_revision = run.revision != self._polled_revision, run.revision
-        await asyncio.gather(*(each.poll(run, {} if has_changed else pending) for each in steps))
+        await asyncio.gather(*(each.poll(run, pending, has_changed) for each in steps))
         await self.commit(self._take_posted())
         if self.stored.revision == revision and not any(each.has_room for each in steps):
             await self._wait(steps, pending)
@@ -146,8 +146,13 @@ class StepExecutor:
     def has_room(self) -> bool:
         return self.has_more and len(self.active) < self._width
 
-    async def poll(self, run: StoredTask, pending: dict[str, bool]) -> None:
-        """Items whose work is among the `pending` are left alone, unless the run is ending."""
+    async def poll(self, run: StoredTask, pending: dict[str, bool], has_changed: bool) -> None:
+        """Items whose work is among the `pending` are left alone, unless the run has changed.
+
+        Of such changes, only the run's ending matters to a wait.
+        """
+        if has_changed and (self._is_undo or not self._step.wait):
+            pending = {}
         while self.has_room:
             index = (self._first + self._begun) % len(self._items)
             self.active[index] = self._new_executor(self._items[index])
