@@ -210,11 +210,7 @@ class TaskApi:
 
     async def deny(self, exchange: Exchange, body: Denial) -> TaskRecord:
         held, by = await self._held(exchange, body), exchange.identity.id
-
-        def deny(task: StoredTask, settings: Settings, now: float) -> None:
-            self._engine.driver_of(task).deny(body, by, task, settings, now)
-
-        rule: TaskRule = deny
+        rule: TaskRule = partial(decisions.deny, body, by)
         if held.kind == "call":  # then the decision is that call's, and the handler hears it
             await self._gateway.change(held.ref, partial(call_decisions.deny, body, by))
             rule = decisions.touch

@@ -7,23 +7,14 @@ from msgspec import UNSET
 
 from agent_reach.protocol.calls import CallResolution
 from agent_reach.protocol.errors import Conflict, invalid_field
-from agent_reach.protocol.tasks import Denial, Resolution
+from agent_reach.protocol.tasks import Resolution
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.flows import items, rules, state
-from agent_reach_router.flows.items import ItemFailure
 from agent_reach_router.flows.state import ItemAnswer, RunPlan
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.tasks import decisions, retries
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
-
-
-def deny(verdict: Denial, by: str, task: StoredTask, settings: Settings, now: float) -> None:
-    """The step fails, as it does when its call or its sub-task is denied."""
-    held = decisions.decide("denied", "approval", verdict, by, task, now)
-    assert held.hold is not None
-    failure = ItemFailure("deny", decisions.denied(verdict, by))
-    rules.fail_at_start(held.hold.pending["step_id"], failure, task, settings, now)
 
 
 def resolve(given: Resolution, by: str, task: StoredTask, settings: Settings, now: float) -> None:

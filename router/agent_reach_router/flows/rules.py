@@ -110,14 +110,6 @@ def fail(
         task.stop(failure.move, Error(error.code, f"step {step_id}: {error.detail}"), now)
 
 
-def fail_at_start(
-    step_id: str, failure: ItemFailure, task: StoredTask, settings: Settings, now: float
-) -> None:
-    step_of(task, step_id)[1].state = "running"
-    fail(step_id, failure, task, settings, now)
-    settle(step_id, [], task, settings, now)
-
-
 def check_size(step_id: str, size: int, task: StoredTask, settings: Settings, now: float) -> None:
     if size > (limit := settings.limits.max_step_output_bytes):
         detail = f"the outputs of its items are past limits.max_step_output_bytes ({limit})"
@@ -196,7 +188,9 @@ def _go_on(task: StoredTask, settings: Settings, now: float) -> None:
         try:
             _start_if_ready(step_id, was_held, task, settings, now)
         except ValueError as error:
-            return fail_at_start(step_id, items.bad_expression(error), task, settings, now)
+            step_of(task, step_id)[1].state = "running"
+            fail(step_id, items.bad_expression(error), task, settings, now)
+            return settle(step_id, [], task, settings, now)
     if not task.has_steps_under_way and not record.hold:
         _succeed(task, flow, now)
 

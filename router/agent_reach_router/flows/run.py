@@ -28,8 +28,7 @@ _LINGER_SEC = 1
 
 
 def driver(gateway: Gateway) -> Driver:
-    new_run = partial(FlowRun, gateway)
-    return Driver(new_run, rules.advance, decisions.deny, decisions.resolve, decisions.carry_over)
+    return Driver(partial(FlowRun, gateway), rules.advance, decisions.resolve, decisions.carry_over)
 
 
 class FlowRun(TaskRun):

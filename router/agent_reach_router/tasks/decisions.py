@@ -44,12 +44,9 @@ def approve(verdict: Verdict, by: str, task: StoredTask, settings: Settings, now
 
 
 def deny(verdict: Denial, by: str, task: StoredTask, settings: Settings, now: float) -> None:
-    decide("denied", "approval", verdict, by, task, now)
-    task.stop("deny", denied(verdict, by), now)
-
-
-def denied(verdict: Denial, by: str) -> Error:
-    return Error("denied", verdict.reason or f"denied by {by}")
+    hold = decide("denied", "approval", verdict, by, task, now).hold
+    where = f"step {hold.pending['step_id']}: " if hold and task.record.steps else ""
+    task.stop("deny", Error("denied", where + (verdict.reason or f"denied by {by}")), now)
 
 
 def check_resolution(answer: Resolution) -> None:

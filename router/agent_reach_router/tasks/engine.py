@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from agent_reach.protocol.errors import Conflict, Unavailable
 from agent_reach.protocol.hops import Note
-from agent_reach.protocol.tasks import Decision, Denial, Resolution, State, TaskRecord
+from agent_reach.protocol.tasks import Decision, Resolution, State, TaskRecord
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import AlreadyExists
 from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Supervisor
@@ -26,7 +26,6 @@ class Driver(NamedTuple):
 
     new_run: Callable[["Engine", StoredTask], TaskRun]
     advance: TaskRule  # follows every change, and does what can be done without waiting
-    deny: Callable[[Denial, str, StoredTask, Settings, float], None]
     resolve: Callable[[Resolution, str, StoredTask, Settings, float], None]
     carry_over: Callable[[StoredTask, StoredTask, float], None]  # from an old task to its retry
 
@@ -43,7 +42,6 @@ class Engine(Supervisor[StoredTask]):
         self._hops = Driver(
             lambda _, task: HopRun(store, services, task),
             hops.advance,
-            decisions.deny,
             decisions.resolve,
             retries.carry_over,
         )

@@ -46,7 +46,6 @@ async def test_however_a_run_ends_early_it_is_undone_last_step_first(site, outsi
     assert list(states(record).values())[:2] == ["compensated"] * 2
     if how == "deny":
         assert record["error"]["detail"].startswith("step last: denied by")
-        assert states(record)["last"] == "failed"
     if how == "cancel":
         await until(lambda: agent.hang_ups)
 
