@@ -16,6 +16,7 @@ from agent_reach_router.flows.call_executor import CallExecutor
 from agent_reach_router.flows.executor import ItemExecutor, Pending
 from agent_reach_router.flows.items import ItemFailure, ItemResult, StepItem
 from agent_reach_router.flows.subtask_executor import SubtaskExecutor
+from agent_reach_router.flows.wait_executor import WaitExecutor
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.operations import table as operations
 from agent_reach_router.tasks.engine import Driver, Engine
@@ -57,7 +58,7 @@ class FlowRun(TaskRun):
         )
         steps, run = self._steps_under_way(), self.stored
         has_changed, self._polled_revision = run.revision != self._polled_revision, run.revision
-        await asyncio.gather(*(each.poll(run, {} if has_changed else pending) for each in steps))
+        await asyncio.gather(*(each.poll(run, pending, has_changed) for each in steps))
         await self.commit(self._take_posted())
         if self.stored.revision == revision and not any(each.has_room for each in steps):
             await self._wait(steps, pending)
@@ -92,7 +93,8 @@ class FlowRun(TaskRun):
         return list(self._steps.values())
 
     def _executor(self, item: StepItem) -> ItemExecutor:
-        kind = CallExecutor if item.work.call else SubtaskExecutor
+        work = item.work
+        kind = WaitExecutor if work.wait else CallExecutor if work.call else SubtaskExecutor
         return kind(*self._services, item, self._posted.append)
 
     def _take_posted(self) -> TaskRule:
@@ -143,8 +145,13 @@ class StepExecutor:
     def has_room(self) -> bool:
         return self.has_more and len(self.active) < self._width
 
-    async def poll(self, run: StoredTask, pending: dict[str, bool]) -> None:
-        """Items whose work is among the `pending` are left alone, unless the run is ending."""
+    async def poll(self, run: StoredTask, pending: dict[str, bool], has_changed: bool) -> None:
+        """Items whose work is among the `pending` are left alone, unless the run has changed.
+
+        Of such changes, only the run's ending matters to a wait.
+        """
+        if has_changed and (self._is_undo or not self._step.wait):
+            pending = {}
         while self.has_room:
             index = (self._first + self._begun) % len(self._items)
             self.active[index] = self._new_executor(self._items[index])
