@@ -3,8 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec import Struct, to_builtins
 
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import fold_tag
@@ -144,7 +143,7 @@ class Offer:
         """As callers and policies see it."""
         shown, score, instance = self._candidate, self.member.score, self.member.instance
         if shown is None or (shown.health_score, shown.history_success_rate) != score:
-            skill = asdict(self.skill) | {
+            skill = to_builtins(self.skill) | {
                 "input_schema": self.input_schema.document,
                 "output_schema": self.output_schema.document,
             }
