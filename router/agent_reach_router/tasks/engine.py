@@ -127,9 +127,8 @@ class Engine(Supervisor[StoredTask]):
         """
         if not lasting and (run := self.runs.get(task_id)) and run.stored.has_attempt(hop_token):
             return run.stored
-        if (task := await self.store.outline(task_id)) is None:
-            raise self.store.not_found(task_id)
-        if not task.has_attempt(hop_token):
+        task = await self.store.outline(task_id)
+        if task is None or not task.has_attempt(hop_token):  # alike, so as to reveal no task's id
             raise Conflict("attempt_over", "this attempt is over; stop working on it")
         return task
 
