@@ -4,7 +4,6 @@ The agent is replaced at each wait, as deployments would over a week. The resear
 Run it with `python examples/onboarding.py`.
 """
 
-import os
 import time
 from dataclasses import dataclass
 from typing import Literal
@@ -12,7 +11,7 @@ from typing import Literal
 from agent_reach import Hop, Task
 from agent_reach.testing import Cluster
 
-COOLING_OFF_SEC = float(os.environ.get("COOLING_OFF_SEC", 1))  # an hour, in earnest
+COOLING_OFF_SEC = 1  # an hour, in earnest
 
 
 @dataclass

@@ -20,7 +20,7 @@ def chat(text: str, hop: Hop) -> dict:
         item = "croissant"
     else:
         total = sum(PRICES[item] for item in order)
-        reply = f"{' and '.join(order) or 'Nothing'}: that is {total}, {hop.on_behalf_of}."
+        reply = f"That is {total} for your {' and '.join(order) or 'seat'}, {hop.on_behalf_of}."
         return {"reply": reply, "added": []}
     return {"reply": f"One {item}.", "added": [item]}
 

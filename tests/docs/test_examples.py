@@ -40,6 +40,19 @@ EXPECTED = {
         "Held as a possible_repeat: {'title': 'The speaker is silent'} after {'title': 'No sound'}",
         *ONE_TICKET,
     ],
+    "onboarding.py": [
+        "Researching Acme",
+        "Which plan? team",
+        "Meanwhile it waits for the signal signed",
+        "The task succeeded: {'profile': {'company': 'Acme', 'seats': 40}, "
+        "'plan': 'team', 'signed': {'by': 'kim'}}",
+    ],
+    "session.py": [
+        "barista: One croissant.",
+        "barista: Small or large?",
+        "barista: One large coffee.",
+        "barista: That is 6 for your croissant and large coffee, kim.",
+    ],
     "refund.py": [
         "The operator approves {'id': '17', 'amount': 25}",
         "The run succeeded: assess succeeded, pay succeeded, mail succeeded",
