@@ -54,7 +54,7 @@ class Release:
 
     async def _pass(self, point, result):
         if POINTS.index(point) >= self._number:
-            self._ledger.add(f"stopped {point}")
+            self._ledger.add(f"stopped {self._number} {point}")
             await asyncio.Event().wait()
         return result
 

@@ -28,7 +28,7 @@ def test_it_finishes_and_no_finished_step_runs_again_wherever_every_process_is_k
                 return record.state == "waiting" and record.attempts[-1].status == "suspended"
             case "in asleep":
                 return any(each["kind"] == "timer" for each in events("wait_started"))
-        return f"stopped {point}" in site.starts.counts()
+        return f"stopped {POINTS.index(point)} {point}" in site.starts.counts()
 
     task = Task(task_id="acme", tags=["onboard"], payload={"company": "Acme"}, on_unrouted="wait")
     client.submit_task(task, wait=0)
@@ -41,7 +41,6 @@ def test_it_finishes_and_no_finished_step_runs_again_wherever_every_process_is_k
         wait_until(lambda: is_at(point), timeout=60, every=0.05)  # noqa: B023 (awaited)
         for process in (agent, *services):
             process.kill()
-        site.starts.path.write_text(site.starts.path.read_text().replace("stopped", "was killed"))
         for process in services:
             process.start(wait=False)
         agent = release(number + 1)
@@ -51,7 +50,7 @@ def test_it_finishes_and_no_finished_step_runs_again_wherever_every_process_is_k
 
     profile = {"company": "Acme", "seats": 40}
     assert done.output == {"profile": profile, "plan": "team", "signed": {"by": "kim"}}
-    runs = {line: times for line, times in site.starts.counts().items() if "killed" not in line}
+    runs = {line: times for line, times in site.starts.counts().items() if "stopped" not in line}
     added = [f"added in {number}" for number in range(len(POINTS) + 1)]
     # The first release was killed between running the example's own step and committing it.
     assert runs == dict.fromkeys([*added, "profile in 0", "profile in 1"], 1)
