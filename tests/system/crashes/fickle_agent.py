@@ -1,8 +1,15 @@
-"""An agent that carries out a plan, and does it differently at each attempt."""
+"""An agent that carries out a plan, and does it differently at each attempt.
+
+`python -m tests.system.crashes.fickle_agent DIR`. It writes what it has seen to ledgers there.
+"""
 
 import asyncio
 import contextlib
+import json
 import sys
+import time
+import uuid
+from pathlib import Path
 from random import Random
 
 from agent_reach import AgentRuntime, CallError, Hop, Task
@@ -11,44 +18,87 @@ from benchmarks.processes import Ledger
 agent = AgentRuntime("fickle", max_concurrency=1000)
 
 
-@agent.skill
-async def work(plan: dict, words: int, hop: Hop) -> None:
+def task_for(plan, words=0):
+    return Task(skill_id=plan["skill"], payload={"plan": plan, "words": words})
+
+
+class Attempt:
     """A `faithful` plan is only reordered. Otherwise items are also reworded, dropped and added."""
-    chance = Random(f"{plan['id']} {words} {hop.attempt}")
-    is_faithful = plan["style"] != "fickle"
-    items = [each for each in plan["items"] if is_faithful or chance.random() < 0.8]
-    chance.shuffle(items)
-    dies = hop.attempt < 3 and chance.random() < 0.5
-    if dies and plan["style"] != "faithful":  # half way
-        del items[chance.randint(0, len(items)) :]
 
-    def wording():
-        return 0 if is_faithful else chance.randrange(3)
+    def __init__(self, plan, words, hop):
+        self.hop, self.style, self.began_at = hop, plan["style"], time.time()
+        self.is_faithful = self.style != "fickle"
+        # A fickle plan may be given to several sub-tasks, each of which remembers for itself.
+        self.scope = plan["id"] if self.is_faithful else hop.task_id
+        self.chance = self.order = Random(f"{plan['id']} {words} {hop.attempt}")
+        if self.style == "faithful" and hop.skill_id == "suspend":
+            self.order = Random(plan["id"])  # it is stopped half way, so it keeps to one order
 
-    async def call(item):
-        params = {"payment": item["payment"], "words": wording()}
+    def dies(self, odds):
+        return self.hop.attempt < 3 + 2 * (self.hop.skill_id == "suspend") and (
+            self.chance.random() < odds
+        )
+
+    def wording(self):
+        return 0 if self.is_faithful else self.chance.randrange(3)
+
+    def note(self, what, item, value=None):
+        line = [what, item["kind"], self.scope, item["id"], value, self.began_at, time.time()]
+        Ledger(Path(sys.argv[1], "seen")).add(json.dumps(line))
+
+    async def carry_out(self, items, dies):
+        items = [each for each in items if self.is_faithful or self.chance.random() < 0.8]
+        self.order.shuffle(items)
+        if dies and self.style != "faithful":  # half way
+            del items[self.chance.randint(0, len(items)) :]
+        if self.order.random() < 0.5:
+            await asyncio.gather(*(getattr(self, each["kind"])(each) for each in items))
+        else:
+            for each in items:
+                await getattr(self, each["kind"])(each)
+        if dies:
+            raise RuntimeError("the model is overloaded")
+
+    async def call(self, item):
+        params = {"payment": item["id"], "words": self.wording()}
         with contextlib.suppress(CallError):
-            await hop.areach("bank", "pay", params, request_id=item["name"])
-            return Ledger(sys.argv[1]).add(item["payment"])  # it has been told that this was done
-        if not is_faithful and chance.random() < 0.5:  # as a model does, on seeing an error
-            params["words"] = wording()
-            await hop.areach("bank", "pay", params, request_id=item["name"], check=False)
+            await self.hop.areach("bank", "pay", params, request_id=item["name"])
+            return self.note("got", item)  # it has been told that this was done
+        if not self.is_faithful and self.chance.random() < 0.5:  # as a model does, on an error
+            params["words"] = self.wording()
+            await self.hop.areach("bank", "pay", params, request_id=item["name"], check=False)
 
-    async def delegate(item):
-        task = Task(skill_id="work", payload={"plan": item, "words": wording()})
-        record = await hop.adelegate(task, key=item["key"], check=False)
-        if record.error and not is_faithful:
-            await hop.adelegate(Task(skill_id="work", payload={"plan": item, "words": 3}))
+    async def delegate(self, item):
+        task = task_for(item, self.wording())
+        record = await self.hop.adelegate(task, key=item["key"], check=False)
+        if record.error and not self.is_faithful:
+            await self.hop.adelegate(task_for(item, 3))
 
-    steps = [call if "payment" in item else delegate for item in items]
-    if chance.random() < 0.5:
-        await asyncio.gather(*(step(item) for step, item in zip(steps, items, strict=True)))
-    else:
-        for step, item in zip(steps, items, strict=True):
-            await step(item)
-    if dies:
-        raise RuntimeError("the model is overloaded")
-    if not is_faithful and chance.random() < 0.15:
+    async def step(self, item):
+        async def run():
+            self.note("ran", item)
+            await self.carry_out(item["items"], self.style != "faithful" and self.dies(0.25))
+            return uuid.uuid4().hex
+
+        self.note("got", item, await self.hop.astep(item["id"], run))
+
+    async def ask(self, item):
+        key = None if self.is_faithful else item["id"]
+        self.note("got", item, await self.hop.aask(f"{item['id']} {self.wording()}", key=key))
+
+    async def receive(self, item):
+        self.note("got", item, await self.hop.areceive("go", key=item["id"]))
+
+    async def sleep(self, item):
+        self.note("got", item, await self.hop.asleep(0.05, key=item["id"]))
+
+
+@agent.skill("suspend", suspend_after_sec=0)
+@agent.skill
+async def stay(plan: dict, words: int, hop: Hop) -> None:
+    attempt = Attempt(plan, words, hop)
+    await attempt.carry_out(plan["items"], attempt.dies(0.5))
+    if not attempt.is_faithful and attempt.chance.random() < 0.15:
         raise CallError("gave_up", "which ends the task at once")
 
 

@@ -1,21 +1,28 @@
-"""Random trees against a target that counts. `TREES` and `SEED` in the environment give more."""
+"""Random trees of calls, steps and waits, against a target that counts.
+
+`TREES` and `SEED` in the environment give more.
+"""
 
 import contextlib
 import json
+import math
 import os
 import threading
 import time
-from collections import Counter
+import uuid
+from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from random import Random
 
 import pytest
 
-from agent_reach import AgentReachError, Client, Task
+from agent_reach import AgentReachError, Client
 from agent_reach.protocol.tasks import FINAL
 from benchmarks.processes import Deployment, Ledger, wait_until
+from tests.system.crashes.fickle_agent import task_for
 
 TREES, SEED = int(os.environ.get("TREES", 24)), int(os.environ.get("SEED", 1))
+KINDS = {"call": 9, "delegate": 4, "step": 4, "ask": 1, "receive": 1, "sleep": 1}  # by weight
 LISTED = 599
 # A status, or None to hang up; and whether the target has acted by then.
 TRUTHFUL = [(200, True)] * 8 + [
@@ -63,18 +70,21 @@ def plan(name, style, chance, depth=0):
     """A `named` plan is faithful, but may die half way; so it names each call after its payment."""
     items = []
     for number in range(chance.randint(2, 3)):
-        if depth < 2 and chance.random() < 0.4:
-            below = plan(f"{name}.{number}", style, chance, depth + 1)
-            items.append(below | {"key": chance.choice([None, f"part {number}"])})
-        else:
-            payment = f"{name}.{number}"
-            names = [payment] if style == "named" else [payment, f"payment {number}", None]
-            items.append({"payment": payment, "name": chance.choice(names)})
-    return {"id": name, "style": style, "items": items}
+        [kind] = chance.choices([*KINDS], [*KINDS.values()])
+        kind = "call" if depth == 2 and kind in ("delegate", "step") else kind
+        item = {"id": f"{name}.{number}", "kind": kind}
+        if kind in ("delegate", "step"):
+            item |= plan(item["id"], style, chance, depth + 1)
+            item["key"] = chance.choice([None, f"part {item['id'].partition('.')[2]}"])
+        elif kind == "call":
+            names = [item["id"]] if style == "named" else [item["id"], f"payment {number}", None]
+            item["name"] = chance.choice(names)
+        items.append(item)
+    return {"id": name, "style": style, "skill": chance.choice(["stay", "suspend"]), "items": items}
 
 
 class Operator:
-    """Looks at the bank's books, and says what is true."""
+    """Looks at the bank's books, and says what is true. No two answers or signals are alike."""
 
     def __init__(self, client, bank):
         self.client, self.bank, self.held, self._first_seen = client, bank, {}, {}
@@ -89,6 +99,16 @@ class Operator:
             self.held[call.call_id] = call.params["payment"]
             with contextlib.suppress(AgentReachError):
                 self._decide(call)
+        for task in self.client.list_tasks(state="awaiting_input", limit=1000):
+            with contextlib.suppress(AgentReachError):
+                answer = f"{task.hold.reason} {uuid.uuid4()}"
+                self.client.answer(task.task_id, task.hold.hold_id, answer)
+        for task in self.client.list_tasks(state="waiting", limit=1000):
+            if task.waiting_for.reason == "signal":
+                signal_id = str(uuid.uuid4())
+                for _ in "12":  # as a webhook may come twice
+                    with contextlib.suppress(AgentReachError):
+                        self.client.signal(task.task_id, "go", signal_id, signal_id=signal_id)
 
     def _decide(self, call):
         for earlier in call.hold.pending["may_repeat"]:
@@ -109,9 +129,28 @@ class Operator:
         return [self.client.get_task(each.task_id) for each in tasks]
 
 
+def check_memory(seen):
+    """Every attempt got the same from a step or a wait, and none ran a step that had finished."""
+    values, finished_at, receivers = defaultdict(set), {}, defaultdict(set)
+    for what, kind, scope, name, value, began_at, at in seen:
+        if what == "ran":
+            assert began_at < finished_at.get((scope, name), math.inf), f"{name} ran again"
+        elif kind != "call":
+            values[scope, name].add(value)
+            finished_at.setdefault((scope, name), at)
+            assert kind != "ask" or value.startswith(f"{name} "), f"{name} got another's answer"
+            if kind == "receive":
+                receivers[value].add(name)
+    assert {key: got for key, got in values.items() if len(got) > 1} == {}
+    assert [names for names in receivers.values() if len(names) > 1] == []
+    # The run has replayed each kind.
+    times = Counter((kind, scope, name) for what, kind, scope, name, *_ in seen if what == "got")
+    assert {key[0] for key, count in times.items() if count > 1} == KINDS.keys() - {"delegate"}
+
+
 @pytest.mark.timeout(240 + 10 * TREES)
 @pytest.mark.journals("sqlite", "postgres")
-def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
+def test_no_effect_or_finished_step_is_repeated_and_no_faithful_retry_is_held(journal_url):
     chance, bank = Random(SEED), Bank()
     threading.Thread(target=bank.serve_forever, daemon=True).start()
     target = {
@@ -122,16 +161,14 @@ def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
     }
     router = {"journal": journal_url, "lease_sec": 1, "max_attempts": 8, "retry_backoff_sec": 0.02}
     with Deployment({"targets": [target], "router": router}, routers=2) as site:
-        told = Ledger(site.dir / "told")
-        agents = [site.python("-m", "tests.system.crashes.fickle_agent", told.path) for _ in "12"]
+        agents = [site.python("-m", "tests.system.crashes.fickle_agent", site.dir) for _ in "12"]
         wait_until(lambda: len(site.instances()) == 2, timeout=60)
         client = Client(site.router_urls)
         operator = Operator(client, bank)
 
         def start(style, count):
             plans = [plan(f"{style}-{chance.getrandbits(32)}", style, chance) for _ in range(count)]
-            tasks = [Task(skill_id="work", payload={"plan": each, "words": 0}) for each in plans]
-            return [client.submit_task(each, wait=0) for each in tasks]
+            return [client.submit_task(task_for(each), wait=0) for each in plans]
 
         tasks, started = [], len(agents)
         for victim in (site.routers[0], agents[0], site.routers[1], agents[1]):
@@ -149,7 +186,7 @@ def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
         bank.answers = TRUTHFUL  # a call in doubt holds its unnamed neighbours, and rightly
         faithful = operator.see_through(start("faithful", TREES // 2))
         calls = client.list_calls(limit=100_000)
-        believed = set(told.counts())
+        seen = [json.loads(line) for line in Ledger(site.dir / "seen").counts()]
         logs = "".join(each.log for each in site.routers)
     bank.shutdown()
 
@@ -158,6 +195,7 @@ def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
         for payment, times in Counter(payment for payment, _ in bank.paid).items()
         if times > 1
     ] == []
+    believed = {name for _, kind, _, name, *_ in seen if kind == "call"}
     assert len(believed) > TREES and believed - {payment for payment, _ in bank.paid} == set()
     for call in calls:
         if call.state in ("delivered", "failed", "denied") and not call.same_as:
@@ -165,7 +203,9 @@ def test_no_effect_is_applied_twice_and_no_faithful_retry_is_held(journal_url):
     assert [payment for payment in operator.held.values() if not payment.startswith("fickle")] == []
     assert {each.state for each in faithful} == {"succeeded"}
     assert "Traceback" not in logs
+    check_memory(seen)
     # The run has met what it is about.
     assert len(met_doubt) >= 6 and bank.given >= set(TRUTHFUL)
     assert any(call.same_as for call in calls) and any(call.findings for call in calls)
+    assert any(attempt.status == "suspended" for each in faithful for attempt in each.attempts)
     assert sum(call.repeat_count for call in calls) > TREES
