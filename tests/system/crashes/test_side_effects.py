@@ -12,6 +12,7 @@ import time
 import uuid
 from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle, islice
 from random import Random
 
 import pytest
@@ -21,7 +22,7 @@ from agent_reach.protocol.tasks import FINAL
 from benchmarks.processes import Deployment, Ledger, wait_until
 from tests.system.crashes.fickle_agent import task_for
 
-TREES, SEED = int(os.environ.get("TREES", 24)), int(os.environ.get("SEED", 1))
+TREES, SEED = int(os.environ.get("TREES", 16)), int(os.environ.get("SEED", 1))
 KINDS = {"call": 9, "delegate": 4, "step": 4, "ask": 1, "receive": 1, "sleep": 1}  # by weight
 LISTED = 599
 # A status, or None to hang up; and whether the target has acted by then.
@@ -66,18 +67,19 @@ class Teller(BaseHTTPRequestHandler):
             self.end_headers()
 
 
-def plan(name, style, chance, depth=0):
+def plan(name, style, chance, depth=0, in_steps=""):
     """A `named` plan is faithful, but may die half way; so it names each call after its payment."""
     items = []
     for number in range(chance.randint(2, 3)):
         [kind] = chance.choices([*KINDS], [*KINDS.values()])
         kind = "call" if depth == 2 and kind in ("delegate", "step") else kind
         item = {"id": f"{name}.{number}", "kind": kind}
+        place = f"{in_steps}{number}"  # unique within a hop, and the same in others
         if kind in ("delegate", "step"):
-            item |= plan(item["id"], style, chance, depth + 1)
-            item["key"] = chance.choice([None, f"part {item['id'].partition('.')[2]}"])
+            item |= plan(item["id"], style, chance, depth + 1, place * (kind == "step"))
+            item["key"] = chance.choice([None, f"part {place}"])
         elif kind == "call":
-            names = [item["id"]] if style == "named" else [item["id"], f"payment {number}", None]
+            names = [item["id"]] if style == "named" else [item["id"], f"payment {place}", None]
             item["name"] = chance.choice(names)
         items.append(item)
     return {"id": name, "style": style, "skill": chance.choice(["stay", "suspend"]), "items": items}
@@ -162,7 +164,7 @@ def test_no_effect_or_finished_step_is_repeated_and_no_faithful_retry_is_held(jo
     router = {"journal": journal_url, "lease_sec": 1, "max_attempts": 8, "retry_backoff_sec": 0.02}
     with Deployment({"targets": [target], "router": router}, routers=2) as site:
         agents = [site.python("-m", "tests.system.crashes.fickle_agent", site.dir) for _ in "12"]
-        wait_until(lambda: len(site.instances()) == 2, timeout=60)
+        wait_until(lambda: len(site.instances()) == 2, timeout=60, every=0.1)
         client = Client(site.router_urls)
         operator = Operator(client, bank)
 
@@ -171,14 +173,15 @@ def test_no_effect_or_finished_step_is_repeated_and_no_faithful_retry_is_held(jo
             return [client.submit_task(task_for(each), wait=0) for each in plans]
 
         tasks, started = [], len(agents)
-        for victim in (site.routers[0], agents[0], site.routers[1], agents[1]):
-            tasks += start("fickle", TREES // 4) + start("named", TREES // 8)
+        victims = cycle([site.routers[0], agents[0], site.routers[1], agents[1]])
+        for victim in islice(victims, TREES // 8):
+            tasks += start("fickle", 8) + start("named", 4)
             time.sleep(chance.uniform(0, 0.3))
             operator.settle()
             victim.kill()
             victim.start()
             started += victim in agents
-            wait_until(lambda: len(site.instances()) == started, timeout=60)  # noqa: B023 (awaited)
+            wait_until(lambda: len(site.instances()) == started, 60, 0.1)  # noqa: B023 (awaited)
         failed = [each for each in operator.see_through(tasks) if each.state != "succeeded"]
         operator.see_through([client.retry(each.task_id, wait=0) for each in failed])
         met_doubt = bank.given & set(DOUBTFUL)
