@@ -189,6 +189,7 @@ def test_no_effect_or_finished_step_is_repeated_and_no_faithful_retry_is_held(jo
         bank.answers = TRUTHFUL  # a call in doubt holds its unnamed neighbours, and rightly
         faithful = operator.see_through(start("faithful", TREES // 2))
         calls = client.list_calls(limit=100_000)
+        attempts = [each for task in client.list_tasks(limit=100_000) for each in task.attempts]
         seen = [json.loads(line) for line in Ledger(site.dir / "seen").counts()]
         logs = "".join(each.log for each in site.routers)
     bank.shutdown()
@@ -210,5 +211,5 @@ def test_no_effect_or_finished_step_is_repeated_and_no_faithful_retry_is_held(jo
     # The run has met what it is about.
     assert len(met_doubt) >= 6 and bank.given >= set(TRUTHFUL)
     assert any(call.same_as for call in calls) and any(call.findings for call in calls)
-    assert any(attempt.status == "suspended" for each in faithful for attempt in each.attempts)
+    assert sum(each.status == "suspended" for each in attempts) > TREES / 2
     assert sum(call.repeat_count for call in calls) > TREES
