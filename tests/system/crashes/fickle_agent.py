@@ -31,8 +31,9 @@ class Attempt:
         # A fickle plan may be given to several sub-tasks, each of which remembers for itself.
         self.scope = plan["id"] if self.is_faithful else hop.task_id
         self.chance = self.order = Random(f"{plan['id']} {words} {hop.attempt}")
-        if self.style == "faithful" and hop.skill_id == "suspend":
-            self.order = Random(plan["id"])  # it is stopped half way, so it keeps to one order
+        self.pauses = self.style == "faithful" and hop.skill_id == "suspend"
+        if self.pauses:  # it is suspended after each item, so it keeps to one order
+            self.order = Random(plan["id"])
 
     def dies(self, odds):
         return self.hop.attempt < 3 + 2 * (self.hop.skill_id == "suspend") and (
@@ -51,11 +52,13 @@ class Attempt:
         self.order.shuffle(items)
         if dies and self.style != "faithful":  # half way
             del items[self.chance.randint(0, len(items)) :]
-        if self.order.random() < 0.5:
+        if self.order.random() < (0.25 if self.pauses else 0.5):
             await asyncio.gather(*(getattr(self, each["kind"])(each) for each in items))
         else:
             for each in items:
                 await getattr(self, each["kind"])(each)
+                if self.pauses:
+                    await self.hop.asleep(0.05, key=f"after {each['id']}")
         if dies:
             raise RuntimeError("the model is overloaded")
 
