@@ -5,19 +5,22 @@ import contextlib
 import time
 from collections.abc import AsyncGenerator
 from functools import partial
+from typing import Any
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.protocol.tasks import HELD, Event, Task, TaskRecord
+from agent_reach.protocol.tasks import HELD, Error, Event, Task, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.settings import Identity
-from agent_reach_router.api import timeline
-from agent_reach_router.api.tasks import visible_task
+from agent_reach_router.api import answers, timeline
+from agent_reach_router.api.tasks import held_operation, visible_task
 from agent_reach_router.journal import records, task_families
 from agent_reach_router.journal.pages import Position
 from agent_reach_router.journal.records import TASKS
+from agent_reach_router.operations.operation import Operation
 from agent_reach_router.tasks import decisions, requests
 from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.stored_task import StoredTask
 
 _MAX_REASONS_IN_TEXT = 10
 
@@ -58,6 +61,21 @@ class Submissions:
         found = await self.engine.store.journal.read(task_families.changed_at(record.task_id))
         return found or record.created_at.timestamp()
 
+    async def answer(
+        self,
+        task: StoredTask,
+        hold_id: str,
+        reply: Any,
+        exchange: Exchange,
+        receipt: Operation | None = None,
+    ) -> TaskRecord:
+        """Raises InvalidRequest if no reading fits, and Conflict unless it is an open question."""
+        held = await held_operation(self.engine, task, hold_id)
+        if held.kind == "input" and held.hold:
+            max_nesting = exchange.settings.limits.max_nesting
+            reply = answers.read(reply, held.hold.pending["schema"], max_nesting)
+        return await self.engine.answer(task, held, reply, exchange.identity.id, receipt)
+
     async def cancel(self, task_id: str, exchange: Exchange) -> TaskRecord:
         rule = partial(decisions.cancel, f"cancelled by {exchange.identity.id}")
         task = await visible_task(self.engine, exchange, task_id)
@@ -72,10 +90,13 @@ class Submissions:
 
         self._jobs.spawn(cancel())
 
+    async def last_seq(self, task_id: str) -> int:
+        versions = await self.engine.store.journal.read(records.versions(TASKS, [task_id]))
+        return versions.get(task_id, 0)
+
     async def history(self, task_id: str) -> AsyncGenerator[list[Event], None]:
         """The timeline so far, in pages."""
-        store = self.engine.store
-        last = (await store.journal.read(records.versions(TASKS, [task_id]))).get(task_id, 0)
+        store, last = self.engine.store, await self.last_seq(task_id)
         async with contextlib.aclosing(timeline.follow(store, task_id, 0)) as pages:
             async for events in pages:
                 yield [event for event in events if event.seq <= last]
@@ -109,6 +130,9 @@ def status_text(record: TaskRecord) -> str:
     lines = [f"The task {record.task_id} is {record.state}"]
     if record.hold:
         lines[0] += f": {record.hold.reason}"
+    elif why := record.waiting_for:
+        until = f", until {why.until:%Y-%m-%d %H:%M:%S} UTC" if why.until else ""
+        lines[0] += f": {why.detail}{until}"
     elif record.error:
         code = "" if record.error.code == record.state else f" ({record.error.code})"
         lines[0] += f"{code}: {record.error.detail}"
@@ -118,13 +142,19 @@ def status_text(record: TaskRecord) -> str:
     return "\n".join(lines)
 
 
-def status_data(record: TaskRecord) -> dict[str, object]:
-    """The same for a program. The fields are those of the record."""
-    hold = record.hold and {
-        "hold_id": record.hold.hold_id,
-        "reason": record.hold.reason,
-        "expires_at": record.hold.expires_at,
+def status_data(record: TaskRecord, misfit: Error | None = None) -> dict[str, object]:
+    """The same for a program. The fields are those of the record, or say why an answer failed."""
+    hold: dict[str, object] | None = None
+    if record.hold:
+        names = "hold_id", "kind", "reason", "expires_at"
+        hold = {name: getattr(record.hold, name) for name in names}
+        if question := answers.question_of(record):
+            hold |= {name: question.pending[name] for name in ("question", "schema")}
+    known = {
+        "error": misfit or record.error,
+        "hold": hold,
+        "waiting_for": record.waiting_for,
+        "reasons": record.reasons,
     }
-    known = {"error": record.error, "hold": hold, "reasons": record.reasons}
     known = {key: value for key, value in known.items() if value}
     return {"task_id": record.task_id, "state": record.state, **known}

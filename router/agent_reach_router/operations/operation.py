@@ -16,7 +16,19 @@ from agent_reach.protocol.tasks import Hold, Waiting
 
 # A `hold`, a `remote_task` and a flow's `step` are their task's own: they have its id for a scope,
 # and are loaded and committed with it. The others are committed by themselves.
-Kind = Literal["subtask", "call", "step", "input", "signal", "timer", "turn", "hold", "remote_task"]
+Kind = Literal[
+    "subtask",
+    "call",
+    "step",
+    "input",
+    "signal",
+    "timer",
+    "turn",
+    "hold",
+    "receipt",
+    "remote_task",
+    "remote_context",
+]
 State = Literal["pending", "completed", "failed", "cancelled"]
 
 

@@ -103,9 +103,16 @@ class Engine(Supervisor[StoredTask]):
 
         return await super().change(stored, then_advance)
 
-    async def answer(self, task: StoredTask, held: Operation, answer: Any, by: str) -> TaskRecord:
+    async def answer(
+        self,
+        task: StoredTask,
+        held: Operation,
+        answer: Any,
+        by: str,
+        receipt: Operation | None = None,
+    ) -> TaskRecord:
         """Answer a question at or below the task, and give the task's record after that."""
-        await self.waits.answer(held, answer, by)
+        await self.waits.answer(held, answer, by, receipt)
         return (await self.change(await self.store.load(task.id), decisions.touch)).record
 
     async def decide(self, alternatives: list[PlacementRequest]) -> Decision:

@@ -84,7 +84,9 @@ class DurableWaits:
 
         await self._transact(script(), task, woken)
 
-    async def answer(self, held: Operation, answer: Any, by: str) -> None:
+    async def answer(
+        self, held: Operation, answer: Any, by: str, receipt: Operation | None = None
+    ) -> None:
         if held.kind != "input" or held.hold is None:
             raise Conflict("wrong_state", "this hold is no question; approve, deny or resolve it")
         if faults := Schema(held.hold.pending["schema"]).errors(answer):
@@ -99,6 +101,7 @@ class DurableWaits:
         def script() -> Script[bool]:
             if ended := (yield from waits.end([held.ref], "completed", result)):
                 yield from values.add(encoder.take_unsaved(TASKS.subject(held.tree_id)))
+                yield from operations.put([operations.row_of(receipt)] if receipt else [])
                 data = {"hold_id": held.ref, "by": by, "answer": answer}
                 yield from self._note(task.id, task.note("answered", data, now))
                 yield from self._report(ended, woken, now)

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import time
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass
 from datetime import UTC
@@ -17,7 +18,7 @@ from agent_reach.protocol.errors import AgentReachError, Conflict, InvalidReques
 from agent_reach.protocol.tasks import AT_REST, FINAL, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_router.api import json_rpc
-from agent_reach_router.api.a2a import card, messages, sending, validation, views
+from agent_reach_router.api.a2a import card, messages, replies, sending, validation, views
 from agent_reach_router.api.a2a.versions import Result, Rpc, id_of, version_of
 from agent_reach_router.api.paging import cursor_of, position_of
 from agent_reach_router.api.submissions import Submissions
@@ -96,34 +97,42 @@ class _RpcHandler:
     _rpc: Rpc
 
     async def send_message(self, request: types.SendMessageRequest) -> Results:
-        record, fresh = await self._submit(request)
+        _refuse_push(request)
+        if request.message.task_id:
+            (record, _, misfit), fresh = await self._reply(request), False
+        else:
+            (record, fresh), misfit = await self._submit(request), None
         while not request.configuration.return_immediately:
             record = await self._tasks.engine.wait(record, AT_REST, KEEPALIVE_SEC, fresh=fresh)
             if record.state in AT_REST or self._tasks.is_closing:
                 break
             fresh = False
             yield None
-        yield types.StreamResponse(task=await self._task(await self._shown(record)))
+        record, changed_at = await self._shown(record), await self._tasks.changed_at(record)
+        yield types.StreamResponse(task=views.task(record, changed_at, misfit=misfit))
 
     async def stream_message(self, request: types.SendMessageRequest) -> Results:
-        record, _ = await self._submit(request)
-        updates = views.Updates(record)
-        yield updates.as_submitted()
-        if record.state in AT_REST:
-            for update in updates.at_rest(record, await self._tasks.changed_at(record)):
+        _refuse_push(request)
+        if request.message.task_id:
+            updates, seen = await self._caught_up(await self._load(request.message.task_id))
+            record, has_moved_on, misfit = await self._reply(request)
+            yield updates.as_answered(time.time())
+        else:
+            record, _ = await self._submit(request)
+            updates, seen, has_moved_on, misfit = views.Updates(record), 0, False, None
+            yield updates.as_submitted()
+        if record.state in AT_REST and not has_moved_on:
+            record, changed_at = await self._shown(record), await self._tasks.changed_at(record)
+            for update in updates.at_rest(record, changed_at, misfit):
                 yield update
             return
-        async with contextlib.aclosing(self._follow(record.task_id, updates, 0)) as results:
+        async with contextlib.aclosing(self._follow(record.task_id, updates, seen)) as results:
             async for result in results:
                 yield result
 
     async def subscribe(self, request: types.SubscribeToTaskRequest) -> Results:
         """On a task that is held, it waits for the decision and what follows."""
-        updates, seen = views.Updates(await self._load_open(request.id)), 0
-        async with contextlib.aclosing(self._tasks.history(request.id)) as pages:
-            async for events in pages:
-                updates.catch_up(events)
-                seen = events[-1].seq if events else seen
+        updates, seen = await self._caught_up(await self._load_open(request.id))
         record = await self._load_open(request.id)  # so that it is no older than those events
         yield updates.as_it_stands(record, await self._tasks.changed_at(record))
         async with contextlib.aclosing(self._follow(record.task_id, updates, seen)) as results:
@@ -171,22 +180,25 @@ class _RpcHandler:
             total_size=listing.total,
         )
 
+    async def _reply(self, request: types.SendMessageRequest) -> replies.Replied:
+        replied = await replies.deliver(request, self._rpc.params, self._tasks, self._exchange)
+        return replied._replace(record=copy.copy(replied.record))
+
     async def _submit(self, request: types.SendMessageRequest) -> tuple[TaskRecord, bool]:
-        if request.configuration.HasField("task_push_notification_config"):
-            raise errors.PushNotificationNotSupportedError
-        if request.message.task_id:
-            record = await self._load(request.message.task_id)
-            if request.message.context_id not in ("", messages.context_id_of(record)):
-                raise errors.InvalidParamsError("the contextId is not that of the task")
-            raise errors.UnsupportedOperationError(
-                f"the task is {record.state}, and takes no further messages: an operator decides "
-                "a hold, and subscribing waits for that. For a new task, leave out the taskId"
-            )
         task = messages.task_of(request, self._rpc.params, self._exchange)
         record, is_new = await sending.submit(
             task, request.message, self._tasks, self._catalog, self._exchange
         )
         return await self._shown(copy.copy(record)), is_new  # its driver goes on changing it
+
+    async def _caught_up(self, record: TaskRecord) -> tuple[views.Updates, int]:
+        """For a stream that starts now. Also gives the last event's `seq`."""
+        updates, seen = views.Updates(record), 0
+        async with contextlib.aclosing(self._tasks.history(record.task_id)) as pages:
+            async for events in pages:
+                updates.catch_up(events)
+                seen = events[-1].seq if events else seen
+        return updates, seen
 
     async def _follow(self, task_id: str, updates: views.Updates, seen: int) -> Results:
         async with contextlib.aclosing(self._tasks.follow(task_id, seen)) as steps:
@@ -230,6 +242,11 @@ _HANDLERS: dict[str, Callable[[_RpcHandler, Any], Results]] = {
     "ListTasks": _RpcHandler.list_tasks,
     "GetExtendedAgentCard": _RpcHandler.extended_card,
 }
+
+
+def _refuse_push(request: types.SendMessageRequest) -> None:
+    if request.configuration.HasField("task_push_notification_config"):
+        raise errors.PushNotificationNotSupportedError
 
 
 def _unreadable(refusal: InvalidRequest, media_type: str | None) -> web.Response:

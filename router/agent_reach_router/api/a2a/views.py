@@ -17,16 +17,19 @@ from a2a.types import (
 )
 from msgspec.structs import replace
 
-from agent_reach.protocol.names import moment
-from agent_reach.protocol.tasks import Event, State, TaskRecord
+from agent_reach.protocol.names import moment, new_id
+from agent_reach.protocol.tasks import Error, Event, State, TaskRecord
 from agent_reach_router.api.a2a.messages import context_id_of
 from agent_reach_router.api.a2a.values import part_of, parts_of
+from agent_reach_router.api.answers import question_of
 from agent_reach_router.api.json_rpc import as_text
 from agent_reach_router.api.submissions import status_data, status_text
 
 STATES: dict[State, TaskState] = {
     "queued": TaskState.TASK_STATE_SUBMITTED,
     "running": TaskState.TASK_STATE_WORKING,
+    "waiting": TaskState.TASK_STATE_WORKING,  # it needs nothing that a message could bring
+    "awaiting_input": TaskState.TASK_STATE_INPUT_REQUIRED,
     "awaiting_approval": TaskState.TASK_STATE_INPUT_REQUIRED,
     "needs_human": TaskState.TASK_STATE_INPUT_REQUIRED,
     "paused": TaskState.TASK_STATE_INPUT_REQUIRED,
@@ -39,14 +42,17 @@ STATES: dict[State, TaskState] = {
 }
 
 _ARTIFACT_ID = "output"
+_WORKING_EVENTS = {"attempt_started", "released", "progress", "step", "waiting", "woken"}
 
 
-def task(record: TaskRecord, changed_at: float, *, with_output: bool = True) -> Task:
+def task(
+    record: TaskRecord, changed_at: float, *, with_output: bool = True, misfit: Error | None = None
+) -> Task:
     has_output = with_output and record.state == "succeeded"
     return Task(
         id=record.task_id,
         context_id=context_id_of(record),
-        status=_status(record, changed_at),
+        status=_status(record, changed_at, misfit),
         artifacts=[_artifact(parts_of(record.output))] if has_output else [],
     )
 
@@ -83,21 +89,32 @@ class Updates:
             shown.artifacts.append(_artifact([Part(text="".join(self._draft))]))
         return StreamResponse(task=shown)
 
+    def as_answered(self, now: float) -> StreamResponse:
+        """The same, for a stream that replays what has followed an answer."""
+        return self.as_it_stands(replace(self._record, state="running"), now)
+
     def of_event(self, event: Event) -> Iterator[StreamResponse]:
         if event.type == "text":
             piece = Part(text=as_text(event.data))
             yield self._artifact([piece], append=self._continues_draft(event))
-        elif event.type in ("attempt_started", "released", "progress", "step"):
+        elif event.type in _WORKING_EVENTS:
             status = TaskStatus(state=TaskState.TASK_STATE_WORKING)
             status.timestamp.FromDatetime(event.at)
             if event.type in ("progress", "step"):
                 status.message.CopyFrom(_message(self._record, event.seq, part_of(event.data)))
+            elif event.type == "waiting":
+                if event.data["reason"] == "earlier_turn":
+                    status.state = TaskState.TASK_STATE_SUBMITTED
+                parts = Part(text=event.data["detail"]), part_of({"waiting_for": event.data})
+                status.message.CopyFrom(_message(self._record, event.seq, *parts))
             yield self._status(status)
 
-    def at_rest(self, record: TaskRecord, changed_at: float) -> Iterator[StreamResponse]:
+    def at_rest(
+        self, record: TaskRecord, changed_at: float, misfit: Error | None = None
+    ) -> Iterator[StreamResponse]:
         if record.state == "succeeded":
             yield self._artifact(parts_of(record.output), last_chunk=True)
-        yield self._status(_status(record, changed_at))
+        yield self._status(_status(record, changed_at, misfit))
 
     def _continues_draft(self, event: Event) -> bool:
         before, self._drafted_by = self._drafted_by, (event.hop, event.attempt)
@@ -122,13 +139,19 @@ class Updates:
         return StreamResponse(artifact_update=update)
 
 
-def _status(record: TaskRecord, changed_at: float) -> TaskStatus:
+def _status(record: TaskRecord, changed_at: float, misfit: Error | None) -> TaskStatus:
     status = TaskStatus(state=STATES.get(record.state, TaskState.TASK_STATE_WORKING))
     status.timestamp.FromDatetime(moment(changed_at))
     if record.state not in ("queued", "running", "succeeded"):
-        parts = Part(text=status_text(record)), part_of(msgspec.to_builtins(status_data(record)))
+        question = question_of(record)
+        words = question.pending["question"] if question else status_text(record)
         name = record.hold.hold_id if record.hold else record.state
-        status.message.CopyFrom(_message(record, name, *parts))
+        if misfit:
+            words, name = f"{misfit.detail}\n{words}", new_id()
+        elif record.state == "waiting":
+            name = f"waiting:{changed_at}"
+        data = part_of(msgspec.to_builtins(status_data(record, misfit)))
+        status.message.CopyFrom(_message(record, name, Part(text=words), data))
     return status
 
 
