@@ -15,7 +15,8 @@ from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Hold, Waiting
 
 # A `hold`, a `remote_task` and a flow's `step` are their task's own: they have its id for a scope,
-# and are loaded and committed with it. The others are committed by themselves.
+# and are loaded and committed with it. A `remote_context` is its session's. The others are
+# committed by themselves.
 Kind = Literal[
     "subtask",
     "call",

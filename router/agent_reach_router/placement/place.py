@@ -34,6 +34,7 @@ class PlacementRequest(Struct, frozen=True):
     zone: str | None = None
     may_use: tuple[str, ...] = ("*",)
     preference: Preference | None = None
+    agent_id: str | None = None  # the only one that will do, since it waits for an answer
     intent: str | None = None  # None if the hop names a skill_id
     rejected_by: Collection[tuple[str, str]] = ()  # agent_id and skill_id
     tried: Collection[str] = ()  # instances that failed this hop; others go first
@@ -52,7 +53,9 @@ class PlacementRequest(Struct, frozen=True):
     doubts: Sequence[Reason] = ()
 
     def means(self, offer: Offer) -> bool:
-        """False if an intent has chosen another skill."""
+        """False if an intent has chosen another skill, or the hop is another agent's."""
+        if self.agent_id not in (None, offer.agent_id):
+            return False
         return not self.profiles or offer.profile in self.profiles
 
     def score_at(self, offer: Offer) -> float:

@@ -37,10 +37,11 @@ class Engine(Supervisor[StoredTask]):
         super().__init__(store)
         self.slots = services.placer.slots
         self._registry, self._placer = services.registry, services.placer
+        self._channels = services.channels
         self.waits = DurableWaits(store)
         self._flows = flows
         self._hops = Driver(
-            lambda _, task: HopRun(store, services, task),
+            lambda _, task: HopRun(store, services, self.waits, task),
             hops.advance,
             decisions.resolve,
             retries.carry_over,
@@ -101,7 +102,11 @@ class Engine(Supervisor[StoredTask]):
             rule(task, settings, now)
             self.driver_of(task).advance(task, settings, now)
 
-        return await super().change(stored, then_advance)
+        was_open = not stored.record.finished_at and not stored.execution.attempt
+        task = await super().change(stored, then_advance)
+        if was_open and task.record.finished_at and task.execution.asked:
+            self._channels.abandon(task.execution.asked)
+        return task
 
     async def answer(
         self,

@@ -11,6 +11,7 @@ from agent_reach.protocol.tasks import (
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks.lifecycle import Move
+from agent_reach_router.transports.channel import Asked
 
 
 class ActiveAttempt(Struct):
@@ -64,6 +65,7 @@ class ExecutionState(Struct, omit_defaults=True):
     is_blocked_below: bool = False  # a task below it is held or waiting
     gate: Literal["start_at", "turn"] | None = None  # what it must wait for before it starts
     suspended_on: list[str] = []  # its handler is run again when any of these operations ends
+    asked: Asked | None = None  # by an external agent, until the answer has gone to it
     session: str | None = None  # of its root
     steps_since: str = ""  # the latest retry of its tree that was `fresh`
     has_operations: bool = False  # of its own, so a plain task is read without looking for any

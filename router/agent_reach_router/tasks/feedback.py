@@ -16,7 +16,7 @@ from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks.store import agent_label
-from agent_reach_router.transports.channel import Outcome, TransportError
+from agent_reach_router.transports.channel import Asked, Outcome, TransportError
 
 _FAULTS_OF_THE_SKILL = ("bad_reply", "hop_timeout")
 _RECALLED_TASKS = 100
@@ -72,7 +72,13 @@ def learn(
         case Failed(error=Error(code="call_failed"), retryable=True):
             _skill_failed(registry.fleet, offer, task_id, outcome.error, outcome, now)
             return member.answered()
-        case Rejected() | Deferred() | Suspended() | Failed(error=Error(code="call_failed")):
+        case (
+            Rejected()
+            | Deferred()
+            | Suspended()
+            | Asked()
+            | Failed(error=Error(code="call_failed"))
+        ):
             return member.answered()
         case TransportError(code="busy" | "handed_back"):
             return member.was_busy(now, outcome.retry_after_sec)

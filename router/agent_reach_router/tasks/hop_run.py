@@ -16,7 +16,7 @@ from agent_reach.protocol.hops import Note
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error, Waiting
 from agent_reach_hosting.settings import Settings
-from agent_reach_router.durable.store import RETRY_SEC, retry_forever
+from agent_reach_router.durable.store import RETRY_SEC, AlreadyExists, retry_forever
 from agent_reach_router.journal import task_reads
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.intent.index import MatcherFailed
@@ -25,7 +25,7 @@ from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
 from agent_reach_router.registry_watcher import RegistryWatcher
-from agent_reach_router.tasks import feedback, hops, queueing, routing
+from agent_reach_router.tasks import conversations, feedback, hops, queueing, routing
 from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hops import FailureContext
 from agent_reach_router.tasks.notes import NoteBuffer
@@ -35,7 +35,8 @@ from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.slots import QueueEntry, Slot, reason_to_wait
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
-from agent_reach_router.transports.channel import Outcome, TransportError
+from agent_reach_router.tasks.waits import DurableWaits
+from agent_reach_router.transports.channel import Asked, Conversation, Outcome, TransportError
 from agent_reach_router.transports.channels import Channels
 
 # What takes longer is waited for in the queue. What is quicker is spared that commit.
@@ -44,6 +45,7 @@ _QUICK_MATCH_SEC, _QUICK_PAUSE_SEC = 0.5, 0.1
 # such waits are only remembered, and are given back together.
 _QUICK_WAITS_SEC = 1.0
 _LOOK_SEC = 2  # at settings that lack what a task needs
+_NO_CONVERSATION = Conversation()
 
 
 class HopServices(NamedTuple):
@@ -53,11 +55,15 @@ class HopServices(NamedTuple):
 
 
 class HopRun(TaskRun):
-    def __init__(self, store: TaskStore, services: HopServices, task: StoredTask) -> None:
+    def __init__(
+        self, store: TaskStore, services: HopServices, waits: DurableWaits, task: StoredTask
+    ) -> None:
         super().__init__(store, task, hops.advance)
         self._registry, self._placer, self._channels = services
         self._slots, self._config = services.placer.slots, store.config
-        self._remote_id: str | None = None  # until it is committed
+        self._waits = waits
+        self.conversation = _NO_CONVERSATION
+        self._named: Conversation | None = None  # until it is committed
         self._matching: asyncio.Task[Choice] | None = None
         self._entry: QueueEntry | None = None
         self._arrivals = 0
@@ -68,8 +74,8 @@ class HopRun(TaskRun):
         self._waited_sec = 0.0  # for sub-tasks, while the clock ran
         self._failed_at: tuple[SkillHealth, ...] = ()
 
-    def on_remote_task(self, remote_id: str) -> None:
-        self._remote_id = remote_id
+    def on_named(self, named: Conversation) -> None:
+        self._named = named
         self._wakeup.set()
 
     def on_note(self, note: Note) -> None:
@@ -262,12 +268,15 @@ class HopRun(TaskRun):
             )
         offer, task_id = slot.offer, self.stored.id
         channel = self._channels.to(offer.member.instance, offer.member.set_silent)
-        self._outcome, began = None, time.monotonic()
-        self._remote_id, request = None, routing.hop_request(self.stored, active, time.time())
-        if self.stored.execution.session:
+        self._outcome, self._named, began = None, None, time.monotonic()
+        request = routing.hop_request(self.stored, active, time.time())
+        if offer.member.instance.manifest.runtime.transport == "a2a":
+            if not await self._recall_conversation(active):
+                return self._release()
+        elif self.stored.execution.session:
             request.history = await retry_forever(self._store.history, self.stored)
-        if taken_over and active.at_most_once:
-            channel.fetch(request, self, hops.remote_task_of(self.stored, active))
+        if taken_over and (active.at_most_once or self.conversation.remote_id):
+            channel.fetch(request, self)
         else:
             channel.run(request, self, may_repeat=not active.at_most_once)
         try:
@@ -293,9 +302,12 @@ class HopRun(TaskRun):
                 self._slots.free(slot)
                 await self._save_notes()
                 await self._give_back_waits()
-                if self.is_woken and isinstance(
-                    outcome, TransportError
-                ):  # it may have been waiting
+                if isinstance(outcome, Asked):
+                    with contextlib.suppress(AlreadyExists):  # then the attempt is over
+                        asking = outcome, self.stored, active, self._waits
+                        outcome = await retry_forever(conversations.ask, *asking)
+                # It may have been waiting, or be about to.
+                if self.is_woken and isinstance(outcome, Asked | TransportError):
                     await self.refresh()
                     self.is_woken = True
                 if self.is_ours and self.stored.has_attempt(active.hop_token):  # as last committed
@@ -308,6 +320,17 @@ class HopRun(TaskRun):
             raise
         channel.detach(active.hop_token, over=not self.stored.has_attempt(active.hop_token))
         return self._release()
+
+    async def _recall_conversation(self, active: ActiveAttempt) -> bool:
+        """False if the agent's question has timed out, which ends the task."""
+        task, journal = self.stored, self._store.journal
+        found = await retry_forever(lambda: journal.read(conversations.recall(task, active)))
+        if found is not None:
+            self.conversation = found
+        elif asked := task.execution.asked:
+            self._channels.abandon(asked)
+            await self.commit(partial(hops.settle, conversations.UNANSWERED))
+        return found is not None
 
     async def _find_again(self) -> Slot | None:
         attempt, registry = self.stored.record.attempts[-1], self._registry
@@ -329,13 +352,13 @@ class HopRun(TaskRun):
                 not is_working and not execution.clock_stopped_at and not self.stored.is_firm
             )
             is_overdue = self.stored.time_left_sec(time.time()) <= 0
-            if self._outcome is not None:
+            if named := self._named:
+                self._named = None
+                await self.commit(partial(conversations.remember, named))
+            elif self._outcome is not None:
                 return self._outcome
-            if self.is_woken:
+            elif self.is_woken:
                 await self._catch_up(slot)
-            elif self._remote_id:
-                remote_id, self._remote_id = self._remote_id, None
-                await self.commit(partial(hops.remember_remote_task, remote_id))
             elif self._notes.due_at is not None and now >= self._notes.due_at:
                 await self._save_notes()
             elif self._waited_sec >= _QUICK_WAITS_SEC or (is_overdue and self._waited_sec):
@@ -407,3 +430,4 @@ class HopRun(TaskRun):
         if self._slot is not None:
             self._slots.free(self._slot)
         self._matching = self._entry = self._slot = None
+        self.conversation = _NO_CONVERSATION

@@ -22,10 +22,9 @@ from agent_reach_router.tasks import backoff, context, routing, waiting
 from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hop_tokens import new_hop_token
 from agent_reach_router.tasks.stored_task import PAUSE, StoredTask
-from agent_reach_router.transports.channel import Outcome, TransportError
+from agent_reach_router.transports.channel import Asked, Outcome, TransportError
 
 _QUESTION = "question"  # the key of a hold of the kind `human`
-_REMOTE = "remote task"
 _VISITS_THAT_MAKE_A_LOOP = 3
 # The record keeps this many of a hop's attempts that cost nothing. The timeline has them all.
 _MAX_FREE_ATTEMPTS = 20
@@ -191,17 +190,6 @@ def follow_subtasks(is_working: bool, task: StoredTask, settings: Settings, now:
         task.set_clock(now, stopped=waits.is_blocked_below or is_excused)
 
 
-def remember_remote_task(remote_id: str, task: StoredTask, settings: Settings, now: float) -> None:
-    """An external agent keeps no hop tokens, so a router that takes over must ask by this id."""
-    if active := task.execution.attempt:
-        task.put(task.operation("remote_task", _REMOTE, ref=remote_id, content=active.hop_token))
-
-
-def remote_task_of(task: StoredTask, active: ActiveAttempt) -> str | None:
-    found = task.operations.get(_REMOTE)
-    return found.ref if found and found.content == active.hop_token else None
-
-
 def checked(outcome: Outcome, skill: Skill[str], output_schema: Schema) -> Outcome:
     """An answer that breaks the skill's promises is a failed attempt."""
     if isinstance(outcome, Suspended) and skill.at_most_once:
@@ -239,6 +227,8 @@ def settle(
     active = task.execution.attempt
     if active is None:
         return
+    if not (isinstance(outcome, TransportError) and outcome.is_unsent):
+        task.execution.asked = outcome if isinstance(outcome, Asked) else None
     match outcome:
         case Done():
             task.record.output = task.record.attempts[-1].output = outcome.output
@@ -261,6 +251,9 @@ def settle(
             _defer(outcome, active, task, settings, now)
         case Suspended():
             _suspend(outcome.waiting_for, task, now)
+        case Asked():
+            task.execution.needs_manual_retry |= active.at_most_once
+            _suspend([outcome.wait_id], task, now)
         case TransportError():
             _recover(outcome, circumstances, active, task, settings, now)
     if active.timeout_sec and not (isinstance(outcome, TransportError) and outcome.code == "busy"):

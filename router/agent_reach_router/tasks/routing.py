@@ -39,6 +39,10 @@ def placement_requests(task: StoredTask, settings: Settings) -> list[PlacementRe
         approved = approval.ref
         could_be = [each for each in found if each.skill_id in (None, approved)]
         found = [replace(each, skill_id=approved) for each in could_be] + found
+    if asked := execution.asked:
+        its_own = {"agent_id": asked.agent_id, "skill_id": asked.skill_id, "intent": None}
+        could_be = [each for each in found if each.skill_id in (None, asked.skill_id)]
+        found = [replace(each, **its_own, last_resort=True) for each in could_be]
     if request.policy != "health" or request.affinity_key or execution.session:
         request = replace(request, affinity_key=request.affinity_key or execution.session)
         request = replace(request, task_id=task.record.task_id, context=task.record.context)

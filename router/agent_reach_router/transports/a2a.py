@@ -1,4 +1,4 @@
-"""The `a2a` transport: a hop is one message, and the task that the agent makes of it."""
+"""The `a2a` transport: a hop is one message, the task that the agent makes of it, and answers."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,13 @@ import time
 import httpx2
 from a2a import types as a2a
 from a2a.client import A2AClientError, Client, ClientCallContext, ClientConfig, ClientFactory
-from a2a.utils.errors import A2AError, TaskNotFoundError
+from a2a.utils.errors import (
+    A2AError,
+    ContentTypeNotSupportedError,
+    InvalidParamsError,
+    TaskNotFoundError,
+)
+from msgspec.structs import replace
 from yarl import URL
 
 from agent_reach.net import tracing
@@ -32,6 +38,10 @@ _FIRST_POLL_SEC = 0.05
 _LONGEST_POLL_SEC = 1.0
 # How long a task that has started may stay out of reach.
 _UNREACHABLE_SEC = 10
+_REFUSED = "\nThe agent refused the last answer: "
+_ANSWER_IN_DOUBT = TransportError(
+    "connection_lost", "the answer was cut off, and the agent's task shows no sign of it"
+)
 
 
 class A2aConnector(Connector):
@@ -45,29 +55,49 @@ class A2aConnector(Connector):
         await self._read_card()
 
     async def run(self, name: str, request: HopRequest, attempt: RemoteAttempt) -> Outcome:
+        card, _ = self._known or await self._read_card()
+        task = RemoteTask(attempt, self._config.current.limits.max_body_bytes)
+        sent = await self._send(to_request(card, name, request, attempt), request, task)
+        if isinstance(sent, InvalidParamsError) and attempt.context_id and not attempt.remote_id:
+            attempt.context_id = None  # the agent may have let it expire, and has begun nothing
+            sent = await self._send(to_request(card, name, request, attempt), request, task)
+        if sent and not isinstance(sent, Exception):
+            return sent
+        if attempt.remote_id is not None:
+            return await self._poll(attempt.remote_id, task)
+        nothing = "the agent answered with neither a message nor a task"
+        return (
+            _outcome_of(sent)
+            if isinstance(sent, Exception)
+            else TransportError("bad_reply", nothing)
+        )
+
+    async def answer(self, name: str, request: HopRequest, attempt: RemoteAttempt) -> Outcome:
+        assert attempt.reply
+        asked = attempt.reply.asked
         card, client = self._known or await self._read_card()
         task = RemoteTask(attempt, self._config.current.limits.max_body_bytes)
-        trace = tracing.outward(request.traceparent) or None
-        events = client.send_message(
-            to_request(card, name, request), context=ClientCallContext(service_parameters=trace)
-        )
-        try:
-            async with contextlib.aclosing(events):  # type: ignore[type-var]  # it is a generator
-                async for event in events:
-                    if outcome := task.take(event):
-                        return outcome
-        except Exception as error:  # the SDK lets its parsers' errors through
-            if attempt.remote_id is None:
-                return _outcome_of(error)
-        if attempt.remote_id is None:
-            return TransportError(
-                "bad_reply", "the agent answered with neither a message nor a task"
-            )
-        return await self._poll(attempt.remote_id, task)
+        with contextlib.suppress(Exception):  # then the answer itself will meet what is wrong
+            async with asyncio.timeout(_UNREACHABLE_SEC):
+                found = await client.get_task(a2a.GetTaskRequest(id=asked.remote_id))
+            if outcome := task.before_answer(found, has_missed_stream=card.capabilities.streaming):
+                return outcome
+        sent = await self._send(to_request(card, name, request, attempt), request, task)
+        if not isinstance(sent, Exception):
+            return sent or await self._poll(asked.remote_id, task)
+        if task.has_heard:
+            return await self._poll(asked.remote_id, task)
+        if isinstance(sent, InvalidParamsError | ContentTypeNotSupportedError):
+            question = asked.question.partition(_REFUSED)[0]
+            return replace(asked, question=f"{question}{_REFUSED}{sent}")
+        failure = _outcome_of(sent)
+        if isinstance(failure, TransportError) and not failure.is_unsent:
+            return await self._poll(asked.remote_id, task, is_in_doubt=True)
+        return failure
 
     async def rejoin(self, attempt: RemoteAttempt) -> Outcome:
         task = RemoteTask(attempt, self._config.current.limits.max_body_bytes)
-        return await self._poll(attempt.remote_id or "", task)
+        return await self._poll(attempt.remote_id or "", task, is_in_doubt=True)
 
     async def cancel(self, attempt: RemoteAttempt) -> None:
         try:
@@ -83,9 +113,31 @@ class A2aConnector(Connector):
     async def close(self) -> None:
         await self._http.aclose()
 
-    async def _poll(self, remote_id: str, task: RemoteTask) -> Outcome:
-        """For an agent that does not stream, a stream that broke, and a takeover."""
+    async def _send(
+        self, message: a2a.SendMessageRequest, hop: HopRequest, task: RemoteTask
+    ) -> Outcome | Exception | None:
+        """None if the reply has ended while the task goes on."""
+        _, client = self._known or await self._read_card()
+        context = ClientCallContext(service_parameters=tracing.outward(hop.traceparent) or None)
+        events = client.send_message(message, context=context)
+        try:
+            async with contextlib.aclosing(events):  # type: ignore[type-var]  # it is a generator
+                async for event in events:
+                    if outcome := task.take(event):
+                        return outcome
+        except Exception as error:  # the SDK lets its parsers' errors through
+            return error
+        return None
+
+    async def _poll(
+        self, remote_id: str, task: RemoteTask, *, is_in_doubt: bool = False
+    ) -> Outcome:
+        """For an agent that does not stream, a stream that broke, and a takeover.
+
+        If it `is_in_doubt` whether an answer was sent, the task must soon show that it was.
+        """
         pause_sec, heard_at = _FIRST_POLL_SEC, time.monotonic()
+        sign_due_at = heard_at + _UNREACHABLE_SEC
         while True:
             try:
                 async with asyncio.timeout(_UNREACHABLE_SEC):
@@ -101,6 +153,8 @@ class A2aConnector(Connector):
                 event = a2a.StreamResponse(task=found)
                 if outcome := task.take(event, has_missed_stream=card.capabilities.streaming):
                     return outcome
+                if is_in_doubt and task.may_lack_answer and heard_at >= sign_due_at:
+                    return _ANSWER_IN_DOUBT
             await asyncio.sleep(pause_sec)
             pause_sec = min(2 * pause_sec, _LONGEST_POLL_SEC)
 

@@ -3,9 +3,10 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import aiohttp
+from msgspec import Struct
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
@@ -30,18 +31,47 @@ class TransportError(NamedTuple):
         "connection_lost",
         "bad_reply",
         "hop_timeout",
-        "input_required",  # started, and an external agent has asked a question
+        "input_required",  # started, and an external agent wants what no answer can give it
     ]
     detail: str
     retry_after_sec: float | None = None
 
+    @property
+    def is_unsent(self) -> bool:
+        return self.code in ("busy", "unreachable")
+
     def after_start(self) -> "TransportError":
         """For a later request of an attempt, which has begun even if that request was not sent."""
-        is_unsent = self.code in ("busy", "unreachable")
-        return TransportError("connection_lost", self.detail) if is_unsent else self
+        return TransportError("connection_lost", self.detail) if self.is_unsent else self
 
 
-Outcome = Answer | TransportError
+class Asked(Struct, frozen=True):
+    """An external agent's question. Its task there stays open for the answer."""
+
+    remote_id: str
+    question: str
+    mark: str  # tells this question from a later one in the same words
+    # Once it has been put to the caller.
+    agent_id: str = ""
+    skill_id: str = ""
+    wait_key: str = ""
+    wait_id: str = ""
+
+
+class Reply(NamedTuple):
+    asked: Asked
+    answer: Any
+
+
+class Conversation(NamedTuple):
+    """An external agent's own ids for an attempt's task and its session, and what it is owed."""
+
+    remote_id: str | None = None
+    context_id: str | None = None
+    reply: Reply | None = None
+
+
+Outcome = Answer | Asked | TransportError
 
 HANDED_BACK = TransportError("handed_back", "the agent stopped before it had finished")
 
@@ -52,9 +82,11 @@ def too_large(max_bytes: int) -> TransportError:
 
 
 class Listener(Protocol):
+    conversation: Conversation
+
     def on_note(self, note: Note) -> None: ...
 
-    def on_remote_task(self, remote_id: str) -> None: ...
+    def on_named(self, named: Conversation) -> None: ...
 
     def on_outcome(self, outcome: Outcome) -> None: ...
 
@@ -79,8 +111,8 @@ class Channel(ABC):
         """
 
     @abstractmethod
-    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
-        """Join the attempt if the agent knows its token or its `remote_id`. Never start it."""
+    def fetch(self, request: HopRequest, listener: Listener) -> None:
+        """Join the attempt if the agent knows its token or its remote id. Never start it."""
 
     @abstractmethod
     def detach(self, hop_token: str, *, over: bool) -> None:

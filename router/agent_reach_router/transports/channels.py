@@ -1,6 +1,7 @@
 """One channel for each instance that this router has work for."""
 
 import asyncio
+import contextlib
 import errno
 import socket
 from collections.abc import Callable
@@ -12,7 +13,8 @@ from agent_reach.net.jobs import Jobs
 from agent_reach_hosting import networks
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.protocol.snapshot import Instance
-from agent_reach_router.transports.channel import Channel, TransportError
+from agent_reach_router.transports.channel import Asked, Channel, TransportError
+from agent_reach_router.transports.connector import AgentUnavailable, RemoteAttempt
 from agent_reach_router.transports.connectors import Connectors
 from agent_reach_router.transports.external import ExternalChannel
 from agent_reach_router.transports.http import HttpChannel
@@ -49,6 +51,18 @@ class Channels:
             self._channels[instance.instance_id] = channel
         channel.on_silence = on_silence
         return channel
+
+    def abandon(self, asked: Asked) -> None:
+        """Tell an external agent, if it can be reached, that no answer will come."""
+
+        async def cancel() -> None:
+            attempt = RemoteAttempt(lambda note: None, lambda named: None, asked.remote_id)
+            attempt.is_named.set()
+            with contextlib.suppress(AgentUnavailable):
+                async with self._connectors.use(asked.agent_id) as (_, connector):
+                    await connector.cancel(attempt)
+
+        self._jobs.spawn(cancel())
 
     async def keep_tidy(self, is_member: Callable[[str], bool]) -> None:
         while True:

@@ -10,7 +10,7 @@ from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings.external import Connection
-from agent_reach_router.transports.channel import Outcome, TransportError
+from agent_reach_router.transports.channel import Conversation, Outcome, Reply, TransportError
 from agent_reach_router.transports.redaction import Redactor
 
 CUT_OFF = TransportError(
@@ -57,8 +57,10 @@ class RemoteAttempt:
     """One attempt, as far as it has come."""
 
     note: Callable[[Note], None]
-    on_named: Callable[[str], None]
+    on_named: Callable[[Conversation], None]
     remote_id: str | None = None
+    context_id: str | None = None
+    reply: Reply | None = None
     is_named: asyncio.Event = field(default_factory=asyncio.Event)  # or never will be
 
 
@@ -79,6 +81,10 @@ class Connector(ABC):
     @abstractmethod
     async def run(self, name: str, request: HopRequest, attempt: RemoteAttempt) -> Outcome:
         """Send the hop once. AgentUnavailable means that it was not sent."""
+
+    async def answer(self, name: str, request: HopRequest, attempt: RemoteAttempt) -> Outcome:
+        """Send the attempt's `reply` once. AgentUnavailable means that it was not sent."""
+        return CUT_OFF
 
     async def rejoin(self, attempt: RemoteAttempt) -> Outcome:
         """Wait for the attempt by its `remote_id`."""

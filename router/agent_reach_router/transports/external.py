@@ -11,6 +11,7 @@ from functools import partial
 import aiohttp
 import jmespath
 from jmespath.exceptions import JMESPathError
+from msgspec.structs import replace
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
@@ -22,6 +23,7 @@ from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings.external import ExternalAgent, HandoffSettings
 from agent_reach_router.transports.channel import (
+    Asked,
     Channel,
     Listener,
     Outcome,
@@ -37,6 +39,7 @@ from agent_reach_router.transports.connector import (
 from agent_reach_router.transports.connectors import Connectors
 
 _MAX_DETAIL = 2000
+_MAX_QUESTION = 16_384
 
 
 class ExternalChannel(Channel):
@@ -58,10 +61,10 @@ class ExternalChannel(Channel):
         ] = {}  # of those that have a connector
 
     def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
-        self._begin(request, listener, None, is_new=True)
+        self._begin(request, listener, is_new=True)
 
-    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
-        self._begin(request, listener, remote_id, is_new=False)
+    def fetch(self, request: HopRequest, listener: Listener) -> None:
+        self._begin(request, listener, is_new=False)
 
     def detach(self, hop_token: str, *, over: bool) -> None:
         self.listeners.pop(hop_token, None)
@@ -79,22 +82,18 @@ class ExternalChannel(Channel):
         """Removing it from the settings lets its hops finish, within their timeouts."""
         return False
 
-    def _begin(
-        self, request: HopRequest, listener: Listener, remote_id: str | None, *, is_new: bool
-    ) -> None:
+    def _begin(self, request: HopRequest, listener: Listener, *, is_new: bool) -> None:
         self.listeners[request.hop_token] = listener
-        carrying = self._carry(request, listener, remote_id, is_new=is_new)
+        carrying = self._carry(request, listener, is_new=is_new)
         self._carriers[request.hop_token] = self._jobs.spawn(carrying)
 
-    async def _carry(
-        self, request: HopRequest, listener: Listener, remote_id: str | None, *, is_new: bool
-    ) -> None:
+    async def _carry(self, request: HopRequest, listener: Listener, *, is_new: bool) -> None:
         hop_token = request.hop_token
         self._connectors.running_hops[self._agent_id] += 1
         try:
             async with self._connectors.use(self._agent_id) as (entry, connector):
                 note = partial(self._pass_on, hop_token, connector)
-                attempt = RemoteAttempt(note, listener.on_remote_task, remote_id)
+                attempt = RemoteAttempt(note, listener.on_named, *listener.conversation)
                 self._attempts[hop_token] = connector, attempt
                 try:
                     outcome = await _perform(request, entry, connector, attempt, is_new=is_new)
@@ -130,6 +129,10 @@ class ExternalChannel(Channel):
     def _vetted(self, outcome: Outcome, connector: Connector) -> Outcome:
         if isinstance(outcome, TransportError):
             return outcome._replace(detail=connector.redact.text(outcome.detail)[:_MAX_DETAIL])
+        if isinstance(outcome, Asked):
+            return replace(
+                outcome, question=connector.redact.text(outcome.question)[:_MAX_QUESTION]
+            )
         body = codec.to_json(connector.redact.data(outcome))
         if len(body) > (max_bytes := self._config.current.limits.max_body_bytes):
             return too_large(max_bytes)
@@ -144,11 +147,14 @@ async def _perform(
     *,
     is_new: bool,
 ) -> Outcome:
-    """Send the hop or rejoin it, and apply its skill's settings to the outcome."""
+    """Send the hop or an answer, or rejoin it, and apply its skill's settings to the outcome."""
     name = entry.name_of(hop.skill_id)
     if attempt.remote_id is not None:
         attempt.is_named.set()
-        outcome = await connector.rejoin(attempt)
+        is_owed = is_new and attempt.reply
+        outcome = await (
+            connector.answer(name, hop, attempt) if is_owed else connector.rejoin(attempt)
+        )
     elif not is_new:
         return CUT_OFF
     elif entry.offers(name):

@@ -38,7 +38,7 @@ class HttpChannel(Channel):
         if self._watch is None or self._watch.done():
             self._watch = self._jobs.spawn(self._watch_for_silence())
 
-    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
+    def fetch(self, request: HopRequest, listener: Listener) -> None:
         detail = "the router changed in mid-hop, and over http it cannot ask without starting again"
         listener.on_outcome(TransportError("connection_lost", detail))
 

@@ -89,7 +89,7 @@ class LinkChannel(Channel):
                 self._pings.behind.add(request.hop_token)
         link.send(Kind.RUN, request.hop_token, self._stamped(request))
 
-    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
+    def fetch(self, request: HopRequest, listener: Listener) -> None:
         self.listeners[request.hop_token] = listener
         self._dialled().send(Kind.FETCH, request.hop_token)
 

@@ -90,7 +90,7 @@ class Planner(AgentExecutor):
             return await event_queue.enqueue_event(reply)
         await event_queue.enqueue_event(new_task_from_user_message(context.message))
         task = TaskUpdater(event_queue, context.task_id, context.context_id)
-        ends = {"reject": task.reject, "fail": task.failed, "ask": task.requires_input}
+        ends = {"reject": task.reject, "fail": task.failed, "sign in": task.requires_auth}
         if text in ends:
             return await ends[text](task.new_agent_message([new_text_part(f"I {text}")]))
         await task.start_work(task.new_agent_message([new_text_part("thinking")]))

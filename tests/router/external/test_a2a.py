@@ -100,13 +100,17 @@ async def test_a_failed_task_is_not_sent_again(fleet, planner):
 
 
 @pytest.mark.parametrize("at_most_once", [True, False])
-async def test_a_question_holds_the_task_for_a_person(fleet, planner, at_most_once):
+async def test_a_request_for_authorisation_holds_the_task_for_a_person(
+    fleet, planner, at_most_once
+):
     await fleet.add_router(planner.entry | {"at_most_once": at_most_once})
 
-    held = await fleet.run("plan", "ask")
+    held = await fleet.run("plan", "sign in")
 
     assert held.state == "needs_human"
-    assert [each.error.detail for each in held.attempts] == ["the agent asks for input: I ask"]
+    assert [each.error.detail for each in held.attempts] == [
+        "the agent asks for authorisation: I sign in"
+    ]
     assert len(planner.messages) == 1
 
 
