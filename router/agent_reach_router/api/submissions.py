@@ -76,8 +76,9 @@ class Submissions:
             reply = answers.read(reply, held.hold.pending["schema"], max_nesting)
         return await self.engine.answer(task, held, reply, exchange.identity.id, receipt)
 
-    async def cancel(self, task_id: str, exchange: Exchange) -> TaskRecord:
-        rule = partial(decisions.cancel, f"cancelled by {exchange.identity.id}")
+    async def cancel(self, task_id: str, exchange: Exchange, why: str = "") -> TaskRecord:
+        by = f"cancelled by {exchange.identity.id}"
+        rule = partial(decisions.cancel, f"{by}: {why}" if why else by)
         task = await visible_task(self.engine, exchange, task_id)
         return (await self.engine.change(task, rule)).record
 

@@ -26,8 +26,8 @@ from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.registry_watcher import RegistryWatcher
 
-# The name of the MCP server's own tool.
-WAIT = "wait_for_result"
+# The names of the MCP server's own tools.
+WAIT, ANSWER = "wait_for_result", "answer_task_question"
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_-]+")
 _MAX_NAME = 64
@@ -64,8 +64,11 @@ class Item(Struct, frozen=True):
     def is_for(self, identity: Identity) -> bool:
         if self.kind == "target":
             return may_call(identity, self.id, self.action)
-        may_submit = "caller" in identity.roles or "operator" in identity.roles
-        return may_submit and allows(identity.may_use, self.id)
+        return may_submit(identity) and allows(identity.may_use, self.id)
+
+
+def may_submit(identity: Identity) -> bool:
+    return "caller" in identity.roles or "operator" in identity.roles
 
 
 class ToolCatalog:
@@ -114,7 +117,9 @@ def named(items: Iterable[Item]) -> dict[str, Item]:
     found: dict[str, Item] = {}
     for item in items:
         name = own = f"{item.id}__{item.action}" if item.action else item.id
-        while name in found or name == WAIT or len(name) > _MAX_NAME or _UNSAFE.search(name):
+        while (
+            name in found or name in (WAIT, ANSWER) or len(name) > _MAX_NAME or _UNSAFE.search(name)
+        ):
             stem = _UNSAFE.sub("_", own).strip("_")[: _MAX_NAME - 9] or item.kind
             name = f"{stem}_{codec.digest([name, item.kind, item.title])[:8]}"
         found[name] = item

@@ -17,6 +17,7 @@ from tests.router.tasks.stage import bearer
 each_mcp_revision = pytest.mark.parametrize("revision", ["2026-07-28", "2025-11-25"])
 each_a2a_version = pytest.mark.parametrize("version", ["1.0", "0.3"])
 
+OWN_TOOLS = ["answer_task_question", "wait_for_result"]
 FLOW = {
     "id": "plan",
     "description": "Work to a plan",
@@ -38,11 +39,11 @@ WITH_FILES = {
 
 
 @contextlib.asynccontextmanager
-async def mcp_client(url, revision="2026-07-28", token=None):
+async def mcp_client(url, revision="2026-07-28", token=None, **options):
     async with httpx2.AsyncClient(headers=bearer(token), timeout=30, verify=False) as http:
         transport = streamable_http_client(f"{url}/mcp", http_client=http)
         mode = "auto" if revision == "2026-07-28" else "legacy"
-        async with mcp.Client(transport, mode=mode) as client:
+        async with mcp.Client(transport, mode=mode, **options) as client:
             assert client.protocol_version == revision
             yield client
 

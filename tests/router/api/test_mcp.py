@@ -12,6 +12,7 @@ from agent_reach_router.api.mcp import server as mcp_server
 from tests.hosting.wire import register, skill
 from tests.router.api.clients import (
     FLOW,
+    OWN_TOOLS,
     WITH_FILES,
     brief_of,
     each_mcp_revision,
@@ -62,7 +63,7 @@ async def test_a_skill_is_a_tool_whose_result_is_the_end_of_its_chain(cluster, r
         chained = await client.call_tool("split", {"text": "a b c"})
         wrapped = await client.call_tool("count", {"payload": ["a"]})
 
-    assert list(tools) == ["count", "split", "wait_for_result"]
+    assert list(tools) == ["count", "split", *OWN_TOOLS]
     assert (tools["split"].description, tools["split"].input_schema["required"]) == (
         "Split a text.",
         ["text"],
@@ -260,7 +261,7 @@ async def test_a_long_list_comes_in_pages(cluster, monkeypatch):
         first = await client.list_tools()
         second = await client.list_tools(cursor=first.next_cursor)
 
-    assert [tool.name for tool in first.tools + second.tools] == [*"ab", "wait_for_result", *"cd"]
+    assert [tool.name for tool in first.tools + second.tools] == [*"ab", *OWN_TOOLS, *"cd"]
     assert second.next_cursor is None
 
 
@@ -323,7 +324,7 @@ async def test_each_identity_has_its_own_tools_limits_and_results(gateway, outsi
         mcp_client(calls.url, token="app") as app,
         mcp_client(calls.url, token="worker") as worker,
     ):
-        assert list(await tools_of(app)) == ["greet", "tickets__pay", "wait_for_result"]
+        assert list(await tools_of(app)) == ["greet", "tickets__pay", *OWN_TOOLS]
         assert list(await tools_of(worker)) == ["tickets__query", "wait_for_result"]
         for client, name in [(app, "fire"), (app, "tickets__create"), (worker, "greet")]:
             with pytest.raises(MCPError, match="has no tool"):

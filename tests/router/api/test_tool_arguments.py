@@ -140,6 +140,7 @@ async def test_a_tool_describes_its_skills_output(url, revision):
     assert {name for name, each in promised.items() if not each} == {
         "take",
         "pass_on",
+        "answer_task_question",
         "wait_for_result",
     }
     assert promised["adopt"]["anyOf"][0]["properties"]["lives"]["type"] == "integer"

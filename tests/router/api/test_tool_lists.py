@@ -71,7 +71,7 @@ async def test_no_schema_spoils_the_list(cluster, revision):
     register(cluster, "worker", *skills)
 
     async with mcp_client(cluster.router_url, revision) as client:
-        *tools, _ = (await tools_of(client)).values()
+        *tools, _, _ = (await tools_of(client)).values()
 
     assert [tool.input_schema for tool in tools] == list(map(input_schemas.for_tool, odd))
     assert [tool.meta["agent-reach/output_schema"] for tool in tools] == odd
@@ -83,7 +83,7 @@ async def test_a_skill_with_two_schemas_is_two_tools_and_any_name_can_be_called(
         await agents.add("摘要 v2", done(field), agent_id=agent_id, input_schema=schema)
 
     async with mcp_client(cluster.router_url) as client:
-        *tools, _ = (await tools_of(client)).values()
+        *tools, _, _ = (await tools_of(client)).values()
         fields = [tool.input_schema["required"][0] for tool in tools]
         for tool, field in zip(tools, fields, strict=True):
             assert (await client.call_tool(tool.name, {field: 1})).content[0].text == field
@@ -101,7 +101,7 @@ async def test_replicas_that_differ_in_defaults_or_words_are_one_tool(cluster, a
     async with mcp_client(cluster.router_url) as client:
         tools = await tools_of(client)
 
-    assert [each.title for each in tools.values()] == ["changes", "odd", "odd", "odd", None]
+    assert [each.title for each in tools.values()] == ["changes", "odd", "odd", "odd", None, None]
     assert tools["changes"].output_schema
 
 

@@ -7,14 +7,28 @@ from typing import Any
 from aiohttp import web
 from starlette.types import ASGIApp, Message
 
+from agent_reach.protocol import codec
 from agent_reach_hosting.grants import REVOKED
 
 # aiohttp tells a handler that its client has left only by cancelling it, and only for all routes.
 _LOOK_FOR_CLIENT_SEC = 0.2
 
 
+class Response(web.StreamResponse):
+    def __init__(self) -> None:
+        super().__init__()
+        self.has_begun = asyncio.Event()
+
+    async def add_event(self, message: dict[str, Any]) -> None:
+        """To the application's stream. The SDK's stateless server sends no request of its own."""
+        await self.has_begun.wait()
+        body = codec.to_json({"jsonrpc": "2.0"} | message)
+        with contextlib.suppress(ConnectionError):
+            await self.write(b"event: message\r\ndata: %b\r\n\r\n" % body)
+
+
 async def serve(
-    app: ASGIApp, request: web.Request, body: bytes, response: web.StreamResponse, state: Any
+    app: ASGIApp, request: web.Request, body: bytes, response: Response, state: Any
 ) -> None:
     """`body` stands in for the request's own. The application finds `state` in its scope."""
     unread = [body]
@@ -37,6 +51,7 @@ async def serve(
                 if response.status >= 400:  # the SDK leaves some of its refusals without one
                     response.headers.setdefault("Content-Type", "text/plain")
                 await response.prepare(request)
+                response.has_begun.set()
             elif message.get("body"):
                 await response.write(message["body"])
 

@@ -2,12 +2,15 @@
 
 Since 2026-07-28 a client cancels by closing the stream. Before, it sends a notice that names its
 request, and that may reach another router. So such a client is given a session id, which nothing
-stores: with the request's id it makes the task's id, and any router can work that out again.
+stores: with the request's id it makes the task's id, and any router can work that out again. The
+session id also says whether the client takes forms.
 """
 
 import asyncio
 import contextlib
 import re
+from collections.abc import Collection
+from functools import partial
 from importlib.metadata import version
 from itertools import islice
 from typing import Any
@@ -15,31 +18,36 @@ from typing import Any
 import anyio
 from aiohttp import web
 from mcp import MCPError, types
-from mcp.server import Server, ServerRequestContext
+from mcp.server import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
-from mcp_types.version import MODERN_PROTOCOL_VERSIONS
 from msgspec.structs import replace
 
 from agent_reach.net import tracing
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN
-from agent_reach.protocol.errors import AccessDenied, AgentReachError, InvalidRequest, NotFound
+from agent_reach.protocol.errors import (
+    AccessDenied,
+    AgentReachError,
+    Conflict,
+    InvalidRequest,
+    NotFound,
+)
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.tasks import AT_REST, FINAL, Task, TaskRecord
+from agent_reach.protocol.tasks import AT_REST, FINAL, Error, State, Task, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_router.api import input_schemas, json_rpc
 from agent_reach_router.api.arguments import unquoted
-from agent_reach_router.api.mcp import asgi, tools
+from agent_reach_router.api.mcp import asgi, elicitation, tools
+from agent_reach_router.api.mcp.task_calls import Context, Result, TaskCall
 from agent_reach_router.api.submissions import Submissions
 from agent_reach_router.api.tasks import visible_task
-from agent_reach_router.api.tool_catalog import WAIT, Item, ToolCatalog
+from agent_reach_router.api.tool_catalog import ANSWER, WAIT, Item, ToolCatalog, may_submit
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import IncomingCall
 
-Context = ServerRequestContext[Any, Any]
-
 _SESSION_HEADER = "Mcp-Session-Id"
-_SESSION_ID = re.compile("[0-9a-f]{28}")
+_TAKES_FORMS = ".forms"
+_SESSION_ID = re.compile(f"[0-9a-f]{{28}}({re.escape(_TAKES_FORMS)})?")
 # Large, because many clients read only the first page.
 _PAGE_SIZE = 1000
 
@@ -63,16 +71,23 @@ class McpServer:
             message = await exchange.body(object)
         except InvalidRequest as refusal:
             return json_rpc.unreadable(refusal, {"code": refusal.code})
-        response, body = web.StreamResponse(), codec.to_json(message)
+        response, body = asgi.Response(), codec.to_json(message)
         may_be_slow = False  # only then a stream, whose events some clients limit in size
         match message:
             case {"method": "tools/call"}:
                 may_be_slow = True
+            case {"method": "initialize", "params": {"capabilities": {"elicitation": offered}}}:
+                suffix = _TAKES_FORMS if elicitation.takes_forms(offered) else ""
+                response.headers[_SESSION_HEADER] = new_id() + suffix
             case {"method": "initialize"}:
                 response.headers[_SESSION_HEADER] = new_id()
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
                 if task_id := _task_id(exchange, request_id):
                     self._tasks.cancel_soon(task_id, exchange)
+            case {"id": str(request_id), **rest} if "method" not in rest and may_submit(
+                exchange.identity
+            ):
+                await elicitation.take_reply(request_id, rest.get("result"), self._tasks, exchange)
         transport = StreamableHTTPSessionManager(
             self._server,
             stateless=True,
@@ -80,33 +95,37 @@ class McpServer:
             max_request_body_size=len(body),
         )
         async with transport.run():
-            state = {"exchange": exchange}
+            takes_forms = exchange.request.headers.get(_SESSION_HEADER, "").endswith(_TAKES_FORMS)
+            state = {"exchange": exchange, "response": response, "takes_forms": takes_forms}
             await asgi.serve(transport.handle_request, exchange.request, body, response, state)
         return response
 
     async def _list_tools(
         self, context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        offered = await self._catalog.of(_exchange(context).identity)
+        identity = _exchange(context).identity
+        offered = await self._catalog.of(identity)
+        own = [tools.ANSWER_TOOL, tools.WAIT_TOOL] if may_submit(identity) else [tools.WAIT_TOOL]
         after = (params and params.cursor) or ""
         names = list(islice((name for name in offered if name > after), _PAGE_SIZE + 1))
         page = [tools.tool(name, offered[name]) for name in names[:_PAGE_SIZE]]
         return types.ListToolsResult(
-            tools=page if after else [*page, tools.WAIT_TOOL],
+            tools=page if after else [*page, *own],
             next_cursor=page[-1].name if len(names) > len(page) else None,
         )
 
-    async def _call_tool(
-        self, context: Context, params: types.CallToolRequestParams
-    ) -> types.CallToolResult:
+    async def _call_tool(self, context: Context, params: types.CallToolRequestParams) -> Result:
         exchange, arguments = _exchange(context), params.arguments or {}
         try:
             if params.name == WAIT:
-                return await self._wait(exchange, arguments)
+                return await self._wait(context, params)
+            if params.name == ANSWER and may_submit(exchange.identity):
+                return await self._answer(context, params)
             item = await self._catalog.find(params.name)
             if item and item.is_for(exchange.identity):
-                use = self._make_call if item.kind == "target" else self._run_task
-                return await use(context, item, arguments)
+                if item.kind == "target":
+                    return await self._make_call(context, item, arguments)
+                return await self._run_task(context, item, params)
             if item and item.kind == "target":
                 await self._record_refusal(exchange, item, arguments)
         except AgentReachError as refusal:
@@ -116,23 +135,20 @@ class McpServer:
         )
 
     async def _run_task(
-        self, context: Context, item: Item, arguments: dict[str, Any]
-    ) -> types.CallToolResult:
-        engine, exchange = self._tasks.engine, _exchange(context)
-        task = Task(**item.wanted, payload=_payload(context, item, arguments))
-        with anyio.CancelScope(shield=True):  # a task that is committed must also be started
-            record = await self._submit(context, task)
+        self, context: Context, item: Item, params: types.CallToolRequestParams
+    ) -> Result:
+        call = TaskCall(context, self._tasks)
+        if (record := await call.resume(params)) is None:
+            task = Task(**item.wanted, payload=_payload(context, item, params.arguments or {}))
+            with anyio.CancelScope(shield=True):  # a task that is committed must also be started
+                submitted = await self._submit(context, task)
+            record = submitted
         try:
-            wants_progress = (context.meta or {}).get("progress_token") is not None
-            if wants_progress and record.state not in AT_REST:
-                record = await self._report_progress(context, record)
-            else:
-                record = await engine.wait(record, AT_REST, None, fresh=True)
+            return await call.result(record, call.until_idle, item)
         except asyncio.CancelledError:
-            if context.protocol_version in MODERN_PROTOCOL_VERSIONS and not engine.stopping:
-                self._tasks.cancel_soon(record.task_id, exchange)
+            if call.is_modern and not self._tasks.engine.stopping:
+                self._tasks.cancel_soon(record.task_id, _exchange(context))
             raise
-        return tools.task_result(await self._tasks.shown(record, exchange.identity), item)
 
     async def _submit(self, context: Context, task: Task) -> TaskRecord:
         exchange, traceparent = _exchange(context), _traceparent(context)
@@ -141,18 +157,6 @@ class McpServer:
         if task_id and not await self._tasks.engine.store.find(task_id):
             task = replace(task, task_id=task_id)
         return (await self._tasks.submit(task, exchange, traceparent))[0]
-
-    async def _report_progress(self, context: Context, record: TaskRecord) -> TaskRecord:
-        """Returns the record once the task is at rest."""
-        progress = tools.ProgressReporter()
-        async with contextlib.aclosing(self._tasks.follow(record.task_id)) as steps:
-            async for step in steps:
-                if isinstance(step, TaskRecord):
-                    record = step
-                else:
-                    for report in filter(None, map(progress.report, step)):
-                        await context.session.report_progress(*report)
-        return record
 
     async def _make_call(
         self, context: Context, item: Item, arguments: dict[str, Any]
@@ -174,13 +178,38 @@ class McpServer:
         with contextlib.suppress(AccessDenied):
             await self._gateway.reach(asked, exchange.settings)
 
-    async def _wait(self, exchange: Exchange, arguments: dict[str, Any]) -> types.CallToolResult:
-        schema, limits = tools.WAIT_TOOL.input_schema, exchange.settings.limits
-        awaited = codec.convert(unquoted(arguments, schema, limits.max_nesting), tools.WaitArgs)
+    async def _answer(self, context: Context, params: types.CallToolRequestParams) -> Result:
+        """It names the question, so a repeat cannot answer the next one."""
+        exchange, call = _exchange(context), TaskCall(context, self._tasks)
+        given = codec.convert(_own_arguments(context, params, tools.ANSWER_TOOL), tools.AnswerArgs)
+        if (record := await call.resume(params)) is None:
+            task = await visible_task(self._tasks.engine, exchange, given.id)
+            try:
+                with anyio.CancelScope(shield=True):
+                    answered = await self._tasks.answer(task, given.hold_id, given.answer, exchange)
+            except InvalidRequest as misfit:
+                shown = await self._tasks.shown(task.record, exchange.identity)
+                return tools.task_result(shown, None, Error(misfit.code, misfit.detail))
+            except Conflict as conflict:
+                detail = f"{conflict.detail}. {WAIT} says how the task stands"
+                raise Conflict(conflict.code, detail) from None
+            record = answered
+        return await call.result(record, partial(self._until, AT_REST, given.wait_sec))
+
+    async def _until(
+        self, states: Collection[State], wait_sec: float, record: TaskRecord
+    ) -> TaskRecord:
+        return await self._tasks.engine.wait(record, states, wait_sec, fresh=False)
+
+    async def _wait(self, context: Context, params: types.CallToolRequestParams) -> Result:
+        exchange = _exchange(context)
+        awaited = codec.convert(_own_arguments(context, params, tools.WAIT_TOOL), tools.WaitArgs)
         with contextlib.suppress(NotFound):
-            record = (await visible_task(self._tasks.engine, exchange, awaited.id)).record
-            record = await self._tasks.engine.wait(record, FINAL, awaited.wait_sec, fresh=False)
-            return tools.task_result(await self._tasks.shown(record, exchange.identity))
+            task_call = TaskCall(context, self._tasks)
+            record = await task_call.resume(params)
+            record = record or (await visible_task(self._tasks.engine, exchange, awaited.id)).record
+            wait = partial(self._until, FINAL | {"awaiting_input"}, awaited.wait_sec)
+            return await task_call.result(record, wait)
         with contextlib.suppress(NotFound):
             call = await self._gateway.store.load(awaited.id)
             if call.record.identity_id == exchange.identity.id:
@@ -198,6 +227,11 @@ def _exchange(context: Context) -> Exchange:
 def _payload(context: Context, item: Item, arguments: dict[str, Any]) -> Any:
     payload = input_schemas.payload_of(arguments, item.input_schema)
     return unquoted(payload, item.input_schema, _exchange(context).settings.limits.max_nesting)
+
+
+def _own_arguments(context: Context, params: types.CallToolRequestParams, tool: types.Tool) -> Any:
+    max_nesting = _exchange(context).settings.limits.max_nesting
+    return unquoted(params.arguments or {}, tool.input_schema, max_nesting)
 
 
 def _traceparent(context: Context) -> str:

@@ -12,14 +12,18 @@ from mcp import types
 from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id
-from agent_reach.protocol.tasks import FINAL, Event, TaskRecord
+from agent_reach.protocol.tasks import FINAL, Error, Event, TaskRecord
 from agent_reach_router.api import input_schemas
+from agent_reach_router.api.answers import question_of
 from agent_reach_router.api.content import File, content_of, without_files
 from agent_reach_router.api.json_rpc import as_text
 from agent_reach_router.api.mcp import outputs
 from agent_reach_router.api.submissions import status_data, status_text
-from agent_reach_router.api.tool_catalog import WAIT, Item
+from agent_reach_router.api.tool_catalog import ANSWER, WAIT, Item
 from agent_reach_router.transports.connector import ATTACHED
+
+# It ends before the minute after which many clients give up.
+WAIT_SEC = 45
 
 _META_KEY = "agent-reach/record"
 _URI = re.compile("[A-Za-z][A-Za-z0-9+.-]*:[!-~]+")
@@ -27,8 +31,14 @@ _URI = re.compile("[A-Za-z][A-Za-z0-9+.-]*:[!-~]+")
 
 class WaitArgs(msgspec.Struct):
     id: Annotated[Id, msgspec.Meta(description="The id of the task or the call")]
-    # By default it ends before the minute after which many clients give up.
-    wait_sec: Annotated[float, msgspec.Meta(ge=0, le=3600)] = 45
+    wait_sec: Annotated[float, msgspec.Meta(ge=0, le=3600)] = WAIT_SEC
+
+
+class AnswerArgs(msgspec.Struct):
+    id: Annotated[Id, msgspec.Meta(description="The id of the task")]
+    hold_id: Annotated[Id, msgspec.Meta(description="The id of its question")]
+    answer: Annotated[Any, msgspec.Meta(description="A value that fits the question's schema")]
+    wait_sec: Annotated[float, msgspec.Meta(ge=0, le=3600)] = WAIT_SEC
 
 
 WAIT_TOOL = types.Tool(
@@ -39,6 +49,15 @@ WAIT_TOOL = types.Tool(
     ),
     input_schema=msgspec.json.schema(WaitArgs)["$defs"]["WaitArgs"],
     annotations=types.ToolAnnotations(read_only_hint=True),
+)
+ANSWER_TOOL = types.Tool(
+    name=ANSWER,
+    description=(
+        "Answer the question that a task has asked in another tool's result, and get what "
+        "follows. If only the user can know the answer, ask the user first."
+    ),
+    input_schema=msgspec.json.schema(AnswerArgs)["$defs"]["AnswerArgs"],
+    annotations=types.ToolAnnotations(idempotent_hint=True),
 )
 
 
@@ -55,8 +74,19 @@ def tool(name: str, item: Item) -> types.Tool:
     )
 
 
-def task_result(record: TaskRecord, item: Item | None = None) -> types.CallToolResult:
-    """`item` is the tool that was called, unless that is the one for waiting."""
+def task_result(
+    record: TaskRecord, item: Item | None = None, still_open: Error | None = None
+) -> types.CallToolResult:
+    """`item` is the skill or flow that was called. `still_open` is why an answer has failed."""
+    if question := question_of(record):
+        lines = [
+            f"The task {record.task_id} asks: {question.pending['question']}",
+            *([f"It is still open: {still_open.detail}"] if still_open else []),
+            f"The answer's JSON Schema is {as_text(question.pending['schema'])}",
+            f'It is not over, so do not repeat it. Call {ANSWER} with the id "{record.task_id}", '
+            f'the hold_id "{question.hold_id}" and the answer.',
+        ]
+        return _error("\n".join(lines), status_data(record, still_open))
     brief = status_data(record)
     if record.state == "succeeded":
         return _success(record.output, brief, has_schema=bool(item and _output_schema(item)))
