@@ -118,6 +118,8 @@ class HopRun(TaskRun):
         task, settings = self.stored, self._config.current
         if task.remaining_sec(time.time()) <= 0:
             return await self.commit(hops.time_out)
+        if task.execution.gate == "turn" and not task.revision:
+            self._check_room_for_turn(settings)
         if task.execution.pause_requested or task.execution.gate:
             return await self.commit(hops.advance)
         try:
@@ -228,6 +230,17 @@ class HopRun(TaskRun):
         if not self._slots.has_room_for(record.identity_id, limit - others_matching):
             detail = f"this router's queue holds limits.max_queued_tasks ({limit}) tasks already"
             raise Unavailable("queue_full", detail, status=429)
+
+    def _check_room_for_turn(self, settings: Settings) -> None:
+        """A turn is committed before it is placed, and after that it cannot be turned away."""
+        try:
+            self._check_room(self._placer.intents.waiting)
+        except Unavailable:
+            with contextlib.suppress(PolicyFailed):
+                choice = self._placer.at_once(routing.placement_requests(self.stored, settings))
+                if isinstance(choice, tuple) and not choice[1].busy:
+                    return
+            raise
 
     async def _wait_in_queue(self, entry: QueueEntry) -> None:
         if entry.waiting and entry.reason != self._wait.reason:

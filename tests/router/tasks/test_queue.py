@@ -49,6 +49,11 @@ async def test_a_full_queue_refuses_new_tasks_but_not_repeats(api, agents):
     assert "limits.max_queued_tasks" in problem["detail"]
     assert await api.refusal("GET", "/late") == (404, "unknown_task")
     assert await api.start("work", task_id="queued") == "queued"
+    turn = {"tags": ["work"], "session_id": "s"}
+    assert await api.refusal("POST", "", turn, wait=0) == (429, "queue_full")
+    await agents.add("idle")
+    await api.run("idle")
+    assert (await api.run("idle", session_id="s"))["state"] == "succeeded"
     await api.act("queued", "cancel")
 
     async def is_accepted():
