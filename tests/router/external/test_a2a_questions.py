@@ -1,11 +1,16 @@
 """An adopted agent's own questions, and its contexts."""
 
+import asyncio
+import contextlib
+
 import pytest
 from a2a.helpers import new_task_from_user_message, new_text_part
 from a2a.server.tasks import TaskUpdater
 from starlette.responses import JSONResponse, Response
 
+from agent_reach import AsyncClient, Task
 from agent_reach_router.transports import a2a as transport
+from benchmarks.processes import Deployment
 from tests.router.external.servers import Planner, a2a_app, card_of, until
 
 
@@ -75,21 +80,25 @@ async def test_each_answer_goes_to_the_task_that_asked(fleet, start, options):
     assert len({(each.task_id, each.context_id) for each in agent.messages}) == 1
 
 
-async def test_a_question_and_its_answer_outlive_their_routers(fleet, start):
+async def test_a_question_and_its_answer_outlive_their_routers(start):
     agent = await start()
-    router = await fleet.add_router(agent.entry)
-    held = await fleet.run("plan", "hello")
-    await router.stop()
+    site = Deployment({"external_agents": [agent.entry], "router": {"lease_sec": 1}}, routers=2)
+    with contextlib.ExitStack() as exits:
+        await asyncio.to_thread(exits.enter_context, site)
+        one, other = site.routers
+        client = AsyncClient(site.router_urls)
+        await until(site.instances)
+        held = await client.submit_task(Task(skill_id="plan", payload="hello"))
+        one.kill()
+        assert [method for method, *_ in agent.site.requests].count("POST") == 1  # nobody polls
 
-    router = await fleet.add_router(agent.entry)
-    assert [method for method, *_ in agent.site.requests].count("POST") == 1  # nobody polls
-    await fleet.client.answer(held.task_id, held.hold.hold_id, "slowly")
-    await until(lambda: len(agent.messages) == 2)
-    await router.stop()
-    await fleet.add_router(agent.entry)
-    agent.go_on.set()
+        await client.answer(held.task_id, held.hold.hold_id, "slowly")
+        await until(lambda: len(agent.messages) == 2)
+        other.kill()
+        await asyncio.to_thread(one.start)
+        agent.go_on.set()
 
-    assert (await fleet.client.wait(held.task_id)).output == {"text": "draft\nslowly"}
+        assert (await client.wait(held.task_id)).output == {"text": "draft\nslowly"}
     assert agent.heard == ["hello", "slowly"]
 
 
