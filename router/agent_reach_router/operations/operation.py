@@ -15,8 +15,21 @@ from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Hold, Waiting
 
 # A `hold`, a `remote_task` and a flow's `step` are their task's own: they have its id for a scope,
-# and are loaded and committed with it. The others are committed by themselves.
-Kind = Literal["subtask", "call", "step", "input", "signal", "timer", "turn", "hold", "remote_task"]
+# and are loaded and committed with it. A `remote_context` is its session's. The others are
+# committed by themselves.
+Kind = Literal[
+    "subtask",
+    "call",
+    "step",
+    "input",
+    "signal",
+    "timer",
+    "turn",
+    "hold",
+    "receipt",
+    "remote_task",
+    "remote_context",
+]
 State = Literal["pending", "completed", "failed", "cancelled"]
 
 
