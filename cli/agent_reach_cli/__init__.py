@@ -25,14 +25,16 @@ _COMMANDS = {
         ("submit", "submit", "Run a task, and show its progress"),
         ("route", "route", "Explain where a task would go"),
         ("tasks", "tasks", "List, show, watch, cancel, pause, resume and retry tasks"),
+        ("signal", "signal", "Send a task a signal"),
         ("calls", "calls", "Read the audit log; retry or discard a dead letter"),
         ("schedules", "schedules", "List schedules and their firings, or fire one"),
     ],
     "Decide": [
         ("inbox", "inbox", "Show all that waits for a person"),
+        ("answer", "decide", "Answer a task's question"),
         ("approve", "decide", "Let a held task or call go ahead"),
         ("deny", "decide", "Refuse a held task or call"),
-        ("resolve", "decide", "Answer, route again or fail a task that needs a human"),
+        ("resolve", "decide", "Finish, route again or fail a task that needs a human"),
     ],
     "Fleet": [
         ("agents", "agents", "List the live agents, or describe one"),

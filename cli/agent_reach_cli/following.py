@@ -66,6 +66,7 @@ def _explain(screen: Screen, record: TaskRecord) -> None:
     screen.fields([("error", render.error(record.error))])
     views.reasons(screen, record.reasons)
     views.next_step(screen, record)
+    views.waiting(screen, record)
     if not record.hold:
         screen.command("tasks", "show" if has_ended(record) else "watch", record.task_id)
 

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from typing import Any, TypeVar
 
 import click
@@ -75,14 +76,39 @@ def shaped(value: Any, kind: type[T], source: str) -> T:
         raise CommandError(Exit.USAGE, f"{source}: {codec.refusal(error)}") from None
 
 
-def _moment(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+def value_from(text: str | None, data: str | None) -> Any:
+    """Of `value_options`. None if neither is given."""
+    if text is not None and data is not None:
+        raise click.UsageError("give only one of --text and --data")
+    return text if data is None else json_argument(data, "--data")
+
+
+def _moment(sign: int, ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    """A duration counts from now, in the direction of `sign`."""
     if text is None:
         return None
     with contextlib.suppress(ValueError, OverflowError):
-        if ago := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text):
-            return (datetime.now(UTC) - timedelta(**{_UNITS[ago[2]]: float(ago[1])})).isoformat()
+        if span := re.fullmatch(r"(\d+(?:\.\d+)?) ?([smhdw])", text):
+            offset = timedelta(**{_UNITS[span[2]]: sign * float(span[1])})
+            return (datetime.now(UTC) + offset).isoformat()
         return datetime.fromisoformat(text).astimezone(UTC).isoformat()
-    raise click.BadParameter("expected an age such as 15m, or a time such as 2030-01-31T09:00")
+    what = "an age" if sign < 0 else "a delay"
+    raise click.BadParameter(f"expected {what} such as 15m, or a time such as 2030-01-31T09:00")
+
+
+def _labels(
+    ctx: click.Context, param: click.Parameter, given: tuple[str, ...]
+) -> dict[str, str] | None:
+    labels = dict(each.partition(":")[::2] for each in given)
+    if len(labels) < len(given) or not all(key and value for key, value in labels.items()):
+        raise click.BadParameter("expected KEY:VALUE, and each key once")
+    return labels or None
+
+
+def _not_empty(ctx: click.Context, param: click.Parameter, text: str | None) -> str | None:
+    if text == "":  # a script's unset variable, which as a filter would match everything
+        raise click.BadParameter("it is empty")
+    return text
 
 
 def _seconds(ctx: click.Context, param: click.Parameter, sec: float | None) -> float | None:
@@ -101,7 +127,16 @@ def together(*options: Callable[[Any], Any]) -> Callable[[F], F]:
 
 
 since_option = click.option(
-    "--since", metavar="WHEN", callback=_moment, help="An age (15m, 2h, 7d) or an ISO time."
+    "--since",
+    metavar="WHEN",
+    callback=partial(_moment, -1),
+    help="An age (15m, 2h, 7d) or an ISO time.",
+)
+start_option = click.option(
+    "--start-at",
+    metavar="WHEN",
+    callback=partial(_moment, 1),
+    help="A delay (15m, 2h, 7d) or an ISO time.",
 )
 
 
@@ -123,6 +158,32 @@ finding_options = together(
     click.option("--applied/--not-applied", default=None, help="Whether the call did arrive."),
     click.option("--result", metavar="JSON", help="With --applied, what the target answered."),
     click.option("--same-as", metavar="CALL_ID", help="The call that this one repeats."),
+)
+value_options = together(
+    click.option("-t", "--text", metavar="TEXT", help="Send this text, as it is."),
+    click.option("-d", "--data", metavar="JSON", help="Send JSON, @FILE, or - for stdin."),
+)
+# They describe a new task, and find it again in a list.
+origin_options: Callable[[Any], Any] = together(
+    click.option(
+        "--session",
+        "session_id",
+        metavar="ID",
+        callback=_not_empty,
+        help="The session that it is part of.",
+    ),
+    click.option(
+        "--on-behalf-of", metavar="USER", callback=_not_empty, help="The end user that it is for."
+    ),
+    click.option(
+        "-l",
+        "--label",
+        "labels",
+        metavar="KEY:VALUE",
+        multiple=True,
+        callback=_labels,
+        help="A label that it has.",
+    ),
 )
 wait_option = click.option(
     "--wait",
@@ -147,6 +208,7 @@ task_options: Callable[[Any], Any] = together(
     click.option("--zone", metavar="ZONE", help="Keep every hop in this zone."),
     click.option("--policy", metavar="NAME", help="How to choose: health, cheapest or a plug-in."),
     click.option("--affinity-key", metavar="KEY", help="The same key prefers the same instance."),
+    origin_options,
     click.option(
         "--task",
         "base",

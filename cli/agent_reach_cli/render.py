@@ -13,8 +13,9 @@ from agent_reach_cli.screen import styled
 
 _COLOURS = {
     "green": "succeeded done handoff delivered alive routed",
-    "yellow": "awaiting_approval needs_human paused rejected degraded late down drained held "
-    "compensating compensated skipped",
+    "blue": "waiting suspended",
+    "yellow": "awaiting_approval awaiting_input needs_human paused rejected degraded late down "
+    "drained held compensating compensated skipped",
     "red": "failed timed_out unrouted denied unknown refused compensation_failed missed",
 }
 _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words.split()}
@@ -71,6 +72,10 @@ def wanted(task: Task) -> str:
     return task.skill_id or ", ".join(task.tags) or task.intent or ""
 
 
+def labels(pairs: Mapping[str, str]) -> list[str]:
+    return [f"{key}:{value}" for key, value in pairs.items()]
+
+
 def destination(call: CallRecord) -> str:
     return _destination(call.target_id, call.action)
 
@@ -108,9 +113,32 @@ def summary(event: Event) -> str:
             return str(reason)
         case "approved" | "denied" | "resolved", {"by": by, "note": note}:
             return f"by {by}: {note}" if note else f"by {by}"
+        case "step_run", {"name": name, "duration_ms": float(ms)}:
+            return f"{name} ({duration(ms)})"
+        case "step_run" | "step_replayed", {"name": name}:
+            return str(name)
+        case "wait_started", {"kind": "input", "until": until}:
+            return f"for an answer{_until(until)}"
+        case "wait_started", {"signal": name, "until": until}:
+            return f"for the signal {name}{_until(until)}" if name else f"asleep{_until(until)}"
+        case "waiting", {"detail": detail, "until": until}:
+            return f"{detail}{_until(until)}"
+        case "wait_ended", {"kind": kind, "outcome": word}:
+            return f"{'question' if kind == 'input' else kind} {word}"
+        case "answered", {"by": by, "answer": answer}:
+            return f"by {by}: {brief(answer)}"
+        case "signal", {"by": by, "name": name}:
+            return f"{name}, from {by}"
         case "log", {"message": message}:
             return str(message)
     return _pairs(event.data) if isinstance(event.data, dict) else brief(event.data)
+
+
+def _until(moment: str | None) -> str:
+    try:
+        return f", until {local(datetime.fromisoformat(moment))}" if moment else ""
+    except ValueError:  # a part of it is redacted
+        return f", until {moment}"
 
 
 def outline(output: object) -> str:

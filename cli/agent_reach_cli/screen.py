@@ -6,6 +6,7 @@ wrap, which keeps it whole when it is selected.
 """
 
 import os
+import shlex
 import sys
 import textwrap
 from collections.abc import Iterable, Sequence
@@ -115,10 +116,10 @@ class Screen:
 
 
 def command_line(*words: str, options: Sequence[str] = ()) -> str:
-    """The words are names and ids, which need no quotes; but an id may look like an option."""
+    """Quoted for a POSIX shell. An id that looks like an option goes after `--`."""
     at = next((i for i, word in enumerate(words) if word.startswith("-")), None)
     rest = [] if at is None else ["--", *words[at:]]
-    return " ".join(["agent-reach", *words[:at], *options, *rest])
+    return shlex.join(["agent-reach", *words[:at], *options, *rest])
 
 
 def print_json(value: Any) -> None:

@@ -80,7 +80,7 @@ class Session:
                 raise CommandError(Exit.USAGE, f"{segment!r} is not an id")
         try:
             reply = await self.remote.call(method, path(*segments, **query), body)
-            return codec.from_json(reply, kind)
+            return codec.from_json(reply or b"null", kind)
         except NotFound as error:
             if error.code not in ("not_found", "unexpected_reply"):
                 raise

@@ -7,14 +7,16 @@ from typing import Any
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
 from agent_reach.protocol.tasks import Attempt, Event, Hold, Reason, StepRecord, TaskRecord
 from agent_reach_cli import render
-from agent_reach_cli.escapes import compact_json
+from agent_reach_cli.escapes import compact_json, exact_json
 from agent_reach_cli.screen import Screen, styled
 from agent_reach_hosting.protocol import holds
+from agent_reach_hosting.protocol.waiting import awaited, when_due
 
 _MAX_DETAIL_CHARS = 300
 _VALUE_WIDTH = 78
 _MAX_VALUE_LINES = 20
 _MAX_VALUE_CHARS = 1600
+_MAX_OFFERED_ANSWERS = 8
 _MAY_FAIL = ("attempt_finished", "finished", "call", "step_failed")
 
 
@@ -52,7 +54,7 @@ def attempts(screen: Screen, tried: Sequence[Attempt]) -> None:
 def _result(attempt: Attempt) -> str:
     if attempt.error:
         return attempt.error.detail or attempt.error.code
-    return "" if attempt.status == "running" else render.outline(attempt.output)
+    return "" if attempt.status in ("running", "suspended") else render.outline(attempt.output)
 
 
 def steps(screen: Screen, planned: Sequence[StepRecord]) -> None:
@@ -102,6 +104,10 @@ def case(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) -> 
     screen.fields(
         [
             ("caller", record.identity_id),
+            (
+                "on behalf of",
+                record.request.on_behalf_of if isinstance(record, TaskRecord) else None,
+            ),
             ("task", record.task_id if is_call else None),
             ("created", render.when(record.created_at)),
             ("error", render.error(record.error)),
@@ -116,14 +122,33 @@ def case(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) -> 
 def next_step(screen: Screen, record: TaskRecord | CallRecord) -> None:
     """The end of a longer account, if a person is needed."""
     is_dead = isinstance(record, CallRecord) and record.state in DEAD_LETTERS
-    waiting: Sequence[Hold | None] = [None] if is_dead else holds.open_in(record)
-    for index, hold in enumerate(waiting):
+    undecided: Sequence[Hold | None] = [None] if is_dead else holds.open_in(record)
+    for index, hold in enumerate(undecided):
         if index:
             screen.rule()
         screen.fields(_hold_fields(record, hold))
         _to_be_sent(screen, record, hold)
         screen.gap()
         choices(screen, record, hold)
+
+
+def waiting(screen: Screen, task: TaskRecord) -> None:
+    """What it waits for other than a person, if anything."""
+    if (wait := task.waiting_for) is None:
+        return
+    due = (
+        wait.until
+        and f"{render.local(wait.until)} (it {when_due(wait)} in {render.age(wait.until)})"
+    )
+    screen.fields(
+        [
+            ("waits for", awaited(wait)),
+            ("why", wait.detail if task.state == "queued" else None),
+            ("until", due),
+        ]
+    )
+    if wait.reason == "signal":
+        screen.command("signal", task.task_id, wait.wanted)
 
 
 def _hold_fields(
@@ -133,14 +158,19 @@ def _hold_fields(
         return []
     return [
         ("sub-task", hold.task_id if holds.is_below(record, hold) else None),
-        ("why", hold.reason),
+        ("why", None if hold.kind == "input" else hold.reason),
         ("hold", f"{hold.hold_id} (expires in {render.age(hold.expires_at)})"),
     ]
 
 
 def _to_be_sent(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) -> None:
     """None of it is ever cut."""
-    if hold:
+    if hold and hold.kind == "input":
+        screen.heading("Question")
+        screen.quote(hold.reason)
+        if (schema := hold.pending.get("schema", True)) not in (True, {}, {"type": "string"}):
+            value(screen, "The answer must fit", schema)
+    elif hold:
         value(screen, "Would send", hold.pending)
     elif isinstance(record, CallRecord):
         body = {"action": record.action, "params": record.params} | record.extra
@@ -157,6 +187,9 @@ def choices(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) 
         screen.command("deny", name, hold.hold_id)
         for earlier in hold.pending.get("may_repeat", ()):
             screen.command("resolve", name, hold.hold_id, options=["--same-as", earlier["call_id"]])
+    elif hold and hold.kind == "input":
+        for options in _answers(hold.pending.get("schema")):
+            screen.command("answer", name, hold.hold_id, options=options)
     elif hold and hold.kind == "pause":
         screen.command("tasks", "resume", hold.task_id or name)
     elif hold:
@@ -168,6 +201,20 @@ def choices(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) 
             screen.command("calls", "resolve", name, options=["--not-applied"])
         screen.command("calls", "retry", name)
         screen.command("calls", "discard", name)
+
+
+def _answers(schema: Any) -> list[list[str]]:
+    """The options for each answer that there can be, or else with a placeholder."""
+    schema = schema if isinstance(schema, dict) else {}
+    every = schema.get("enum", [True, False] if schema.get("type") == "boolean" else [])
+    if not 0 < len(every) <= _MAX_OFFERED_ANSWERS:
+        return [["--text", "TEXT"] if schema.get("type") == "string" else ["--data", "JSON"]]
+    return [
+        ["--text", each]
+        if isinstance(each, str) and each.isprintable()
+        else ["--data", exact_json(each, indent=0)]
+        for each in every
+    ]
 
 
 def reply(screen: Screen, call: CallRecord) -> None:

@@ -1,4 +1,4 @@
-"""`agent-reach approve`, `deny` and `resolve`.
+"""`agent-reach answer`, `approve`, `deny` and `resolve`.
 
 A decision names its hold. Looking the hold up at the moment of deciding would be easier to type,
 and would approve whatever had come to wait there since the operator looked.
@@ -13,6 +13,7 @@ from msgspec import UNSET
 
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution
 from agent_reach.protocol.errors import NotFound
+from agent_reach.protocol.operations import InputAnswer
 from agent_reach.protocol.tasks import Denial, Hold, Resolution, TaskRecord, Verdict
 from agent_reach_cli import following, inputs, views
 from agent_reach_cli.exits import CommandError, Exit
@@ -22,22 +23,42 @@ from agent_reach_hosting.protocol import holds
 Held = TaskRecord | CallRecord
 
 _which_hold = inputs.together(
-    click.argument("name", metavar="ID"),
-    click.argument("hold_id", required=False),
-    inputs.note_option,
+    click.argument("name", metavar="ID"), click.argument("hold_id", required=False)
 )
 _HOW = """ID is a task's or a call's, and HOLD_ID is as `agent-reach inbox` shows it. At a terminal
 it may be left out if there is only one: the hold is then shown, and you are asked."""
 _KINDS_OF_HOLD = {
+    "answer": frozenset({"input"}),
     "approve": holds.APPROVALS,
     "deny": holds.APPROVALS,
-    "resolve": frozenset({"human", "input", "possible_repeat"}),
+    "resolve": frozenset({"human", "possible_repeat"}),
 }
 
 
 @click.command(epilog=_HOW)
 @client_command("router")
 @_which_hold
+@inputs.value_options
+async def answer(
+    session: Session, name: str, hold_id: str | None, text: str | None, data: str | None
+) -> None:
+    """Answer a question that a task, or any sub-task of it, has asked.
+
+    \b
+      agent-reach answer TASK_ID HOLD_ID --text team
+      agent-reach answer TASK_ID HOLD_ID --data '{"seats": 12}'
+    """
+    if text is None and data is None:
+        raise click.UsageError("give the answer, with --text or --data")
+    value = inputs.value_from(text, data)
+    record, hold_id = await _seen(session, "answer", name, hold_id)
+    session.answer(await _send(session, "answer", record, InputAnswer(hold_id, value)), views.title)
+
+
+@click.command(epilog=_HOW)
+@client_command("router")
+@_which_hold
+@inputs.note_option
 async def approve(session: Session, name: str, hold_id: str | None, note: str) -> Exit:
     """Let a held task or call go ahead.
 
@@ -54,6 +75,7 @@ async def approve(session: Session, name: str, hold_id: str | None, note: str) -
 @click.command(epilog=_HOW)
 @client_command("router")
 @_which_hold
+@inputs.note_option
 @click.option("--reason", metavar="TEXT", default="", help="What the caller is told.")
 async def deny(session: Session, name: str, hold_id: str | None, note: str, reason: str) -> None:
     """Refuse a held task or call."""
@@ -64,6 +86,7 @@ async def deny(session: Session, name: str, hold_id: str | None, note: str, reas
 @click.command(epilog=_HOW)
 @client_command("router")
 @_which_hold
+@inputs.note_option
 @click.option("--output", metavar="JSON", help="Succeed with this: JSON, @FILE, or - for stdin.")
 @click.option("--tag", "tags", metavar="TAG", multiple=True, help="Route it again, to this tag.")
 @click.option("--error", metavar="TEXT", help="Fail it, for this reason.")
@@ -80,7 +103,7 @@ async def resolve(
     result: str | None,
     same_as: str | None,
 ) -> None:
-    """Answer, route again or fail a task that needs a human; or settle a call."""
+    """Finish, route again or fail a task that needs a human; or settle a call."""
     is_finding = applied is not None or same_as is not None
     if sum(each is not None for each in (output, tags or None, error, applied, same_as)) != 1:
         options = "--output, --tag and --error, or for a call --applied, --not-applied or --same-as"
@@ -88,13 +111,13 @@ async def resolve(
     value: Any = UNSET if output is None else inputs.json_argument(output, "--output")
     reply: Any = UNSET if result is None else inputs.json_argument(result, "--result")
     record = await _find(session, name, hold_id)
-    answer: Resolution | CallResolution
+    body: Resolution | CallResolution
     if isinstance(record, CallRecord) and is_finding:
-        answer = CallResolution(note, applied, reply, same_as, hold_id)
+        body = CallResolution(note, applied, reply, same_as, hold_id)
     else:
         record, hold_id = await _seen(session, "resolve", name, hold_id)
-        answer = Resolution(hold_id, note, value, [*tags] or None, error, applied, reply, same_as)
-    session.answer(await _send(session, "resolve", record, answer), views.title)
+        body = Resolution(hold_id, note, value, [*tags] or None, error, applied, reply, same_as)
+    session.answer(await _send(session, "resolve", record, body), views.title)
 
 
 async def _seen(session: Session, verb: str, name: str, hold_id: str | None) -> tuple[Held, str]:
@@ -141,13 +164,15 @@ def _why_not(record: Held, meant: list[Hold]) -> str:
         return f"it is {record.state}"
     if meant[0].kind in holds.APPROVALS:
         return "it waits for approval; use `approve` or `deny`"
+    if meant[0].kind == "input":
+        return "it has asked a question; use `answer`"
     if meant[0].kind == "pause":
         return "it is paused; use `tasks resume`"
     return "it needs a human; use `resolve`"
 
 
 async def _send(
-    session: Session, verb: str, record: Held, verdict: Verdict | CallResolution
+    session: Session, verb: str, record: Held, verdict: Verdict | CallResolution | InputAnswer
 ) -> Held:
     if isinstance(record, CallRecord):
         return await session.post(CallRecord, "calls", record.call_id, verb, body=verdict, wait=0)

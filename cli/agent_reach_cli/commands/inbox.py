@@ -16,6 +16,7 @@ class Inbox(Struct):
     call_approvals: list[CallRecord]
     needs_human: list[TaskRecord]
     dead_letters: list[CallRecord]
+    questions: list[TaskRecord]
 
 
 @click.command()
@@ -24,7 +25,7 @@ class Inbox(Struct):
 async def inbox(session: Session, limit: int) -> None:
     """Show what waits for a person, with exactly what would be sent.
 
-    That is approvals of tasks and of calls, tasks that need a human, and dead letters.
+    That is questions, approvals of tasks and calls, tasks that need a human, and dead letters.
     """
 
     async def tasks(state: str) -> list[TaskRecord]:
@@ -44,13 +45,14 @@ async def inbox(session: Session, limit: int) -> None:
         held_calls,
         undecided.needs_human,
         sorted(dead, key=lambda call: call.created_at, reverse=True),
+        undecided.questions,
     )
     session.answer(found, _show)
 
 
 def _show(screen: Screen, found: Inbox) -> None:
     approvals: list[TaskRecord | CallRecord] = [*found.task_approvals, *found.call_approvals]
-    records = [*approvals, *found.needs_human, *found.dead_letters]
+    records = [*found.questions, *approvals, *found.needs_human, *found.dead_letters]
     if not records:
         return screen.line("Nothing is waiting for a person.")
     for record in records:
@@ -59,6 +61,7 @@ def _show(screen: Screen, found: Inbox) -> None:
         views.choices(screen, record, record.hold)
         screen.rule()
     return screen.line(
-        f"{len(approvals)} to approve, {len(found.needs_human)} to resolve, "
+        f"{len(found.questions)} to answer, {len(approvals)} to approve, "
+        f"{len(found.needs_human)} to resolve, "
         f"{render.count(len(found.dead_letters), 'dead letter')}."
     )

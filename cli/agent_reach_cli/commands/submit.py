@@ -23,17 +23,19 @@ from agent_reach_cli.session import Session, client_command
     metavar="WHAT",
     help="If no agent fits: return, or needs_human.",
 )
+@inputs.start_option
 @following.options
 async def submit(session: Session, wait_sec: float | None, quiet: bool, **fields: Any) -> Exit:
     """Run a task on a skill that has every TAG.
 
     Progress goes to stderr and the output to stdout. The exit code is 0 if the task succeeded, 1
-    if it ended in another way, and 3 if it is on hold or still running.
+    if it ended in another way, and 3 if it is on hold, has a question or is still running.
 
     \b
       agent-reach submit count_words -p '{"text": "to be"}'
     """
     task = pinned(inputs.task_from(**fields))
-    exits.if_cut_short(f"to send it again safely, add --id {task.task_id}")
+    same_start = f" --start-at {fields['start_at']}" if fields["start_at"] else ""
+    exits.if_cut_short(f"to send it again safely, add --id {task.task_id}{same_start}")
     record = await session.post(TaskRecord, "tasks", body=task, wait=0)
     return await following.task(session, record, wait_sec, quiet)

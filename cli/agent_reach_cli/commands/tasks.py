@@ -33,10 +33,14 @@ def tasks() -> None:
 @click.option("--tag", multiple=True, metavar="TAG", help="Those that asked for this tag.")
 @click.option("--parent", "parent_task_id", metavar="ID", help="The sub-tasks of this task.")
 @click.option("--schedule", "schedule_id", metavar="ID", help="Those that this schedule fired.")
+@inputs.origin_options
 @inputs.since_option
 @inputs.limit_option(20)
-async def list_tasks(session: Session, limit: int, **filters: Any) -> None:
+async def list_tasks(
+    session: Session, limit: int, labels: dict[str, str] | None, **filters: Any
+) -> None:
     """List tasks, newest first."""
+    filters["label"] = render.labels(labels or {})
     found = await session.items(TaskRecord, "tasks", limit=limit + 1, **filters)
     session.answer(session.first(limit, found, "tasks"), _table)
 
@@ -74,6 +78,9 @@ async def show(session: Session, task_id: str, full: bool) -> None:
     if task.hold or task.holds:
         screen.heading("On hold")
         views.next_step(screen, task)
+    if task.waiting_for:
+        screen.heading("Waiting")
+        views.waiting(screen, task)
 
 
 @tasks.command()
@@ -91,11 +98,12 @@ async def watch(session: Session, task_id: str, wait_sec: float | None, quiet: b
 @_task_id
 @following.options
 @click.option("--again", is_flag=True, help="Even if an earlier retry is open or has succeeded.")
+@click.option("--fresh", is_flag=True, help="Run the handlers' kept steps again. Calls never are.")
 async def retry(
-    session: Session, task_id: str, wait_sec: float | None, quiet: bool, again: bool
+    session: Session, task_id: str, wait_sec: float | None, quiet: bool, again: bool, fresh: bool
 ) -> Exit:
     """Start a new task from the hop that failed, and follow it."""
-    body = Retry(new_id(), again)
+    body = Retry(new_id(), again, fresh)
     task = await session.post(TaskRecord, "tasks", task_id, "retry", body=body, wait=0)
     return await following.task(session, task, wait_sec, quiet)
 
@@ -140,7 +148,10 @@ def _table(screen: Screen, found: list[TaskRecord]) -> None:
 
 
 def _summary(task: TaskRecord) -> str:
-    why = task.hold.reason if task.hold else task.error.detail if task.error else ""
+    cause = task.error or task.waiting_for
+    why = task.hold.reason if task.hold else cause.detail if cause else ""
+    if task.waiting_for and task.waiting_for.until:
+        why += f", until {render.local(task.waiting_for.until)}"
     return ": ".join(filter(None, (render.wanted(task.request), why)))
 
 
@@ -156,11 +167,13 @@ def _facts(screen: Screen, task: TaskRecord) -> None:
             ("asked for", render.wanted(task.request)),
             ("goal", task.context.get("goal")),
             ("caller", task.identity_id),
+            ("on behalf of", task.request.on_behalf_of),
+            ("session", task.request.session_id),
+            ("labels", ", ".join(render.labels(task.request.labels))),
             ("created", render.when(task.created_at)),
             ("took", _took(task)),
             ("parent", task.parent_task_id),
             ("schedule", task.schedule_id),
-            ("waiting", task.waiting_for.detail if task.waiting_for else None),
             ("retry of", task.retry_of),
             ("retried as", task.retried_as),
         ]

@@ -17,6 +17,7 @@ class Undecided(NamedTuple):
 
     approvals: list[TaskRecord]
     needs_human: list[TaskRecord]
+    questions: list[TaskRecord]
 
 
 def open_in(record: TaskRecord | CallRecord) -> list[Hold]:
@@ -34,11 +35,12 @@ def is_below(record: TaskRecord | CallRecord, hold: Hold) -> bool:
 
 def undecided(held_tasks: Iterable[TaskRecord], held_calls: Iterable[CallRecord]) -> Undecided:
     """Each hold once. A held call holds its task under the same id, and that hold is the call's."""
-    found, seen = Undecided([], []), {call.hold.hold_id for call in held_calls if call.hold}
+    found, seen = Undecided([], [], []), {call.hold.hold_id for call in held_calls if call.hold}
+    queues = dict.fromkeys(APPROVALS, found.approvals) | {"input": found.questions}
     for task in held_tasks:
         for hold in open_in(task):
             if not (hold.kind == "pause" or hold.hold_id in seen or is_below(task, hold)):
                 seen.add(hold.hold_id)
-                queue = found.approvals if hold.kind in APPROVALS else found.needs_human
+                queue = queues.get(hold.kind, found.needs_human)
                 queue.append(replace(task, hold=hold, holds=[hold]))
     return found
