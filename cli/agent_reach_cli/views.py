@@ -136,10 +136,9 @@ def waiting(screen: Screen, task: TaskRecord) -> None:
     """What it waits for other than a person, if anything."""
     if (wait := task.waiting_for) is None:
         return
-    due = (
-        wait.until
-        and f"{render.local(wait.until)} (it {when_due(wait)} in {render.age(wait.until)})"
-    )
+    due = None
+    if wait.until:
+        due = f"{render.local(wait.until)} (it {when_due(wait)} in {render.age(wait.until)})"
     screen.fields(
         [
             ("waits for", awaited(wait)),

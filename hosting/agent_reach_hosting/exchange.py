@@ -18,7 +18,7 @@ T = TypeVar("T")
 Wait = Annotated[float, msgspec.Meta(ge=0, le=86400)]
 Limit = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 
-_REPEATING = {"tag", "label"}
+_REPEATING = {"tag", "label", "type"}
 
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
@@ -41,7 +41,7 @@ class Exchange:
         return tracing.continued(self.request.headers.get("traceparent"))
 
     def query(self, kind: type[T]) -> T:
-        """Parameters named `tag` or `label` may repeat, and come as a list."""
+        """Parameters named `tag`, `label` or `type` may repeat, and come as a list."""
         if not self.request.rel_url.raw_query_string:
             return kind()
         given = self.request.query

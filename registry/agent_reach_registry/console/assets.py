@@ -9,6 +9,7 @@ from aiohttp import web
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import new_id
 from agent_reach_hosting.exchange import Exchange
+from agent_reach_registry.console.answer_form import controls
 from agent_reach_registry.console.formats import FILTERS
 
 HEADERS = {
@@ -35,7 +36,7 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.filters |= FILTERS
+TEMPLATES.filters |= FILTERS | {"controls": controls}
 TEMPLATES.globals.update(version=_VERSION, new_id=new_id)
 
 

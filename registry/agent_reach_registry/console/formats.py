@@ -11,13 +11,15 @@ from markupsafe import Markup, escape
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach_hosting.invisible import escape_invisible
+from agent_reach_hosting.protocol.waiting import awaited, when_due
 from agent_reach_registry.health import TREND_SAMPLES
 
 _TONES = {
-    "good": "alive succeeded done handoff delivered closed",
+    "good": "alive succeeded done handoff delivered closed answered received slept",
     "busy": "running compensating",
-    "warn": "late down awaiting_approval needs_human paused rejected degraded unknown held warning "
-    "compensated missed agent_away no_agent backoff retry_later",
+    "idle": "waiting suspended start_at earlier_turn signal timer",
+    "warn": "late down awaiting_approval awaiting_input needs_human paused rejected degraded unknown "
+    "held warning compensated missed agent_away no_agent backoff retry_later",
     "bad": "failed timed_out unrouted refused open error critical compensation_failed "
     "agent_unreachable skill_failing",
 }
@@ -78,6 +80,13 @@ def brief(value: Any, max_chars: int = 300) -> str:
     return text if len(text) <= max_chars else text[:max_chars] + "…"
 
 
+def as_text(message: Any) -> str | None:
+    """What a message says, if it is text or an object with nothing but one text in it."""
+    if isinstance(message, dict) and len(message) == 1:
+        [message] = message.values()
+    return message if isinstance(message, str) else None
+
+
 def coloured(text: str) -> Markup:
     """JSON text as HTML."""
     if len(text) > _MAX_COLOURED_CHARS:
@@ -123,6 +132,6 @@ def history(call: CallRecord) -> list[tuple[datetime, object]]:
 
 _ALL: list[Callable[..., Any]] = [
     *(tone, words, sentence, counted, duration, roughly, utc, json_text, brief, coloured),
-    *(polyline, payload_first, outcome, history),
+    *(polyline, payload_first, outcome, history, as_text, awaited, when_due),
 ]
 FILTERS = {each.__name__: each for each in _ALL}

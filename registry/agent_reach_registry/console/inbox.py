@@ -6,10 +6,12 @@ from typing import Any
 from aiohttp import web
 
 from agent_reach.protocol.calls import OPEN, CallRecord
-from agent_reach.protocol.errors import invalid_field
+from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.names import Page
+from agent_reach.protocol.operations import InputAnswer
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting.protocol import holds
+from agent_reach_registry.console.answer_form import answer_in
 from agent_reach_registry.console.page_request import PageRequest
 
 _PER_STATE = 20
@@ -23,18 +25,19 @@ async def show_inbox(page_request: PageRequest) -> web.Response:
     async def calls(state: str) -> Page[CallRecord]:
         return await page_request.get(Page[CallRecord], "calls", state=state, limit=_PER_STATE)
 
-    held_tasks, stuck, paused, held_calls, failed, unknown = await asyncio.gather(
-        tasks("awaiting_approval"),
-        tasks("needs_human"),
-        tasks("paused"),  # a step may have been waiting before the pause
-        calls("awaiting_approval"),
-        calls("failed"),
-        calls("unknown"),
+    (asking, held_tasks, stuck, paused), (held_calls, failed, unknown) = await asyncio.gather(
+        # A step may have been waiting before its flow was paused.
+        asyncio.gather(
+            *map(tasks, ("awaiting_input", "awaiting_approval", "needs_human", "paused"))
+        ),
+        asyncio.gather(*map(calls, ("awaiting_approval", "failed", "unknown"))),
     )
-    undecided = holds.undecided(_records(held_tasks, stuck, paused), held_calls.items)
+    undecided = holds.undecided(_records(asking, held_tasks, stuck, paused), held_calls.items)
     asked_about = {each.hold.pending.get("call_id") for each in undecided.needs_human if each.hold}
     return page_request.render(
         "inbox.html",
+        questions=_oldest_first(undecided.questions),
+        more_questions=_older(("tasks", "awaiting_input", asking)),
         approvals=_oldest_first([*undecided.approvals, *held_calls.items]),
         more_approvals=_older(
             ("tasks", "awaiting_approval", held_tasks), ("calls", "awaiting_approval", held_calls)
@@ -46,6 +49,17 @@ async def show_inbox(page_request: PageRequest) -> web.Response:
         ),
         more_dead_letters=_older(("calls", "failed", failed), ("calls", "unknown", unknown)),
     )
+
+
+async def answer(page_request: PageRequest) -> web.Response:
+    form, task_id = page_request.form, page_request.subject
+    held = holds.open_in(await page_request.get(TaskRecord, "tasks", task_id))
+    if (hold := next((each for each in held if each.hold_id == form.get("hold_id")), None)) is None:
+        raise Conflict("hold_over", "this question has been answered, or is no longer asked")
+    schema, max_nesting = hold.pending.get("schema"), page_request.settings.limits.max_nesting
+    body = InputAnswer(hold.hold_id, answer_in(form, schema, max_nesting))
+    await page_request.post(TaskRecord, "tasks", task_id, "answer", body=body)
+    return page_request.go_back("answer")
 
 
 async def decide_task(page_request: PageRequest) -> web.Response:

@@ -41,55 +41,58 @@ def starter(schema: Any) -> Any:
     budget = iter(range(_MAX_FIELDS))
 
     def value(node: Any, depth: int) -> Any:
-        node = _resolved(node, schema)
-        if given := _listed(node, "examples") or _listed(node, "enum"):
+        node = resolved(node, schema)
+        if given := listed(node, "examples") or listed(node, "enum"):
             return given[0]
         if "const" in node or "default" in node:
             return node.get("const", node.get("default"))
-        if (properties := _properties(node)) and depth < _MAX_DEPTH:
-            names = (name for name in _listed(node, "required") if name in properties)
+        if (fields := properties(node)) and depth < _MAX_DEPTH:
+            names = (name for name in listed(node, "required") if name in fields)
             wanted = zip(names, budget, strict=False)
-            return {name: value(properties[name], depth + 1) for name, _ in wanted}
+            return {name: value(fields[name], depth + 1) for name, _ in wanted}
         return _BLANKS.get(str(node.get("type")), None if depth else {})
 
     return value(schema, 0)
 
 
+def limits(node: dict[str, Any]) -> list[str]:
+    return [f"{key} {brief(node[key], 60) or 'empty'}" for key in _NOTED if key in node]
+
+
 def _fields(node: Any, root: Any, name: str, required: bool, depth: int) -> Iterator[OutlineField]:
-    kind, node = _type(node, root, 0), _resolved(node, root)
-    notes = [f"{key} {brief(node[key], 60) or 'empty'}" for key in _NOTED if key in node]
-    yield OutlineField(name, kind, required, brief(node.get("description", "")), notes)
+    kind, node = _type(node, root, 0), resolved(node, root)
+    yield OutlineField(name, kind, required, brief(node.get("description", "")), limits(node))
     if depth == _MAX_DEPTH:
         return
-    for shape in [node, *(_resolved(each, root) for each in _branches(node))]:
+    for shape in [node, *(resolved(each, root) for each in _branches(node))]:
         prefix = name
         if "items" in shape:
-            shape, prefix = _resolved(shape["items"], root), f"{name}[]"
-        properties, needed = _properties(shape), _listed(shape, "required")
-        for key in dict.fromkeys([*properties, *map(str, needed)]):
+            shape, prefix = resolved(shape["items"], root), f"{name}[]"
+        fields, needed = properties(shape), listed(shape, "required")
+        for key in dict.fromkeys([*fields, *map(str, needed)]):
             below = f"{prefix}.{key}" if prefix else key
-            yield from _fields(properties.get(key), root, below, key in needed, depth + 1)
+            yield from _fields(fields.get(key), root, below, key in needed, depth + 1)
 
 
 def _type(node: Any, root: Any, depth: int) -> str:
     if node is False:
         return "nothing"
-    node = _resolved(node, root)
-    if choices := [node["const"]] if "const" in node else _listed(node, "enum"):
+    node = resolved(node, root)
+    if choices := [node["const"]] if "const" in node else listed(node, "enum"):
         shown = [
             brief([each], 40).removeprefix("[").removesuffix("]") for each in choices[:_MAX_CHOICES]
         ]
         return " | ".join(shown + ["…"] * (len(choices) > _MAX_CHOICES))
-    kinds = _listed(node, "type") or ([node["type"]] if "type" in node else [])
+    kinds = listed(node, "type") or ([node["type"]] if "type" in node else [])
     if depth < 2 and kinds == ["array"] and "items" in node:
         return f"list of {_type(node['items'], root, depth + 1)}"
     if depth < 2 and not kinds and (branches := _branches(node)):
         kinds = [_type(each, root, depth + 1) for each in branches]
     joint = " & " if "allOf" in node else " | "
-    return joint.join(dict.fromkeys(map(str, kinds))) or ("object" if _properties(node) else "any")
+    return joint.join(dict.fromkeys(map(str, kinds))) or ("object" if properties(node) else "any")
 
 
-def _resolved(node: Any, root: Any) -> dict[str, Any]:
+def resolved(node: Any, root: Any) -> dict[str, Any]:
     """The node, with what its local `$ref` points at merged in."""
     if not isinstance(node, dict):
         return {}
@@ -106,14 +109,12 @@ def _resolved(node: Any, root: Any) -> dict[str, Any]:
 
 
 def _branches(node: dict[str, Any]) -> list[Any]:
-    return (_listed(node, "anyOf") or _listed(node, "oneOf") or _listed(node, "allOf"))[
-        :_MAX_CHOICES
-    ]
+    return (listed(node, "anyOf") or listed(node, "oneOf") or listed(node, "allOf"))[:_MAX_CHOICES]
 
 
-def _properties(node: dict[str, Any]) -> dict[str, Any]:
+def properties(node: dict[str, Any]) -> dict[str, Any]:
     return found if isinstance(found := node.get("properties"), dict) else {}
 
 
-def _listed(node: dict[str, Any], key: str) -> list[Any]:
+def listed(node: dict[str, Any], key: str) -> list[Any]:
     return found if isinstance(found := node.get(key), list) else []

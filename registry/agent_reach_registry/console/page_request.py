@@ -29,6 +29,7 @@ _OWN_PAGE = re.compile(r"([a-z][a-z.]*(/(?!(\.|%2[eE]){1,2}([/?]|$))[^/\\?# ]+)*
 
 # An address can only pick one of these, so a link cannot put words on a page.
 _NOTICES = {
+    "answer": "Answered.",
     "approve": "Approved.",
     "deny": "Denied.",
     "resolve": "Resolved.",
@@ -88,8 +89,8 @@ class PageRequest:
 
     def query(self, kind: type[T]) -> T:
         values: dict[str, Any] = dict(self._given)
-        if "tag" in values:
-            values["tag"] = [value for key, value in self._given if key == "tag"]
+        for name in values.keys() & {"tag", "label"}:
+            values[name] = [value for key, value in self._given if key == name]
         return convert(values, kind)
 
     async def read_form(self) -> None:

@@ -23,6 +23,12 @@ PERIODS = {"15m": "15 minutes", "1h": "hour", "24h": "24 hours", "7d": "7 days"}
 _PERIOD_MINUTES = {"15m": 15, "1h": 60, "24h": 1440, "7d": 10080}
 _MAX_CHILDREN = 100  # sub-tasks, and calls, in one waterfall
 _MAX_DRAWN_NEEDS = 100
+_EVENTS_PER_PAGE = 500
+_EVENT_TYPES = {
+    None: (),
+    "steps": ("attempt_started", "attempt_finished", "step_run", "step_replayed"),
+    "waits": ("wait_started", "wait_ended", "answered", "signal", "waiting", "woken", "held"),
+}
 _MAX_TIMELINE_BYTES = 16 * 1024 * 1024
 
 
@@ -33,7 +39,15 @@ class TasksQuery(Query):
     tag: list[str] = []
     parent_task_id: str | None = None
     schedule_id: str | None = None
+    label: list[str] = []
+    on_behalf_of: str | None = None
+    session_id: str | None = None
     last: Period | None = None
+    cursor: str | None = None
+
+
+class TimelineQuery(Query):
+    only: Literal["steps", "waits"] | None = None
     cursor: str | None = None
 
 
@@ -55,6 +69,9 @@ async def list_tasks(page_request: PageRequest) -> web.Response:
         tag=query.tag,
         parent_task_id=query.parent_task_id,
         schedule_id=query.schedule_id,
+        label=query.label,
+        on_behalf_of=query.on_behalf_of,
+        session_id=query.session_id,
         since=start_of(query.last),
         cursor=query.cursor,
     )
@@ -94,6 +111,22 @@ async def show_task(page_request: PageRequest) -> web.Response:
         graph=_graph(task.steps),
         waterfall=Waterfall(task, events, subtasks.items, calls.items, datetime.now(UTC)),
     )
+
+
+async def show_timeline(page_request: PageRequest) -> web.Response:
+    """Every event, a page at a time, for what a task's own page folds away."""
+    query = page_request.query(TimelineQuery)
+    task = await page_request.get(TaskRecord, "tasks", page_request.subject)
+    page = await page_request.get(
+        Page[Event],
+        "tasks",
+        task.task_id,
+        "events",
+        type=_EVENT_TYPES[query.only],
+        limit=_EVENTS_PER_PAGE,
+        cursor=query.cursor,
+    )
+    return page_request.render("timeline.html", task=task, page=page, query=query)
 
 
 async def show_record(page_request: PageRequest) -> web.Response:

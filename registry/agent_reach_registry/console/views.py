@@ -14,7 +14,15 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.routes import Route
 from agent_reach_hosting.settings import Identity
-from agent_reach_registry.console import assets, calls, inbox, schedules, tasks, traffic_map
+from agent_reach_registry.console import (
+    assets,
+    calls,
+    conversation,
+    inbox,
+    schedules,
+    tasks,
+    traffic_map,
+)
 from agent_reach_registry.console.fleet import FleetPages
 from agent_reach_registry.console.page_request import PageRequest, address
 from agent_reach_registry.console.sessions import Sessions
@@ -54,6 +62,9 @@ class Console:
             page("GET", "/tasks", tasks.list_tasks),
             page("GET", f"/tasks/{one}", tasks.show_task),
             page("GET", f"/tasks/{one}/record", tasks.show_record),
+            page("GET", f"/tasks/{one}/timeline", tasks.show_timeline),
+            page("GET", f"/tasks/{one}/session", conversation.show_session),
+            page("POST", f"/tasks/{one}/answer", inbox.answer),
             page("POST", f"/tasks/{one}/retry", tasks.retry),
             page("POST", f"/tasks/{one}/{{action:cancel|pause|resume}}", tasks.steer),
             page("POST", f"/tasks/{one}/{{action:approve|deny|resolve}}", inbox.decide_task),

@@ -8,20 +8,30 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+
 from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.tasks import Attempt, Event, StepRecord, TaskRecord
-from agent_reach_registry.console.formats import outcome
+from agent_reach_registry.console.formats import brief, counted, outcome
+from agent_reach_registry.console.waits import Wait, due_time, waits_in
 
-# What ends each kind of wait, besides the end of the task.
-_WAIT_ENDS = {
-    "queued": {"attempt_started", "held"},
+# The events that stop a task, and what ends each stop besides another and the end of the task.
+_STOP_ENDS = {
+    "queued": {"attempt_started"},
+    "waiting": {"attempt_started", "woken"},
     "held": {"approved", "denied", "resolved", "released", "resumed", "attempt_finished"}
     | {"question_withdrawn", "given_up", "ending"},
 }
 _SHOWN_ELSEWHERE = {
     *("attempt_started", "attempt_finished", "handoff", "busy", "text", "call", "delegated"),
-    *("queued", "held", "released", "finished"),
+    *("queued", "held", "released", "finished", "step_run", "step_replayed"),
+    *("wait_started", "wait_ended", "waiting", "woken", "answered", "signal"),
 }
+_WAIT_LABELS = {"input": "Question", "signal": "Wait for", "timer": "Sleep"}
+_STOP_LABELS = {"start_at": "Start time", "earlier_turn": "Earlier turn", "input": "Question"}
+# How many of the latest get a row each.
+_STEP_ROWS = {"step_run": 30, "step_replayed": 10}
+_MAX_ROWS = 100  # of waits, of signals, and of the attempts that only the timeline has
 # A run names each sub-task and call after its step's position, as in `2-pay` and `2-pay.undo`.
 _PIECE = re.compile(r"(\d+)-")
 _WHO = ("agent_id", "instance_id", "skill_id")
@@ -35,7 +45,9 @@ class ContextChange(NamedTuple):
 
 @dataclass
 class Span:
-    kind: Literal["attempt", "step", "queued", "held", "subtask", "call"]
+    kind: Literal[
+        "attempt", "step", "kept", "queued", "held", "waiting", "signal", "subtask", "call"
+    ]
     key: str  # unique in its waterfall, and the same at each refresh
     label: str
     state: str
@@ -47,6 +59,8 @@ class Span:
     children: list["Span"] = field(default_factory=list)
     details: "AttemptDetails | None" = None  # for an attempt
     step: StepRecord | None = None
+    until: datetime | None = None  # for a wait that is still on
+    folded_after: int | None = None  # for many kept steps in one row: the `seq` before the first
 
     @property
     def seconds(self) -> float:
@@ -59,6 +73,7 @@ class AttemptDetails:
 
     attempt: Attempt
     events: list[Event]
+    is_resumption: bool
 
     @property
     def why(self) -> dict[str, Any]:
@@ -124,26 +139,43 @@ class Waterfall:
         self._began = task.created_at
         self._now_sec = self._at(now)
         self.total_sec = max(self._at(task.finished_at or now), 0)
-        attempts, waits = list(self._attempts(task, events)), list(self._waits(events))
+        attempts, waits = list(self._attempts(task, events)), waits_in(events)
         own = [each for each in attempts if each.start_sec >= 0]
         steps = list(self._steps(task))
-        inner = [*waits, *map(self._subtask, subtasks), *self._calls(calls, events)]
-        holds = [each for each in waits if each.kind == "held"]
+        idle = [*self._stops(events, {each.wait_id for each in waits}), *map(self._wait, waits)]
+        idle.sort(key=lambda each: each.start_sec)
+        signals = [self._signal(each) for each in events if each.type == "signal"]
+        inner = [*map(self._subtask, subtasks), *self._calls(calls, events)]
+        holds = [each for each in idle if each.kind == "held"]
+        asleep = [*holds, *(each for each in idle if each.kind == "waiting")]
         # A run's compensations are outside its steps' time.
-        work = [*steps, *(each for each in inner if each.link)] if steps else own
+        work = [*steps, *inner] if steps else own
         self.held_sec = self._covered_sec(holds)
-        self.run_sec = self._covered_sec([*work, *holds]) - self.held_sec
-        self.queued_sec = max(self.total_sec - self.run_sec - self.held_sec, 0)
+        self.waiting_sec = self._covered_sec(asleep) - self.held_sec
+        busy_sec = self._covered_sec([*work, *asleep])
+        self.run_sec = busy_sec - self.held_sec - self.waiting_sec
+        self.queued_sec = max(self.total_sec - busy_sec, 0)
         self.last_attempt = attempts[-1] if attempts else None
 
+        recorded = set(map(id, task.attempts))
+        attempts = [
+            each
+            for age, each in enumerate(reversed(attempts))
+            if age < _MAX_ROWS or (each.details and id(each.details.attempt) in recorded)
+        ][::-1]
+        self.is_cut = max(len(own), len(idle), len(signals)) > _MAX_ROWS
+        self._add_kept_steps(attempts, events)
         self.spans = [*attempts, *steps]
-        for span in sorted(inner, key=lambda each: each.start_sec):
+        for span in [*idle[-_MAX_ROWS:], *signals[-_MAX_ROWS:], *inner]:
             during = (
-                each for each in own if each.start_sec <= span.start_sec < each.end_sec - 1e-5
+                each
+                for each in attempts
+                if 0 <= each.start_sec <= span.start_sec < each.end_sec - 1e-5
             )
             parent = _step_of(span, steps) or next(during, None)
             (parent.children if parent else self.spans).append(span)
-        self.spans.sort(key=lambda each: each.start_sec)
+        for spans in (self.spans, *(each.children for each in self.spans)):
+            spans.sort(key=lambda each: each.start_sec)
 
     def percent(self, seconds: float) -> float:
         return round(100 * min(max(seconds / (self.total_sec or 1), 0), 1), 2)
@@ -175,24 +207,82 @@ class Waterfall:
             # A handoff is told once its attempt has ended, so it names only the hop.
             number = last_of_hop.get(event.hop or 0) if event.type == "handoff" else event.attempt
             of_attempt[event.hop, number].append(event)
-        for each in task.attempts:
+        # The record keeps only a few of the attempts that cost nothing, as suspended ones do.
+        every = {(each.hop, each.attempt): each for each in task.attempts}
+        told = (_attempt_in(each) for key, each in of_attempt.items() if key not in every)
+        every |= {(each.hop, each.attempt): each for each in told if each}
+        for _, each in sorted(every.items()):
+            before = every.get((each.hop, each.attempt - 1))
+            is_resumption = before is not None and before.status == "suspended"
             start = self._at(each.started_at)
             end = self.total_sec if each.duration_ms is None else start + each.duration_ms / 1000
-            details = AttemptDetails(each, of_attempt[each.hop, each.attempt])
+            details = AttemptDetails(each, of_attempt[each.hop, each.attempt], is_resumption)
             key = f"hop-{each.hop}-{each.attempt}"
             yield Span("attempt", key, each.skill_id, each.status, start, end, details=details)
 
-    def _waits(self, events: Sequence[Event]) -> Iterator[Span]:
-        wait: Span | None = None
+    def _add_kept_steps(self, attempts: list[Span], events: Sequence[Event]) -> None:
+        """The task's latest steps get a row each, and an attempt's earlier ones share one."""
+        for kind, rows in reversed(_STEP_ROWS.items()):
+            latest = set([each.seq for each in events if each.type == kind][-rows:])
+            for attempt in attempts:
+                own = attempt.details.events if attempt.details else []
+                steps = [each for each in own if each.type == kind]
+                earlier = [each for each in steps if each.seq not in latest]
+                groups = [earlier, *([each] for each in steps if each.seq in latest)]
+                attempt.children += [self._kept(each, attempt) for each in groups if each]
+
+    def _kept(self, steps: list[Event], attempt: Span) -> Span:
+        first, last = steps[0], steps[-1]
+        state, start, end = "replayed", attempt.start_sec, attempt.start_sec  # told of only later
+        if first.type == "step_run":
+            state, end = "done", self._at(last.at)
+            start = max(self._at(first.at) - (first.data.get("duration_ms") or 0) / 1000, start)
+        span = Span("kept", f"kept-{first.seq}", first.data.get("name", ""), state, start, end)
+        if first is not last:
+            span.detail = f"{brief(span.label, 40)} … {brief(last.data.get('name', ''), 40)}"
+            span.label, span.folded_after = counted(len(steps), "step"), first.seq - 1
+        return span
+
+    def _stops(self, events: Sequence[Event], wait_ids: set[str]) -> Iterator[Span]:
+        """Queues, holds and the time before the start. A handler's waits have their own rows."""
+        stop: Span | None = None
         for event in events:
-            if wait and (event.type in _WAIT_ENDS[wait.kind] or event.type in _WAIT_ENDS):
-                wait.end_sec, wait = self._at(event.at), None
-            if event.type in _WAIT_ENDS:
-                kind: Any = event.type
-                label, key = "On hold" if kind == "held" else "Queued", f"wait-{event.seq}"
-                reason = event.data.get("reason", "")
-                wait = Span(kind, key, label, kind, self._at(event.at), self.total_sec, reason)
-                yield wait
+            if stop and (event.type in _STOP_ENDS[stop.kind] or event.type in _STOP_ENDS):
+                stop.end_sec, stop.until, stop = self._at(event.at), None, None
+            if event.type not in _STOP_ENDS or event.data.get("hold_id") in wait_ids:
+                continue
+            kind: Any = event.type
+            label, detail = "Queued", event.data.get("reason", "")
+            if kind == "held":
+                label = _STOP_LABELS.get(event.data.get("kind"), "On hold")
+            elif kind == "waiting":
+                if detail not in _STOP_LABELS:
+                    continue
+                label, detail = _STOP_LABELS[detail], ""
+            start, key = self._at(event.at), f"wait-{event.seq}"
+            stop = Span(kind, key, label, kind, start, self.total_sec, detail)
+            stop.until = due_time(event) if events[-1].type != "finished" else None
+            stop.link = ("tasks", asker) if (asker := event.data.get("task_id")) else None
+            yield stop
+
+    def _wait(self, wait: Wait) -> Span:
+        is_question, label = wait.kind == "input", _WAIT_LABELS.get(wait.kind, wait.kind)
+        state = "awaiting_input" if is_question and not wait.ended_at else wait.state
+        start, key = self._at(wait.began_at), f"wait-{wait.wait_id}"
+        end = self._at(wait.ended_at) if wait.ended_at else self.total_sec
+        span = Span(
+            "held" if is_question else "waiting", key, label, state, start, end, wait.subject
+        )
+        span.until = None if wait.ended_at else wait.until
+        if wait.answered_by:
+            span.detail = (
+                f"{brief(wait.subject, 120)} {wait.answered_by} answered: {brief(wait.answer, 120)}"
+            )
+        return span
+
+    def _signal(self, event: Event) -> Span:
+        at, detail = self._at(event.at), f"{event.data.get('name')}, from {event.data.get('by')}"
+        return Span("signal", f"signal-{event.seq}", "Signal", "sent", at, at, detail)
 
     def _subtask(self, task: TaskRecord) -> Span:
         asked = task.request
@@ -219,6 +309,18 @@ class Waterfall:
                 detail, link = "a repeat, so not sent again", ("calls", data["call_id"])
                 state = "refused" if data.get("effect") == "refused" else data["state"]
                 yield Span("call", f"repeat-{event.seq}", label, state, at, at, detail, link)
+
+
+def _attempt_in(events: list[Event]) -> Attempt | None:
+    """The attempt that these events are of, if they hold its start and its end."""
+    told = {each.type: each for each in events}
+    if not (began := told.get("attempt_started")) or not (ended := told.get("attempt_finished")):
+        return None
+    fields = {"hop": began.hop, "attempt": began.attempt, "started_at": began.at}
+    try:
+        return msgspec.convert(began.data | ended.data | fields, Attempt)
+    except msgspec.ValidationError:  # a part of it is redacted
+        return None
 
 
 def _call_label(target_id: str, action: str | None) -> str:

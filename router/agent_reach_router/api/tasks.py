@@ -46,6 +46,7 @@ from agent_reach_router.tasks.store import (
     request_labels,
     schedule_label,
     tag_label,
+    turn_label,
 )
 from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
 from agent_reach_router.tasks.subtasks import Subtasks
@@ -63,6 +64,7 @@ class TaskQuery(Query):
     label: Annotated[list[str], Meta(max_length=16)] = []  # each as key:value
     on_behalf_of: str | None = None
     session_id: str | None = None
+    session_of: str | None = None  # a task's id: the turns of the very session that it is in
     limit: Limit = 50
     cursor: str | None = None
 
@@ -179,6 +181,11 @@ class TaskApi:
         if not all(pairs.values()):
             raise invalid_field("/label", "give each as key:value")
         labels += request_labels(pairs, query.on_behalf_of, query.session_id)
+        if query.session_of is not None:
+            member = (await visible_task(self._engine, exchange, query.session_of)).record
+            if not member.request.session_id:
+                raise invalid_field("/session_of", "that task is in no session")
+            labels.append(turn_label(member))
         where = TaskFilter(
             identity_id=None if "operator" in identity.roles else identity.id,
             state=query.state,

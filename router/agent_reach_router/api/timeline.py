@@ -1,7 +1,7 @@
 """A task's timeline: as a list, as a stream, and what agents add to it."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Sequence
 from typing import Annotated, Any
 
 from aiohttp import web
@@ -37,6 +37,7 @@ _WITH_VALUES = ("progress", "text", "log", "handoff", "answered")
 class TimelineQuery(Query):
     limit: Limit = 1000
     cursor: Annotated[int, Meta(ge=0, le=2**53)] = 0  # the last `seq` already seen
+    type: Annotated[list[str], Meta(max_length=32)] = []  # any of these; by default, all
 
 
 class TimelineApi:
@@ -63,7 +64,9 @@ class TimelineApi:
         task_id = (await visible_task(self._engine, exchange)).record.task_id
         with_notes = "operator" in exchange.identity.roles
         if "text/event-stream" not in headers.get("Accept", ""):
-            events, timeline = await _page(store, task_id, query.cursor, query.limit, with_notes)
+            events, timeline = await _page(
+                store, task_id, query.cursor, query.limit, query.type, with_notes
+            )
             return Page(events, str(events[-1].seq) if timeline.more else None)
         seen = headers.get("Last-Event-ID") or str(query.cursor)
         if not seen.isdecimal() or len(seen) > 16:
@@ -71,7 +74,9 @@ class TimelineApi:
         response = web.StreamResponse(headers=STREAM_HEADERS)
         with contextlib.suppress(ConnectionError, Unavailable):  # the client resumes where it was
             await response.prepare(exchange.request)
-            pages = follow(store, task_id, int(seen), query.limit, with_notes=with_notes)
+            pages = follow(
+                store, task_id, int(seen), query.limit, types=query.type, with_notes=with_notes
+            )
             async with contextlib.aclosing(pages):
                 async for events in pages:
                     await response.write(b"".join(map(_frame, events)) or b":\n\n")
@@ -84,7 +89,13 @@ class TimelineApi:
 
 
 async def follow(
-    store: TaskStore, task_id: str, seen: int, limit: int = 1000, *, with_notes: bool = False
+    store: TaskStore,
+    task_id: str,
+    seen: int,
+    limit: int = 1000,
+    *,
+    types: Sequence[str] = (),
+    with_notes: bool = False,
 ) -> AsyncGenerator[list[Event], None]:
     """The events after `seen` as they come, until the task ends or the router stops.
 
@@ -92,7 +103,7 @@ async def follow(
     """
     with store.watchers.watch(task_id, every_event=True) as watch:
         while not store.watchers.closing:
-            events, timeline = await _page(store, task_id, seen, limit, with_notes)
+            events, timeline = await _page(store, task_id, seen, limit, types, with_notes)
             yield events
             seen = events[-1].seq if events else seen
             if not timeline.more:
@@ -102,9 +113,9 @@ async def follow(
 
 
 async def _page(
-    store: TaskStore, task_id: str, seen: int, limit: int, with_notes: bool
+    store: TaskStore, task_id: str, seen: int, limit: int, types: Sequence[str], with_notes: bool
 ) -> tuple[list[Event], task_reads.Timeline]:
-    timeline = await store.journal.read(task_reads.timeline(task_id, seen, limit))
+    timeline = await store.journal.read(task_reads.timeline(task_id, seen, limit, types))
     mask, events = masking.decode(timeline.mask), []
     for seq, row in timeline.events:
         data: Any = codec.from_json(row.data, object)

@@ -86,16 +86,19 @@ def page(where: TaskFilter, limit: int) -> Script[tuple[list[str], Position | No
     return (yield from newest("tasks", "task_id", filters, where.since, where.before, limit))
 
 
-def timeline(task_id: str, after_seq: int, limit: int) -> Script[Timeline]:
+def timeline(
+    task_id: str, after_seq: int, limit: int, types: Sequence[str] = ()
+) -> Script[Timeline]:
     found = yield Sql(
         f"SELECT finished_at, mask, {_TREE_ID} FROM tasks WHERE task_id = ?", (task_id,)
     )
     finished_at, mask, tree_id = found[0] if found else (0, None, task_id)
-    later = "FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
-    sizes = yield Sql(f"SELECT length(data) {later}", (task_id, after_seq, limit + 1))
+    of_type, only = ("AND type IN ?", [[*types]]) if types else ("", [])
+    later = f"FROM events WHERE task_id = ? AND seq > ? {of_type} ORDER BY seq LIMIT ?"
+    sizes = yield Sql(f"SELECT length(data) {later}", (task_id, after_seq, *only, limit + 1))
     rows = yield Sql(
         f"SELECT seq, at, type, hop, attempt, data {later}",
-        (task_id, after_seq, len(within_page(sizes, limit))),
+        (task_id, after_seq, *only, len(within_page(sizes, limit))),
     )
     rows = within_page([(values.bytes_referred_to(row[-1]), *row) for row in rows], limit)
     data, _ = yield from values.read(TASKS.subject(tree_id), (row[-1] for row in rows))

@@ -54,7 +54,7 @@ def shown(
     def error(given: Error | None) -> Error | None:
         return given and Error(given.code, value(given.detail))
 
-    request = record.request
+    request, wait = record.request, record.waiting_for
     return replace(
         record,
         output=record.output if with_result else value(record.output),
@@ -62,6 +62,7 @@ def shown(
         error=error(record.error),
         hold=record.hold and _hold(record.hold, hidden),
         holds=[_hold(each, hidden) for each in record.holds],
+        waiting_for=wait and replace(wait, detail=value(wait.detail), wanted=value(wait.wanted)),
         reasons=[replace(each, detail=value(each.detail)) for each in record.reasons],
         request=replace(request, payload=value(request.payload), context=value(request.context)),
         attempts=[

@@ -48,6 +48,12 @@ def request_labels(
     return [f"{kind}:{codec.digest(value)}" for kind, value in named.items() if value]
 
 
+def turn_label(record: TaskRecord) -> str:
+    """Of the root tasks in its session."""
+    request = record.request
+    return f"turn:{codec.digest([record.identity_id, request.on_behalf_of, request.session_id])}"
+
+
 def message_label(task_id: str) -> str:
     """The id of an A2A message's task ends with a digest of its sender and its messageId."""
     return f"message:{task_id[-24:]}"
@@ -58,6 +64,8 @@ def labels_of(record: TaskRecord) -> set[str]:
     labels = set(map(tag_label, request.tags))
     if request.labels or request.on_behalf_of or request.session_id:
         labels.update(request_labels(request.labels, request.on_behalf_of, request.session_id))
+    if request.session_id and not record.parent_task_id:
+        labels.add(turn_label(record))
     for attempt in record.attempts:
         labels.add(agent_label(attempt.agent_id))
     if record.schedule_id:

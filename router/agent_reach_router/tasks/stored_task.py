@@ -409,7 +409,8 @@ class StoredTask:
             self.record.hold = first
             self.execution.is_held_indirectly = self.operation_held_by(first.hold_id) is None
             data = {"state": self.record.state, "hold_id": first.hold_id, "reason": first.reason}
-            self.add_event("held", data | {"kind": first.kind}, now)
+            asker = {"task_id": first.task_id} if first.task_id not in (None, self.id) else {}
+            self.add_event("held", data | {"kind": first.kind} | asker, now)
 
     def reconcile(self, now: float) -> None:
         """Take in what has happened to its parent, its calls and its holds."""
