@@ -10,8 +10,7 @@ from msgspec.structs import asdict, replace
 
 from agent_reach.protocol import codec
 from agent_reach_hosting.settings import Settings
-
-REDACTED = "[redacted]"
+from agent_reach_hosting.settings.targets import REDACTED
 
 _SHORTEST_TEXT = 4
 _MAX_TEXTS_PER_VALUE = 32

@@ -24,6 +24,8 @@ from agent_reach_hosting.settings.sections import (
     check_urls,
 )
 
+REDACTED = "[redacted]"  # stands for what a target's `redact` names
+
 Milliseconds = Annotated[int, Meta(ge=1, le=86_400_000)]
 MillisecondsOrZero = Annotated[int, Meta(ge=0, le=86_400_000)]
 

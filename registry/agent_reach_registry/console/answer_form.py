@@ -13,6 +13,7 @@ from msgspec import UNSET
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
+from agent_reach_hosting.settings.targets import REDACTED
 from agent_reach_registry.console.formats import brief, json_text
 from agent_reach_registry.console.outline import limits, listed, properties, resolved
 
@@ -96,6 +97,8 @@ def _control(
 ) -> Control:
     node, is_nullable = _without_null(node, root)
     choices, default = _choices(node), node.get("default")
+    if REDACTED in json_text(default):  # or the mask would be sent as the answer
+        default = None
     kind: Kind = "choice" if choices else _KINDS.get(str(node.get("type")), "json")
     initial = "" if default is None else json_text(default, indent=0)
     if kind == "text" and isinstance(default, str):

@@ -18,8 +18,8 @@ _TONES = {
     "good": "alive succeeded done handoff delivered closed answered received slept",
     "busy": "running compensating",
     "idle": "waiting suspended start_at earlier_turn signal timer",
-    "warn": "late down awaiting_approval awaiting_input needs_human paused rejected degraded unknown "
-    "held warning compensated missed agent_away no_agent backoff retry_later",
+    "warn": "late down awaiting_approval awaiting_input needs_human paused rejected degraded "
+    "unknown held warning compensated missed agent_away no_agent backoff retry_later",
     "bad": "failed timed_out unrouted refused open error critical compensation_failed "
     "agent_unreachable skill_failing",
 }
@@ -27,6 +27,7 @@ _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.s
 
 _JSON_STRING = re.compile(r'("[^"\\]*(?:\\.[^"\\]*)*")(:?)')
 _MAX_COLOURED_CHARS = 20_000
+_TEXT_FIELDS = {"text", "message", "content", "prompt", "question", "query", "reply", "answer"}
 
 
 def tone(state: object) -> str:
@@ -81,8 +82,8 @@ def brief(value: Any, max_chars: int = 300) -> str:
 
 
 def as_text(message: Any) -> str | None:
-    """What a message says, if it is text or an object with nothing but one text in it."""
-    if isinstance(message, dict) and len(message) == 1:
+    """What a message says, if it is text or only wraps one, as `{"text": …}` does."""
+    if isinstance(message, dict) and len(message) == 1 and message.keys() <= _TEXT_FIELDS:
         [message] = message.values()
     return message if isinstance(message, str) else None
 

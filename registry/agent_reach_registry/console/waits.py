@@ -8,7 +8,7 @@ from typing import Any
 from agent_reach.protocol.tasks import Event
 
 _COMPLETED = {"input": "answered", "signal": "received", "timer": "slept"}
-# The kinds of wait that these events withdraw, with no `wait_ended`. A question outlasts an attempt.
+# The kinds of wait that these events withdraw with no `wait_ended`. Questions outlast attempts.
 _WITHDRAWN_BY = {
     "attempt_started": {"signal", "timer"},
     "handoff": set(_COMPLETED),
@@ -23,6 +23,7 @@ class Wait:
     subject: str  # the question, or the signal's name
     began_at: datetime
     until: datetime | None
+    step_id: str | None  # of a flow
     state: str = "waiting"
     ended_at: datetime | None = None
     answered_by: str | None = None
@@ -35,9 +36,12 @@ def waits_in(events: Iterable[Event]) -> list[Wait]:
     pending: dict[str, Wait] = {}
     for event in events:
         match event.type, event.data:
-            case "wait_started", {"wait_id": wait_id, "kind": kind, **rest}:
-                subject = rest.get("question") or rest.get("signal") or ""
-                found.append(Wait(wait_id, kind, subject, event.at, due_time(event)))
+            case "wait_started", {"wait_id": wait_id, "kind": kind}:
+                data = event.data
+                subject = data.get("question") or data.get("signal") or ""
+                found.append(
+                    Wait(wait_id, kind, subject, event.at, due_time(event), data.get("step_id"))
+                )
                 pending[wait_id] = found[-1]
             case "answered", {"hold_id": wait_id, "by": by, "answer": answer} if wait_id in pending:
                 pending[wait_id].answered_by, pending[wait_id].answer = by, answer

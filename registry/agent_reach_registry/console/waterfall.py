@@ -28,10 +28,10 @@ _SHOWN_ELSEWHERE = {
     *("wait_started", "wait_ended", "waiting", "woken", "answered", "signal"),
 }
 _WAIT_LABELS = {"input": "Question", "signal": "Wait for", "timer": "Sleep"}
-_STOP_LABELS = {"start_at": "Start time", "earlier_turn": "Earlier turn", "input": "Question"}
+_GATE_LABELS = {"start_at": "Start time", "earlier_turn": "Earlier turn"}
 # How many of the latest get a row each.
 _STEP_ROWS = {"step_run": 30, "step_replayed": 10}
-_MAX_ROWS = 100  # of waits, of signals, and of the attempts that only the timeline has
+_MAX_ROWS = 100  # of waits, of signals, and of attempts that cost nothing
 # A run names each sub-task and call after its step's position, as in `2-pay` and `2-pay.undo`.
 _PIECE = re.compile(r"(\d+)-")
 _WHO = ("agent_id", "instance_id", "skill_id")
@@ -59,6 +59,7 @@ class Span:
     children: list["Span"] = field(default_factory=list)
     details: "AttemptDetails | None" = None  # for an attempt
     step: StepRecord | None = None
+    wait: Wait | None = None
     until: datetime | None = None  # for a wait that is still on
     folded_after: int | None = None  # for many kept steps in one row: the `seq` before the first
 
@@ -139,43 +140,31 @@ class Waterfall:
         self._began = task.created_at
         self._now_sec = self._at(now)
         self.total_sec = max(self._at(task.finished_at or now), 0)
-        attempts, waits = list(self._attempts(task, events)), waits_in(events)
-        own = [each for each in attempts if each.start_sec >= 0]
-        steps = list(self._steps(task))
+        attempts, steps = list(self._attempts(task, events)), list(self._steps(task))
+        waits = waits_in(events)
         idle = [*self._stops(events, {each.wait_id for each in waits}), *map(self._wait, waits)]
         idle.sort(key=lambda each: each.start_sec)
         signals = [self._signal(each) for each in events if each.type == "signal"]
-        inner = [*map(self._subtask, subtasks), *self._calls(calls, events)]
-        holds = [each for each in idle if each.kind == "held"]
-        asleep = [*holds, *(each for each in idle if each.kind == "waiting")]
-        # A run's compensations are outside its steps' time.
-        work = [*steps, *inner] if steps else own
-        self.held_sec = self._covered_sec(holds)
-        self.waiting_sec = self._covered_sec(asleep) - self.held_sec
-        busy_sec = self._covered_sec([*work, *asleep])
-        self.run_sec = busy_sec - self.held_sec - self.waiting_sec
-        self.queued_sec = max(self.total_sec - busy_sec, 0)
+        made = [*map(self._subtask, subtasks), *self._calls(calls, events)]
         self.last_attempt = attempts[-1] if attempts else None
 
-        recorded = set(map(id, task.attempts))
-        attempts = [
-            each
-            for age, each in enumerate(reversed(attempts))
-            if age < _MAX_ROWS or (each.details and id(each.details.attempt) in recorded)
-        ][::-1]
-        self.is_cut = max(len(own), len(idle), len(signals)) > _MAX_ROWS
+        holds = [each for each in idle if each.kind == "held"]
+        asleep = [each for each in idle if each.kind == "waiting"]
+        # A run's compensations are outside its steps' time, and one branch may work as one waits.
+        work = [*steps, *made] if steps else [each for each in attempts if each.start_sec >= 0]
+        awake = [*holds, *made] if steps else holds
+        accounted_sec = self._covered_sec([*work, *holds, *asleep])
+        self.held_sec = self._covered_sec(holds)
+        self.waiting_sec = self._covered_sec([*asleep, *awake]) - self._covered_sec(awake)
+        self.run_sec = max(accounted_sec - self.held_sec - self.waiting_sec, 0)
+        self.queued_sec = max(self.total_sec - accounted_sec, 0)
+
+        earlier = attempts[:-_MAX_ROWS]
+        counting = [each for each in earlier if each.details and each.details.attempt.counts]
+        self.is_cut = len(counting) < len(earlier) or max(len(idle), len(signals)) > _MAX_ROWS
+        attempts = [*counting, *attempts[-_MAX_ROWS:]]
         self._add_kept_steps(attempts, events)
-        self.spans = [*attempts, *steps]
-        for span in [*idle[-_MAX_ROWS:], *signals[-_MAX_ROWS:], *inner]:
-            during = (
-                each
-                for each in attempts
-                if 0 <= each.start_sec <= span.start_sec < each.end_sec - 1e-5
-            )
-            parent = _step_of(span, steps) or next(during, None)
-            (parent.children if parent else self.spans).append(span)
-        for spans in (self.spans, *(each.children for each in self.spans)):
-            spans.sort(key=lambda each: each.start_sec)
+        self.spans = _nested(attempts, steps, [*idle[-_MAX_ROWS:], *signals[-_MAX_ROWS:], *made])
 
     def percent(self, seconds: float) -> float:
         return round(100 * min(max(seconds / (self.total_sec or 1), 0), 1), 2)
@@ -254,11 +243,11 @@ class Waterfall:
             kind: Any = event.type
             label, detail = "Queued", event.data.get("reason", "")
             if kind == "held":
-                label = _STOP_LABELS.get(event.data.get("kind"), "On hold")
+                label = "Question" if event.data.get("kind") == "input" else "On hold"
             elif kind == "waiting":
-                if detail not in _STOP_LABELS:
+                if detail not in _GATE_LABELS:
                     continue
-                label, detail = _STOP_LABELS[detail], ""
+                label, detail = _GATE_LABELS[detail], ""
             start, key = self._at(event.at), f"wait-{event.seq}"
             stop = Span(kind, key, label, kind, start, self.total_sec, detail)
             stop.until = due_time(event) if events[-1].type != "finished" else None
@@ -273,11 +262,7 @@ class Waterfall:
         span = Span(
             "held" if is_question else "waiting", key, label, state, start, end, wait.subject
         )
-        span.until = None if wait.ended_at else wait.until
-        if wait.answered_by:
-            span.detail = (
-                f"{brief(wait.subject, 120)} {wait.answered_by} answered: {brief(wait.answer, 120)}"
-            )
+        span.until, span.wait = None if wait.ended_at else wait.until, wait
         return span
 
     def _signal(self, event: Event) -> Span:
@@ -311,12 +296,24 @@ class Waterfall:
                 yield Span("call", f"repeat-{event.seq}", label, state, at, at, detail, link)
 
 
+def _nested(attempts: list[Span], steps: list[Span], others: list[Span]) -> list[Span]:
+    """Each of the others goes under its step, or else under the attempt in which it began."""
+    top, own = [*attempts, *steps], [each for each in attempts if each.start_sec >= 0]
+    for span in others:
+        during = (each for each in own if each.start_sec <= span.start_sec < each.end_sec - 1e-5)
+        parent = _step_of(span, steps) or next(during, None)
+        (parent.children if parent else top).append(span)
+    for spans in (top, *(each.children for each in top)):
+        spans.sort(key=lambda each: each.start_sec)
+    return top
+
+
 def _attempt_in(events: list[Event]) -> Attempt | None:
     """The attempt that these events are of, if they hold its start and its end."""
     told = {each.type: each for each in events}
     if not (began := told.get("attempt_started")) or not (ended := told.get("attempt_finished")):
         return None
-    fields = {"hop": began.hop, "attempt": began.attempt, "started_at": began.at}
+    fields = {"hop": began.hop, "attempt": began.attempt, "started_at": began.at, "counts": False}
     try:
         return msgspec.convert(began.data | ended.data | fields, Attempt)
     except msgspec.ValidationError:  # a part of it is redacted
@@ -328,6 +325,8 @@ def _call_label(target_id: str, action: str | None) -> str:
 
 
 def _step_of(span: Span, steps: list[Span]) -> Span | None:
+    if span.wait:
+        return next((each for each in steps if each.label == span.wait.step_id), None)
     found = _PIECE.match(span.piece)
     return next((each for each in steps if found and each.key == f"step-{found[1]}"), None)
 

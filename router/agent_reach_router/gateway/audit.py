@@ -14,6 +14,7 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings.targets import REDACTED
 from agent_reach_router import redaction
 from agent_reach_router.gateway.execution import Outcome
 from agent_reach_router.gateway.stored_call import DeliveryState, Origin, StoredCall
@@ -145,5 +146,5 @@ def summary(record: CallRecord) -> dict[str, Any]:
 def _masked_reply(data: Any, mask: Mask) -> Any:
     match data:
         case {"content_type": str(kind), "base64": str()} if "json" in kind or "text/" in kind:
-            return data | {"base64": redaction.REDACTED}  # no field can be found in it
+            return data | {"base64": REDACTED}  # no field can be found in it
     return mask.apply(data)

@@ -28,10 +28,10 @@ from agent_reach.protocol.calls import Result
 from agent_reach.protocol.effects import Effect, classify, is_redirect
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Error
-from agent_reach_hosting.settings.targets import Target
+from agent_reach_hosting.settings.targets import REDACTED, Target
 from agent_reach_router.gateway.breaker import Circuit
 from agent_reach_router.gateway.rules import Plan
-from agent_reach_router.redaction import REDACTED, without_texts
+from agent_reach_router.redaction import without_texts
 
 _TEXT_TYPE = re.compile(
     r"text/.*|.*[/+](json|xml|yaml)|application/(x-)?(javascript|ndjson|jsonl|json-seq|yaml"

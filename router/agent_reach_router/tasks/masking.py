@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from agent_reach.protocol import codec
 from agent_reach.protocol.tasks import Error, Hold, TaskRecord
 from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings.targets import REDACTED
 from agent_reach_router import redaction
 from agent_reach_router.journal.script import Row
 from agent_reach_router.redaction import Mask
@@ -32,7 +33,10 @@ def with_holds(
             names = redaction.names_at(pending.get("target_id", ""), settings)
             mask = (mask or Mask()).widened(names).having_seen(pending) if names else mask
         masked.append(_hold(hold, mask))
-    return replace(record, holds=masked)
+    first = record.hold
+    if first and first.task_id != record.task_id:
+        first = next((each for each in masked if each.hold_id == first.hold_id), first)
+    return replace(record, hold=first, holds=masked)
 
 
 def in_force(record: TaskRecord, mask: Mask | None, settings: Settings) -> Mask | None:
@@ -80,4 +84,16 @@ def _hold(hold: Hold, mask: Mask | None) -> Hold:
     if mask is None:
         return hold
     pending = mask.apply(msgspec.to_builtins(hold.pending))
+    if hold.kind == "input":
+        _keep_types(hold.pending.get("schema"), pending.get("schema"))
     return replace(hold, reason=mask.apply(hold.reason), pending=pending)
+
+
+def _keep_types(schema: Any, masked: Any) -> None:
+    """A question may ask for a field of a redacted name. Its type is no secret."""
+    match schema, masked:
+        case {"properties": dict(fields)}, {"properties": dict(shown)}:
+            for name, field in fields.items():
+                if shown.get(name) == REDACTED:
+                    has_type = isinstance(field, dict) and "type" in field
+                    shown[name] = {"type": field["type"]} if has_type else {}

@@ -409,8 +409,9 @@ class StoredTask:
             self.record.hold = first
             self.execution.is_held_indirectly = self.operation_held_by(first.hold_id) is None
             data = {"state": self.record.state, "hold_id": first.hold_id, "reason": first.reason}
-            asker = {"task_id": first.task_id} if first.task_id not in (None, self.id) else {}
-            self.add_event("held", data | {"kind": first.kind} | asker, now)
+            if first.task_id and first.task_id != self.id:  # only that task's mask fits its words
+                data |= {"task_id": first.task_id, "reason": "a sub-task has asked a question"}
+            self.add_event("held", data | {"kind": first.kind}, now)
 
     def reconcile(self, now: float) -> None:
         """Take in what has happened to its parent, its calls and its holds."""

@@ -9,7 +9,7 @@ import aiohttp
 from agent_reach.net.http import TooLarge, describe, read_bounded, retry_after_sec
 from agent_reach.protocol import codec
 from agent_reach.protocol.hops import CLOCK_HEADER, HANDED_BACK_HEADER, HopRequest
-from agent_reach_router.redaction import REDACTED
+from agent_reach_hosting.settings.targets import REDACTED
 from agent_reach_router.transports.channel import (
     CONNECT_TIMEOUT_SEC,
     HANDED_BACK,

@@ -3,12 +3,15 @@
 import re
 import threading
 import time
+from dataclasses import dataclass
+from typing import Annotated, Literal
 
 import jwt
 import pytest
+from msgspec import Meta
 from playwright.sync_api import expect
 
-from agent_reach import Task
+from agent_reach import Hop, Task
 from agent_reach.testing import Cluster
 from benchmarks.office import token_of
 from benchmarks.processes import wait_until
@@ -327,3 +330,47 @@ def test_a_browser_signs_in_and_out_with_a_large_jwt(page):
         expect(page.get_by_label("Token")).to_be_visible()
         assert [each["name"] for each in page.context.cookies()] == ["agent_reach_nonce"]
         page.goto("about:blank")
+
+
+@dataclass
+class Order:
+    plan: Literal["team", "enterprise"]
+    seats: Annotated[int, Meta(ge=1)]
+    note: str = "none"
+
+
+def test_a_form_outlasts_a_refusal_and_updates_and_answers_only_its_question(
+    page, office, posts, complaints
+):
+    @office.cluster.agent("mailer", token=token_of("mailer")).skill
+    def order(hop: Hop):
+        return [hop.ask("What shall I order?", returns=Order), hop.ask("Sure?", returns=bool)]
+
+    task_id = office.client.submit_task(Task(skill_id="order")).task_id
+    visit(page, office, "/inbox")
+    form = card(page, "What shall I order?")
+    form.get_by_label("team").check()
+    form.get_by_label("seats").fill("0")
+    form.get_by_label("note").fill("by Friday")
+    button(form, "Answer").click()
+    expect(form.get_by_role("alert")).to_contain_text("/seats")
+    assert "422" in complaints.pop()
+
+    office.refund()
+    updates_to(page, page.locator("#approvals"), "What would be sent")
+    form.get_by_label("seats").fill("12")
+    page.clock.run_for(2_000)
+    aim(page, button(form, "Answer"))
+    click(page)
+    expect(page.locator("#notice")).to_have_text("Answered.")
+    updates_to(page, page.locator("#questions"), "Sure?")
+    card(page, "Sure?").get_by_label("No").check()
+    aim(page, button(card(page, "Sure?"), "Answer"))
+    click(page, 2)
+    expect(page.locator("#notice")).to_contain_text(IGNORED)
+    assert sent_by(page, posts) == ["answer", "answer"]
+
+    page.clock.run_for(2_000)
+    click(page)
+    ordered = {"plan": "team", "seats": 12, "note": "by Friday"}
+    assert office.client.wait(task_id).output == [ordered, False]

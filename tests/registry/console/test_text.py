@@ -1,6 +1,8 @@
 """Whatever agents and callers write stays text, on every page that a link leads to."""
 
 import json
+from dataclasses import dataclass
+from typing import Literal
 
 import pytest
 
@@ -16,6 +18,13 @@ BANK = {
     "base_url": NOWHERE,
     "actions": {"pay": {"path": "/", "approval_required": True}},
 }
+
+
+@dataclass
+class Form:
+    few: Literal[MARKUP, CLOSING]
+    optional: Literal[MARKUP, CLOSING] = CLOSING
+    text: str = CLOSING
 
 
 def misbehave(office):
@@ -39,6 +48,20 @@ def misbehave(office):
     def reject(payload):
         raise Reject(CLOSING)
 
+    @agent.skill(input_schema={})
+    def ask(payload, hop: Hop):
+        hop.step(CLOSING, lambda: 1)
+        hop.ask(hop.ask(CLOSING), returns=Form)
+
+    @agent.skill
+    def receive(hop: Hop):
+        hop.receive(CLOSING)
+
+    whose = {"labels": {MARKUP: CLOSING}, "on_behalf_of": CLOSING, "session_id": CLOSING}
+    asked = office.client.submit_task(Task(skill_id="ask", payload=CLOSING, **whose))
+    office.client.answer(asked.task_id, asked.hold.hold_id, CLOSING)
+    office.client.signal(asked.task_id, CLOSING)
+    office.client.submit_task(Task(skill_id="receive", **whose), wait=0)
     for then in ("fail", "reject", MARKUP + "x"):
         task = Task(skill_id=MARKUP, payload={CLOSING: then}, context={"goal": CLOSING})
         office.client.submit_task(task)
