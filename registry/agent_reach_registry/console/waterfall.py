@@ -236,7 +236,8 @@ class Waterfall:
         """Queues, holds and the time before the start. A handler's waits have their own rows."""
         stop: Span | None = None
         for event in events:
-            if stop and (event.type in _STOP_ENDS[stop.kind] or event.type in _STOP_ENDS):
+            if stop and event.type in {*_STOP_ENDS[stop.kind], *_STOP_ENDS, "finished"}:
+                stop.state = "waited" if stop.state == "waiting" else stop.state
                 stop.end_sec, stop.until, stop = self._at(event.at), None, None
             if event.type not in _STOP_ENDS or event.data.get("hold_id") in wait_ids:
                 continue
@@ -250,7 +251,7 @@ class Waterfall:
                 label, detail = _GATE_LABELS[detail], ""
             start, key = self._at(event.at), f"wait-{event.seq}"
             stop = Span(kind, key, label, kind, start, self.total_sec, detail)
-            stop.until = due_time(event) if events[-1].type != "finished" else None
+            stop.until = due_time(event)
             stop.link = ("tasks", asker) if (asker := event.data.get("task_id")) else None
             yield stop
 

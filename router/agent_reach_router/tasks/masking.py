@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from agent_reach.protocol import codec
 from agent_reach.protocol.tasks import Error, Hold, TaskRecord
 from agent_reach_hosting.settings import Settings
-from agent_reach_hosting.settings.targets import REDACTED
 from agent_reach_router import redaction
 from agent_reach_router.journal.script import Row
 from agent_reach_router.redaction import Mask
@@ -58,7 +57,7 @@ def shown(
     def error(given: Error | None) -> Error | None:
         return given and Error(given.code, value(given.detail))
 
-    request, wait = record.request, record.waiting_for
+    request, why = record.request, record.waiting_for
     return replace(
         record,
         output=record.output if with_result else value(record.output),
@@ -66,7 +65,7 @@ def shown(
         error=error(record.error),
         hold=record.hold and _hold(record.hold, hidden),
         holds=[_hold(each, hidden) for each in record.holds],
-        waiting_for=wait and replace(wait, detail=value(wait.detail), wanted=value(wait.wanted)),
+        waiting_for=why and replace(why, detail=value(why.detail), wanted=value(why.wanted)),
         reasons=[replace(each, detail=value(each.detail)) for each in record.reasons],
         request=replace(request, payload=value(request.payload), context=value(request.context)),
         attempts=[
@@ -84,16 +83,6 @@ def _hold(hold: Hold, mask: Mask | None) -> Hold:
     if mask is None:
         return hold
     pending = mask.apply(msgspec.to_builtins(hold.pending))
-    if hold.kind == "input":
-        _keep_types(hold.pending.get("schema"), pending.get("schema"))
+    if hold.kind == "input":  # a schema's properties only describe the fields that they name
+        pending["schema"] = redaction.without_texts(hold.pending["schema"], mask.texts)
     return replace(hold, reason=mask.apply(hold.reason), pending=pending)
-
-
-def _keep_types(schema: Any, masked: Any) -> None:
-    """A question may ask for a field of a redacted name. Its type is no secret."""
-    match schema, masked:
-        case {"properties": dict(fields)}, {"properties": dict(shown)}:
-            for name, field in fields.items():
-                if shown.get(name) == REDACTED:
-                    has_type = isinstance(field, dict) and "type" in field
-                    shown[name] = {"type": field["type"]} if has_type else {}
