@@ -32,7 +32,10 @@ def with_holds(
             names = redaction.names_at(pending.get("target_id", ""), settings)
             mask = (mask or Mask()).widened(names).having_seen(pending) if names else mask
         masked.append(_hold(hold, mask))
-    return replace(record, holds=masked)
+    first = record.hold
+    if first and first.task_id != record.task_id:
+        first = next((each for each in masked if each.hold_id == first.hold_id), first)
+    return replace(record, hold=first, holds=masked)
 
 
 def in_force(record: TaskRecord, mask: Mask | None, settings: Settings) -> Mask | None:

@@ -380,6 +380,8 @@ class StoredTask:
             self.record.hold = first
             self.execution.is_held_indirectly = self.operation_held_by(first.hold_id) is None
             data = {"state": self.record.state, "hold_id": first.hold_id, "reason": first.reason}
+            if first.task_id and first.task_id != self.id:  # only that task's mask fits its words
+                data |= {"task_id": first.task_id, "reason": "a sub-task has asked a question"}
             self.add_event("held", data | {"kind": first.kind}, now)
 
     def reconcile(self, now: float) -> None:
