@@ -27,8 +27,10 @@ from agent_reach_router.api.tasks import held_operation, own_attempt, visible_ta
 from agent_reach_router.durable.store import AlreadyExists
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import attempt_over
+from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.records import TASKS
-from agent_reach_router.journal.script import Row
+from agent_reach_router.journal.script import Row, Script
+from agent_reach_router.journal.task_writes import Fence
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import steps
 from agent_reach_router.operations import table as operations
@@ -135,7 +137,9 @@ class OperationApi:
                 if (left_sec := deadline - time.monotonic()) <= 0:
                     break
                 await watch.wakeup.wait(min(left_sec, 20))
-                found = await find() or found
+                found, is_current = await store.journal.read(_look_again(found, task.fence))
+                if not is_current:  # as when it is suspended, so nobody is listening any more
+                    break
         return _shown(found)
 
     async def answer(self, exchange: Exchange, body: InputAnswer) -> TaskRecord:
@@ -154,6 +158,11 @@ def _step_key(task: StoredTask, name: str | None = None) -> str:
     """Without a name, what the keys of all this hop's steps start with."""
     whose = codec.digest([task.record.attempts[-1].skill_id, task.execution.steps_since])
     return f"step {whose} {codec.digest(name) if name else ''}"
+
+
+def _look_again(wait: Operation, fence: Fence) -> Script[tuple[Operation, bool]]:
+    found = yield from operations.find(wait.scope, wait.key)
+    return found or wait, (yield from task_writes.passes(fence))
 
 
 def _shown(wait: Operation) -> WaitRecord:

@@ -51,6 +51,11 @@ class Activity:
             self._busy -= not may_suspend
             self.restart_timer()
 
+    async def let_suspend(self) -> None:
+        """If that is due at once. A long poll would only be cut off, at the cost of its socket."""
+        if self._timer and self._after_sec == 0:
+            await asyncio.sleep(0.001)
+
     def begin_work(self) -> None:
         self._busy += 1
         self.restart_timer()

@@ -34,6 +34,7 @@ class Wait:
                 record = await self._ask(0)
             if record.state == "pending":
                 with self._activity.waiting(record.wait_id, may_suspend=True):
+                    await self._activity.let_suspend()
                     record = await polling.until(self._ask, lambda it: it.state != "pending")
         except asyncio.CancelledError:
             if not self._activity.is_over:  # the handler has given it up, as in a race of two

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import time
 from datetime import UTC, datetime, timedelta
 from typing import Literal
@@ -9,6 +10,7 @@ from typing import Literal
 import pytest
 
 from agent_reach import Conflict, Fail, Hop, InvalidRequest, Task
+from agent_reach_router.durable.watchers import Watch
 from benchmarks.processes import wait_until
 
 either_way = pytest.mark.parametrize(
@@ -252,3 +254,17 @@ def test_a_waiting_task_can_be_paused_and_cancelled(cluster, client):
     assert client.pause(task_id).state == "paused"
     assert client.resume(task_id).state == "waiting"
     assert client.cancel(task_id).state == "cancelled"
+
+
+def test_the_router_lets_go_of_the_long_poll_of_a_handler_that_is_suspended(cluster, client):
+    @cluster.agent().skill(suspend_after_sec=0.2)
+    async def work(hop: Hop):
+        await hop.areceive("never")
+
+    task_id = client.submit_task(Task(skill_id="work"), wait=0).task_id
+    reaches(client, task_id, "waiting", suspended=True)
+
+    def watches():
+        return [each for each in gc.get_objects() if type(each) is Watch and each._id == task_id]
+
+    wait_until(lambda: not watches(), timeout=10)  # the poll would last for twenty
