@@ -84,14 +84,15 @@ class RouterService:
         self._engine: Engine = Engine(tasks, hops, flows.driver(self._gateway))
         self._maintenance = Maintenance(self._engine, self._gateway.deliveries)
         self._scheduler = Scheduler(self._engine, config)
-        self._express = ExpressApi(self._engine, config)
+        self._operations = OperationApi(self._engine, self._gateway)
+        self._express = ExpressApi(self._engine, self._operations, config)
         self._protocols = ProtocolApi(self._engine, self._gateway, self._registry, config)
         self._jobs = Jobs()
 
     def routes(self) -> list[Route]:
         return [
             *TaskApi(self._engine, self._gateway, self._config.omissions).routes(),
-            *OperationApi(self._engine, self._gateway).routes(),
+            *self._operations.routes(),
             *CallApi(self._gateway, self._engine.store, self._config).routes(),
             *OverviewApi(self._gateway, self._engine.slots, self._registry.fleet).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),

@@ -1,13 +1,22 @@
-"""A busy client's submissions share a WebSocket, and nothing else about them changes."""
+"""A busy client's tasks share a WebSocket, as do an agent's steps, and nothing else changes."""
 
 import asyncio
+import re
 
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from yarl import URL
 
-from agent_reach import AccessDenied, AsyncClient, InvalidRequest, Task, Unavailable
+from agent_reach import (
+    AccessDenied,
+    AgentRuntime,
+    AsyncClient,
+    Hop,
+    InvalidRequest,
+    Task,
+    Unavailable,
+)
 from agent_reach_router.api import express
 from agent_reach_router.journal.journal import Journal
 from benchmarks.processes import Deployment
@@ -27,11 +36,12 @@ def outputs(records):
 
 
 class CountingWire(Wire):
-    submissions = 0
+    submissions = steps = 0
 
     async def _read(self, reader):
         data = await super()._read(reader)
         self.submissions += data.count(b"POST /v1/tasks")
+        self.steps += len(re.findall(rb"POST /v1/tasks/\S+/steps", data))
         return data
 
 
@@ -54,6 +64,19 @@ async def test_all_but_the_first_few_go_without_a_request(cluster, agents):
         assert {(type(e), e.errors[0].pointer) for e in refusals} == {
             (InvalidRequest, "/context/goal")
         }
+
+
+async def test_steps_go_without_a_request_unless_they_are_large(cluster):
+    async def work(size: int, hop: Hop):
+        return [len(await hop.astep(name, lambda: "x" * size)) for name in "abc"]
+
+    async with CountingWire(URL(cluster.router_url).port) as wire:
+        runtime = AgentRuntime(registry=cluster.registry_url, router=wire.url)
+        runtime.skill(work)
+        async with runtime, AsyncClient(cluster.router_url) as client:
+            for size, requests in (10, 0), (100_000, 3):
+                record = await client.submit_task(Task(skill_id="work", payload={"size": size}))
+                assert (record.output, wire.steps) == ([size] * 3, requests)
 
 
 async def test_behind_a_proxy_that_passes_no_websocket_they_go_by_http(cluster, agents, http):

@@ -19,9 +19,10 @@ from agent_reach.protocol.operations import (
     WaitRequest,
 )
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach_hosting.access import AGENT, CALLER
+from agent_reach_hosting.access import AGENT, CALLER, check_acts_as
 from agent_reach_hosting.exchange import Exchange, Query
 from agent_reach_hosting.routes import Route
+from agent_reach_hosting.settings import Identity
 from agent_reach_router.api.paging import WaitQuery
 from agent_reach_router.api.tasks import held_operation, own_attempt, visible_task
 from agent_reach_router.durable.store import AlreadyExists
@@ -75,11 +76,14 @@ class OperationApi:
 
     async def add_step(self, exchange: Exchange, body: StepReport) -> StepResult | None:
         """Answers with the result that stands, if that is an earlier one."""
-        task, step, now = (
-            await own_attempt(self._engine, exchange, body.hop_token, lasting=False),
-            body.step,
-            time.time(),
-        )
+        return await self.keep_step(exchange.identity, exchange.path("id"), body)
+
+    async def keep_step(
+        self, sender: Identity, task_id: str, body: StepReport
+    ) -> StepResult | None:
+        task = await self._engine.with_attempt(task_id, body.hop_token, lasting=False)
+        check_acts_as(sender, task.record.attempts[-1].agent_id)
+        step, now = body.step, time.time()
         level, encoder, key = task.level_of(task.record.attempts[-1]), Values(), None
         row: Row = ()
         events = [task.note("step_replayed", {"name": name}, now) for name in body.replayed]
@@ -106,7 +110,7 @@ class OperationApi:
         repeat_scope = task.repeat_scope
         if not (outcome := await self._store.journal.write_batched(steps.save, write)):
             raise attempt_over()
-        self._store.watchers.notify_streams(exchange.path("id"))
+        self._store.watchers.notify_streams(task_id)
         if body.replayed:
             self._gateway.review_holds(repeat_scope)
         return None if outcome is True else codec.read(outcome.result, StepResult)

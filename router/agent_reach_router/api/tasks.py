@@ -80,11 +80,9 @@ async def visible_task(
     return task
 
 
-async def own_attempt(
-    engine: Engine, exchange: Exchange, hop_token: str, *, lasting: bool = True
-) -> StoredTask:
+async def own_attempt(engine: Engine, exchange: Exchange, hop_token: str) -> StoredTask:
     """The task in the path, if the sender is the agent that has its present attempt."""
-    task = await engine.with_attempt(exchange.path("id"), hop_token, lasting=lasting)
+    task = await engine.with_attempt(exchange.path("id"), hop_token)
     check_acts_as(exchange.identity, task.record.attempts[-1].agent_id)
     return task
 

@@ -19,6 +19,7 @@ from agent_reach.agent.handler import Handler, failure
 from agent_reach.agent.hop import Hop
 from agent_reach.agent.polling import Poller
 from agent_reach.agent.suspension import Activity
+from agent_reach.net.express import Express
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol import codec
@@ -72,6 +73,7 @@ class Executions:
         self._polling = Poller()
         self._max_concurrency = max_concurrency
         self._jobs = Jobs()
+        self._express = Express(router, self._jobs, Kind.STEP)
         self._accepting = True
         # With the time it was made, and the notes that no router was there to hear.
         self._kept: OrderedDict[str, tuple[float, bytes, deque[bytes]]] = OrderedDict()
@@ -105,6 +107,7 @@ class Executions:
         hop = Hop(
             request,
             self._router,
+            self._express,
             self._polling,
             send_note,
             activity,

@@ -21,6 +21,7 @@ from agent_reach.agent.polling import Poller
 from agent_reach.agent.suspension import Activity, Suspension
 from agent_reach.caller import reach
 from agent_reach.caller.client import RETRY_SEC, frozen, poll
+from agent_reach.net.express import Express
 from agent_reach.net.remote import Remote
 from agent_reach.net.threads import in_thread
 from agent_reach.protocol import codec
@@ -64,6 +65,7 @@ class Hop:
         self,
         request: HopRequest,
         router: Remote,
+        express: Express,
         polling: Poller,
         send_note: Callable[[bytes], None],
         activity: Activity,
@@ -97,6 +99,7 @@ class Hop:
         #: interrupted; a `def` handler should look here now and then, and return.
         self.cancelled = False
         self._router = router
+        self._express = express
         self._polling = polling
         self._send_note = send_note
         self._loop = asyncio.get_running_loop()
@@ -345,7 +348,7 @@ class Hop:
 
     @cached_property
     def _steps(self) -> Steps:
-        return Steps(self._request, self._router)
+        return Steps(self._request, self._router, self._express)
 
     @cached_property
     def _counts(self) -> Counter[str]:

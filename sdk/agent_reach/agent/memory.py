@@ -14,6 +14,7 @@ from msgspec import Raw
 
 from agent_reach.agent.outcomes import Fail
 from agent_reach.caller.client import RETRY_SEC
+from agent_reach.net.express import Express
 from agent_reach.net.remote import Remote, encode, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import HOP_TOKEN_HEADER
@@ -74,9 +75,10 @@ def note_made(its_id: str) -> None:
 
 
 class Steps:
-    def __init__(self, request: HopRequest, router: Remote) -> None:
+    def __init__(self, request: HopRequest, router: Remote, express: Express) -> None:
         self._request = request
         self._router = router
+        self._express = express
         self._kept: dict[str, StepResult] | None = None if request.is_repeat else {}
         self._loading = asyncio.Lock()
         self._reporting = asyncio.Lock()
@@ -128,6 +130,8 @@ class Steps:
 
     async def _post(self, step: StepResult | None, replayed: list[str]) -> bytes:
         report = StepReport(self._request.hop_token, step, replayed)
+        if reply := await self._express.ask(report):
+            return b"" if reply == b"null" else reply
         target = path("tasks", self._request.task_id, "steps")
         return await self._router.call("POST", target, report, retry_sec=RETRY_SEC)
 

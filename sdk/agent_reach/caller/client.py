@@ -13,13 +13,14 @@ from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from agent_reach.caller import event_stream, reach
-from agent_reach.caller.express import Express
 from agent_reach.caller.rejoin_hint import RejoinHint
 from agent_reach.net import tracing
+from agent_reach.net.express import Express
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, pace, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallRecord, CallResolution, CallState, Remark
+from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.operations import InputAnswer, Signal
 from agent_reach.protocol.schedules import ScheduleRecord
@@ -102,7 +103,7 @@ class AsyncClient:
         self._router = Remote("router", url, token)
         self._retry_sec = retry_sec
         self._jobs = Jobs()
-        self._express = Express(self._router, self._jobs)
+        self._express = Express(self._router, self._jobs, Kind.SUBMIT)
         self._submitting = 0
 
     async def __aenter__(self) -> Self:
@@ -389,8 +390,8 @@ class AsyncClient:
         try:
             # A trace travels in a request's headers.
             if self._submitting >= _EXPRESS_FROM and wait_sec is None and not tracing.is_on():
-                record = await self._express.submit(task)
-                if record and record.state in AT_REST:
+                reply = await self._express.ask(task)
+                if reply and (record := codec.from_json(reply, TaskRecord)).state in AT_REST:
                     return record
             return await self._poll("POST", ["tasks"], task, AT_REST, wait_sec)
         finally:

@@ -9,7 +9,6 @@ from enum import IntEnum
 import msgpack
 
 SUBPROTOCOL = "agent-reach.link.1"
-EXPRESS_PATH = "/v1/express"
 # A message is closed once it holds this much, so none is longer than this and one frame.
 BATCH_BYTES = 256 * 1024
 
@@ -27,10 +26,14 @@ class Kind(IntEnum):
     UNKNOWN = 8  # Not started now, and no answer is kept.
     # Between a client and a router, with a number of the client's in place of the token.
     SUBMIT = 9  # Task
-    RECORD = 10  # TaskRecord, or nothing: ask by HTTP.
+    STEP = 13  # StepReport
+    REPLY = 10  # What HTTP would answer with, or nothing: ask by HTTP.
     # About a hop that was delayed on its way. Both hold the agent's time when it asked.
     DELAYED = 11  # From the agent. Not started yet: is it still wanted?
     CONFIRM = 12  # From the router. It is.
+
+
+EXPRESS_PATHS = {Kind.SUBMIT: "/v1/express", Kind.STEP: "/v1/express/steps"}
 
 
 def pack(kind: Kind, hop_token: str, body: bytes) -> bytes:

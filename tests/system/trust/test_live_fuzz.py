@@ -52,14 +52,14 @@ async def frames_until(socket, last_token):
 
 
 async def test_the_express_route(cluster, http):
-    url, records = cluster.router_url + frames.EXPRESS_PATH, 0
+    url, records = cluster.router_url + frames.EXPRESS_PATHS[Kind.SUBMIT], 0
     for rng in rounds(40):
         async with http.ws_connect(url, protocols=[frames.SUBPROTOCOL]) as socket:
             last = frames.pack(Kind.SUBMIT, "last", codec.to_json(TASK))
             await socket.send_bytes(spoiled_frame(rng, Kind.SUBMIT, "1", TASK))
             await socket.send_bytes(last)
             for kind, _, body in await frames_until(socket, "last"):
-                assert kind == Kind.RECORD
+                assert kind == Kind.REPLY
                 records += bool(body) and codec.from_json(body, TaskRecord).state in AT_REST
     assert records
 

@@ -104,7 +104,7 @@ async def by_post(site, skill_id):
 
 
 async def by_express(site, skill_id):
-    url = site.deployment.router_url + frames.EXPRESS_PATH
+    url = site.deployment.router_url + frames.EXPRESS_PATHS[frames.Kind.SUBMIT]
     options = {"protocols": [frames.SUBPROTOCOL], "headers": bearer("ann")}
     async with site.http.ws_connect(url, **options) as socket:
         task = codec.to_json({"skill_id": skill_id})

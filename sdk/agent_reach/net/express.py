@@ -1,25 +1,26 @@
-"""Many submissions at once share one WebSocket, because HTTP is over half of a task's cost.
+"""Many requests share one WebSocket, because HTTP is over half of a task's or a step's cost.
 
-It is only a short cut. Whatever goes wrong on it, the task is sent again by HTTP under the same id,
-so refusals, retries and failover are handled in one place.
+It is only a short cut, for requests that are safe to repeat. Whatever goes wrong on it, the request
+is sent again by HTTP, so refusals, retries and failover are handled in one place.
 """
 
 import asyncio
 import contextlib
+import contextvars
 import itertools
 import time
+from typing import Any
 from weakref import WeakSet
 
 from agent_reach.net.http import KEEPALIVE_SEC
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.link import LinkEnd
 from agent_reach.net.remote import Remote, encode
-from agent_reach.protocol import codec, frames
+from agent_reach.protocol import frames
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.frames import Kind
-from agent_reach.protocol.tasks import Task, TaskRecord
 
-_MAX_TASK_BYTES = 64 * 1024  # a larger one would hold up the others
+_MAX_BODY_BYTES = 64 * 1024  # a larger one would hold up the others
 _COOL_DOWN_SEC = 10  # after a failure, as behind a proxy that passes no WebSocket
 _MAX_LINKS = 32  # in a process, which may make any number of clients and close none
 
@@ -27,8 +28,9 @@ _links: "WeakSet[Express]" = WeakSet()  # those that have one
 
 
 class Express:
-    def __init__(self, router: Remote, jobs: Jobs) -> None:
+    def __init__(self, router: Remote, jobs: Jobs, kind: Kind) -> None:
         self._router = router
+        self._kind = kind
         self._jobs = jobs
         self._link: LinkEnd | None = None
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -36,27 +38,31 @@ class Express:
         self._numbers = itertools.count()
         self._last_used_at = self._closed_until = 0.0
 
-    async def submit(self, task: Task) -> TaskRecord | None:
-        """The record as the router last had it, or None if the task must go by HTTP."""
-        loop, body, now = asyncio.get_running_loop(), encode(task), time.monotonic()
+    async def ask(self, request: Any) -> bytes:
+        """The reply's JSON, or nothing if the request must go by HTTP."""
+        loop, body, now = asyncio.get_running_loop(), encode(request), time.monotonic()
         if self._link is None and now >= self._closed_until and len(_links) < _MAX_LINKS:
             self._link, self._loop = LinkEnd(), loop
             _links.add(self)
-            self._jobs.spawn(self._carry(self._link)).add_done_callback(self._ended)
-        if self._link is None or self._loop is not loop or len(body) > _MAX_TASK_BYTES:
-            return None
+            # The link outlasts the handler that opens it, and must not keep that in memory.
+            contextvars.Context().run(self._open, self._link)
+        if self._link is None or self._loop is not loop or len(body) > _MAX_BODY_BYTES:
+            return b""
         number, self._last_used_at = str(next(self._numbers)), now
-        reply = self._waiting[number] = loop.create_future()
-        self._link.send(Kind.SUBMIT, number, body)
+        self._waiting[number] = loop.create_future()
+        self._link.send(self._kind, number, body)
         try:
-            record = await reply
+            return await self._waiting[number]
         finally:
             del self._waiting[number]
-        return codec.from_json(record, TaskRecord) if record else None
+
+    def _open(self, link: LinkEnd) -> None:
+        self._jobs.spawn(self._carry(link)).add_done_callback(self._ended)
 
     async def _carry(self, link: LinkEnd) -> None:
+        target = frames.EXPRESS_PATHS[self._kind]
         with contextlib.suppress(Unavailable):
-            async with self._router.socket(frames.EXPRESS_PATH, frames.SUBPROTOCOL) as socket:
+            async with self._router.socket(target, frames.SUBPROTOCOL) as socket:
                 reader = asyncio.create_task(link.run(socket, self._receive))
                 try:
                     while not reader.done():
@@ -72,8 +78,8 @@ class Express:
         self._link = None
         _links.discard(self)
         for number in self._waiting:
-            self._receive(Kind.RECORD, number, b"")
+            self._receive(Kind.REPLY, number, b"")
 
-    def _receive(self, kind: int, number: str, record: bytes) -> None:
-        if kind == Kind.RECORD and (reply := self._waiting.get(number)) and not reply.done():
-            reply.set_result(record)
+    def _receive(self, kind: int, number: str, body: bytes) -> None:
+        if kind == Kind.REPLY and (reply := self._waiting.get(number)) and not reply.done():
+            reply.set_result(body)
