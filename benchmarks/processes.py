@@ -53,6 +53,14 @@ def cpu_sec(pid):
     return ticks / os.sysconf("SC_CLK_TCK")
 
 
+def idle_cpu_percent(processes, seconds):
+    """Of a core, for each, while it is asked nothing."""
+    before = [cpu_sec(each.popen.pid) for each in processes]
+    time.sleep(seconds)
+    used = [cpu_sec(each.popen.pid) - then for each, then in zip(processes, before, strict=True)]
+    return [100 * each / seconds for each in used]
+
+
 class Process:
     """A program that can be killed and started again. Its output goes to a file."""
 
@@ -105,6 +113,11 @@ class Process:
         """Linux only. VmHWM is the peak."""
         status = Path(f"/proc/{self.popen.pid}/status").read_text()
         return int(status.split(f"{field}:")[1].split()[0]) / 1024
+
+    def metric(self, name):
+        """A service's, if it has no labels. The name is without the prefix that all share."""
+        with urllib.request.urlopen(f"{self.url}/metrics", timeout=60) as reply:
+            return float(reply.read().decode().split(f"\nagent_reach_{name} ")[1].split()[0])
 
 
 class Ledger:

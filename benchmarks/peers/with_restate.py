@@ -1,0 +1,49 @@
+"""A service behind Restate's ingress. Granian serves it, which is quicker than Hypercorn."""
+
+import asyncio
+import contextlib
+import os
+
+import aiohttp
+import restate
+
+from benchmarks.ports import free_port
+from benchmarks.steps import STEPS, add_one
+
+PORT = free_port()
+WORKER = [
+    *("-m", "granian", "--interface=asginl", "--http=2", "--loop=uvloop"),
+    *(f"--port={PORT}", f"{__name__}:app"),
+]
+
+service = restate.Service("counter")
+
+
+@service.handler()
+async def count(context: restate.Context, steps: int) -> int:
+    total = 0
+    for number in range(steps):
+        total = await context.run_typed(f"step {number}", add_one, number=total)
+    return total
+
+
+app = restate.app([service])
+
+
+@contextlib.asynccontextmanager
+async def steps_caller():
+    ingress_url, admin_url = os.environ["PEER_URL"].split()
+
+    async def call():
+        async with session.post(f"{ingress_url}/counter/count", json=STEPS) as reply:
+            assert await reply.json() == STEPS
+
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        deployment = {"uri": f"http://127.0.0.1:{PORT}"}
+        for _ in range(300):  # until the worker is up
+            async with session.post(f"{admin_url}/deployments", json=deployment) as reply:
+                if reply.ok:
+                    break
+            await asyncio.sleep(0.2)
+        reply.raise_for_status()
+        yield call
