@@ -19,6 +19,7 @@ T = TypeVar("T")
 
 _BUSY_TIMEOUT_SEC = 5
 _MAX_CHUNK = 64
+_MAX_PADDED = 1024
 _OLDEST_VERSION = 3, 35  # the first with RETURNING
 _PASSING_FAULTS = "SQLITE_BUSY", "SQLITE_FULL"
 
@@ -127,9 +128,17 @@ def _with_lists_spread(statement: Sql) -> Sql:
     text, params = statement
     if "IN ?" not in text:
         return statement
+    params = [_padded(each) if type(each) is list else each for each in params]
     lengths = tuple(len(each) if type(each) is list else None for each in params)
     spread = [item for each in params for item in (each if type(each) is list else [each])]
     return Sql(_spread(text, lengths), spread)
+
+
+def _padded(items: list[Any]) -> list[Any]:
+    """To a power of two. A statement for each length would fill many MiB of every connection."""
+    if not 2 < len(items) < _MAX_PADDED:
+        return items
+    return items + items[-1:] * ((1 << (len(items) - 1).bit_length()) - len(items))
 
 
 @lru_cache(maxsize=512)
