@@ -16,7 +16,7 @@ Offers = Mapping[Work, list[Skill]]
 
 async def warnings(session: Session, settings: Settings) -> list[str]:
     steps = [step for flow in settings.flows for step in flow.steps]
-    works = {work for step in steps for work in (step, step.compensate) if work and not work.call}
+    works = {work for step in steps for work in (step, step.compensate) if work and work.is_subtask}
     offers = {work: await _skills(session, work) for work in works}
     return [each for flow in settings.flows for each in _about(flow, offers, settings)]
 
@@ -36,7 +36,8 @@ async def _skills(session: Session, work: Work) -> list[Skill]:
 def _about(flow: Flow, offers: Offers, settings: Settings) -> Iterator[str]:
     given, outputs = shapes.of_schema(flow.input_schema), {}
     for step in flow.steps:
-        skills = [] if step.for_each or _is_by_intent(step, offers) else offers.get(step, [])
+        is_known = step.is_subtask and not step.for_each and not _is_by_intent(step, offers)
+        skills = offers[step] if is_known else []
         outputs[step.id] = shapes.of_any([shapes.of_schema(s["output_schema"]) for s in skills])
     anything = dict.fromkeys(("item", "context"), Unstructured.ANYTHING)
     scope = shapes.of_fields({"input": given, "steps": shapes.of_fields(outputs), **anything})
@@ -49,7 +50,7 @@ def _about(flow: Flow, offers: Offers, settings: Settings) -> Iterator[str]:
             (where, step, handed),
             (f"{where}, compensate", step.compensate, ("the step's output", outputs[step.id])),
         ):
-            if work is None:
+            if work is None or work.wait:
                 continue
             if expression := work.call.params if work.call else work.payload:
                 source, shape = f"`{expression}`", shapes.of_expression(expression, scope)
