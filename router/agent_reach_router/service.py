@@ -43,6 +43,7 @@ from agent_reach_router.placement.fleet import REMEMBERED_SEC
 from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.schedules import Scheduler
+from agent_reach_router.tasks import webhooks
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.placer import Placer
@@ -89,14 +90,15 @@ class RouterService:
         self._engine: Engine = Engine(tasks, hops, flows.driver(self._gateway))
         self._maintenance = Maintenance(self._engine, self._gateway.deliveries)
         self._scheduler = Scheduler(self._engine, config)
-        self._express = ExpressApi(self._engine, config)
+        self._operations = OperationApi(self._engine, self._gateway)
+        self._express = ExpressApi(self._engine, self._operations, config)
         self._protocols = ProtocolApi(self._engine, self._gateway, self._registry, config)
         self._jobs = Jobs()
 
     def routes(self) -> list[Route]:
         return [
             *TaskApi(self._engine, self._gateway, self._config.omissions).routes(),
-            *OperationApi(self._engine, self._gateway).routes(),
+            *self._operations.routes(),
             *CallApi(self._gateway, self._engine.store, self._config).routes(),
             *OverviewApi(self._gateway, self._engine.slots, self._registry.fleet).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
@@ -175,7 +177,7 @@ class RouterService:
         self._jobs.repeat(self._remove_old_usage)
         self._jobs.repeat(self._engine.waits.end_due)
         self._jobs.repeat(self._fire_schedules)
-        WebhookDispatcher(self._journal, self._config).start(self._jobs)
+        WebhookDispatcher(self._journal, self._config, webhooks.render).start(self._jobs)
 
     async def _remove_stale_quota_marks(self) -> float:
         await self._journal.write(quotas.remove_stale(), "retention")

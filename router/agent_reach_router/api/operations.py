@@ -19,16 +19,19 @@ from agent_reach.protocol.operations import (
     WaitRequest,
 )
 from agent_reach.protocol.tasks import TaskRecord
-from agent_reach_hosting.access import AGENT, CALLER
+from agent_reach_hosting.access import AGENT, CALLER, check_acts_as
 from agent_reach_hosting.exchange import Exchange, Query
 from agent_reach_hosting.routes import Route
+from agent_reach_hosting.settings import Identity
 from agent_reach_router.api.paging import WaitQuery
 from agent_reach_router.api.tasks import held_operation, own_attempt, visible_task
 from agent_reach_router.durable.store import AlreadyExists
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import attempt_over
+from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.records import TASKS
-from agent_reach_router.journal.script import Row
+from agent_reach_router.journal.script import Row, Script
+from agent_reach_router.journal.task_writes import Fence
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import steps
 from agent_reach_router.operations import table as operations
@@ -73,11 +76,14 @@ class OperationApi:
 
     async def add_step(self, exchange: Exchange, body: StepReport) -> StepResult | None:
         """Answers with the result that stands, if that is an earlier one."""
-        task, step, now = (
-            await own_attempt(self._engine, exchange, body.hop_token, lasting=False),
-            body.step,
-            time.time(),
-        )
+        return await self.keep_step(exchange.identity, exchange.path("id"), body)
+
+    async def keep_step(
+        self, sender: Identity, task_id: str, body: StepReport
+    ) -> StepResult | None:
+        task = await self._engine.with_attempt(task_id, body.hop_token, lasting=False)
+        check_acts_as(sender, task.record.attempts[-1].agent_id)
+        step, now = body.step, time.time()
         level, encoder, key = task.level_of(task.record.attempts[-1]), Values(), None
         row: Row = ()
         events = [task.note("step_replayed", {"name": name}, now) for name in body.replayed]
@@ -105,7 +111,7 @@ class OperationApi:
         repeat_scope = task.repeat_scope
         if not (outcome := await self._store.journal.write_batched(steps.save, write)):
             raise attempt_over()
-        self._store.watchers.notify_streams(exchange.path("id"))
+        self._store.watchers.notify_streams(task_id)
         if body.replayed:
             self._gateway.review_holds(repeat_scope)
         return None if outcome is True else codec.read(outcome.result, StepResult)
@@ -136,7 +142,9 @@ class OperationApi:
                 if (left_sec := deadline - time.monotonic()) <= 0:
                     break
                 await watch.wakeup.wait(min(left_sec, 20))
-                found = await find() or found
+                found, is_current = await store.journal.read(_look_again(found, task.fence))
+                if not is_current:  # as when it is suspended, so nobody is listening any more
+                    break
         return _shown(found)
 
     async def answer(self, exchange: Exchange, body: InputAnswer) -> TaskRecord:
@@ -155,6 +163,11 @@ def _step_key(task: StoredTask, name: str | None = None) -> str:
     """Without a name, what the keys of all this hop's steps start with."""
     whose = codec.digest([task.record.attempts[-1].skill_id, task.execution.steps_since])
     return f"step {whose} {codec.digest(name) if name else ''}"
+
+
+def _look_again(wait: Operation, fence: Fence) -> Script[tuple[Operation, bool]]:
+    found = yield from operations.find(wait.scope, wait.key)
+    return found or wait, (yield from task_writes.passes(fence))
 
 
 def _shown(wait: Operation) -> WaitRecord:

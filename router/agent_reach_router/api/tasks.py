@@ -46,6 +46,7 @@ from agent_reach_router.tasks.store import (
     request_labels,
     schedule_label,
     tag_label,
+    turn_label,
 )
 from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
 from agent_reach_router.tasks.subtasks import Subtasks
@@ -63,6 +64,7 @@ class TaskQuery(Query):
     label: Annotated[list[str], Meta(max_length=16)] = []  # each as key:value
     on_behalf_of: str | None = None
     session_id: str | None = None
+    session_of: str | None = None  # a task's id: the turns of the very session that it is in
     limit: Limit = 50
     cursor: str | None = None
 
@@ -80,11 +82,9 @@ async def visible_task(
     return task
 
 
-async def own_attempt(
-    engine: Engine, exchange: Exchange, hop_token: str, *, lasting: bool = True
-) -> StoredTask:
+async def own_attempt(engine: Engine, exchange: Exchange, hop_token: str) -> StoredTask:
     """The task in the path, if the sender is the agent that has its present attempt."""
-    task = await engine.with_attempt(exchange.path("id"), hop_token, lasting=lasting)
+    task = await engine.with_attempt(exchange.path("id"), hop_token)
     check_acts_as(exchange.identity, task.record.attempts[-1].agent_id)
     return task
 
@@ -183,6 +183,11 @@ class TaskApi:
         if not all(pairs.values()):
             raise invalid_field("/label", "give each as key:value")
         labels += request_labels(pairs, query.on_behalf_of, query.session_id)
+        if query.session_of is not None:
+            member = (await visible_task(self._engine, exchange, query.session_of)).record
+            if not member.request.session_id:
+                raise invalid_field("/session_of", "that task is in no session")
+            labels.append(turn_label(member))
         where = TaskFilter(
             identity_id=None if "operator" in identity.roles else identity.id,
             state=query.state,
@@ -229,6 +234,8 @@ class TaskApi:
             await runs.check_result(call, finding, self._engine.store)
             await self._gateway.resolve(call.id, finding, by)
             return await self._decide(exchange, held, partial(decisions.call_settled, body, by))
+        if held.kind == "call":
+            raise Conflict("wrong_state", "this call is waiting for approval; approve or deny it")
 
         def resolve(task: StoredTask, settings: Settings, now: float) -> None:
             self._engine.driver_of(task).resolve(body, by, task, settings, now)

@@ -15,9 +15,21 @@ from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Hold, Waiting
 
 # A `hold`, a `remote_task` and a flow's `step` are their task's own: they have its id for a scope,
-# and are loaded and committed with it. The others are committed by themselves.
+# and are loaded and committed with it. A `remote_context` is its session's. The others are
+# committed by themselves.
 Kind = Literal[
-    "subtask", "call", "step", "model", "input", "signal", "timer", "turn", "hold", "remote_task"
+    "subtask",
+    "call",
+    "step",
+    "model",
+    "input",
+    "signal",
+    "timer",
+    "turn",
+    "hold",
+    "receipt",
+    "remote_task",
+    "remote_context",
 ]
 State = Literal["pending", "completed", "failed", "cancelled"]
 
@@ -75,3 +87,4 @@ class Waits(Struct, frozen=True):
     has_turn: bool | None = None  # None unless it has a place in a session
     blocked: tuple[str, ...] = ()  # the refs of some that are
     pending: frozenset[str] | None = None  # the refs of all, if it was suspended when this was read
+    has_held_call: bool = False  # though `hold` may be an older question

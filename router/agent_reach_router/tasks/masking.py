@@ -32,7 +32,10 @@ def with_holds(
             names = redaction.names_at(pending.get("target_id", ""), settings)
             mask = (mask or Mask()).widened(names).having_seen(pending) if names else mask
         masked.append(_hold(hold, mask))
-    return replace(record, holds=masked)
+    first = record.hold
+    if first and first.task_id != record.task_id:
+        first = next((each for each in masked if each.hold_id == first.hold_id), first)
+    return replace(record, hold=first, holds=masked)
 
 
 def in_force(record: TaskRecord, mask: Mask | None, settings: Settings) -> Mask | None:
@@ -54,7 +57,7 @@ def shown(
     def error(given: Error | None) -> Error | None:
         return given and Error(given.code, value(given.detail))
 
-    request = record.request
+    request, why = record.request, record.waiting_for
     return replace(
         record,
         output=record.output if with_result else value(record.output),
@@ -62,6 +65,7 @@ def shown(
         error=error(record.error),
         hold=record.hold and _hold(record.hold, hidden),
         holds=[_hold(each, hidden) for each in record.holds],
+        waiting_for=why and replace(why, detail=value(why.detail), wanted=value(why.wanted)),
         reasons=[replace(each, detail=value(each.detail)) for each in record.reasons],
         request=replace(request, payload=value(request.payload), context=value(request.context)),
         attempts=[
@@ -79,4 +83,6 @@ def _hold(hold: Hold, mask: Mask | None) -> Hold:
     if mask is None:
         return hold
     pending = mask.apply(msgspec.to_builtins(hold.pending))
+    if hold.kind == "input":  # a schema's properties only describe the fields that they name
+        pending["schema"] = redaction.without_texts(hold.pending["schema"], mask.texts)
     return replace(hold, reason=mask.apply(hold.reason), pending=pending)

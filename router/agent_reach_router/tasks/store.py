@@ -1,4 +1,4 @@
-"""Tasks in the journal. Webhooks and wake-ups follow from how a commit changes a task's state."""
+"""Tasks in the journal. Webhooks and wake-ups follow from what a commit changes."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
@@ -10,7 +10,6 @@ from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.operations import Turn
 from agent_reach.protocol.tasks import FINAL, TaskRecord
 from agent_reach.protocol.usage import UsageReport
-from agent_reach_router import webhooks
 from agent_reach_router.durable.store import Store
 from agent_reach_router.journal import task_reads, task_writes, usage, values
 from agent_reach_router.journal.pages import PAGE_BYTES, Position
@@ -22,7 +21,7 @@ from agent_reach_router.journal.usage import TaskUsage
 from agent_reach_router.operations import holds, replies, sessions, side_effects, waits
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Waits
-from agent_reach_router.tasks import budgets, masking, telemetry
+from agent_reach_router.tasks import budgets, masking, telemetry, webhooks
 from agent_reach_router.tasks.execution import ExecutionState
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -50,6 +49,12 @@ def request_labels(
     return [f"{kind}:{codec.digest(value)}" for kind, value in named.items() if value]
 
 
+def turn_label(record: TaskRecord) -> str:
+    """Of the root tasks in its session."""
+    request = record.request
+    return f"turn:{codec.digest([record.identity_id, request.on_behalf_of, request.session_id])}"
+
+
 def message_label(task_id: str) -> str:
     """The id of an A2A message's task ends with a digest of its sender and its messageId."""
     return f"message:{task_id[-24:]}"
@@ -60,6 +65,8 @@ def labels_of(record: TaskRecord) -> set[str]:
     labels = set(map(tag_label, request.tags))
     if request.labels or request.on_behalf_of or request.session_id:
         labels.update(request_labels(request.labels, request.on_behalf_of, request.session_id))
+    if request.session_id and not record.parent_task_id:
+        labels.add(turn_label(record))
     for attempt in record.attempts:
         labels.add(agent_label(attempt.agent_id))
     if record.schedule_id:
@@ -264,6 +271,10 @@ class TaskStore(Store[StoredTask]):
             changed, task.changed_operations = task.changed_operations, {}
             rows = [operations.row_of(each, task.values) for each in changed.values()]
             consequences.append(partial(operations.put, rows))
+            opened = [op.hold for op in changed.values() if op.hold and op.hold.kind != "pause"]
+            if opened:
+                announce = partial(webhooks.add_held, task.id, task.tree_id, opened, settings, now)
+                consequences.append(announce)
         if task.raised_at:
             consequences.append(partial(replies.forget_last, task.raised_at))
             task.raised_at = None
@@ -280,12 +291,8 @@ class TaskStore(Store[StoredTask]):
                 consequences.append(partial(_report_upwards, task, change))
         if record.finished_at:
             change.clean_up = _abandon
-        is_held = record.hold and record.hold.hold_id != was.hold_id and record.state != "paused"
-        if settings.webhooks and (is_held or record.finished_at):
-            shown = masking.shown(replace(record, holds=task.holds), task.execution.mask, settings)
-            change.messages = webhooks.messages(
-                settings, "held" if is_held else "finished", shown, now
-            )
+            if settings.webhooks:
+                change.messages = webhooks.finished(task.id, settings, now)
 
 
 def _decode(row: TaskRow, head: Head, record: bytes, execution: bytes) -> StoredTask:

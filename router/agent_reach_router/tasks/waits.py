@@ -26,7 +26,7 @@ from agent_reach_router.operations import waits
 from agent_reach_router.operations.operation import Kind, Operation
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.waits import Ended
-from agent_reach_router.tasks import decisions
+from agent_reach_router.tasks import decisions, webhooks
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -42,11 +42,14 @@ class DurableWaits:
         self._has_new_timer = Wakeup()
 
     async def find_or_begin(
-        self, task: StoredTask, level: Level, key: str, asked: WaitRequest
+        self, task: StoredTask, level: Level, key: str, asked: WaitRequest, **shown: str
     ) -> Operation:
-        """Raises AlreadyExists if the task has moved on."""
+        """`shown` goes into the timeline, and a question's hold.
+
+        Raises AlreadyExists if the task has moved on.
+        """
         now, woken = time.time(), set[str]()
-        wanted = self._operation(task, level, key, asked, now)
+        wanted = self._operation(task, level, key, asked, shown, now)
 
         def script() -> Script[Operation | None]:
             if not (yield from task_writes.passes(task.fence)):
@@ -54,8 +57,11 @@ class DurableWaits:
             found, is_new = yield from waits.find_or_begin(wanted)
             if is_new:
                 yield from operations.put_with_values(found)
+                if found.hold:
+                    settings = self._store.config.current
+                    yield from webhooks.add_held(task.id, task.tree_id, [found.hold], settings, now)
                 what = {"question": asked.question, "signal": asked.signal, "until": found.due}
-                data = {"wait_id": found.ref, "kind": found.kind, **what}
+                data = {"wait_id": found.ref, "kind": found.kind, **what, **shown}
                 yield from self._note(task.id, task.note("wait_started", data, now))
                 signal = asked.signal and (yield from waits.take_signal(task.tree, asked.signal))
                 ended = (yield from waits.end([found.ref], "completed", signal)) if signal else []
@@ -84,7 +90,9 @@ class DurableWaits:
 
         await self._transact(script(), task, woken)
 
-    async def answer(self, held: Operation, answer: Any, by: str) -> None:
+    async def answer(
+        self, held: Operation, answer: Any, by: str, receipt: Operation | None = None
+    ) -> None:
         if held.kind != "input" or held.hold is None:
             raise Conflict("wrong_state", "this hold is no question; approve, deny or resolve it")
         if faults := Schema(held.hold.pending["schema"]).errors(answer):
@@ -99,6 +107,7 @@ class DurableWaits:
         def script() -> Script[bool]:
             if ended := (yield from waits.end([held.ref], "completed", result)):
                 yield from values.add(encoder.take_unsaved(TASKS.subject(held.tree_id)))
+                yield from operations.put([operations.row_of(receipt)] if receipt else [])
                 data = {"hold_id": held.ref, "by": by, "answer": answer}
                 yield from self._note(task.id, task.note("answered", data, now))
                 yield from self._report(ended, woken, now)
@@ -143,7 +152,13 @@ class DurableWaits:
         return 0
 
     def _operation(
-        self, task: StoredTask, level: Level, key: str, asked: WaitRequest, now: float
+        self,
+        task: StoredTask,
+        level: Level,
+        key: str,
+        asked: WaitRequest,
+        shown: dict[str, str],
+        now: float,
     ) -> Operation:
         if [asked.question, asked.signal, asked.sleep_sec].count(None) != 2:
             raise invalid_field("", "give exactly one of question, signal and sleep_sec")
@@ -157,7 +172,7 @@ class DurableWaits:
                 compile_schema("schema", asked.schema)
             except BadValue as error:
                 raise invalid_field("/schema", str(error)) from None
-            pending = {"question": asked.question, "schema": asked.schema}
+            pending = {"question": asked.question, "schema": asked.schema, **shown}
             operation.hold = Hold(
                 operation.ref, asked.question, moment(due_at), pending, "input", task.id
             )

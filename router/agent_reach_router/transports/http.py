@@ -9,7 +9,7 @@ import aiohttp
 from agent_reach.net.http import TooLarge, describe, read_bounded, retry_after_sec
 from agent_reach.protocol import codec
 from agent_reach.protocol.hops import CLOCK_HEADER, HANDED_BACK_HEADER, HopRequest
-from agent_reach_router.redaction import REDACTED
+from agent_reach_hosting.settings.targets import REDACTED
 from agent_reach_router.transports.channel import (
     CONNECT_TIMEOUT_SEC,
     HANDED_BACK,
@@ -38,7 +38,7 @@ class HttpChannel(Channel):
         if self._watch is None or self._watch.done():
             self._watch = self._jobs.spawn(self._watch_for_silence())
 
-    def fetch(self, request: HopRequest, listener: Listener, remote_id: str | None) -> None:
+    def fetch(self, request: HopRequest, listener: Listener) -> None:
         detail = "the router changed in mid-hop, and over http it cannot ask without starting again"
         listener.on_outcome(TransportError("connection_lost", detail))
 

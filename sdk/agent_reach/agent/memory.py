@@ -14,6 +14,7 @@ from msgspec import Raw
 
 from agent_reach.agent.outcomes import Fail
 from agent_reach.caller.client import RETRY_SEC
+from agent_reach.net.express import Express
 from agent_reach.net.remote import Remote, encode, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import HOP_TOKEN_HEADER
@@ -75,11 +76,12 @@ def note_made(its_id: str) -> None:
 
 
 class Steps:
-    def __init__(self, request: HopRequest, router: Remote) -> None:
+    def __init__(self, request: HopRequest, router: Remote, express: Express) -> None:
         self.uses_models = False
         self._running: dict[str, RunningStep] = {}
         self._request = request
         self._router = router
+        self._express = express
         self._kept: dict[str, StepResult] | None = None if request.is_repeat else {}
         self._loading = asyncio.Lock()
         self._reporting = asyncio.Lock()
@@ -144,6 +146,8 @@ class Steps:
         self, step: StepResult | None, replayed: list[str], covers: bool = False
     ) -> bytes:
         report = StepReport(self._request.hop_token, step, replayed, covers)
+        if reply := await self._express.ask(report):
+            return b"" if reply == b"null" else reply
         target = path("tasks", self._request.task_id, "steps")
         return await self._router.call("POST", target, report, retry_sec=RETRY_SEC)
 
