@@ -111,7 +111,8 @@ def _guarded(route: Route, config: Config, metrics: Metrics, connections: Connec
         settings = config.current
         connections.requests[id(request)] = request
         try:
-            exchange = Exchange(request, await admit(request, route.audience, config), settings)
+            asking = route.admit(request) if route.admit else admit(request, route.audience, config)
+            exchange = Exchange(request, await asking, settings)
             arguments = {}
             if query:
                 arguments["query"] = exchange.query(query)

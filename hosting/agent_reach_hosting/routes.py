@@ -12,6 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, Union, get_args, get_origi
 from aiohttp import web
 
 from agent_reach_hosting.access import Audience
+from agent_reach_hosting.settings import Identity
 
 T = TypeVar("T")
 
@@ -34,6 +35,8 @@ class Route(NamedTuple):
     statuses: tuple[int, ...] = (200,)  # that come with the handler's own type
     other_media: tuple[str, ...] = ()  # of responses that the handler builds itself
     shown: "Signature | None" = None  # for a handler that reads the request itself
+    # For a route that takes other credentials too. It answers for the `audience` itself.
+    admit: Callable[[web.Request], Awaitable[Identity]] | None = None
 
 
 class Signature(NamedTuple):

@@ -106,7 +106,7 @@ class RouterService:
             *TimelineApi(self._engine).routes(),
             *DiscoveryApi(self._engine, self._registry).routes(),
             *self._protocols.routes(),
-            *ModelApi(self._models, self._engine.store, self._config).routes(),
+            *ModelApi(self._models, self._engine.store).routes(),
             *UsageApi(self._engine.store).routes(),
         ]
 

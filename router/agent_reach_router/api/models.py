@@ -9,8 +9,6 @@ from aiohttp import web
 from agent_reach.net.http import TooLarge, read_bounded
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest
-from agent_reach_hosting.access import bearer_token
-from agent_reach_hosting.config import Config
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.routes import Route, Signature
 from agent_reach_router import metrics
@@ -53,10 +51,9 @@ class _Client:
 
 
 class ModelApi:
-    def __init__(self, relay: Relay, tasks: TaskStore, config: Config) -> None:
+    def __init__(self, relay: Relay, tasks: TaskStore) -> None:
         self._relay = relay
         self._tasks = tasks
-        self._config = config
 
     def routes(self) -> list[Route]:
         post = Route(
@@ -89,8 +86,8 @@ class ModelApi:
 
     async def _send(self, exchange: Exchange, client: _Client) -> Answer:
         request, settings = exchange.request, exchange.settings
-        key = request.headers.get("x-api-key", "").strip() or bearer_token(request)
-        identity, task = await hop_access.identify(request, key, self._tasks, self._config)
+        key = request.headers.get("x-api-key", "").strip()
+        identity = await hop_access.admit(self._tasks, request, key)
         target = access.permit(identity, exchange.path("target_id"), None, settings)
         endpoint = apis.endpoint_at(target, request.method, exchange.path("path"))
         try:
@@ -104,7 +101,9 @@ class ModelApi:
         headers, nesting = request.headers, settings.limits.max_nesting
         asked = apis.read(target, endpoint, request.query, headers, data, nesting)
         is_retrying = headers.get("x-stainless-retry-count", "0") != "0"
-        sender = Sender(identity, task, headers.get("traceparent"), is_retrying)
+        sender = Sender(
+            identity, request.get(hop_access.HOP), headers.get("traceparent"), is_retrying
+        )
         return await self._relay.send(sender, target, asked, client)
 
 

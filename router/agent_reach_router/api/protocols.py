@@ -6,7 +6,7 @@ the journal, so any router can serve any request.
 
 import asyncio
 import importlib
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from aiohttp import web
@@ -17,6 +17,7 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.origins import refuse_foreign
 from agent_reach_hosting.routes import Route, Signature
+from agent_reach_router.api import hop_access
 from agent_reach_router.api.submissions import Submissions
 from agent_reach_router.api.tool_catalog import ToolCatalog
 from agent_reach_router.gateway.gateway import Gateway
@@ -52,6 +53,7 @@ class ProtocolApi:
         a2a = json_rpc._replace(
             path="/a2a", audience=CALLER, handler=self.a2a, summary="The fleet as an A2A agent"
         )
+        json_rpc = json_rpc._replace(admit=partial(hop_access.admit, self._tasks.engine.store))
         return [
             json_rpc,
             a2a,

@@ -12,10 +12,9 @@ from typing import Any
 import msgspec
 
 from agent_reach.net.http import TooLarge
-from agent_reach_hosting.settings.targets import Target
+from agent_reach_hosting.settings.targets import REDACTED, Target
 from agent_reach_router.models import apis
 from agent_reach_router.models.apis import ModelRequest, Tokens
-from agent_reach_router.redaction import REDACTED
 
 _EVENT_ENDS = b"\n\n", b"\n\r\n", b"\r\r"
 _AFTER_EVENT = re.compile(rb"(?<=\n\n)|(?<=\n\r\n)|(?<=\r\r)")

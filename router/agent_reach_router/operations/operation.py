@@ -56,6 +56,7 @@ class Operation(Struct, kw_only=True):
     failed: int = 0  # 1 while it has failed, and `attempt` has asked for nothing since
     passed: int = 0  # how many of its failures a handler has got past
     replayed: int = 0  # how many of those `attempt` has seen
+    is_promised: int = 0  # 1 once a model has been told only that it is pending
     hold: Hold | None = None  # while it waits for a person
     result: Any = None
 
@@ -88,3 +89,4 @@ class Waits(Struct, frozen=True):
     blocked: tuple[str, ...] = ()  # the refs of some that are
     pending: frozenset[str] | None = None  # the refs of all, if it was suspended when this was read
     has_held_call: bool = False  # though `hold` may be an older question
+    promised: tuple[str, ...] = ()  # the refs of some that it must outlast

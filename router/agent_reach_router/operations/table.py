@@ -28,12 +28,13 @@ _FEW = [
         for kind in ("subtask", "call", "input", "signal", "timer")
     ),
     *(f"{_PENDING} AND kind = '{kind}' LIMIT 1" for kind in ("subtask", "turn")),
+    f"{_PENDING} AND is_promised = 1 LIMIT 1",
     """operations WHERE root_task_id = ? AND kind = 'input' AND state = 'pending'
        AND due_at IS NOT NULL AND content = '' ORDER BY ref LIMIT 1""",
 ]
 _WAITS = " UNION ALL ".join(
     f"""SELECT * FROM (SELECT kind, is_blocked, ref, tree_id, hold_id, hold, content, begun_at,
-                              due_at FROM {each}) AS few"""
+                              due_at, is_promised FROM {each}) AS few"""
     for each in _FEW
 )
 
@@ -90,7 +91,7 @@ def waits(task_id: str, head: Head, *, is_suspended: bool) -> Script[Waits]:
         hold = yield from read_hold(kind, ref, tree_id, stored)
         hold = replace(hold, task_id=task_id) if hold and kind == "call" else hold
     if timed := [row for row in rows if row[0] in ("signal", "timer")]:
-        kind, *_, name, begun_at, due_at = min(timed, key=lambda row: row[-1])
+        kind, *_, name, begun_at, due_at, _ = min(timed, key=lambda row: row[-2])
         detail = f"it waits for the signal {name}" if name else "it sleeps"
         waiting_for = Waiting(kind, detail, name, None, moment(begun_at), moment(due_at))
     return Waits(
@@ -104,6 +105,7 @@ def waits(task_id: str, head: Head, *, is_suspended: bool) -> Script[Waits]:
         tuple({row[2]: None for row in blocked}),
         frozenset((yield from pending(task_id))) if is_suspended else None,
         any(row[0] == "call" for row in held),
+        tuple({row[2] for row in rows if row[-1]}),
     )
 
 
@@ -152,6 +154,15 @@ def update(
         (state, int(is_blocked), hold and hold.hold_id, ref, kind),
     )
     return {row[0] for row in rows}
+
+
+def promise(task_id: str, ref: str) -> Script[list[tuple[str, str]]]:
+    """Returns the kind and the key of each that stands for this call or sub-task."""
+    rows = yield Sql(
+        "UPDATE operations SET is_promised = 1 WHERE task_id = ? AND ref = ? RETURNING kind, key",
+        (task_id, ref),
+    )
+    return [(row[0], row[1]) for row in rows]
 
 
 def abandon(task_id: str) -> Script[None]:

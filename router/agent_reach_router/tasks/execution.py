@@ -70,6 +70,7 @@ class ExecutionState(Struct, omit_defaults=True):
     gate: Literal["start_at", "turn"] | None = None  # what it must wait for before it starts
     suspended_on: list[str] = []  # its handler is run again when any of these operations ends
     asked: Asked | None = None  # by an external agent, until the answer has gone to it
+    has_returned: bool = False  # its last handler; it stays open for what that left pending
     session: str | None = None  # of its root
     steps_since: str = ""  # the latest retry of its tree that was `fresh`
     has_operations: bool = False  # of its own, so a plain task is read without looking for any

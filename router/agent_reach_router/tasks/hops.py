@@ -44,6 +44,9 @@ _NO_CONTEXT = FailureContext()
 def advance(task: StoredTask, settings: Settings, now: float) -> None:
     waiting.follow(task, now)
     execution = task.execution
+    if execution.has_returned and not execution.suspended_on and not task.at_rest:
+        task.move("dispatch")
+        _succeed_unless_promised(task, now)
     if execution.suspended_on and not task.record.finished_at:
         follow_subtasks(False, task, settings, now)
         time_out(task, settings, now)
@@ -235,7 +238,8 @@ def settle(
         case Done():
             task.record.output = task.record.attempts[-1].output = outcome.output
             task.finish_attempt("done", None, now)
-            task.finish("succeed", None, now)
+            task.execution.has_returned = True
+            _succeed_unless_promised(task, now)
         case HandedOff():
             _hand_off(outcome, active, task, settings, now)
         case Rejected():
@@ -261,6 +265,19 @@ def settle(
             _recover(outcome, circumstances, active, task, settings, now)
     if active.timeout_sec and not (isinstance(outcome, TransportError) and outcome.code == "busy"):
         _make_up_for(task, settings)
+
+
+def _succeed_unless_promised(task: StoredTask, now: float) -> None:
+    """Ending would discard a held call that a model has been told is on its way."""
+    if task.waits.promised:
+        _wait_for([*task.waits.promised], task)
+    else:
+        task.finish("succeed", None, now)
+
+
+def _wait_for(refs: list[str], task: StoredTask) -> None:
+    task.execution.suspended_on, task.waits = refs, replace(task.waits, pending=None)
+    task.is_touched = True
 
 
 def _end_over_budget(outcome: Outcome, task: StoredTask, now: float) -> None:
@@ -319,7 +336,7 @@ def _reject(answer: Rejected, task: StoredTask, settings: Settings, now: float) 
 
 def _suspend(waiting_for: list[str], task: StoredTask, now: float) -> None:
     task.finish_attempt("suspended", None, now, is_deferred=True)
-    task.execution.suspended_on, task.waits = waiting_for, replace(task.waits, pending=None)
+    _wait_for(waiting_for, task)
     _trim_attempts(task)
 
 
@@ -370,10 +387,7 @@ def _recover(
         _ask_person(reason, task, settings, now)
     elif failure.code in ("connection_lost", "handed_back") and task.waits.blocked:
         task.record.attempts[-1].counts = False
-        task.execution.suspended_on, task.waits = (
-            [*task.waits.blocked],
-            replace(task.waits, pending=None),
-        )
+        _wait_for([*task.waits.blocked], task)
         _trim_attempts(task)
     elif failure.code in ("unreachable", "handed_back"):
         task.record.attempts[-1].counts = False

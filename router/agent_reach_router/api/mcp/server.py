@@ -34,10 +34,14 @@ from agent_reach.protocol.errors import (
 )
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import AT_REST, FINAL, Error, State, Task, TaskRecord
+from agent_reach_hosting.access import bearer_token
 from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.settings import Identity
 from agent_reach_router.api import input_schemas, json_rpc
 from agent_reach_router.api.arguments import unquoted
+from agent_reach_router.api.hop_access import HOP
 from agent_reach_router.api.mcp import asgi, elicitation, tools
+from agent_reach_router.api.mcp.hop_tools import HopTools
 from agent_reach_router.api.mcp.task_calls import Context, Result, TaskCall
 from agent_reach_router.api.submissions import Submissions
 from agent_reach_router.api.tasks import visible_task
@@ -82,7 +86,7 @@ class McpServer:
             case {"method": "initialize"}:
                 response.headers[_SESSION_HEADER] = new_id()
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
-                if task_id := _task_id(exchange, request_id):
+                if HOP not in exchange.request and (task_id := _task_id(exchange, request_id)):
                     self._tasks.cancel_soon(task_id, exchange)
             case {"id": str(request_id), **rest} if "method" not in rest and may_submit(
                 exchange.identity
@@ -103,9 +107,10 @@ class McpServer:
     async def _list_tools(
         self, context: Context, params: types.PaginatedRequestParams | None
     ) -> types.ListToolsResult:
-        identity = _exchange(context).identity
-        offered = await self._catalog.of(identity)
-        own = [tools.ANSWER_TOOL, tools.WAIT_TOOL] if may_submit(identity) else [tools.WAIT_TOOL]
+        exchange = _exchange(context)
+        offered = await self._catalog.of(_user_of_tools(exchange))
+        own = [tools.ANSWER_TOOL] if may_submit(exchange.identity) else []
+        own.append(tools.WAIT_TOOL)
         after = (params and params.cursor) or ""
         names = list(islice((name for name in offered if name > after), _PAGE_SIZE + 1))
         page = [tools.tool(name, offered[name]) for name in names[:_PAGE_SIZE]]
@@ -122,7 +127,7 @@ class McpServer:
             if params.name == ANSWER and may_submit(exchange.identity):
                 return await self._answer(context, params)
             item = await self._catalog.find(params.name)
-            if item and item.is_for(exchange.identity):
+            if item and item.is_for(_user_of_tools(exchange)):
                 if item.kind == "target":
                     return await self._make_call(context, item, arguments)
                 return await self._run_task(context, item, params)
@@ -137,6 +142,11 @@ class McpServer:
     async def _run_task(
         self, context: Context, item: Item, params: types.CallToolRequestParams
     ) -> Result:
+        if hop := self._hop_of(context):
+            task = Task(**item.wanted, payload=_payload(context, item, params.arguments or {}))
+            with anyio.CancelScope(shield=True):
+                submitted = await hop.delegate(task)
+            return await hop.task_result(submitted, item)
         call = TaskCall(context, self._tasks)
         if (record := await call.resume(params)) is None:
             task = Task(**item.wanted, payload=_payload(context, item, params.arguments or {}))
@@ -165,6 +175,10 @@ class McpServer:
         exchange, params = _exchange(context), _payload(context, item, arguments)
         body = {"action": item.action, "params": params} if item.action else params
         asked = IncomingCall(exchange.identity, item.id, body, None, _traceparent(context))
+        if hop := self._hop_of(context):
+            with anyio.CancelScope(shield=True):
+                call = await hop.call(asked)
+            return await hop.call_result(call)
         with anyio.CancelScope(shield=True):
             call, _ = await self._gateway.reach(asked, exchange.settings)
         return tools.call_result((await self._gateway.wait(call, ["running"], None)).record)
@@ -204,6 +218,8 @@ class McpServer:
     async def _wait(self, context: Context, params: types.CallToolRequestParams) -> Result:
         exchange = _exchange(context)
         awaited = codec.convert(_own_arguments(context, params, tools.WAIT_TOOL), tools.WaitArgs)
+        if hop := self._hop_of(context):
+            return await hop.wait(awaited.id, awaited.wait_sec)
         with contextlib.suppress(NotFound):
             task_call = TaskCall(context, self._tasks)
             record = await task_call.resume(params)
@@ -216,6 +232,18 @@ class McpServer:
                 call = await self._gateway.wait(call, OPEN, awaited.wait_sec)
                 return tools.call_result(call.record)
         raise NotFound("not_found", f"there is no task or call {awaited.id!r}")
+
+    def _hop_of(self, context: Context) -> HopTools | None:
+        request = _exchange(context).request
+        if (task := request.get(HOP)) is None:
+            return None
+        return HopTools(self._tasks.engine, self._gateway, task, bearer_token(request))
+
+
+def _user_of_tools(exchange: Exchange) -> Identity:
+    """A hop may delegate, though its agent may not submit."""
+    identity = exchange.identity
+    return replace(identity, roles=("caller",)) if HOP in exchange.request else identity
 
 
 def _exchange(context: Context) -> Exchange:

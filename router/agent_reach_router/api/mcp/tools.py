@@ -94,6 +94,11 @@ def task_result(
     return _error(words if record.state in FINAL else _unfinished(words, record.task_id), brief)
 
 
+def pending_result(record: TaskRecord) -> types.CallToolResult:
+    """For a hop's sub-task, whose questions go to the tree's caller and not to this model."""
+    return _error(_unfinished(status_text(record), record.task_id), status_data(record))
+
+
 def call_result(record: CallRecord) -> types.CallToolResult:
     status = record.result and record.result.status
     known = {"effect": record.effect, "status": status, "error": record.error, "hold": record.hold}
