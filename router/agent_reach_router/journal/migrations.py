@@ -224,7 +224,7 @@ CREATE TABLE operations (
     failed        BIGINT NOT NULL,
     passed        BIGINT NOT NULL,
     replayed      BIGINT NOT NULL,
-    is_promised   BIGINT NOT NULL,
+    is_promised   BIGINT NOT NULL DEFAULT 0,
     hold          BLOB NULL,
     result        BLOB NULL,
     hold_id       TEXT,

@@ -83,7 +83,7 @@ class HopTools:
         return await self._store.journal.read(script) is not None
 
     async def _key_for(self, task: Task) -> str:
-        """The same arguments again are a new sub-task, once the model has had the first's result."""
+        """The same arguments again are a new sub-task, once the model has the first result."""
         content = codec.digest(task)
         for number in count(1):
             key = f"tool-{content}-{number}"
