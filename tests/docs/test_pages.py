@@ -69,7 +69,7 @@ def keys_and_defaults(section, prefix=""):
         elif field.default in (msgspec.NODEFAULT, msgspec.UNSET, None, (), ""):
             yield name, "none"
         else:
-            yield name, msgspec.json.decode(msgspec.json.encode(field.default))
+            yield name, msgspec.json.decode(msgspec.json.encode(field.default, enc_hook=int))
 
 
 def test_every_setting_is_listed_once_with_its_default():

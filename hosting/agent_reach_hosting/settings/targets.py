@@ -46,17 +46,23 @@ _UNITS_SEC = {
     "h": 3600,
     "day": 86400,
 }
-# For an ordinary target, and for a model's.
-_DEFAULTS = {
-    "timeout_ms": (30_000, 600_000),
-    "max_connections": (100, 1000),
-    "max_reply_bytes": (4 * 2**20, 64 * 2**20),
-}
-_ONLY_FOR_MODELS = "models", "prices", "zones", "record_prompts", "max_request_bytes"
+_MAX_REQUEST_BYTES = 64 * 2**20
+_ONLY_FOR_MODELS = "models", "prices", "zones", "record_prompts"
 _NOT_FOR_MODELS = "actions", "fallback", "dedupe_window_ms"
 _HEADERS_OF_OURS = {"content-length", "transfer-encoding", "idempotency-key"}
 # Narrow, because an action's query also holds the likes of `sort_key=created_at`.
 _CREDENTIAL_OF_AN_ACTION = re.compile("^key$|api.?key|token|secret|password|signature", re.I)
+
+
+class _Default(int):
+    """One that is higher for a target with `api`."""
+
+    for_models: int
+
+    def __new__(cls, usual: int, *, for_models: int) -> "_Default":
+        default = super().__new__(cls, usual)
+        default.for_models = for_models
+        return default
 
 
 class Rate(NamedTuple):
@@ -140,12 +146,12 @@ class Target(Section, frozen=True, dict=True):
     secret: Secret | None = None
     headers: dict[str, Secret] = {}
     connect_timeout_ms: Milliseconds = 5000
-    timeout_ms: Milliseconds = 0
+    timeout_ms: Milliseconds = _Default(30_000, for_models=600_000)
     retry: Retry = field(default_factory=Retry)
-    max_connections: Positive = 0
+    max_connections: Positive = _Default(100, for_models=1000)
     max_queued: Annotated[int, Meta(ge=0, le=2**53)] = 1000
     queue_timeout_ms: Milliseconds = 30_000
-    max_reply_bytes: Positive = 0
+    max_reply_bytes: Positive = _Default(4 * 2**20, for_models=64 * 2**20)
     ca_file: FilePath | None = None
     proxy: Secret | None = None
     rate_limit: str | None = None
@@ -163,7 +169,7 @@ class Target(Section, frozen=True, dict=True):
     prices: dict[str, Price] = {}
     zones: tuple[Name, ...] = ()
     record_prompts: bool = False
-    max_request_bytes: Positive = 0
+    max_request_bytes: Positive = _MAX_REQUEST_BYTES
 
     def __post_init__(self) -> None:
         self._check_kind()
@@ -191,10 +197,11 @@ class Target(Section, frozen=True, dict=True):
                 raise BadValue(key, f"is {'not' if self.api else 'only'} for a target with `api`")
         if self.api and self.default_result is not UNSET:
             raise BadValue("default_result", "is not for a target with `api`")
-        for key, (usual, for_models) in _DEFAULTS.items():
-            force_setattr(self, key, getattr(self, key) or (for_models if self.api else usual))
-        if self.api:
-            force_setattr(self, "max_request_bytes", self.max_request_bytes or 64 * 2**20)
+        if not self.api and self.max_request_bytes != _MAX_REQUEST_BYTES:
+            raise BadValue("max_request_bytes", "is only for a target with `api`")
+        for key in ("timeout_ms", "max_connections", "max_reply_bytes"):
+            if isinstance(value := getattr(self, key), _Default):
+                force_setattr(self, key, value.for_models if self.api else int(value))
 
     def allows_model(self, model: str) -> bool:
         return self.models is None or any(fnmatchcase(model, each) for each in self.models)

@@ -66,11 +66,7 @@ class ModelApi:
             shown=Signature(None, dict, dict),
         )
         get = post._replace(method="GET", summary="List models", shown=Signature(None, None, dict))
-        return [
-            post,
-            get,
-            post._replace(method="*", summary=""),
-        ]
+        return [post, get]
 
     async def relay(self, exchange: Exchange) -> web.StreamResponse:
         client = _Client(exchange.request, exchange.settings.limits.client_timeout_sec)

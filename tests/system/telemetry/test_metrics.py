@@ -8,7 +8,7 @@ import urllib.request
 import pytest
 import yaml
 
-from agent_reach import AgentRuntime, CallError, Client, Task
+from agent_reach import AgentRuntime, CallError, Client, Hop, RetryLater, Task
 from agent_reach_hosting.metrics import Metrics, Series
 from benchmarks.ports import free_port
 from benchmarks.processes import ROOT, Deployment, wait_until
@@ -18,12 +18,21 @@ ANYTHING = {"input_schema": {}, "output_schema": {}}
 ODD_SKILL = 'say "摘要" \\n'
 
 
+def think(hop: Hop):
+    key = hop.model("llm")
+    url, headers = f"{key['base_url']}/chat/completions", {"x-api-key": key["api_key"]}
+    urllib.request.urlopen(urllib.request.Request(url, b'{"model": "small"}', headers)).close()
+    if hop.attempt == 1:
+        raise RetryLater(0)
+
+
 @contextlib.contextmanager
 def worker(registry_url, router_url):
     with AgentRuntime("worker", registry=registry_url, router=router_url) as agent:
         agent.skill(ODD_SKILL, **ANYTHING)(lambda payload: payload)
         agent.skill("broken", **ANYTHING)(lambda payload: 1 / 0)
         agent.skill("held", approval_required=True, **ANYTHING)(lambda payload: payload)
+        agent.skill(think)
         with Client(router_url) as client:
             yield client
 
@@ -36,7 +45,7 @@ def busy(sink):
         Deployment(sink.settings | absent_peer) as services,
         worker(services.registry_url, services.router_url) as client,
     ):
-        for skill_id in (ODD_SKILL, ODD_SKILL, "broken", "held", "absent"):
+        for skill_id in (ODD_SKILL, ODD_SKILL, "broken", "held", "absent", "think"):
             client.submit_task(Task(skill_id=skill_id))
         client.submit_task(Task(skill_id="awaited", on_unrouted="wait"), wait=0)
         for _ in range(3):
@@ -50,9 +59,9 @@ def busy(sink):
 def test_the_counts_are_of_what_happened(busy):
     router, registry = busy.router_url, busy.registry_url
 
-    assert total(router, "tasks_accepted_total") == 6
+    assert total(router, "tasks_accepted_total") == 7
     assert total(router, "tasks_waiting", reason="no_agent") == 1
-    for state, count in {"succeeded": 2, "failed": 1, "unrouted": 1}.items():
+    for state, count in {"succeeded": 3, "failed": 1, "unrouted": 1}.items():
         assert total(router, "task_seconds_count", state=state) == count
     assert total(router, "attempt_seconds_count", skill_id=ODD_SKILL, status="done") == 2
     assert total(router, "attempt_seconds_count", skill_id="broken", status="failed") == 3
@@ -60,6 +69,7 @@ def test_the_counts_are_of_what_happened(busy):
     assert total(router, "call_seconds_count", target_id="sink", state="delivered") == 1
     assert total(router, "call_repeats_total", target_id="sink") == 2
     assert total(router, "call_seconds_count", target_id="other", state="refused") == 4
+    assert (total(router, "model_cost_total"), total(router, "model_replays_total")) == (3, 1)
     assert total(router, "problems_total", status="404") == 4
     assert total(router, "journal_up") == total(router, "known_instances") == 1
     assert total(registry, "instances", state="alive") == 1
@@ -67,7 +77,7 @@ def test_the_counts_are_of_what_happened(busy):
 
 def test_the_manual_lists_what_is_served_and_prometheus_accepts_it(busy, program):
     page = (ROOT / "docs/telemetry.md").read_text(encoding="utf-8")
-    rows = re.findall(r"^\| `(agent_reach_\w+)` \|(.*?)\|", page, re.M)
+    rows = re.findall(r"^\| `((?:agent_reach|gen_ai)_\w+)` \|(.*?)\|", page, re.M)
     served = {}
     for url in (busy.registry_url, busy.router_url):
         for family in scrape(url):

@@ -138,6 +138,17 @@ def test_a_task_is_one_trace_across_caller_router_agents_and_target(sink):
     assert not any(b"card" in body for path, _, body in sink.received if path == "/v1/traces")
 
 
+def test_a_model_call_is_a_span_by_the_conventions(sink):
+    with fleet(sink) as deployment:
+        url = f"{deployment.router_url}/models/llm/chat/completions"
+        request = urllib.request.Request(url, b'{"model": "small"}', {"traceparent": SAMPLED})
+        urllib.request.urlopen(request).close()
+
+    [span] = [each for each in exported(sink) if each.label.startswith("chat small")]
+    assert span.trace_id == TRACE_ID
+    assert any(b"gen_ai.usage.input_tokens" in body for _, _, body in sink.received)
+
+
 def test_without_the_extra_a_traceparent_still_reaches_every_hop_and_call(
     sink, monkeypatch, tmp_path
 ):
