@@ -8,13 +8,14 @@ The suite calls tools by fixed names, so an agent offers skills with those ids.
 import re
 import subprocess
 import sys
+from typing import TypedDict
 
 from agent_reach import Hop
 from agent_reach.testing import Cluster
 
 REVISIONS = ("2025-11-25", "2026-07-28")
 SCENARIOS = "tools-|ping|server-initialize|dns-rebinding|http-header"
-UNSUPPORTED = {"tools-call-with-logging", "tools-call-sampling", "tools-call-elicitation"}
+UNSUPPORTED = {"tools-call-with-logging", "tools-call-sampling"}
 
 IMAGE = {"media_type": "image/png", "base64": "AAAA"}
 AUDIO = {"media_type": "audio/wav", "base64": "AAAA"}
@@ -28,6 +29,11 @@ OUTPUTS = {
 }
 
 
+class Account(TypedDict):
+    username: str
+    email: str
+
+
 def offer_skills(agent):
     for skill_id, output in OUTPUTS.items():
         agent.skill(skill_id=skill_id, input_schema={}, output_schema={})(giving(output))
@@ -35,6 +41,10 @@ def offer_skills(agent):
     @agent.skill
     def test_error_handling() -> None:
         raise ValueError("on purpose")
+
+    @agent.skill
+    def test_elicitation(message: str, hop: Hop) -> Account:
+        return hop.ask(message, returns=Account)
 
     @agent.skill
     def test_tool_with_progress(hop: Hop) -> str:

@@ -65,6 +65,7 @@ async def test_a_chat_of_three_turns_has_a_question_in_it(cluster, version, stre
     assert (output_of(third), output_of(stranger)) == ("thanks < team < hello", "hi")
 
 
+@pytest.mark.journals("sqlite", "postgres")
 async def test_a_message_that_comes_again_never_answers_the_next_question(cluster, interview):
     async with a2a_client(cluster.router_url, streaming=False) as client:
         start = message(skill_id="interview")

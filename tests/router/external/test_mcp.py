@@ -209,7 +209,7 @@ async def test_a_credential_that_is_a_word_or_a_number_breaks_no_schema_or_answe
 
 
 async def test_a_stray_line_from_a_command_is_not_quoted_in_the_log(fleet, caplog):
-    command = ["sh", "-c", 'echo "using $API_KEY"; read line']
+    command = ["sh", "-c", "printenv API_KEY; read line"]
     entry = {"agent_id": "tools", "mcp_command": command, "env": {"API_KEY": "a-long-secret"}}
     await fleet.add_router(entry)
 
