@@ -415,6 +415,8 @@ class HopRun(TaskRun):
         if not self.is_ours:
             return
         waits = self.stored.waits
+        if waits.hold:  # streams end at a hold, so what was said before it goes first
+            await self._save_notes()
         if slot and (waits.blocked or waits.has_subtasks):
             for_person = bool(waits.blocked)
             self._slots.park(slot, AWAITING_HUMAN if for_person else self.stored.execution.depth)

@@ -21,7 +21,7 @@ from tests.router.api.clients import (
     state_of,
 )
 from tests.router.api.test_a2a import story
-from tests.router.tasks.stage import identities
+from tests.router.tasks.stage import identities, note
 
 
 def said(task):
@@ -117,7 +117,21 @@ async def test_an_answers_stream_and_a_subscription_show_what_follows_it(cluster
     assert (state_of(waiting), said(waiting)[1]["waiting_for"]["wanted"]) == ("WORKING", "signed")
     assert ("WORKING", "it waits for the signal signed") in story(answered)
     assert story(answered)[-3:] == [("add", " Sir"), ("set", "Dear Sir,"), ("COMPLETED",)]
-    assert story(watched) == story(answered)
+    assert story(watched)[-4:] == story(answered)[-4:]
+
+
+async def test_what_is_said_before_a_question_is_in_the_stream_that_it_ends(cluster, api, agents):
+    async def offer(hop):
+        await note(api, hop, "text", "We have two plans.")
+        asked = {"hop_token": hop["hop_token"], "key": "plan", "question": "Which?"}
+        await api.call("POST", f"/{hop['task_id']}/waits", asked)
+
+    await agents.add("offer", offer)
+
+    async with a2a_client(cluster.router_url) as client:
+        updates = await all_of(client.send_message(message(skill_id="offer")))
+
+    assert story(updates)[-2:] == [("set", "We have two plans."), ("INPUT_REQUIRED", "Which?")]
 
 
 @pytest.mark.settings({"agents": identities(pay={}, ann={}, boss={"roles": ["operator"]})})
