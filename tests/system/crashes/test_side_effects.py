@@ -1,6 +1,7 @@
 """Random trees of calls, steps and waits, against a target that counts.
 
-`TREES` and `SEED` in the environment give more.
+`TREES` and `SEED` in the environment give more, on both databases. Without them it runs on one:
+PostgreSQL if that is installed, since there two routers' transactions really overlap.
 """
 
 import contextlib
@@ -20,9 +21,13 @@ import pytest
 from agent_reach import AgentReachError, Client
 from agent_reach.protocol.tasks import FINAL
 from benchmarks.processes import Deployment, Ledger, wait_until
+from benchmarks.servers import find_program
 from tests.system.crashes.fickle_agent import task_for
 
 TREES, SEED = int(os.environ.get("TREES", 16)), int(os.environ.get("SEED", 1))
+JOURNALS = ["postgres" if find_program("initdb") else "sqlite"]
+if os.environ.keys() & {"TREES", "SEED"}:
+    JOURNALS = ["sqlite", "postgres"]
 KINDS = {"call": 9, "delegate": 4, "step": 4, "ask": 1, "receive": 1, "sleep": 1}  # by weight
 LISTED = 599
 # A status, or None to hang up; and whether the target has acted by then.
@@ -151,7 +156,7 @@ def check_memory(seen):
 
 
 @pytest.mark.timeout(240 + 10 * TREES)
-@pytest.mark.journals("sqlite", "postgres")
+@pytest.mark.journals(*JOURNALS)
 def test_no_effect_or_finished_step_is_repeated_and_no_faithful_retry_is_held(journal_url):
     chance, bank = Random(SEED), Bank()
     threading.Thread(target=bank.serve_forever, daemon=True).start()
