@@ -22,7 +22,7 @@ class _Sink(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def sink():
-    """It keeps whatever is posted to it, so it serves as a target, a model and as a collector of spans."""
+    """It keeps whatever is posted to it: a target, a model and a collector of spans."""
     with ThreadingHTTPServer(("127.0.0.1", 0), _Sink) as server:
         server.received, server.url = [], f"http://127.0.0.1:{server.server_port}"
         llm = {"id": "llm", "api": "openai", "base_url": f"{server.url}/llm"}
