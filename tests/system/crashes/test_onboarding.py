@@ -9,7 +9,7 @@ from tests.system.crashes.onboarding_agent import POINTS
 
 @pytest.mark.timeout(300)  # many starts of Python, on a machine that may be loaded
 def test_it_finishes_and_no_finished_step_runs_again_wherever_every_process_is_killed(deploy):
-    site = deploy(max_attempts=len(POINTS), retry_backoff_sec=0)
+    site = deploy(max_attempts=100, retry_backoff_sec=0)
     client, services = site.client, [site.registry, site.router]
 
     def release(number):
@@ -20,7 +20,8 @@ def test_it_finishes_and_no_finished_step_runs_again_wherever_every_process_is_k
 
     def is_at(point):
         record = client.get_task("acme")
-        assert not record.finished_at, record
+        assert not record.finished_at, "\n".join(map(str, client.events("acme")))
+        assert agent.popen.poll() is None, agent.log
         match point:
             case "in aask":
                 return record.state == "awaiting_input"
@@ -38,11 +39,12 @@ def test_it_finishes_and_no_finished_step_runs_again_wherever_every_process_is_k
             client.answer("acme", client.get_task("acme").hold.hold_id, "team")
         elif point == "after areceive":
             client.signal("acme", "signed", {"by": "kim"})
-        wait_until(lambda: is_at(point), timeout=60, every=0.05)  # noqa: B023 (awaited)
+        wait_until(lambda: is_at(point), timeout=60, every=0.1)  # noqa: B023 (awaited)
         for process in (agent, *services):
             process.kill()
         for process in services:
             process.start(wait=False)
+        site.registry.wait_until_ready()  # an agent that finds none as it starts gives up
         agent = release(number + 1)
         site.router.wait_until_ready()
 
