@@ -241,6 +241,7 @@ CREATE INDEX open_turns ON operations (scope, is_blocked, position)
     WHERE kind = 'turn' AND state = 'pending';
 CREATE INDEX operations_by_hold ON operations (hold_id) WHERE hold_id IS NOT NULL;
 CREATE INDEX promises ON operations (task_id) WHERE is_promised = 1 AND state = 'pending';
+CREATE INDEX replies_in_flight ON operations (ref) WHERE kind = 'model' AND state = 'pending';
 CREATE INDEX failed_operations ON operations (scope, attempt) WHERE failed = 1;
 
 -- Signals. A row stays when it has been received, so that its id is still known.

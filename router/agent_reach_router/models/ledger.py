@@ -144,6 +144,11 @@ def settle(batch: list[Settlement]) -> Script[list[None]]:
     return [None] * len(batch)
 
 
+def give_up(refs: list[str]) -> Script[None]:
+    """A handler that was suspended in one of these requests runs again, and asks anew."""
+    yield from task_writes.wake((yield from replies.give_up(refs)), None)
+
+
 def _make_room(call: ModelCall, now: float) -> Script[Overrun | OverQuota | Literal["full"] | None]:
     room = yield from accounts.check(call.payer.limits, call.estimate)
     if room != "room":

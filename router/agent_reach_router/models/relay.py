@@ -29,6 +29,7 @@ from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import attempt_over
 from agent_reach_router.journal.accounts import Overrun
 from agent_reach_router.journal.quotas import OverQuota
+from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.usage import Totals
 from agent_reach_router.models import apis, ledger, streams, telemetry
 from agent_reach_router.models.apis import ModelRequest
@@ -111,6 +112,17 @@ class Relay:
         finally:
             pool.calls -= 1
             self.in_flight -= 1
+
+    async def end_abandoned(self) -> float:
+        """Requests that died with their router. Returns the seconds to pause for."""
+        lease_sec = self._config.current.router.lease_sec
+        if not self._journal.has_been_up_for(lease_sec):
+            return lease_sec
+        if not (rows := await self._journal.read(replies.abandoned())):
+            return lease_sec
+        subjects = {TASKS.subject(each) for row in rows for each in row[1:]}
+        await self._journal.transact(ledger.give_up([row[0] for row in rows]), subjects)
+        return 0
 
     def _new_call(self, sender: Sender, target: Target, request: ModelRequest) -> ModelCall:
         settings, now, task = self._config.current, time.time(), sender.task

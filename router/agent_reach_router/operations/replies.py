@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from agent_reach_router.journal import values
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.routers import LIVE_ROUTERS
-from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
+from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, SqlValues
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.operations.side_effects import Level
 
@@ -60,7 +60,8 @@ def take(wanted: Operation) -> Script[bytes | None]:
     """The attempt has asked for it. Returns the reply, if that has come."""
     [(result,)] = yield Sql(
         """UPDATE operations
-           SET attempt = ?, task_id = ?, root_task_id = ?, begun_at = unix_now()
+           SET attempt = ?, task_id = ?, root_task_id = ?, begun_at = unix_now(),
+               state = CASE WHEN state = 'failed' THEN 'pending' ELSE state END
            WHERE scope = ? AND key = ? RETURNING result""",
         (wanted.attempt, wanted.task_id, wanted.root_task_id, wanted.scope, wanted.key),
     )
@@ -101,6 +102,25 @@ def in_flight(task_id: str) -> Script[list[str]]:
         (task_id,),
     )
     return [row[0] for row in rows]
+
+
+def abandoned() -> Script[list[Row]]:
+    """The `ref`, task and tree of requests whose router's lease has lapsed."""
+    rows = yield Sql(
+        f"""SELECT ref, task_id, tree_id FROM operations WHERE kind = 'model' AND state = 'pending'
+            AND NOT EXISTS ({LIVE_ROUTERS} AND ref LIKE router_id || ' %') LIMIT {MAX_BATCH // 2}"""
+    )
+    return rows
+
+
+def give_up(refs: list[str]) -> Script[set[str]]:
+    """Returns their tasks. The `ref` stays: a router that was only frozen may yet bring a reply."""
+    rows = yield Sql(
+        """UPDATE operations SET state = 'failed' WHERE ref IN ? AND state = 'pending'
+           RETURNING task_id""",
+        [refs],
+    )
+    return {row[0] for row in rows}
 
 
 def forget_last(level: Level) -> Script[None]:

@@ -13,8 +13,8 @@ from agent_reach_router.journal.records import CALLS, TASKS
 from agent_reach_router.journal.script import MAX_BATCH, Sql
 from agent_reach_router.journal.task_reads import Position, TaskFilter
 from agent_reach_router.journal.task_writes import EventRow, Fence, Notes, TaskChange, TaskRow
+from agent_reach_router.operations import replies, waits
 from agent_reach_router.operations import table as operations
-from agent_reach_router.operations import waits
 
 EVENT = EventRow(0, "log", 1, 1, b"null")
 
@@ -242,6 +242,7 @@ def page(**where):
         (lambda: task_writes.wake_orphans("p"), "open_subtasks"),
         (lambda: operations.waits("p", None, is_suspended=False), "operations_by_task"),
         (lambda: waits.earliest(), "due_waits"),
+        (lambda: replies.abandoned(), "replies_in_flight"),
         (lambda: task_reads.finished_before(1, 10), "tasks_by_age"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
