@@ -197,6 +197,8 @@ class Executions:
     async def _execute(self, execution: Execution, sent_at: float | None) -> None:
         """The stamp is read at the last moment, as the handler before may have blocked the loop."""
         try:
+            if execution.hop.attempt > 1:  # the last may have failed at the URL from `hop.model`
+                await self._router.skip_dead_urls()
             is_delayed = sent_at is not None and not is_recent(sent_at)
             may_start = await _is_confirmed(execution) if is_delayed else True
             if may_start and not execution.hop.cancelled:

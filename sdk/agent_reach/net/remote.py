@@ -115,6 +115,12 @@ class Remote:
                     raise
                 await asyncio.sleep(pause)
 
+    async def skip_dead_urls(self) -> None:
+        """For clients of others' making, which are given `url` and tell us of no failure."""
+        if len(self._urls) > 1:
+            with contextlib.suppress(AgentReachError):
+                await self.call("GET", "/readyz", timeout_sec=2)
+
     async def walk(
         self, kind: type[T], *segments: str, retry_sec: float, **query: Any
     ) -> AsyncIterator[T]:
