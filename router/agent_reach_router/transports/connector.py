@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from agent_reach.protocol.hops import ATTACHED as ATTACHED
 from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach_hosting.config import Config

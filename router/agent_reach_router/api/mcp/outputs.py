@@ -9,10 +9,10 @@ spoils the whole list, so it has only what all validators read alike.
 import re
 from typing import Any
 
+from agent_reach.protocol.hops import ATTACHED
 from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema
 from agent_reach_router.api.content import without_files
 from agent_reach_router.api.schema_types import DEFINITIONS, SchemaTypes, referred
-from agent_reach_router.transports.connector import ATTACHED
 
 _WRAPPER = "result"
 _ANY_OTHER = {"description": "From a later version of the skill, or from one that it hands off to."}

@@ -11,6 +11,7 @@ from mcp import types
 
 from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.hops import ATTACHED
 from agent_reach.protocol.names import Id
 from agent_reach.protocol.tasks import FINAL, Error, Event, TaskRecord
 from agent_reach_router.api import input_schemas
@@ -20,7 +21,6 @@ from agent_reach_router.api.json_rpc import as_text
 from agent_reach_router.api.mcp import outputs
 from agent_reach_router.api.submissions import status_data, status_text
 from agent_reach_router.api.tool_catalog import ANSWER, WAIT, Item
-from agent_reach_router.transports.connector import ATTACHED
 
 # It ends before the minute after which many clients give up.
 WAIT_SEC = 45
