@@ -82,17 +82,17 @@ class OperationApi:
         self, sender: Identity, task_id: str, body: StepReport
     ) -> StepResult | None:
         task = await self._engine.with_attempt(task_id, body.hop_token, lasting=False)
-        check_acts_as(sender, task.record.attempts[-1].agent_id)
-        step, now = body.step, time.time()
-        level, encoder, key = task.level_of(task.record.attempts[-1]), Values(), None
+        attempt, step, now = task.record.attempts[-1], body.step, time.time()
+        check_acts_as(sender, attempt.agent_id)
+        level, encoder, key = task.level_of(attempt), Values(), None
         row: Row = ()
-        events = [task.note("step_replayed", {"name": name}, now) for name in body.replayed]
+        events = []
         if step:
             key, content = _step_key(task, step.name), "made" if step.made else ""
             done = task.operation(
                 "step", key, level, state="completed", content=content, result=step
             )
-            done.ref = steps.ref_of(level.scope, key)
+            done.ref, done.position = steps.ref_of(level.scope, key), attempt.attempt
             row = operations.row_of(done, encoder)
             events.append(
                 task.note("step_run", {"name": step.name, "duration_ms": step.duration_ms}, now)
@@ -103,7 +103,10 @@ class OperationApi:
             key,
             row,
             encoder.take_unsaved(TASKS.subject(task.tree_id)),
-            [_step_key(task, name) for name in body.replayed],
+            {
+                _step_key(task, name): task.note("step_replayed", {"name": name}, now)
+                for name in body.replayed
+            },
             self._store.notes(task.id, events),
             task.subjects,
         )

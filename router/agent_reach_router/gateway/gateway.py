@@ -293,7 +293,7 @@ class Gateway:
         """False if the first was held for a task that has ended, so that its keys are free."""
         if await self.deliveries.discard_if_over(first):
             return False
-        await self.store.announce(repeat, replace(first.record, deduplicated=True))
+        await self.store.announce(repeat, replace(first.record, deduplicated=True), first)
         self.review_holds(repeat.tree)
         return True
 

@@ -20,7 +20,7 @@ from agent_reach_router.durable.store import Store
 from agent_reach_router.durable.supervisor import INTERNAL_ERROR
 from agent_reach_router.gateway import audit, claims
 from agent_reach_router.gateway.claims import Claim
-from agent_reach_router.gateway.stored_call import StoredCall
+from agent_reach_router.gateway.stored_call import Origin, StoredCall
 from agent_reach_router.journal import call_reads, call_writes, values
 from agent_reach_router.journal.call_writes import CallChange, CallRow, Key, WriteResult
 from agent_reach_router.journal.outbox import Message
@@ -30,6 +30,7 @@ from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_writes import EventRow
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import table as operations
+from agent_reach_router.operations.operation import is_replay_shown
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.webhooks import add_held
 
@@ -173,18 +174,29 @@ class CallStore(Store[StoredCall]):
         self._committed(call, is_news=is_news)
         return outcome
 
-    async def announce(self, call: StoredCall, record: CallRecord) -> None:
-        """Put `record` in the log, and on the timeline of the task that `call` belongs to."""
+    async def announce(
+        self, call: StoredCall, record: CallRecord, first: StoredCall | None = None
+    ) -> None:
+        """Put `record` in the log, and on the timeline of the task that `call` belongs to.
+
+        `first` is the call that it repeats.
+        """
         summary, origin = audit.summary(record), call.delivery.origin
         if record.deduplicated:
             metrics.call_repeats[record.target_id,].inc()
         log.info("call", task_id=call.record.task_id, **summary)
-        if origin:
+        if origin and not (first and _is_old_replay(first.delivery.origin, origin)):
             event = EventRow(
                 time.time(), "call", origin.hop, origin.attempt, codec.to_json(summary)
             )
             with contextlib.suppress(Unavailable):  # the call itself is on record
                 await self._tasks.add_notes(origin.task_id, [event])
+
+
+def _is_old_replay(made: Origin | None, again: Origin) -> bool:
+    is_own = made and (made.task_id, made.hop) == (again.task_id, again.hop)
+    made_in = made.attempt if made and is_own else None
+    return not is_replay_shown(made_in or 0, again.attempt or 0)
 
 
 def _measure(call: StoredCall, settings: Settings) -> None:

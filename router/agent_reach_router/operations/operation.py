@@ -32,6 +32,15 @@ Kind = Literal[
 ]
 State = Literal["pending", "completed", "failed", "cancelled"]
 
+_REPLAYS_SHOWN = 3
+
+
+def is_replay_shown(made_in: int, attempt: int) -> bool:
+    """By the attempts' numbers, with 0 for another task's. A loop that is suspended in each round
+    replays all the rounds before it, so showing every replay would fill its timeline.
+    """
+    return attempt - made_in <= _REPLAYS_SHOWN
+
 
 class Operation(Struct, kw_only=True):
     scope: str  # its hop, or its item of a flow; a retry of the task keeps it
@@ -45,7 +54,7 @@ class Operation(Struct, kw_only=True):
     content: str = ""  # a digest of how it was last worded, or of what a person was shown
     begun_at: float = 0.0  # of a sub-task, by the database's clock
     due_at: float | None = None  # of a wait
-    position: int = 0  # among its like, where their order matters
+    position: int = 0  # of a turn, in its session; of a step, the number of its attempt
     tree_id: str
     # Who has asked for it: the last to do so, and the first.
     root_task_id: str

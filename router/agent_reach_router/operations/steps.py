@@ -10,9 +10,9 @@ from agent_reach_router.journal import task_writes, values
 from agent_reach_router.journal.pages import within_page
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Row, Script, Sql
-from agent_reach_router.journal.task_writes import Fence, Notes
+from agent_reach_router.journal.task_writes import EventRow, Fence, Notes
 from agent_reach_router.operations import side_effects, table
-from agent_reach_router.operations.operation import Operation
+from agent_reach_router.operations.operation import Operation, is_replay_shown
 from agent_reach_router.operations.side_effects import Level
 
 _PAGE = 1000
@@ -24,7 +24,7 @@ class StepWrite(Struct):
     key: str | None
     row: Row
     new_values: Sequence[Row]
-    replayed: list[str]  # keys
+    replayed: dict[str, EventRow]  # by key
     notes: Notes
     subjects: list[str]
 
@@ -48,7 +48,8 @@ def save(batch: list[StepWrite]) -> Script[list[Operation | bool]]:
         first = (yield from table.find(*name)) if passes and ref_of(*name) in known else None
         results.append(first or passes)
         if passes and write.replayed:
-            yield from _rejoin(write.level, write.replayed)
+            yield from _rejoin(write.level, [*write.replayed])
+            notes.append(write.notes._replace(events=(yield from _replays_to_show(write))))
         if passes and not first and name not in new:
             notes.append(write.notes)
             new |= {name: write} if write.key else {}
@@ -84,3 +85,16 @@ def _rejoin(level: Level, keys: list[str]) -> Script[None]:
     for tree_id, stored in rows:
         whole = yield from values.read_one(TASKS.subject(tree_id), stored)
         yield from side_effects.rejoin_all(level, codec.from_json(whole, StepResult).made)
+
+
+def _replays_to_show(write: StepWrite) -> Script[list[EventRow]]:
+    rows = yield Sql(
+        "SELECT key, task_id, position FROM operations WHERE scope = ? AND key IN ?",
+        (write.level.scope, [*write.replayed]),
+    )
+    made_in = {key: number for key, task_id, number in rows if task_id == write.fence.task_id}
+    return [
+        event
+        for key, event in write.replayed.items()
+        if is_replay_shown(made_in.get(key, 0), event.attempt or 0)
+    ]

@@ -7,7 +7,7 @@ from datetime import date
 
 import pytest
 
-from agent_reach import Fail, Hop, Task, current_hop
+from agent_reach import Fail, Hop, RetryLater, Task, current_hop
 from tests.router.gateway.stage import status
 
 
@@ -157,3 +157,19 @@ async def test_a_failure_that_a_step_followed_is_replayed(gateway, outside):
         return call.effect
 
     assert ((await api.tasks.run("work"))["output"], len(system.seen)) == ("refused", 1)
+
+
+async def test_the_timeline_shows_only_the_first_replays_of_a_step_or_a_call(gateway, outside):
+    system = await outside()
+    api = await gateway(system.target())
+
+    @api.cluster.agent().skill
+    async def work(hop: Hop):
+        await hop.astep("s", int)
+        await hop.areach("tickets", "create")
+        if hop.attempt < 6:
+            raise RetryLater(0)
+
+    events = await api.tasks.events((await api.tasks.run("work"))["task_id"])
+    for kinds in ({"step_run", "step_replayed"}, {"call"}):
+        assert [each["attempt"] for each in events if each["type"] in kinds] == [1, 2, 3, 4]
