@@ -392,7 +392,7 @@ class Hop:
             **asked,
         )
         wait = waits.Wait(self._router, self.task_id, request, self._activity)
-        return await wait.outcome(await self._acting(), self._polling, what)
+        return await wait.outcome(self._acting, self._polling, what)
 
     def _subtask_name(self, task: Task, key: str | None) -> str:
         return self._counted(task) if key is None else codec.digest(key)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from msgspec.structs import replace
@@ -27,11 +28,16 @@ class Wait:
         self._activity = activity
 
     async def outcome(
-        self, busy: contextlib.AbstractContextManager[None], polling: Poller, what: str
+        self, report_replays: Callable[[], Awaitable[object]], polling: Poller, what: str
     ) -> Any:
+        """Replays are reported only if it must wait, or each replayed wait would cost a commit."""
+        if self._activity.is_suspended:
+            raise asyncio.CancelledError
         try:
-            with busy:
+            with self._activity.busy():
                 record = await self._ask(0)
+                if record.state == "pending":
+                    await report_replays()
             if record.state == "pending":
                 with self._activity.waiting(record.wait_id, may_suspend=True):
                     await self._activity.let_suspend()

@@ -268,3 +268,21 @@ def test_the_router_lets_go_of_the_long_poll_of_a_handler_that_is_suspended(clus
         return [each for each in gc.get_objects() if type(each) is Watch and each._id == task_id]
 
     wait_until(lambda: not watches(), timeout=10)  # the poll would last for twenty
+
+
+def test_a_loop_reports_the_steps_that_it_replays_together(cluster, client):
+    @cluster.agent().skill(suspend_after_sec=0)
+    async def work(hop: Hop):
+        for name in "ab":
+            await hop.astep(name, int)
+            await hop.aask(name)
+
+    task_id = client.submit_task(Task(skill_id="work"), wait=0).task_id
+    for _ in "ab":
+        held = reaches(client, task_id, "awaiting_input", suspended=True)
+        client.answer(task_id, held.hold.hold_id, "")
+
+    last = client.wait(task_id).attempts[-1].attempt
+    own = [each for each in client.events(task_id) if each.attempt == last]
+    first, second = (each.at for each in own if each.type == "step_replayed")
+    assert first == second
