@@ -187,6 +187,7 @@ class Limits(Section, frozen=True):
     max_queued_tasks: Positive = 10_000
     max_events: Positive = 10_000
     max_signals: Positive = 10_000
+    max_steps: Positive = 100_000
     max_note_bytes: Positive = 64 * 1024 * 1024
     max_for_each_items: Positive = 10_000
     max_step_output_bytes: Positive = 64 * 1024 * 1024

@@ -36,7 +36,9 @@ from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import steps
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Operation
+from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.steps import StepWrite
+from agent_reach_router.operations.tallies import Tally
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -109,10 +111,11 @@ class OperationApi:
             },
             self._store.notes(task.id, events),
             task.subjects,
+            self._tally(task, level),
         )
         repeat_scope = task.repeat_scope
         if not (outcome := await self._store.journal.write_batched(steps.save, write)):
-            raise attempt_over()
+            raise write.tally.refusal() if outcome is None else attempt_over()
         self._store.watchers.notify_streams(task_id)
         if body.replayed:
             self._gateway.review_holds(repeat_scope)
@@ -136,8 +139,9 @@ class OperationApi:
                 return _shown(await find() or found)
             is_known = found and found.root_task_id == task.record.root_task_id
             if not found or not is_known or found.state == "cancelled":
+                tally = None if found else self._tally(task, level)
                 try:
-                    found = await waits.find_or_begin(task, level, key, body)
+                    found = await waits.find_or_begin(task, level, key, body, tally)
                 except AlreadyExists:
                     raise attempt_over() from None
             while found.state == "pending" and not store.watchers.closing:
@@ -159,6 +163,13 @@ class OperationApi:
     async def signal(self, exchange: Exchange, body: Signal) -> None:
         task = await visible_task(self._engine, exchange)
         await self._engine.waits.signal(task, body, exchange.identity.id)
+
+    def _tally(self, task: StoredTask, level: Level) -> Tally:
+        """A fresh retry forgets the steps, and so starts from nothing."""
+        key = f"tally {task.execution.steps_since or ''}"
+        ref = steps.ref_of(level.scope, key)
+        operation = task.operation("tally", key, level, state="completed", ref=ref)
+        return Tally(operation, self._store.config.current.limits.max_steps)
 
 
 def _step_key(task: StoredTask, name: str | None = None) -> str:

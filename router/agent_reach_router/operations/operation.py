@@ -27,6 +27,7 @@ Kind = Literal[
     "turn",
     "hold",
     "receipt",
+    "tally",
     "remote_task",
     "remote_context",
 ]

@@ -11,9 +11,10 @@ from agent_reach_router.journal.pages import within_page
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Row, Script, Sql
 from agent_reach_router.journal.task_writes import EventRow, Fence, Notes
-from agent_reach_router.operations import side_effects, table
+from agent_reach_router.operations import side_effects, table, tallies
 from agent_reach_router.operations.operation import Operation, is_replay_shown
 from agent_reach_router.operations.side_effects import Level
+from agent_reach_router.operations.tallies import Tally
 
 _PAGE = 1000
 
@@ -27,6 +28,7 @@ class StepWrite(Struct):
     replayed: dict[str, EventRow]  # by key
     notes: Notes
     subjects: list[str]
+    tally: Tally
 
 
 def ref_of(scope: str, key: str) -> str:
@@ -34,13 +36,16 @@ def ref_of(scope: str, key: str) -> str:
     return f"{scope} {key}"
 
 
-def save(batch: list[StepWrite]) -> Script[list[Operation | bool]]:
-    """False for one whose attempt is over, and the first result for a step that has one."""
+def save(batch: list[StepWrite]) -> Script[list[Operation | bool | None]]:
+    """False for one whose attempt is over, None for a step past its hop's limit, and the first
+    result for a step that has one.
+    """
     is_current = yield from task_writes.passing([each.fence for each in batch])
     known = yield from table.existing(
         [ref_of(each.level.scope, each.key) for each in batch if each.key]
     )
-    results: list[Operation | bool] = []
+    counts = yield from tallies.read([each.tally for each in batch])
+    results: list[Operation | bool | None] = []
     new: dict[tuple[str, str], StepWrite] = {}
     notes = []
     for write, passes in zip(batch, is_current, strict=True):
@@ -50,11 +55,14 @@ def save(batch: list[StepWrite]) -> Script[list[Operation | bool]]:
         if passes and write.replayed:
             yield from _rejoin(write.level, [*write.replayed])
             notes.append(write.notes._replace(events=(yield from _replays_to_show(write))))
-        if passes and not first and name not in new:
-            notes.append(write.notes)
-            new |= {name: write} if write.key else {}
+        if passes and write.key and not first and name not in new:
+            if counts.add_one(write.tally):
+                notes.append(write.notes)
+                new[name] = write
+            else:
+                results[-1] = None
     yield from values.add([row for each in new.values() for row in each.new_values])
-    yield from table.put([each.row for each in new.values()])
+    yield from table.put([*(each.row for each in new.values()), *counts.rows.values()])
     yield from table.move_on_all([(each.level.scope, each.level.attempt) for each in new.values()])
     if notes:
         yield from task_writes.add_notes(notes)

@@ -22,9 +22,10 @@ from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_writes import EventRow
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import table as operations
-from agent_reach_router.operations import waits
+from agent_reach_router.operations import tallies, waits
 from agent_reach_router.operations.operation import Kind, Operation
 from agent_reach_router.operations.side_effects import Level
+from agent_reach_router.operations.tallies import Tally
 from agent_reach_router.operations.waits import Ended
 from agent_reach_router.tasks import decisions, webhooks
 from agent_reach_router.tasks.store import TaskStore
@@ -42,19 +43,28 @@ class DurableWaits:
         self._has_new_timer = Wakeup()
 
     async def find_or_begin(
-        self, task: StoredTask, level: Level, key: str, asked: WaitRequest, **shown: str
+        self,
+        task: StoredTask,
+        level: Level,
+        key: str,
+        asked: WaitRequest,
+        tally: Tally | None = None,
+        /,
+        **shown: str,
     ) -> Operation:
-        """`shown` goes into the timeline, and a question's hold.
+        """`shown` goes into the timeline, and a question's hold. A new wait counts in `tally`.
 
         Raises AlreadyExists if the task has moved on.
         """
         now, woken = time.time(), set[str]()
         wanted = self._operation(task, level, key, asked, shown, now)
 
-        def script() -> Script[Operation | None]:
+        def script() -> Script[Operation | InvalidRequest | None]:
             if not (yield from task_writes.passes(task.fence)):
                 return None
             found, is_new = yield from waits.find_or_begin(wanted)
+            if is_new and tally and not (yield from tallies.add_one(tally)):
+                return tally.refusal()
             if is_new:
                 yield from operations.put_with_values(found)
                 if found.hold:
@@ -75,6 +85,8 @@ class DurableWaits:
         found = await self._transact(script(), task, woken)
         if found is None:
             raise AlreadyExists
+        if isinstance(found, InvalidRequest):
+            raise found
         if found.due_at and found.due_at < now + _SWEEP_SEC:
             self._has_new_timer.set()
         return found

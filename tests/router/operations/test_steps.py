@@ -173,3 +173,23 @@ async def test_the_timeline_shows_only_the_first_replays_of_a_step_or_a_call(gat
     events = await api.tasks.events((await api.tasks.run("work"))["task_id"])
     for kinds in ({"step_run", "step_replayed"}, {"call"}):
         assert [each["attempt"] for each in events if each["type"] in kinds] == [1, 2, 3, 4]
+
+
+@pytest.mark.settings({"limits": {"max_steps": 3}})
+@pytest.mark.parametrize("one_more", [lambda hop: hop.step("c", int), lambda hop: hop.sleep(0)])
+def test_a_hop_has_only_so_many_steps_and_waits_and_replays_are_not_counted(
+    cluster, client, one_more
+):
+    reached = []
+
+    @cluster.agent().skill
+    def work(hop: Hop):
+        hop.step("a", int), hop.sleep(0), hop.step("b", int)
+        reached.append(hop.attempt)
+        if hop.attempt == 1:
+            raise RetryLater(0)
+        one_more(hop)
+
+    record = client.submit_task(Task(skill_id="work"))
+    assert (record.state, reached) == ("failed", [1, 2])
+    assert "limits.max_steps (3)" in record.error.detail
