@@ -31,7 +31,7 @@ def with_holds(
         if hold.task_id != record.task_id and pending.keys() & {"target_id", "step_id"}:
             names = redaction.names_at(pending.get("target_id", ""), settings)
             mask = (mask or Mask()).widened(names).having_seen(pending) if names else mask
-        masked.append(_hold(hold, mask))
+        masked.append(shown_hold(hold, mask))
     first = record.hold
     if first and first.task_id != record.task_id:
         first = next((each for each in masked if each.hold_id == first.hold_id), first)
@@ -63,8 +63,8 @@ def shown(
         output=record.output if with_result else value(record.output),
         context=value(record.context),
         error=error(record.error),
-        hold=record.hold and _hold(record.hold, hidden),
-        holds=[_hold(each, hidden) for each in record.holds],
+        hold=record.hold and shown_hold(record.hold, hidden),
+        holds=[shown_hold(each, hidden) for each in record.holds],
         waiting_for=why and replace(why, detail=value(why.detail), wanted=value(why.wanted)),
         reasons=[replace(each, detail=value(each.detail)) for each in record.reasons],
         request=replace(request, payload=value(request.payload), context=value(request.context)),
@@ -79,7 +79,7 @@ def shown(
     )
 
 
-def _hold(hold: Hold, mask: Mask | None) -> Hold:
+def shown_hold(hold: Hold, mask: Mask | None) -> Hold:
     if mask is None:
         return hold
     pending = mask.apply(msgspec.to_builtins(hold.pending))

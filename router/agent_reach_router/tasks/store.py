@@ -277,7 +277,11 @@ def _waits(task: StoredTask, head: Head) -> Script[Waits]:
     is_suspended = bool(task.execution.suspended_on)
     if not head.wake_count and not is_suspended:
         return Waits(is_orphan=bool(head.is_orphan))
-    return (yield from operations.waits(task.id, head, is_suspended=is_suspended))
+    found = yield from operations.waits(task.id, head, is_suspended=is_suspended)
+    if (hold := found.hold) and hold.task_id and hold.task_id != task.id:
+        mask = masking.decode((yield from task_reads.mask(hold.task_id)))  # a root has no such mask
+        return replace(found, hold=masking.shown_hold(hold, mask))
+    return found
 
 
 def _abandon(task_id: str) -> Script[None]:

@@ -1,5 +1,6 @@
 """Beginning the waits of a hop or a flow, and ending them with an answer, a signal or the time."""
 
+import contextlib
 import time
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
+from agent_reach.protocol.errors import Conflict, FieldError, InvalidRequest, invalid_field
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.operations import Signal, WaitRequest
 from agent_reach.protocol.tasks import Hold
@@ -27,7 +28,7 @@ from agent_reach_router.operations.operation import Kind, Operation
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.tallies import Tally
 from agent_reach_router.operations.waits import Ended
-from agent_reach_router.tasks import decisions, webhooks
+from agent_reach_router.tasks import decisions, masking, webhooks
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -107,10 +108,9 @@ class DurableWaits:
     ) -> None:
         if held.kind != "input" or held.hold is None:
             raise Conflict("wrong_state", "this hold is no question; approve, deny or resolve it")
-        if faults := Schema(held.hold.pending["schema"]).errors(answer):
-            errors = [replace(each, pointer=f"/answer{each.pointer}") for each in faults]
-            detail = f"the answer does not fit: {'; '.join(map(str, faults))}"
-            raise InvalidRequest("invalid_answer", detail, errors=errors)
+        if not Schema(held.hold.pending["schema"]).accepts(answer):
+            mask = masking.decode(await self._store.journal.read(task_reads.mask(held.task_id)))
+            raise _misfit(answer, masking.shown_hold(held.hold, mask))
         if (task := await self._store.outline(held.task_id)) is None:
             raise decisions.hold_over()
         now, woken, encoder = time.time(), set[str](), Values()
@@ -240,3 +240,13 @@ class DurableWaits:
         for task_id in task_ids:
             self._store.wake(task_id)
             self._store.watchers.notify_streams(task_id)
+
+
+def _misfit(answer: Any, shown: Hold) -> InvalidRequest:
+    """Faults quote the schema, so they are those of the masked one, if that still is a schema."""
+    faults = [FieldError("", "is not what the question asks for")]
+    with contextlib.suppress(ValueError):
+        faults = Schema(shown.pending["schema"]).errors(answer) or faults
+    errors = [replace(each, pointer=f"/answer{each.pointer}") for each in faults]
+    detail = f"the answer does not fit: {'; '.join(map(str, faults))}"
+    return InvalidRequest("invalid_answer", detail, errors=errors)

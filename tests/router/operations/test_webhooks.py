@@ -3,10 +3,13 @@
 import asyncio
 import contextlib
 import sqlite3
+from typing import Literal
 
 import pytest
+from a2a.types import ListTasksRequest
 
 from agent_reach import Hop, Task
+from tests.router.api.clients import a2a_client, all_of, message
 from tests.router.flows.stage import call, step
 from tests.router.gateway.stage import BUSY, status
 from tests.router.journal.test_values import LARGE, copies
@@ -106,3 +109,32 @@ async def test_a_step_that_is_only_throttled_is_no_dead_letter(site, outside):
 
     await receiver.has_seen(1)
     assert [each["request_id"] for each in await all_sent(api, receiver)] == ["alone"]
+
+
+async def test_a_subtasks_question_is_masked_in_webhooks_lists_and_refusals(site, outside):
+    system, receiver = await outside(), await outside()
+    api = await site(
+        step("check", call=call("create")),
+        step("confirm", "check", payload="input"),
+        targets=[system.target(redact=["pin"])],
+        webhooks=hook(receiver, "held"),
+    )
+    agent = api.cluster.agent()
+
+    @agent.skill
+    def confirm(pin: str, hop: Hop):
+        hop.ask(f"Is it {pin}?", returns=Literal[pin, "no"])
+
+    @agent.skill
+    def top(hop: Hop):
+        hop.delegate(Task(flow="plan", payload={"pin": "s3cret"}))
+
+    async with a2a_client(api.url) as client:
+        await all_of(client.send_message(message(skill_id="top")))
+        listed = await client.list_tasks(ListTasksRequest())
+    root = await api.get(listed.tasks[0].id)
+    body = {"hold_id": root["hold"]["hold_id"], "answer": "maybe"}
+    refused = await api.call("POST", f"/{root['task_id']}/answer", body)
+
+    for shown in map(str, (await all_sent(api, receiver), listed, refused)):
+        assert "[redacted]" in shown and "s3cret" not in shown
