@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import HOP_TOKEN_HEADER
-from agent_reach.protocol.errors import NotFound
+from agent_reach.protocol.errors import Conflict, NotFound
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.operations import (
     InputAnswer,
@@ -39,6 +39,7 @@ from agent_reach_router.operations.operation import Operation
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.steps import StepWrite
 from agent_reach_router.operations.tallies import Tally
+from agent_reach_router.tasks import decisions
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -154,11 +155,19 @@ class OperationApi:
         return _shown(found)
 
     async def answer(self, exchange: Exchange, body: InputAnswer) -> TaskRecord:
-        task = await visible_task(self._engine, exchange)
-        held = await held_operation(self._engine, task, body.hold_id)
-        return await self._store.shown(
-            await self._engine.answer(task, held, body.answer, exchange.identity.id)
-        )
+        """The answer that was taken may come again, as when its reply was lost."""
+        engine, store = self._engine, self._store
+        task = await visible_task(engine, exchange)
+        try:
+            held = await held_operation(engine, task, body.hold_id)
+            record = await engine.answer(task, held, body.answer, exchange.identity.id)
+        except Conflict:
+            taken = await store.journal.read(operations.answered(body.hold_id))
+            own = (each.result for each in taken if each.root_task_id == task.record.root_task_id)
+            if codec.digest(body.answer) not in map(codec.digest, own):
+                raise
+            record = (await engine.change(await store.load(task.id), decisions.touch)).record
+        return await store.shown(record)
 
     async def signal(self, exchange: Exchange, body: Signal) -> None:
         task = await visible_task(self._engine, exchange)

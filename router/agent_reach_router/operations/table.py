@@ -76,6 +76,10 @@ def referring_to(call_id: str) -> Script[list[Operation]]:
     return _select("ref = ? AND kind = 'call'", call_id)
 
 
+def answered(hold_id: str) -> Script[list[Operation]]:
+    return _select("ref = ? AND kind = 'input' AND state = 'completed'", hold_id)
+
+
 def with_hold(hold_id: str) -> Script[list[Operation]]:
     """More than one, if several hops wait for the same call."""
     return _select("hold_id = ?", hold_id)

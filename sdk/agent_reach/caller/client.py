@@ -223,8 +223,10 @@ class AsyncClient:
             return await self._poll("POST", ["tasks", task_id, "retry"], body, AT_REST, wait)
 
     async def answer(self, task_id: str, hold_id: str, answer: Any) -> TaskRecord:
-        """Raises InvalidRequest if it does not fit the question, and Conflict if that is over."""
-        return await self._act(task_id, "answer", InputAnswer(hold_id, answer))
+        """Raises InvalidRequest if it does not fit the question, and Conflict if that has ended
+        in any other way than with this answer.
+        """
+        return await self._act(task_id, "answer", InputAnswer(hold_id, answer), self._retry_sec)
 
     async def signal(
         self, task_id: str, name: str, data: Any = None, *, signal_id: str | None = None

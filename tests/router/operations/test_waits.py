@@ -286,3 +286,19 @@ def test_a_loop_reports_the_steps_that_it_replays_together(cluster, client):
     own = [each for each in client.events(task_id) if each.attempt == last]
     first, second = (each.at for each in own if each.type == "step_replayed")
     assert first == second
+
+
+def test_the_answer_that_was_taken_may_be_sent_again_and_answers_nothing_else(cluster, client):
+    @cluster.agent().skill
+    def work(hop: Hop):
+        return [hop.ask("Which?", returns=dict) for _ in "12"]
+
+    first, other = (client.submit_task(Task(skill_id="work")) for _ in "12")
+    task_id, hold_id = first.task_id, first.hold.hold_id
+    client.answer(task_id, hold_id, {"a": 1, "b": "x" * 5000})
+    second = reaches(client, task_id, "awaiting_input")
+
+    assert client.answer(task_id, hold_id, {"b": "x" * 5000, "a": 1}).hold == second.hold
+    for where, a in ((task_id, True), (other.task_id, 1)):
+        with pytest.raises(Conflict):
+            client.answer(where, hold_id, {"a": a, "b": "x" * 5000})
