@@ -136,7 +136,7 @@ class OperationApi:
             if body.withdraw:
                 if found is None:
                     raise NotFound("unknown_wait", "the hop has no wait under this key")
-                await waits.withdraw(task, found)
+                await waits.withdraw(task, found, level.attempt)
                 return _shown(await find() or found)
             is_known = found and found.root_task_id == task.record.root_task_id
             if not found or not is_known or found.state == "cancelled":

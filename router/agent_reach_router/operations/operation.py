@@ -55,7 +55,8 @@ class Operation(Struct, kw_only=True):
     content: str = ""  # a digest of how it was last worded, or of what a person was shown
     begun_at: float = 0.0  # of a sub-task, by the database's clock
     due_at: float | None = None  # of a wait
-    position: int = 0  # of a turn, in its session; of a step, the number of its attempt
+    # A turn's in its session, and a signal's in its mailbox. Of a step, its attempt's number.
+    position: int = 0
     tree_id: str
     # Who has asked for it: the last to do so, and the first.
     root_task_id: str

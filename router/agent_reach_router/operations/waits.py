@@ -16,6 +16,7 @@ from agent_reach_router.operations.operation import Operation, State
 
 # A partial index is used only by a query that repeats its condition.
 _OPEN = "state = 'pending' AND due_at IS NOT NULL"
+_SET_SIGNAL = "UPDATE mailbox SET data = ? WHERE tree = ? AND position = ?"
 
 
 class Ended(NamedTuple):
@@ -49,19 +50,40 @@ def find_or_begin(wanted: Operation) -> Script[tuple[Operation, bool]]:
     return wanted, True
 
 
-def take_signal(tree: str, name: str) -> Script[bytes | None]:
-    """The oldest under that name, as it is stored."""
+def deliver(tree: str, root_task_id: str, name: str) -> Script[list[Ended]]:
+    """The oldest signal of that name to the oldest wait for it, if there are both."""
     rows = yield Sql(
-        """SELECT signal_id, data FROM mailbox WHERE tree = ? AND name = ? AND data IS NOT NULL
-           ORDER BY position LIMIT 1""",
-        (tree, name),
+        f"""SELECT ref, position, data FROM
+            (SELECT ref FROM operations WHERE root_task_id = ? AND kind = 'signal' AND content = ?
+             AND {_OPEN} ORDER BY ref LIMIT 1) AS oldest_wait,
+            (SELECT position, data FROM mailbox WHERE tree = ? AND name = ? AND data IS NOT NULL
+             ORDER BY position LIMIT 1) AS oldest_signal""",
+        (root_task_id, name, tree, name),
     )
-    for signal_id, data in rows:
+    for ref, position, data in rows:
+        yield Sql(_SET_SIGNAL, (None, tree, position))
+        yield Sql("UPDATE operations SET position = ? WHERE ref = ?", (position, ref))
+        return (yield from end([ref], "completed", bytes(data)))
+    return []
+
+
+def give_back(tree: str, wait: Operation, attempt: int) -> Script[list[Ended]]:
+    """A signal has come just as its wait was given up. That of a wait which an earlier attempt
+    began may have been read, so it stays.
+    """
+    rows = yield Sql(
+        """SELECT position, result FROM operations
+           WHERE ref = ? AND kind = 'signal' AND state = 'completed' AND attempt = ?""",
+        (wait.ref, attempt),
+    )
+    for position, data in rows:
+        yield Sql(_SET_SIGNAL, (data, tree, position))
         yield Sql(
-            "UPDATE mailbox SET data = NULL WHERE tree = ? AND signal_id = ?", (tree, signal_id)
+            "UPDATE operations SET state = 'cancelled', result = NULL WHERE ref = ?", (wait.ref,)
         )
-        return bytes(data)
-    return None
+        withdrawn = Ended(wait.ref, wait.kind, "cancelled", wait.task_id, wait.root_task_id)
+        return [withdrawn, *(yield from deliver(tree, wait.root_task_id, wait.content))]
+    return []
 
 
 def count_signals(tree: str, signal_id: str) -> Script[tuple[bool, int]]:
@@ -77,17 +99,11 @@ def count_signals(tree: str, signal_id: str) -> Script[tuple[bool, int]]:
 def post_signal(
     tree: str, root_task_id: str, signal_id: str, name: str, position: int, data: bytes
 ) -> Script[list[Ended]]:
-    rows = yield Sql(
-        f"""SELECT ref FROM operations WHERE root_task_id = ? AND kind = 'signal' AND content = ?
-            AND {_OPEN} ORDER BY ref LIMIT 1""",
-        (root_task_id, name),
-    )
-    ended = (yield from end([rows[0][0]], "completed", data)) if rows else []
     yield Sql(
         "INSERT INTO mailbox VALUES (?, ?, ?, ?, ?, ?)",
-        (tree, signal_id, table.tree_id_of(tree), name, position, None if ended else data),
+        (tree, signal_id, table.tree_id_of(tree), name, position, data),
     )
-    return ended
+    return (yield from deliver(tree, root_task_id, name))
 
 
 def end(wait_ids: list[str], state: State, result: bytes | None = None) -> Script[list[Ended]]:

@@ -74,8 +74,9 @@ class DurableWaits:
                 what = {"question": asked.question, "signal": asked.signal, "until": found.due}
                 data = {"wait_id": found.ref, "kind": found.kind, **what, **shown}
                 yield from self._note(task.id, task.note("wait_started", data, now))
-                signal = asked.signal and (yield from waits.take_signal(task.tree, asked.signal))
-                ended = (yield from waits.end([found.ref], "completed", signal)) if signal else []
+                ended = []
+                if asked.signal:
+                    ended = yield from waits.deliver(task.tree, found.root_task_id, asked.signal)
                 woken.update(
                     Ended(found.ref, found.kind, "pending", task.id, found.root_task_id).to_wake
                 )
@@ -92,14 +93,18 @@ class DurableWaits:
             self._has_new_timer.set()
         return found
 
-    async def withdraw(self, task: StoredTask, operation: Operation) -> None:
+    async def withdraw(
+        self, task: StoredTask, operation: Operation, attempt: int | None = None
+    ) -> None:
+        """An `attempt` that gives it up will not read a signal that has just come."""
         woken = set[str]()
 
         def script() -> Script[None]:
             if (yield from task_writes.passes(task.fence)):
-                yield from self._report(
-                    (yield from waits.end([operation.ref], "cancelled")), woken, time.time()
-                )
+                ended = yield from waits.end([operation.ref], "cancelled")
+                if attempt and not ended:
+                    ended = yield from waits.give_back(task.tree, operation, attempt)
+                yield from self._report(ended, woken, time.time())
 
         await self._transact(script(), task, woken)
 

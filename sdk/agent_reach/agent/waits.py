@@ -33,9 +33,10 @@ class Wait:
         """Replays are reported only if it must wait, or each replayed wait would cost a commit."""
         if self._activity.is_suspended:
             raise asyncio.CancelledError
+        beginning = asyncio.create_task(self._ask(0))
         try:
             with self._activity.busy():
-                record = await self._ask(0)
+                record = await asyncio.shield(beginning)
                 if record.state == "pending":
                     await report_replays()
             if record.state == "pending":
@@ -44,8 +45,10 @@ class Wait:
                     record = await polling.until(self._ask, lambda it: it.state != "pending")
         except asyncio.CancelledError:
             if not self._activity.is_over:  # the handler has given it up, as in a race of two
-                await self._withdraw()
+                await self._withdraw(beginning)
             raise
+        finally:
+            beginning.cancel()
         if record.state != "completed":
             raise WaitTimeout(f"{what} did not come by {record.due_at:%Y-%m-%d %H:%M:%S} UTC")
         return record.result
@@ -59,8 +62,9 @@ class Wait:
             await pace(began, wait_sec)
         return record
 
-    async def _withdraw(self) -> None:
+    async def _withdraw(self, beginning: Awaitable[WaitRecord]) -> None:
         """Or it would take a signal that nobody reads, and keep its task waiting."""
         target = path("tasks", self._task_id, "waits", wait=0)
         with self._activity.busy(), contextlib.suppress(AgentReachError):
+            await beginning  # or the withdrawal might overtake it
             await self._router.call("POST", target, replace(self._request, withdraw=True))

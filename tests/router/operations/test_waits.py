@@ -302,3 +302,23 @@ def test_the_answer_that_was_taken_may_be_sent_again_and_answers_nothing_else(cl
     for where, a in ((task_id, True), (other.task_id, 1)):
         with pytest.raises(Conflict):
             client.answer(where, hold_id, {"a": a, "b": "x" * 5000})
+
+
+@pytest.mark.parametrize("has_begun", [True, False])
+def test_no_signal_is_lost_to_a_wait_that_is_given_up_as_it_begins_or_ends(
+    cluster, client, has_begun
+):
+    @cluster.agent().skill
+    async def work(hop: Hop):
+        first = asyncio.create_task(hop.areceive("go"))
+        if has_begun:  # the signals come while the loop is blocked, so it reads none
+            await asyncio.to_thread(reaches, client, hop.task_id, "waiting")
+        else:
+            await asyncio.sleep(0)
+        for data in (1, 2):
+            client.signal(hop.task_id, "go", data)
+        first.cancel()
+        await asyncio.wait([first])
+        return [await hop.areceive("go", timeout_sec=1) for _ in "12"]
+
+    assert client.submit_task(Task(skill_id="work")).output == [1, 2]
