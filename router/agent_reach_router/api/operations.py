@@ -39,6 +39,7 @@ from agent_reach_router.operations.operation import Operation
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.steps import StepWrite
 from agent_reach_router.operations.tallies import Tally
+from agent_reach_router.operations.waits import find as find_wait
 from agent_reach_router.tasks import decisions
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
@@ -129,16 +130,16 @@ class OperationApi:
         deadline = time.monotonic() + (math.inf if query.wait is None else query.wait)
 
         async def find() -> Operation | None:
-            return await store.journal.read(operations.find(level.scope, key))
+            return await store.journal.read(find_wait(level.scope, key, task.record.root_task_id))
 
         with store.watchers.watch(task.id, every_event=True) as watch:
             found = await find()
+            is_known = found and found.root_task_id == task.record.root_task_id
             if body.withdraw:
-                if found is None:
+                if found is None or (found.state == "pending" and not is_known):
                     raise NotFound("unknown_wait", "the hop has no wait under this key")
                 await waits.withdraw(task, found, level.attempt)
                 return _shown(await find() or found)
-            is_known = found and found.root_task_id == task.record.root_task_id
             if not found or not is_known or found.state == "cancelled":
                 tally = None if found else self._tally(task, level)
                 try:

@@ -24,11 +24,17 @@ _MAX_HISTORY = 50
 _MAX_CALLS = 100  # of one turn
 _OUTSTANDING_SEC = 86400
 _TURNS = "operations WHERE scope = ? AND kind = 'turn'"
+_IS_OPEN = "EXISTS (SELECT 1 FROM tasks WHERE task_id = operations.task_id AND finished_at IS NULL)"
 
 
 def update(turn: Operation, state: TurnState, woken: set[str], router_id: str) -> Script[None]:
     """Then, if no turn is running, the first in the queue may."""
     if state == "queued":
+        yield Sql(  # a retry takes the place of the task that it retries, but not of another retry
+            f"""UPDATE operations SET key = key || ' ' || task_id WHERE scope = ? AND key = ?
+                AND task_id <> ? AND {_IS_OPEN}""",
+            (turn.scope, turn.key, turn.task_id),
+        )
         [(last,)] = yield Sql(f"SELECT coalesce(max(position), 0) FROM {_TURNS}", (turn.scope,))
         yield from table.put([table.row_of(replace(turn, is_blocked=1, position=last + 1))])
         woken.add(turn.task_id)

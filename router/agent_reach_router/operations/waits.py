@@ -32,15 +32,25 @@ class Ended(NamedTuple):
         return {self.task_id, self.root_task_id} if self.kind == "input" else {self.task_id}
 
 
+def find(scope: str, key: str, root_task_id: str) -> Script[Operation | None]:
+    known = yield from table.find(scope, key)
+    if known and known.root_task_id != root_task_id:
+        return (yield from table.find(scope, f"{key} {root_task_id}")) or known
+    return known
+
+
 def find_or_begin(wanted: Operation) -> Script[tuple[Operation, bool]]:
     """Also says whether it has begun now. Its outcome is replayed, but for a timeout that a person
     has retried the tree after.
     """
-    known = yield from table.find(wanted.scope, wanted.key)
+    known = yield from find(wanted.scope, wanted.key, wanted.root_task_id)
     if known:
         is_same_tree = known.root_task_id == wanted.root_task_id
         if known.state == "completed" or (known.state != "cancelled" and is_same_tree):
             return known, False
+        # One that is still open is that of another retry, which runs beside this one.
+        key = f"{known.key} {wanted.root_task_id}" if known.state == "pending" else known.key
+        wanted = replace(wanted, key=key)
         if is_same_tree or known.kind == "timer":  # so that asking again gains no time
             hold = wanted.hold and known.due_at and replace(wanted.hold, expires_at=known.due)
             wanted = replace(

@@ -81,7 +81,7 @@ class DurableWaits:
                     Ended(found.ref, found.kind, "pending", task.id, found.root_task_id).to_wake
                 )
                 yield from self._report(ended, woken, now)
-                return (yield from operations.find(level.scope, key)) if ended else found
+                return (yield from operations.find(level.scope, found.key)) if ended else found
             return found
 
         found = await self._transact(script(), task, woken)

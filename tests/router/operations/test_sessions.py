@@ -118,3 +118,21 @@ async def test_what_a_failed_turn_did_is_outstanding_to_the_next(gateway, outsid
     [first] = held["hold"]["pending"]["may_repeat"]
     await api.tasks.decide(held, "resolve", same_as=first["call_id"])
     assert (await api.tasks.final(held["task_id"]))["output"][0] == 3
+
+
+def test_two_retries_of_a_turn_both_get_their_turn(cluster, client):
+    go, failed = threading.Event(), []
+
+    @cluster.agent().skill
+    def chat(text: str, hop: Hop):
+        if not failed:
+            raise Fail("broken")
+        go.wait(30)
+
+    failed.append(client.submit_task(turn("a")).task_id)
+    client.submit_task(turn("b"), wait=0)
+    retries = [client.retry(failed[0], again=True, wait=0).task_id for _ in "12"]
+    go.set()
+
+    for task_id in retries:
+        wait_until(lambda task_id=task_id: client.get_task(task_id).state == "succeeded")

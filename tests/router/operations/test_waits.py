@@ -322,3 +322,20 @@ def test_no_signal_is_lost_to_a_wait_that_is_given_up_as_it_begins_or_ends(
         return [await hop.areceive("go", timeout_sec=1) for _ in "12"]
 
     assert client.submit_task(Task(skill_id="work")).output == [1, 2]
+
+
+def test_two_retries_side_by_side_have_a_question_each(cluster, client):
+    mended = []
+
+    @cluster.agent().skill(suspend_after_sec=0)
+    def work(hop: Hop):
+        if not mended:
+            raise Fail("broken")
+        return hop.ask("Name?")
+
+    mended.append(failed := client.submit_task(Task(skill_id="work")))
+    retries = [client.retry(failed.task_id, again=True) for _ in "ab"]
+    for held, name in zip(retries, "ab", strict=True):
+        client.answer(held.task_id, held.hold.hold_id, name)
+
+    assert [client.wait(each.task_id).output for each in retries] == ["a", "b"]
