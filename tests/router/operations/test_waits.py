@@ -304,18 +304,23 @@ def test_the_answer_that_was_taken_may_be_sent_again_and_answers_nothing_else(cl
             client.answer(where, hold_id, {"a": a, "b": "x" * 5000})
 
 
-@pytest.mark.parametrize("has_begun", [True, False])
-def test_no_signal_is_lost_to_a_wait_that_is_given_up_as_it_begins_or_ends(
-    cluster, client, has_begun
-):
+def test_a_wait_that_is_given_up_as_it_begins_is_withdrawn(cluster, client):
+    @cluster.agent().skill
+    async def work(hop: Hop):
+        for patience_ms in range(1, 6):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(hop.areceive("go"), patience_ms / 1000)
+
+    kinds = [each.type for each in client.stream(Task(skill_id="work"))]
+    assert kinds.count("wait_ended") == kinds.count("wait_started") > 0
+
+
+def test_a_signal_that_comes_as_its_wait_is_given_up_goes_back_to_the_mailbox(cluster, client):
     @cluster.agent().skill
     async def work(hop: Hop):
         first = asyncio.create_task(hop.areceive("go"))
-        if has_begun:  # the signals come while the loop is blocked, so it reads none
-            await asyncio.to_thread(reaches, client, hop.task_id, "waiting")
-        else:
-            await asyncio.sleep(0)
-        for data in (1, 2):
+        await asyncio.to_thread(reaches, client, hop.task_id, "waiting")
+        for data in (1, 2):  # this blocks the loop, so the handler reads neither
             client.signal(hop.task_id, "go", data)
         first.cancel()
         await asyncio.wait([first])

@@ -132,9 +132,9 @@ async def test_a_subtasks_question_is_masked_in_webhooks_lists_and_refusals(site
     async with a2a_client(api.url) as client:
         await all_of(client.send_message(message(skill_id="top")))
         listed = await client.list_tasks(ListTasksRequest())
-    root = await api.get(listed.tasks[0].id)
-    body = {"hold_id": root["hold"]["hold_id"], "answer": "maybe"}
-    refused = await api.call("POST", f"/{root['task_id']}/answer", body)
+    held = await api.get(listed.tasks[0].id)
+    body = {"hold_id": held["hold"]["hold_id"], "answer": "maybe"}
+    refused = await api.call("POST", f"/{held['task_id']}/answer", body)
 
     for shown in map(str, (await all_sent(api, receiver), listed, refused)):
         assert "[redacted]" in shown and "s3cret" not in shown
