@@ -8,7 +8,7 @@ from msgspec import Meta
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import HOP_TOKEN_HEADER
-from agent_reach.protocol.errors import NotFound
+from agent_reach.protocol.errors import Conflict, NotFound
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.operations import (
     InputAnswer,
@@ -36,7 +36,11 @@ from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import steps
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Operation
+from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.steps import StepWrite
+from agent_reach_router.operations.tallies import Tally
+from agent_reach_router.operations.waits import find as find_wait
+from agent_reach_router.tasks import decisions
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -82,17 +86,17 @@ class OperationApi:
         self, sender: Identity, task_id: str, body: StepReport
     ) -> StepResult | None:
         task = await self._engine.with_attempt(task_id, body.hop_token, lasting=False)
-        check_acts_as(sender, task.record.attempts[-1].agent_id)
-        step, now = body.step, time.time()
-        level, encoder, key = task.level_of(task.record.attempts[-1]), Values(), None
+        attempt, step, now = task.record.attempts[-1], body.step, time.time()
+        check_acts_as(sender, attempt.agent_id)
+        level, encoder, key = task.level_of(attempt), Values(), None
         row: Row = ()
-        events = [task.note("step_replayed", {"name": name}, now) for name in body.replayed]
+        events = []
         if step:
             key, content = _step_key(task, step.name), "made" if step.made else ""
             done = task.operation(
                 "step", key, level, state="completed", content=content, result=step
             )
-            done.ref = steps.ref_of(level.scope, key)
+            done.ref, done.position = steps.ref_of(level.scope, key), attempt.attempt
             row = operations.row_of(done, encoder)
             events.append(
                 task.note("step_run", {"name": step.name, "duration_ms": step.duration_ms}, now)
@@ -103,14 +107,18 @@ class OperationApi:
             key,
             row,
             encoder.take_unsaved(TASKS.subject(task.tree_id)),
-            [_step_key(task, name) for name in body.replayed],
+            {
+                _step_key(task, name): task.note("step_replayed", {"name": name}, now)
+                for name in body.replayed
+            },
             self._store.notes(task.id, events),
             task.subjects,
+            self._tally(task, level),
             (step.duration_ms or 0) / 1000 if step and body.covers_replies else 0,
         )
         repeat_scope = task.repeat_scope
         if not (outcome := await self._store.journal.write_batched(steps.save, write)):
-            raise attempt_over()
+            raise write.tally.refusal() if outcome is None else attempt_over()
         self._store.watchers.notify_streams(task_id)
         if body.replayed:
             self._gateway.review_holds(repeat_scope)
@@ -123,19 +131,20 @@ class OperationApi:
         deadline = time.monotonic() + (math.inf if query.wait is None else query.wait)
 
         async def find() -> Operation | None:
-            return await store.journal.read(operations.find(level.scope, key))
+            return await store.journal.read(find_wait(level.scope, key, task.record.root_task_id))
 
         with store.watchers.watch(task.id, every_event=True) as watch:
             found = await find()
-            if body.withdraw:
-                if found is None:
-                    raise NotFound("unknown_wait", "the hop has no wait under this key")
-                await waits.withdraw(task, found)
-                return _shown(await find() or found)
             is_known = found and found.root_task_id == task.record.root_task_id
+            if body.withdraw:
+                if found is None or (found.state == "pending" and not is_known):
+                    raise NotFound("unknown_wait", "the hop has no wait under this key")
+                await waits.withdraw(task, found, level.attempt)
+                return _shown(await find() or found)
             if not found or not is_known or found.state == "cancelled":
+                tally = None if found else self._tally(task, level)
                 try:
-                    found = await waits.find_or_begin(task, level, key, body)
+                    found = await waits.find_or_begin(task, level, key, body, tally)
                 except AlreadyExists:
                     raise attempt_over() from None
             while found.state == "pending" and not store.watchers.closing:
@@ -148,15 +157,30 @@ class OperationApi:
         return _shown(found)
 
     async def answer(self, exchange: Exchange, body: InputAnswer) -> TaskRecord:
-        task = await visible_task(self._engine, exchange)
-        held = await held_operation(self._engine, task, body.hold_id)
-        return await self._store.shown(
-            await self._engine.answer(task, held, body.answer, exchange.identity.id)
-        )
+        """The answer that was taken may come again, as when its reply was lost."""
+        engine, store = self._engine, self._store
+        task = await visible_task(engine, exchange)
+        try:
+            held = await held_operation(engine, task, body.hold_id)
+            record = await engine.answer(task, held, body.answer, exchange.identity.id)
+        except Conflict:
+            taken = await store.journal.read(operations.answered(body.hold_id))
+            own = (each.result for each in taken if each.root_task_id == task.record.root_task_id)
+            if codec.digest(body.answer) not in map(codec.digest, own):
+                raise
+            record = (await engine.change(await store.load(task.id), decisions.touch)).record
+        return await store.shown(record)
 
     async def signal(self, exchange: Exchange, body: Signal) -> None:
         task = await visible_task(self._engine, exchange)
         await self._engine.waits.signal(task, body, exchange.identity.id)
+
+    def _tally(self, task: StoredTask, level: Level) -> Tally:
+        """A fresh retry forgets the steps, and so starts from nothing."""
+        key = f"tally {task.execution.steps_since or ''}"
+        ref = steps.ref_of(level.scope, key)
+        operation = task.operation("tally", key, level, state="completed", ref=ref)
+        return Tally(operation, self._store.config.current.limits.max_steps)
 
 
 def _step_key(task: StoredTask, name: str | None = None) -> str:

@@ -10,10 +10,11 @@ from agent_reach_router.journal import task_writes, values
 from agent_reach_router.journal.pages import within_page
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Row, Script, Sql
-from agent_reach_router.journal.task_writes import Fence, Notes
-from agent_reach_router.operations import replies, side_effects, table
-from agent_reach_router.operations.operation import Operation
+from agent_reach_router.journal.task_writes import EventRow, Fence, Notes
+from agent_reach_router.operations import replies, side_effects, table, tallies
+from agent_reach_router.operations.operation import Operation, is_replay_shown
 from agent_reach_router.operations.side_effects import Level
+from agent_reach_router.operations.tallies import Tally
 
 _PAGE = 1000
 
@@ -24,9 +25,10 @@ class StepWrite(Struct):
     key: str | None
     row: Row
     new_values: Sequence[Row]
-    replayed: list[str]  # keys
+    replayed: dict[str, EventRow]  # by key
     notes: Notes
     subjects: list[str]
+    tally: Tally
     covers_sec: float = 0  # the model replies of so long were its own
 
 
@@ -35,13 +37,16 @@ def ref_of(scope: str, key: str) -> str:
     return f"{scope} {key}"
 
 
-def save(batch: list[StepWrite]) -> Script[list[Operation | bool]]:
-    """False for one whose attempt is over, and the first result for a step that has one."""
+def save(batch: list[StepWrite]) -> Script[list[Operation | bool | None]]:
+    """False for one whose attempt is over, None for a step past its hop's limit, and the first
+    result for a step that has one.
+    """
     is_current = yield from task_writes.passing([each.fence for each in batch])
     known = yield from table.existing(
         [ref_of(each.level.scope, each.key) for each in batch if each.key]
     )
-    results: list[Operation | bool] = []
+    counts = yield from tallies.read([each.tally for each in batch])
+    results: list[Operation | bool | None] = []
     new: dict[tuple[str, str], StepWrite] = {}
     notes = []
     for write, passes in zip(batch, is_current, strict=True):
@@ -49,14 +54,18 @@ def save(batch: list[StepWrite]) -> Script[list[Operation | bool]]:
         first = (yield from table.find(*name)) if passes and ref_of(*name) in known else None
         results.append(first or passes)
         if passes and write.replayed:
-            yield from _rejoin(write.level, write.replayed)
-        if passes and write.covers_sec and not first:
-            yield from replies.forget_since(write.level, write.covers_sec)
-        if passes and not first and name not in new:
-            notes.append(write.notes)
-            new |= {name: write} if write.key else {}
+            yield from _rejoin(write.level, [*write.replayed])
+            notes.append(write.notes._replace(events=(yield from _replays_to_show(write))))
+        if passes and write.key and not first and name not in new:
+            if counts.add_one(write.tally):
+                notes.append(write.notes)
+                new[name] = write
+                if write.covers_sec:
+                    yield from replies.forget_since(write.level, write.covers_sec)
+            else:
+                results[-1] = None
     yield from values.add([row for each in new.values() for row in each.new_values])
-    yield from table.put([each.row for each in new.values()])
+    yield from table.put([*(each.row for each in new.values()), *counts.rows.values()])
     yield from table.move_on_all([(each.level.scope, each.level.attempt) for each in new.values()])
     if notes:
         yield from task_writes.add_notes(notes)
@@ -87,3 +96,16 @@ def _rejoin(level: Level, keys: list[str]) -> Script[None]:
     for tree_id, stored in rows:
         whole = yield from values.read_one(TASKS.subject(tree_id), stored)
         yield from side_effects.rejoin_all(level, codec.from_json(whole, StepResult).made)
+
+
+def _replays_to_show(write: StepWrite) -> Script[list[EventRow]]:
+    rows = yield Sql(
+        "SELECT key, task_id, position FROM operations WHERE scope = ? AND key IN ?",
+        (write.level.scope, [*write.replayed]),
+    )
+    made_in = {key: number for key, task_id, number in rows if task_id == write.fence.task_id}
+    return [
+        event
+        for key, event in write.replayed.items()
+        if is_replay_shown(made_in.get(key, 0), event.attempt or 0)
+    ]

@@ -1,5 +1,6 @@
 """Beginning the waits of a hop or a flow, and ending them with an answer, a signal or the time."""
 
+import contextlib
 import time
 from collections.abc import Iterable
 from typing import Any, TypeVar
@@ -8,7 +9,7 @@ from msgspec.structs import replace
 
 from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
+from agent_reach.protocol.errors import Conflict, FieldError, InvalidRequest, invalid_field
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.operations import Signal, WaitRequest
 from agent_reach.protocol.tasks import Hold
@@ -22,11 +23,12 @@ from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_writes import EventRow
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import table as operations
-from agent_reach_router.operations import waits
+from agent_reach_router.operations import tallies, waits
 from agent_reach_router.operations.operation import Kind, Operation
 from agent_reach_router.operations.side_effects import Level
+from agent_reach_router.operations.tallies import Tally
 from agent_reach_router.operations.waits import Ended
-from agent_reach_router.tasks import decisions, webhooks
+from agent_reach_router.tasks import decisions, masking, webhooks
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -42,19 +44,28 @@ class DurableWaits:
         self._has_new_timer = Wakeup()
 
     async def find_or_begin(
-        self, task: StoredTask, level: Level, key: str, asked: WaitRequest, **shown: str
+        self,
+        task: StoredTask,
+        level: Level,
+        key: str,
+        asked: WaitRequest,
+        tally: Tally | None = None,
+        /,
+        **shown: str,
     ) -> Operation:
-        """`shown` goes into the timeline, and a question's hold.
+        """`shown` goes into the timeline, and a question's hold. A new wait counts in `tally`.
 
         Raises AlreadyExists if the task has moved on.
         """
         now, woken = time.time(), set[str]()
         wanted = self._operation(task, level, key, asked, shown, now)
 
-        def script() -> Script[Operation | None]:
+        def script() -> Script[Operation | InvalidRequest | None]:
             if not (yield from task_writes.passes(task.fence)):
                 return None
             found, is_new = yield from waits.find_or_begin(wanted)
+            if is_new and tally and not (yield from tallies.add_one(tally)):
+                return tally.refusal()
             if is_new:
                 yield from operations.put_with_values(found)
                 if found.hold:
@@ -63,30 +74,37 @@ class DurableWaits:
                 what = {"question": asked.question, "signal": asked.signal, "until": found.due}
                 data = {"wait_id": found.ref, "kind": found.kind, **what, **shown}
                 yield from self._note(task.id, task.note("wait_started", data, now))
-                signal = asked.signal and (yield from waits.take_signal(task.tree, asked.signal))
-                ended = (yield from waits.end([found.ref], "completed", signal)) if signal else []
+                ended = []
+                if asked.signal:
+                    ended = yield from waits.deliver(task.tree, found.root_task_id, asked.signal)
                 woken.update(
                     Ended(found.ref, found.kind, "pending", task.id, found.root_task_id).to_wake
                 )
                 yield from self._report(ended, woken, now)
-                return (yield from operations.find(level.scope, key)) if ended else found
+                return (yield from operations.find(level.scope, found.key)) if ended else found
             return found
 
         found = await self._transact(script(), task, woken)
         if found is None:
             raise AlreadyExists
+        if isinstance(found, InvalidRequest):
+            raise found
         if found.due_at and found.due_at < now + _SWEEP_SEC:
             self._has_new_timer.set()
         return found
 
-    async def withdraw(self, task: StoredTask, operation: Operation) -> None:
+    async def withdraw(
+        self, task: StoredTask, operation: Operation, attempt: int | None = None
+    ) -> None:
+        """An `attempt` that gives it up will not read a signal that has just come."""
         woken = set[str]()
 
         def script() -> Script[None]:
             if (yield from task_writes.passes(task.fence)):
-                yield from self._report(
-                    (yield from waits.end([operation.ref], "cancelled")), woken, time.time()
-                )
+                ended = yield from waits.end([operation.ref], "cancelled")
+                if attempt and not ended:
+                    ended = yield from waits.give_back(task.tree, operation, attempt)
+                yield from self._report(ended, woken, time.time())
 
         await self._transact(script(), task, woken)
 
@@ -95,10 +113,9 @@ class DurableWaits:
     ) -> None:
         if held.kind != "input" or held.hold is None:
             raise Conflict("wrong_state", "this hold is no question; approve, deny or resolve it")
-        if faults := Schema(held.hold.pending["schema"]).errors(answer):
-            errors = [replace(each, pointer=f"/answer{each.pointer}") for each in faults]
-            detail = f"the answer does not fit: {'; '.join(map(str, faults))}"
-            raise InvalidRequest("invalid_answer", detail, errors=errors)
+        if not Schema(held.hold.pending["schema"]).accepts(answer):
+            mask = masking.decode(await self._store.journal.read(task_reads.mask(held.task_id)))
+            raise _misfit(answer, masking.shown_hold(held.hold, mask))
         if (task := await self._store.outline(held.task_id)) is None:
             raise decisions.hold_over()
         now, woken, encoder = time.time(), set[str](), Values()
@@ -228,3 +245,13 @@ class DurableWaits:
         for task_id in task_ids:
             self._store.wake(task_id)
             self._store.watchers.notify_streams(task_id)
+
+
+def _misfit(answer: Any, shown: Hold) -> InvalidRequest:
+    """Faults quote the schema, so they are those of the masked one, if that still is a schema."""
+    faults = [FieldError("", "is not what the question asks for")]
+    with contextlib.suppress(ValueError):
+        faults = Schema(shown.pending["schema"]).errors(answer) or faults
+    errors = [replace(each, pointer=f"/answer{each.pointer}") for each in faults]
+    detail = f"the answer does not fit: {'; '.join(map(str, faults))}"
+    return InvalidRequest("invalid_answer", detail, errors=errors)

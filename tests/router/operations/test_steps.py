@@ -7,7 +7,7 @@ from datetime import date
 
 import pytest
 
-from agent_reach import Fail, Hop, Task, current_hop
+from agent_reach import Fail, Hop, RetryLater, Task, current_hop
 from tests.router.gateway.stage import status
 
 
@@ -157,3 +157,39 @@ async def test_a_failure_that_a_step_followed_is_replayed(gateway, outside):
         return call.effect
 
     assert ((await api.tasks.run("work"))["output"], len(system.seen)) == ("refused", 1)
+
+
+async def test_the_timeline_shows_only_the_first_replays_of_a_step_or_a_call(gateway, outside):
+    system = await outside()
+    api = await gateway(system.target())
+
+    @api.cluster.agent().skill
+    async def work(hop: Hop):
+        await hop.astep("s", int)
+        await hop.areach("tickets", "create")
+        if hop.attempt < 6:
+            raise RetryLater(0)
+
+    events = await api.tasks.events((await api.tasks.run("work"))["task_id"])
+    for kinds in ({"step_run", "step_replayed"}, {"call"}):
+        assert [each["attempt"] for each in events if each["type"] in kinds] == [1, 2, 3, 4]
+
+
+@pytest.mark.settings({"limits": {"max_steps": 3}})
+@pytest.mark.parametrize("one_more", [lambda hop: hop.step("c", int), lambda hop: hop.sleep(0)])
+def test_a_hop_has_only_so_many_steps_and_waits_and_replays_are_not_counted(
+    cluster, client, one_more
+):
+    reached = []
+
+    @cluster.agent().skill
+    def work(hop: Hop):
+        hop.step("a", int), hop.sleep(0), hop.step("b", int)
+        reached.append(hop.attempt)
+        if hop.attempt == 1:
+            raise RetryLater(0)
+        one_more(hop)
+
+    record = client.submit_task(Task(skill_id="work"))
+    assert (record.state, reached) == ("failed", [1, 2])
+    assert "limits.max_steps (3)" in record.error.detail

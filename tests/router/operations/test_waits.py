@@ -268,3 +268,79 @@ def test_the_router_lets_go_of_the_long_poll_of_a_handler_that_is_suspended(clus
         return [each for each in gc.get_objects() if type(each) is Watch and each._id == task_id]
 
     wait_until(lambda: not watches(), timeout=10)  # the poll would last for twenty
+
+
+def test_a_loop_reports_the_steps_that_it_replays_together(cluster, client):
+    @cluster.agent().skill(suspend_after_sec=0)
+    async def work(hop: Hop):
+        for name in "ab":
+            await hop.astep(name, int)
+            await hop.aask(name)
+
+    task_id = client.submit_task(Task(skill_id="work"), wait=0).task_id
+    for _ in "ab":
+        held = reaches(client, task_id, "awaiting_input", suspended=True)
+        client.answer(task_id, held.hold.hold_id, "")
+
+    last = client.wait(task_id).attempts[-1].attempt
+    own = [each for each in client.events(task_id) if each.attempt == last]
+    first, second = (each.at for each in own if each.type == "step_replayed")
+    assert first == second
+
+
+def test_the_answer_that_was_taken_may_be_sent_again_and_answers_nothing_else(cluster, client):
+    @cluster.agent().skill
+    def work(hop: Hop):
+        return [hop.ask("Which?", returns=dict) for _ in "12"]
+
+    first, other = (client.submit_task(Task(skill_id="work")) for _ in "12")
+    task_id, hold_id = first.task_id, first.hold.hold_id
+    client.answer(task_id, hold_id, {"a": 1, "b": "x" * 5000})
+    second = reaches(client, task_id, "awaiting_input")
+
+    assert client.answer(task_id, hold_id, {"b": "x" * 5000, "a": 1}).hold == second.hold
+    for where, a in ((task_id, True), (other.task_id, 1)):
+        with pytest.raises(Conflict):
+            client.answer(where, hold_id, {"a": a, "b": "x" * 5000})
+
+
+def test_a_wait_that_is_given_up_as_it_begins_is_withdrawn(cluster, client):
+    @cluster.agent().skill
+    async def work(hop: Hop):
+        for patience_ms in range(1, 6):
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(hop.areceive("go"), patience_ms / 1000)
+
+    kinds = [each.type for each in client.stream(Task(skill_id="work"))]
+    assert kinds.count("wait_ended") == kinds.count("wait_started") > 0
+
+
+def test_a_signal_that_comes_as_its_wait_is_given_up_goes_back_to_the_mailbox(cluster, client):
+    @cluster.agent().skill
+    async def work(hop: Hop):
+        first = asyncio.create_task(hop.areceive("go"))
+        await asyncio.to_thread(reaches, client, hop.task_id, "waiting")
+        for data in (1, 2):  # this blocks the loop, so the handler reads neither
+            client.signal(hop.task_id, "go", data)
+        first.cancel()
+        await asyncio.wait([first])
+        return [await hop.areceive("go", timeout_sec=1) for _ in "12"]
+
+    assert client.submit_task(Task(skill_id="work")).output == [1, 2]
+
+
+def test_two_retries_side_by_side_have_a_question_each(cluster, client):
+    mended = []
+
+    @cluster.agent().skill(suspend_after_sec=0)
+    def work(hop: Hop):
+        if not mended:
+            raise Fail("broken")
+        return hop.ask("Name?")
+
+    mended.append(failed := client.submit_task(Task(skill_id="work")))
+    retries = [client.retry(failed.task_id, again=True) for _ in "ab"]
+    for held, name in zip(retries, "ab", strict=True):
+        client.answer(held.task_id, held.hold.hold_id, name)
+
+    assert [client.wait(each.task_id).output for each in retries] == ["a", "b"]
