@@ -202,14 +202,16 @@ def add_notes(batch: list[Notes]) -> Script[list[None]]:
             continue
         texts, size = totals.get(task_id, (0, 0))
         kept, count = [], head.last_seq - texts
+        is_marked = count > max_events and (yield from _is_marked(task_id, max_events, events))
         for event in given:
             is_counted = event.type != "text"
-            if size > max_bytes or (is_counted and count > max_events):
+            if size > max_bytes or (is_counted and is_marked):
                 continue
             count, size = count + is_counted, size + len(event.data) + _BYTES_PER_EVENT
             if size > max_bytes or (is_counted and count > max_events):
                 limit = b"max_note_bytes" if size > max_bytes else b"max_events"
                 event = event._replace(type="truncated", data=b'{"limit":"limits.%b"}' % limit)
+                is_marked = True
             kept.append(event)
         events += _numbered(task_id, head, kept)
         totals[task_id] = head.last_seq - count, size
@@ -245,6 +247,15 @@ def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Sc
     gone = list(tree_ids - {row[0] for row in left})
     yield Sql("DELETE FROM mailbox WHERE tree_id IN ?", [gone])
     yield from values.remove_all([*map(TASKS.subject, gone)])
+
+
+def _is_marked(task_id: str, max_events: int, unsaved: list[Row]) -> Script[bool]:
+    """Changes of state may have taken it past the limit, and they leave no marker."""
+    rows = yield Sql(
+        "SELECT 1 FROM events WHERE task_id = ? AND seq > ? AND type = 'truncated' LIMIT 1",
+        (task_id, max_events),
+    )
+    return bool(rows) or any(row[0] == task_id and row[3] == "truncated" for row in unsaved)
 
 
 def _heads(task_ids: set[str]) -> Script[dict[str, _Head]]:

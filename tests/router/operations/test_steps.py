@@ -193,3 +193,15 @@ def test_a_hop_has_only_so_many_steps_and_waits_and_replays_are_not_counted(
     record = client.submit_task(Task(skill_id="work"))
     assert (record.state, reached) == ("failed", [1, 2])
     assert "limits.max_steps (3)" in record.error.detail
+
+
+@pytest.mark.settings({"limits": {"max_events": 2}})
+def test_a_timeline_that_attempts_have_filled_says_that_steps_are_left_out(cluster, client):
+    @cluster.agent().skill
+    def work(hop: Hop):
+        if hop.attempt == 1:
+            raise RetryLater(0)
+        hop.step("a", int), hop.step("b", int)
+
+    types = [each.type for each in client.stream(Task(skill_id="work"))]
+    assert (types.count("truncated"), types.count("step_run")) == (1, 0)
