@@ -9,6 +9,7 @@ from aiohttp import web
 from agent_reach.net.http import TooLarge, read_bounded
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest
+from agent_reach_hosting.access import bearer_token
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.routes import Route, Signature
 from agent_reach_router import metrics
@@ -54,6 +55,7 @@ class ModelApi:
     def __init__(self, relay: Relay, tasks: TaskStore) -> None:
         self._relay = relay
         self._tasks = tasks
+        self._hops = hop_access.RecentHops()
 
     def routes(self) -> list[Route]:
         post = Route(
@@ -77,6 +79,7 @@ class ModelApi:
         try:
             answer = await self._send(exchange, client)
         except AgentReachError as error:
+            self._hops.take(_key_of(exchange.request))  # its attempt may be over
             metrics.ALL.problems[error.code, str(error.status)].inc()
             answer = _refusal(error, is_mid_stream=client.stream is not None)
         if client.stream is None:
@@ -86,8 +89,8 @@ class ModelApi:
 
     async def _send(self, exchange: Exchange, client: _Client) -> Answer:
         request, settings = exchange.request, exchange.settings
-        key = request.headers.get("x-api-key", "").strip()
-        identity = await hop_access.admit(self._tasks, request, key)
+        recent = self._hops if request.method == "POST" else None  # a GET commits nothing
+        identity = await hop_access.admit(self._tasks, request, _key_of(request), recent)
         target = access.permit(identity, exchange.path("target_id"), None, settings)
         endpoint = apis.endpoint_at(target, request.method, exchange.path("path"))
         try:
@@ -105,6 +108,10 @@ class ModelApi:
             identity, request.get(hop_access.HOP), headers.get("traceparent"), is_retrying
         )
         return await self._relay.send(sender, target, asked, client)
+
+
+def _key_of(request: web.Request) -> str:
+    return request.headers.get("x-api-key", "").strip() or bearer_token(request)
 
 
 def _refusal(error: AgentReachError, *, is_mid_stream: bool) -> Answer:

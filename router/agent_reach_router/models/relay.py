@@ -26,7 +26,6 @@ from agent_reach_router.durable.store import retry_forever
 from agent_reach_router.gateway import access
 from agent_reach_router.gateway.execution import NO_REPLY, Pool
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.gateway.incoming import attempt_over
 from agent_reach_router.journal.accounts import Overrun
 from agent_reach_router.journal.quotas import OverQuota
 from agent_reach_router.journal.usage import Totals
@@ -170,7 +169,7 @@ class Relay:
                 await self._settle(call, result, was_admitted=False)
                 raise refusal
             if verdict == "fenced":
-                raise attempt_over()
+                raise AccessDenied("attempt_over", "this hop's attempt is over", status=401)
             if isinstance(verdict, Joining) and call.operation:
                 call.operation = replace(call.operation, key=verdict.key)
             await asyncio.sleep(pause_sec * random.uniform(0.5, 1))

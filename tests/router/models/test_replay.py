@@ -2,6 +2,9 @@
 
 import asyncio
 
+import openai
+import pytest
+
 from agent_reach import Fail, Hop, RetryLater, Task
 from tests.router.models.provider import refusing
 from tests.router.models.stage import chat
@@ -129,3 +132,17 @@ async def test_a_branch_that_is_suspended_in_a_request_goes_on_with_its_reply(st
     provider.gate.set()
 
     assert ((await it.client.wait("t")).output, len(provider.requests)) == ("reply 1", 1)
+
+
+@pytest.mark.parametrize("prompt", ["kept", "new", None])
+async def test_a_token_that_has_worked_gets_nothing_after_its_attempt(stage, provider, prompt):
+    async def work(hop: Hop):
+        await chat(hop.model("openai"), "kept")
+        return hop.model("openai")
+
+    key = (await (await stage()).run(work)).output
+
+    with pytest.raises(openai.AuthenticationError, match="attempt_over"):
+        async with openai.AsyncOpenAI(**key) as llm:
+            await (chat(key, prompt) if prompt else llm.models.list())
+    assert len(provider.requests) == 1
