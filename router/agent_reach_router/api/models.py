@@ -12,10 +12,12 @@ from agent_reach.protocol.errors import AgentReachError, InvalidRequest
 from agent_reach_hosting.access import bearer_token
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.routes import Route, Signature
+from agent_reach_hosting.settings.targets import Target
 from agent_reach_router import metrics
 from agent_reach_router.api import hop_access
 from agent_reach_router.gateway import access
 from agent_reach_router.models import apis
+from agent_reach_router.models.apis import ModelRequest
 from agent_reach_router.models.relay import Answer, Relay, Sender
 from agent_reach_router.tasks.store import TaskStore
 
@@ -92,22 +94,24 @@ class ModelApi:
         recent = self._hops if request.method == "POST" else None  # a GET commits nothing
         identity = await hop_access.admit(self._tasks, request, _key_of(request), recent)
         target = access.permit(identity, exchange.path("target_id"), None, settings)
-        endpoint = apis.endpoint_at(target, request.method, exchange.path("path"))
-        try:
-            if (request.content_length or 0) > target.max_request_bytes:
-                raise TooLarge
-            data = await read_bounded(request.content, target.max_request_bytes)
-        except TooLarge:
-            raise apis.too_large(target) from None
-        except (web.RequestPayloadError, ConnectionError):
-            raise InvalidRequest("malformed_body", "the body cannot be read", status=400) from None
-        headers, nesting = request.headers, settings.limits.max_nesting
-        asked = apis.read(target, endpoint, request.query, headers, data, nesting)
-        is_retrying = headers.get("x-stainless-retry-count", "0") != "0"
-        sender = Sender(
-            identity, request.get(hop_access.HOP), headers.get("traceparent"), is_retrying
-        )
-        return await self._relay.send(sender, target, asked, client)
+        is_retrying = request.headers.get("x-stainless-retry-count", "0") != "0"
+        task, traceparent = request.get(hop_access.HOP), request.headers.get("traceparent")
+        sender = Sender(identity, task, traceparent, is_retrying)
+        return await self._relay.send(sender, target, await _read(exchange, target), client)
+
+
+async def _read(exchange: Exchange, target: Target) -> ModelRequest:
+    request, nesting = exchange.request, exchange.settings.limits.max_nesting
+    endpoint = apis.endpoint_at(target, request.method, exchange.path("path"))
+    try:
+        if (request.content_length or 0) > target.max_request_bytes:
+            raise TooLarge
+        data = await read_bounded(request.content, target.max_request_bytes)
+    except TooLarge:
+        raise apis.too_large(target) from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise InvalidRequest("malformed_body", "the body cannot be read", status=400) from None
+    return apis.read(target, endpoint, request.query, request.headers, data, nesting)
 
 
 def _key_of(request: web.Request) -> str:

@@ -48,6 +48,11 @@ class ModelCall(Struct):
         limited = [f"quota {each.key}" for each in self.quotas]
         return [*(self.task.subjects if self.task else ()), *self.payer.accounts, *limited]
 
+    def take_body(self) -> bytes | None:
+        """A prompt is large and a stream lasts long, so nothing may hold a body that is sent."""
+        body, self.request = self.request.body, replace(self.request, body=None)
+        return body
+
 
 class KeptReply(Struct, frozen=True):
     content_type: str

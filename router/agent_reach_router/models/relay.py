@@ -95,8 +95,10 @@ class Relay:
         """Raises if there is no reply from the provider to give."""
         if self._deliveries.stopping:
             raise Unavailable("stopping", "the router is stopping")
-        await self._prices.load()
+        if not target.price_of(request.model):
+            await self._prices.load()
         call, pool = self._new_call(sender, target, request), self._deliveries.pools.enter(target)
+        del request  # see `take_body`
         self.in_flight += 1
         try:
             if pool.is_full:
@@ -209,8 +211,9 @@ class Relay:
                 detail = f"{call.target.id} keeps failing, so its breaker is open"
                 left_sec = pool.circuit.open_until - time.monotonic()
                 raise Unavailable("breaker_open", detail, retry_after_sec=left_sec)
-            request, method = call.request, "POST" if call.request.model else "GET"
-            async with pool.request(method, request.url, request.body, request.headers) as response:
+            method, url = "POST" if call.request.model else "GET", call.request.url
+            sending = pool.request(method, url, call.take_body(), call.request.headers)
+            async with sending as response:
                 result.status = response.status
                 pool.circuit.record(response.status >= 500, time.monotonic())
                 return await _read(call.target, response, client, reading, result)
@@ -271,6 +274,7 @@ async def _read(
         while not reading.has_ended and (data := await response.content.readany()):
             if block := reading.feed(data):
                 await client.write(block)
+            del data, block  # or each open stream would hold its last read twice
         body = reading.rest()
     else:
         body = await read_bounded(response.content, target.max_reply_bytes)

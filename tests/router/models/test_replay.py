@@ -142,7 +142,7 @@ async def test_a_token_that_has_worked_gets_nothing_after_its_attempt(stage, pro
 
     key = (await (await stage()).run(work)).output
 
-    with pytest.raises(openai.AuthenticationError, match="attempt_over"):
+    with pytest.raises(openai.AuthenticationError, match="attempt is over"):
         async with openai.AsyncOpenAI(**key) as llm:
             await (chat(key, prompt) if prompt else llm.models.list())
     assert len(provider.requests) == 1
