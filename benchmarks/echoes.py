@@ -11,7 +11,7 @@ from aiohttp import web
 from agent_reach import AgentRuntime
 
 
-def serve(port, handler, *contexts):
+def serve(port, handler, *contexts, **options):
     loop = uvloop.new_event_loop() if os.environ.get("UVLOOP") else None
 
     async def ready(request):
@@ -22,7 +22,9 @@ def serve(port, handler, *contexts):
         [web.post("/", handler), web.post("/v1/{rest:.*}", handler), web.get("/readyz", ready)]
     )
     app.cleanup_ctx.extend(contexts)
-    web.run_app(app, host="127.0.0.1", port=int(port), access_log=None, print=None, loop=loop)
+    web.run_app(
+        app, host="127.0.0.1", port=int(port), access_log=None, print=None, loop=loop, **options
+    )
 
 
 def echo(port):

@@ -3,9 +3,14 @@
 import asyncio
 import itertools
 import json
+import re
 import time
+from functools import partial
 
 from yarl import URL
+
+_LENGTH = re.compile(rb"[Cc]ontent-[Ll]ength: (\d+)")
+_LAST_CHUNK = b"\r\n0\r\n\r\n"
 
 
 class _Caller(asyncio.Protocol):
@@ -20,14 +25,14 @@ class _Caller(asyncio.Protocol):
     def data_received(self, data):
         self.buffer += data
         head, found, body = self.buffer.partition(b"\r\n\r\n")
-        if not found or len(body) < int(head.split(b"Content-Length: ")[1].split(b"\r")[0]):
+        length = _LENGTH.search(head)
+        if not found or not (len(body) >= int(length[1]) if length else body.endswith(_LAST_CHUNK)):
             return
-        self.buffer = b""
+        self.buffer, self.count = b"", self.count + 1
         if self.expected not in body:
             self.done.set_exception(RuntimeError(f"unexpected reply: {head[:15]} {body[:400]}"))
             self.transport.close()
         elif time.perf_counter() < self.until:
-            self.count += 1
             self.transport.write(next(self.requests))
         else:
             self.done.set_result(self.count)
@@ -40,9 +45,15 @@ class _Caller(asyncio.Protocol):
 
 async def rate(url, body, expected, seconds, connections=64, headers=""):
     """Replies a second. Each must contain `expected`. `body` is JSON, or a function giving it."""
+    count, took_sec = await replies(url, body, expected, seconds, [headers] * connections)
+    return count / took_sec
+
+
+async def replies(url, body, expected, seconds, headers_of_each_caller):
+    """How many came, and in what time. Each caller waits for its last."""
     url, loop = URL(url), asyncio.get_running_loop()
 
-    def request(value):
+    def request(value, headers):
         data = json.dumps(value).encode()
         head = (
             f"POST {url.raw_path_qs} HTTP/1.1\r\nHost: {url.authority}\r\n{headers}"
@@ -50,13 +61,15 @@ async def rate(url, body, expected, seconds, connections=64, headers=""):
         )
         return head.encode() + data
 
-    requests = (
-        iter(lambda: request(body()), None) if callable(body) else itertools.repeat(request(body))
-    )
-    until = time.perf_counter() + seconds
-    counts = [loop.create_future() for _ in range(connections)]
-    for done in counts:
-        await loop.create_connection(
-            lambda done=done: _Caller(requests, expected, until, done), url.host, url.port
-        )
-    return sum(await asyncio.wait_for(asyncio.gather(*counts), seconds + 60)) / seconds
+    def requests(headers):
+        if callable(body):
+            return iter(lambda: request(body(), headers), None)
+        return itertools.repeat(request(body, headers))
+
+    began, counts = time.perf_counter(), []
+    for headers in headers_of_each_caller:
+        counts.append(done := loop.create_future())
+        caller = partial(_Caller, requests(headers), expected, began + seconds, done)
+        await loop.create_connection(caller, url.host, url.port)
+    count = sum(await asyncio.wait_for(asyncio.gather(*counts), seconds + 60))
+    return count, time.perf_counter() - began

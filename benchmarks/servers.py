@@ -24,6 +24,7 @@ class Server:
     """Started for the length of a `with` block, within which it may be stopped and started."""
 
     user = None
+    start_sec = 60
 
     def __init__(self):
         self.port, self.popen = free_port(), None
@@ -33,7 +34,11 @@ class Server:
         if self.user:
             shutil.chown(self.dir, self.user)
         self.prepare()
-        return self.start()
+        try:
+            return self.start()
+        except TimeoutError:
+            self.__exit__()
+            raise
 
     def __exit__(self, *exc_info):
         self.stop()
@@ -47,7 +52,7 @@ class Server:
             self.popen = subprocess.Popen(
                 self.command(), stdout=log, stderr=log, user=self.user, cwd=self.dir
             )
-        wait_until(self._has_started, timeout=60)
+        wait_until(self._has_started, timeout=self.start_sec)
         return self
 
     def stop(self, how=signal.SIGTERM):
