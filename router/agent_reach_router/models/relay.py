@@ -26,7 +26,6 @@ from agent_reach_router.durable.store import retry_forever
 from agent_reach_router.gateway import access
 from agent_reach_router.gateway.execution import NO_REPLY, Pool
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.gateway.incoming import attempt_over
 from agent_reach_router.journal.accounts import Overrun
 from agent_reach_router.journal.quotas import OverQuota
 from agent_reach_router.journal.records import TASKS
@@ -97,8 +96,10 @@ class Relay:
         """Raises if there is no reply from the provider to give."""
         if self._deliveries.stopping:
             raise Unavailable("stopping", "the router is stopping")
-        await self._prices.load()
+        if not target.price_of(request.model):
+            await self._prices.load()
         call, pool = self._new_call(sender, target, request), self._deliveries.pools.enter(target)
+        del request  # see `take_body`
         self.in_flight += 1
         try:
             if pool.is_full:
@@ -182,7 +183,7 @@ class Relay:
                 await self._settle(call, result, was_admitted=False)
                 raise refusal
             if verdict == "fenced":
-                raise attempt_over()
+                raise AccessDenied("attempt_over", "this hop's attempt is over", status=401)
             if isinstance(verdict, Joining) and call.operation:
                 call.operation = replace(call.operation, key=verdict.key)
             await asyncio.sleep(pause_sec * random.uniform(0.5, 1))
@@ -222,8 +223,9 @@ class Relay:
                 detail = f"{call.target.id} keeps failing, so its breaker is open"
                 left_sec = pool.circuit.open_until - time.monotonic()
                 raise Unavailable("breaker_open", detail, retry_after_sec=left_sec)
-            request, method = call.request, "POST" if call.request.model else "GET"
-            async with pool.request(method, request.url, request.body, request.headers) as response:
+            method, url = "POST" if call.request.model else "GET", call.request.url
+            sending = pool.request(method, url, call.take_body(), call.request.headers)
+            async with sending as response:
                 result.status = response.status
                 pool.circuit.record(response.status >= 500, time.monotonic())
                 return await _read(call.target, response, client, reading, result)
@@ -284,6 +286,7 @@ async def _read(
         while not reading.has_ended and (data := await response.content.readany()):
             if block := reading.feed(data):
                 await client.write(block)
+            del data, block  # or each open stream would hold its last read twice
         body = reading.rest()
     else:
         body = await read_bounded(response.content, target.max_reply_bytes)
