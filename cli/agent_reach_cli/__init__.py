@@ -27,6 +27,7 @@ _COMMANDS = {
         ("tasks", "tasks", "List, show, watch, cancel, pause, resume and retry tasks"),
         ("signal", "signal", "Send a task a signal"),
         ("calls", "calls", "Read the audit log; retry or discard a dead letter"),
+        ("usage", "usage", "Show what model calls have cost, by day, agent and more"),
         ("schedules", "schedules", "List schedules and their firings, or fire one"),
     ],
     "Decide": [

@@ -8,7 +8,10 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from agent_reach import AgentRuntime, Handoff, Hop, Reject
+import aiohttp
+
+from agent_reach import AgentRuntime, Handoff, Hop, Reject, RetryLater
+from agent_reach_cli import demo_model
 
 _SUFFIXES = {".md", ".txt", ".rst", ".py"}
 _MAX_FILES = 200
@@ -76,14 +79,17 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
         return Handoff(analysis, tags=["report"], already_done=["counted the words"])
 
     @writer.skill(avg_duration_sec=5)
-    def report(payload: Analysis, hop: Hop) -> str:
+    async def report(payload: Analysis, hop: Hop) -> str:
         """Write findings up in Markdown."""
         sizes = payload.words_by_file
         rows = [f"| {word} | {count} |" for word, count in payload.common_words]
+        facts = f"{len(sizes)} files, with {sum(sizes.values()):,} words in their opening pages."
+        title = await _complete(hop, f"Make a title of this: {hop.context['goal'] or 'Report'}")
+        summary = await _complete(hop, f"Sum this up: {facts}")
         lines = [
-            f"# {hop.context['goal'] or 'Report'}",
+            f"# {title}",
             "",
-            f"{len(sizes)} files, with {sum(sizes.values()):,} words in their opening pages.",
+            summary,
             "",
             *(["| Common word | Times |", "|---|---|", *rows] if rows else ["No words to rank."]),
             "",
@@ -92,6 +98,18 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
         return "\n".join(lines)
 
     return [gatherer, analyst, writer]
+
+
+async def _complete(hop: Hop, prompt: str) -> str:
+    """With the `openai` package, the client would be `AsyncOpenAI(**hop.model(…))`."""
+    gateway = hop.model(demo_model.TARGET_ID)
+    url, key = f"{gateway['base_url']}/chat/completions", f"Bearer {gateway['api_key']}"
+    body = {"model": demo_model.MODEL, "messages": [{"role": "user", "content": prompt}]}
+    async with aiohttp.request("POST", url, json=body, headers={"Authorization": key}) as reply:
+        if reply.status == 429:
+            raise RetryLater(0.1, "the model is busy")
+        reply.raise_for_status()
+        return str((await reply.json())["choices"][0]["message"]["content"])
 
 
 def _entries(folder: Path) -> list[Path]:

@@ -15,6 +15,7 @@ from agent_reach_cli.escapes import exact_json
 from agent_reach_cli.exits import Exit
 from agent_reach_cli.screen import Screen, command_line, print_json
 from agent_reach_cli.session import Session
+from agent_reach_hosting.protocol.waiting import RETURNED, has_returned
 
 _POLL_SEC = 5
 
@@ -40,6 +41,7 @@ async def task(session: Session, record: TaskRecord, wait_sec: float | None, qui
     else:
         if not quiet:
             views.title(session.err, record)
+            session.err.fields(views.usage_fields(record))
         session.out.flow(record.output if type(record.output) is str else exact_json(record.output))
         session.out.end_flow()
     if not has_ended(record):
@@ -63,10 +65,14 @@ async def _until_at_rest(session: Session, record: TaskRecord, show: bool) -> No
 
 def _explain(screen: Screen, record: TaskRecord) -> None:
     views.title(screen, record)
-    screen.fields([("error", render.error(record.error))])
+    note = RETURNED if has_returned(record) else None
+    screen.fields(
+        [("error", render.error(record.error)), ("note", note), *views.usage_fields(record)]
+    )
     views.reasons(screen, record.reasons)
     views.next_step(screen, record)
     views.waiting(screen, record)
+    views.new_budget(screen, record)
     if not record.hold:
         screen.command("tasks", "show" if has_ended(record) else "watch", record.task_id)
 

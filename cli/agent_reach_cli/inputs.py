@@ -15,6 +15,7 @@ import msgspec
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.tasks import Task
+from agent_reach.protocol.usage import Budget
 from agent_reach_cli.exits import CommandError, Exit
 
 T = TypeVar("T")
@@ -132,6 +133,9 @@ since_option = click.option(
     callback=partial(_moment, -1),
     help="An age (15m, 2h, 7d) or an ISO time.",
 )
+until_option = click.option(
+    "--until", metavar="WHEN", callback=partial(_moment, -1), help="An age or an ISO time."
+)
 start_option = click.option(
     "--start-at",
     metavar="WHEN",
@@ -194,6 +198,24 @@ wait_option = click.option(
     help="Stop waiting after this long; the work goes on.",
 )
 
+budget_options: Callable[[Any], Any] = together(
+    click.option("--budget-cost", type=float, metavar="AMOUNT", help="The most that it may cost."),
+    click.option("--budget-tokens", type=int, metavar="N", help="The most tokens, in and out."),
+    click.option("--budget-tasks", type=int, metavar="N", help="The most tasks, with sub-tasks."),
+)
+
+
+def take_limits(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes `budget_options`, and returns those that were given."""
+    limits = {name: options.pop(f"budget_{name}", None) for name in Budget.__struct_fields__}
+    return {name: limit for name, limit in limits.items() if limit is not None}
+
+
+def amended(budget: Budget | None, limits: dict[str, Any]) -> Budget:
+    """A limit that is not given stays as it was."""
+    return shaped(msgspec.to_builtins(budget or Budget()) | limits, Budget, "the budget")
+
+
 # Each is named as the field of Task that it fills.
 task_options: Callable[[Any], Any] = together(
     click.argument("tags", nargs=-1, metavar="[TAG]..."),
@@ -219,6 +241,7 @@ task_options: Callable[[Any], Any] = together(
 
 
 def task_from(base: str | None, **options: Any) -> Task:
+    limits = take_limits(options)
     fields = {name: value for name, value in options.items() if value not in (None, ())}
     if [base, options["payload"], options["context"]].count("-") > 1:
         raise CommandError(Exit.USAGE, "only one option can read stdin")
@@ -230,7 +253,8 @@ def task_from(base: str | None, **options: Any) -> Task:
         fields = shaped(json_argument(base, "--task"), dict[str, Any], "--task") | fields
     if not fields:
         raise click.UsageError("say who should do it: give tags, --skill, --intent or --flow")
-    return shaped(fields, Task, "the task")
+    task = shaped(fields, Task, "the task")
+    return msgspec.structs.replace(task, budget=amended(task.budget, limits)) if limits else task
 
 
 class ListsByDefault(click.Group):

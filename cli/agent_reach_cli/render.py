@@ -8,8 +8,10 @@ from rich.text import Text
 
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.tasks import Error, Event, Task
+from agent_reach.protocol.usage import Usage
 from agent_reach_cli.escapes import exact_json
 from agent_reach_cli.screen import styled
+from agent_reach_hosting.protocol import spending
 
 _COLOURS = {
     "green": "succeeded done handoff delivered alive routed",
@@ -84,7 +86,28 @@ def _destination(target_id: str, action: object) -> str:
     return f"{target_id}:{action}" if action else target_id
 
 
+def usage(used: Usage) -> str:
+    if not spending.has_spent(used):
+        return ""
+    replayed = f" and {used.replayed_calls:,} replayed" if used.replayed_calls else ""
+    calls = f"{count(used.model_calls, 'model call')} paid{replayed}"
+    return f"cost {spending.amount(used.cost)}; {calls}; tokens {spending.tokens(used)}"
+
+
+def _model_use(use: spending.ModelUse) -> str:
+    time = f" in {duration(use.duration_ms)}" if use.state in ("done", "failed") else ""
+    parts = [
+        f"{use.model} {use.state}{time}".lstrip(),
+        "no charge" if use.replayed else use.charge,
+        (use.error.detail or use.error.code) if use.error else "",
+        "diverged" if use.diverged else "",
+    ]
+    return "; ".join(filter(None, parts))
+
+
 def summary(event: Event) -> str:
+    if use := spending.model_use(event):
+        return _model_use(use)
     match event.type, event.data:
         case "attempt_started", {"agent_id": agent_id, "skill_id": skill_id, "matched_by": how}:
             match = f", {event.data['score']:.2f}" if how in _BY_INTENT else ""

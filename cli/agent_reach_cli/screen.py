@@ -98,10 +98,22 @@ class Screen:
             self.hanging([styled(name.ljust(width), "dim"), _GAP], value)
 
     def table(
-        self, headers: Sequence[str], rows: Iterable[Sequence[Cell]], *, cut: bool = True
+        self,
+        headers: Sequence[str],
+        rows: Iterable[Sequence[Cell]],
+        *,
+        cut: bool = True,
+        figures: int = 0,
     ) -> None:
-        """With `cut`, the last column is cut to fit, so it must not hold an id."""
+        """With `cut`, the last column is cut to fit, so it must not hold an id.
+
+        So many columns at the end hold `figures`, and are set to the right.
+        """
         grid = [[styled(each, "dim") for each in headers], *(list(map(_text, r)) for r in rows)]
+        for column in list(zip(*grid, strict=True))[len(headers) - figures :]:
+            width = max(cell.cell_len for cell in column)
+            for cell in column:
+                cell.pad_left(width - cell.cell_len)
         widths = [max(cell_len(row[i].plain) for row in grid) for i in range(len(headers) - 1)]
         room = max(self._width - sum(widths) - len(_GAP) * len(widths), _NARROWEST)
         for *cells, last in grid:

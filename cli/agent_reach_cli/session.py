@@ -60,10 +60,10 @@ class Session:
             query["cursor"] = page.next
         return found
 
-    def first(self, limit: int, found: list[T], noun: str) -> list[T]:
+    def first(self, limit: int, found: list[T], noun: str, which: str = "newest") -> list[T]:
         """Of a list that was read with one to spare. It says so if that leaves any out."""
         if len(found) > limit:
-            self.err.line(styled(f"Only the newest {limit} {noun}; --limit shows more.", "dim"))
+            self.err.line(styled(f"Only the {which} {limit} {noun}; --limit shows more.", "dim"))
         return found[:limit]
 
     def answer(self, value: T, for_people: Callable[[Screen, T], None]) -> None:

@@ -9,7 +9,7 @@ from agent_reach.protocol.tasks import Attempt, Event, Hold, Reason, StepRecord,
 from agent_reach_cli import render
 from agent_reach_cli.escapes import compact_json, exact_json
 from agent_reach_cli.screen import Screen, styled
-from agent_reach_hosting.protocol import holds
+from agent_reach_hosting.protocol import holds, spending
 from agent_reach_hosting.protocol.waiting import awaited, when_due
 
 _MAX_DETAIL_CHARS = 300
@@ -17,7 +17,7 @@ _VALUE_WIDTH = 78
 _MAX_VALUE_LINES = 20
 _MAX_VALUE_CHARS = 1600
 _MAX_OFFERED_ANSWERS = 8
-_MAY_FAIL = ("attempt_finished", "finished", "call", "step_failed")
+_MAY_FAIL = ("attempt_finished", "finished", "call", "step_failed", "model_call")
 
 
 def event(
@@ -32,6 +32,34 @@ def event(
     hop = f"hop {each.hop or '-':<2} " if hops else ""
     stamp = styled(f"{elapsed:>6}  {hop}", "dim")
     screen.hanging([stamp, f"{each.type:<16}  "], styled(detail, "red" if has_failed else ""))
+    use, indent = spending.model_use(each), " " * (stamp.cell_len + 18)
+    if use and use.diverged:
+        screen.hanging([indent], styled(spending.DIVERGED, "yellow"))
+    if use and use.prompt is not None and whole:
+        screen.hanging([indent], f"prompt: {exact_json(use.prompt, indent=0)}")
+
+
+def usage_fields(task: TaskRecord) -> list[tuple[str, str | None]]:
+    budget = task.request.budget
+    shared = ", shared with its earlier tries" if task.retry_of else ""
+    return [
+        ("usage", render.usage(task.usage)),
+        ("budget", spending.limits(budget) + shared if budget else None),
+    ]
+
+
+def is_over_budget(task: TaskRecord) -> bool:
+    return task.error is not None and task.error.code == "budget_exceeded"
+
+
+def new_budget(screen: Screen, task: TaskRecord) -> None:
+    """The command that lets it go on, if it has a budget and has been stopped by one."""
+    budget = task.request.budget
+    if budget and is_over_budget(task) and not task.retried_as:
+        limited = [name for name in budget.__struct_fields__ if getattr(budget, name) is not None]
+        options = [word for name in limited for word in (f"--budget-{name}", "TOTAL")]
+        screen.gap()
+        screen.command("tasks", "retry", task.task_id, options=options)
 
 
 def attempts(screen: Screen, tried: Sequence[Attempt]) -> None:

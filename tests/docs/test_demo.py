@@ -15,12 +15,14 @@ def test_the_demo_shows_a_chain_with_one_trip_back_and_leaves_no_files(tmp_path)
     shown = demo_once(cwd=tmp_path, AGENT_REACH_TOKEN="x", AGENT_REACH_ENDPOINT="not a URL")
 
     assert re.findall(r"attempt_started +(\w+)", shown) == [
-        *("gatherer", "analyst", "gatherer", "analyst", "writer")
+        *("gatherer", "analyst", "gatherer", "analyst", "writer", "writer")
     ]
     assert re.search(r"to gather; blockers: \d+ folders have not been read", shown)
     assert re.search(r"^3 +gatherer +gather +handoff +\S+ +folder: \., \d+ documents", shown, re.M)
-    assert re.search(r"^5 +writer +report +done +\S+ +# What is in agent_reach\?", shown, re.M)
+    assert re.search(r"^5\.2 +writer +report +done +\S+ +# What is in agent_reach\?", shown, re.M)
     assert "succeeded after 5 hops" in shown
+    assert re.findall(r"model_call +parrot (\w+)", shown) == ["done", "failed", "replayed", "done"]
+    assert "cost 0.00365; 2 model calls paid and 1 replayed" in shown
     assert re.search(r"Status page: http://127\.0\.0\.1:\d+/", shown)
     assert not list(tmp_path.iterdir())
 

@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach_cli import compatibility, exits, flow_check, inputs, launcher
+from agent_reach_cli import compatibility, exits, flow_check, inputs, launcher, model_check
 from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import Screen, print_json, styled
 from agent_reach_cli.session import Session, run, url_option
@@ -47,6 +47,7 @@ def check(
     """Check that `serve` would accept FILE (server.yaml), and start nothing.
 
     Flows are also compared with the skills that the router has now, which may give warnings.
+    So may a model target with no prices.
 
     With --manifest, show instead which of the agent's recent payloads and outputs its new schemas
     would refuse, and at which field.
@@ -66,7 +67,8 @@ def check(
         if as_json:
             print_json({"ok": False, "error": error.detail, "warnings": []})
         raise CommandError(Exit.FAILED, error.detail) from None
-    warnings = _about_flows(settings, url) if settings.flows else []
+    warnings = [] if only == "registry" else [*model_check.warnings(settings, elsewhere=elsewhere)]
+    warnings += _about_flows(settings, url) if settings.flows else []
     if as_json:
         return print_json({"ok": True, "error": None, "warnings": warnings})
     _show(path, settings, only)
@@ -140,7 +142,11 @@ def _show(path: Path, settings: Settings, only: launcher.Only) -> None:
             ("router", None if only == "registry" else settings.router.listen),
             ("data_dir", settings.data_dir),
             ("identities", str(identities or "none, so open to all on this machine")),
-            ("targets", ", ".join(target.id for target in settings.targets)),
+            ("targets", ", ".join(each.id for each in settings.targets if not each.api)),
+            (
+                "models",
+                ", ".join(f"{each.id} ({each.api})" for each in settings.targets if each.api),
+            ),
             ("flows", ", ".join(flow.id for flow in settings.flows)),
             ("schedules", ", ".join(schedule.id for schedule in settings.schedules)),
             ("webhooks", str(len(settings.webhooks) or "")),

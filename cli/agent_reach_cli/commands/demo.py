@@ -11,7 +11,7 @@ import click
 import agent_reach
 from agent_reach import AgentReachError, Client, Task
 from agent_reach.testing import Cluster
-from agent_reach_cli import demo_agents, views
+from agent_reach_cli import demo_agents, demo_model, views
 from agent_reach_cli.screen import Screen
 from agent_reach_hosting.settings import Settings
 
@@ -26,6 +26,7 @@ def demo(folder: Path | None, once: bool, free_ports: bool) -> None:
     """Have three agents write a report on the text files in FOLDER.
 
     The default is Agent-Reach's own source. The task goes back once for data that was missing.
+    The writer asks a stand-in for a model, and its second attempt gets a reply replayed.
     """
     root = (folder or Path(agent_reach.__file__).parent).resolve()
     os.environ.pop("AGENT_REACH_ENDPOINT", None)  # it names one agent, and not one of these
@@ -45,6 +46,7 @@ def demo(folder: Path | None, once: bool, free_ports: bool) -> None:
         variables = " ".join(f"{name}={url}" for name, url in cluster.env.items())
         click.echo(f"To connect your own agents and callers:\n  export {variables}")
         click.echo("Then try:\n  agent-reach agents\n  agent-reach submit gather")
+        click.echo("  agent-reach usage --by agent,model")
         click.echo("Press Ctrl-C to stop.")
         while True:
             time.sleep(3600)
@@ -52,15 +54,15 @@ def demo(folder: Path | None, once: bool, free_ports: bool) -> None:
 
 def _start(stack: contextlib.ExitStack, on_usual_ports: bool) -> Cluster:
     """On the usual ports, if they are free, a reader's own scripts find the demo unaided."""
-    usual = Settings()
+    usual, targets = Settings(), {"targets": [stack.enter_context(demo_model.serving())]}
     listen = {
         "registry": {"listen": usual.registry.listen},
         "router": {"listen": usual.router.listen},
     }
     if on_usual_ports:
         with contextlib.suppress(AgentReachError):
-            return stack.enter_context(Cluster(listen))
-    return stack.enter_context(Cluster())
+            return stack.enter_context(Cluster(listen | targets))
+    return stack.enter_context(Cluster(targets))
 
 
 def _show(client: Client, root: Path, screen: Screen) -> None:
@@ -75,6 +77,7 @@ def _show(client: Client, root: Path, screen: Screen) -> None:
     views.attempts(screen, result.attempts)
     hops = len({attempt.hop for attempt in result.attempts})
     screen.heading(f"Task {result.task_id} {result.state} after {hops} hops.")
+    screen.fields(views.usage_fields(result))
     if result.state != "succeeded":
         raise click.ClickException("the demo's task did not succeed")
     screen.flow(f"\n{result.output}\n")

@@ -24,6 +24,7 @@ from agent_reach_cli.session import Session, client_command
     help="If no agent fits: return, or needs_human.",
 )
 @inputs.start_option
+@inputs.budget_options
 @following.options
 async def submit(session: Session, wait_sec: float | None, quiet: bool, **fields: Any) -> Exit:
     """Run a task on a skill that has every TAG.

@@ -12,6 +12,7 @@ from agent_reach_cli import following, history, inputs, render, views
 from agent_reach_cli.exits import Exit
 from agent_reach_cli.screen import Screen, print_json, styled
 from agent_reach_cli.session import Session, client_command
+from agent_reach_hosting.protocol.waiting import RETURNED, has_returned
 
 _MAX_EVENTS = 40
 _MAX_FAILED_SUBTASKS = 3
@@ -66,8 +67,10 @@ async def show(session: Session, task_id: str, full: bool) -> None:
     if task.steps:
         screen.heading("Steps")
         views.steps(screen, task.steps)
-    if task.state == "succeeded":
+    if task.state == "succeeded" or has_returned(task):
         views.value(screen, "Output", task.output, whole=full)
+    elif views.is_over_budget(task) and task.output is not None:
+        views.value(screen, "Partial output", task.output, whole=full)
     # What went wrong comes last, where it is still on the screen.
     _failures(screen, task, events, await history.payloads(session, task, events), full)
     if task.state != "succeeded":
@@ -81,6 +84,7 @@ async def show(session: Session, task_id: str, full: bool) -> None:
     if task.waiting_for:
         screen.heading("Waiting")
         views.waiting(screen, task)
+    views.new_budget(screen, task)
 
 
 @tasks.command()
@@ -98,12 +102,27 @@ async def watch(session: Session, task_id: str, wait_sec: float | None, quiet: b
 @_task_id
 @following.options
 @click.option("--again", is_flag=True, help="Even if an earlier retry is open or has succeeded.")
-@click.option("--fresh", is_flag=True, help="Run the handlers' kept steps again. Calls never are.")
+@click.option(
+    "--fresh", is_flag=True, help="Run kept steps and model calls again. Calls never are."
+)
+@inputs.budget_options
 async def retry(
-    session: Session, task_id: str, wait_sec: float | None, quiet: bool, again: bool, fresh: bool
+    session: Session,
+    task_id: str,
+    wait_sec: float | None,
+    quiet: bool,
+    again: bool,
+    fresh: bool,
+    **options: Any,
 ) -> Exit:
-    """Start a new task from the hop that failed, and follow it."""
+    """Start a new task from the hop that failed, and follow it.
+
+    A budget is a new total, so what has been spent counts against it.
+    """
     body = Retry(new_id(), again, fresh)
+    if limits := inputs.take_limits(options):
+        old = await session.get(TaskRecord, "tasks", task_id)
+        body.budget = inputs.amended(old.request.budget, limits)
     task = await session.post(TaskRecord, "tasks", task_id, "retry", body=body, wait=0)
     return await following.task(session, task, wait_sec, quiet)
 
@@ -163,6 +182,7 @@ def _facts(screen: Screen, task: TaskRecord) -> None:
     views.title(screen, task)
     screen.fields(
         [
+            ("note", RETURNED if has_returned(task) else None),
             ("error", render.error(task.error)),
             ("asked for", render.wanted(task.request)),
             ("goal", task.context.get("goal")),
@@ -172,6 +192,7 @@ def _facts(screen: Screen, task: TaskRecord) -> None:
             ("labels", ", ".join(render.labels(task.request.labels))),
             ("created", render.when(task.created_at)),
             ("took", _took(task)),
+            *views.usage_fields(task),
             ("parent", task.parent_task_id),
             ("schedule", task.schedule_id),
             ("retry of", task.retry_of),

@@ -21,6 +21,9 @@ class TargetStatus(Struct):
     # Of the latest calls that have ended, on any router: how many, and how many were not delivered.
     recent_calls: int
     recent_errors: int
+    # Of a target that serves models. Its requests count as usage, and not among the calls above.
+    api: str | None = None
+    models: list[str] | None = None
 
 
 class Queue(Struct):

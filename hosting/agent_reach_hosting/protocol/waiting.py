@@ -1,6 +1,8 @@
 """What a task waits for, in the words that the pages and the command line both use."""
 
-from agent_reach.protocol.tasks import Waiting
+from agent_reach.protocol.tasks import TaskRecord, Waiting, has_ended
+
+RETURNED = "The handler has returned. The task stays open until what it left pending has ended."
 
 _AWAITED = {
     "start_at": "its start time",
@@ -8,6 +10,11 @@ _AWAITED = {
     "timer": "the end of a sleep",
 }
 _WHEN_DUE = {"start_at": "starts", "timer": "wakes", "signal": "gives up"}
+
+
+def has_returned(task: TaskRecord) -> bool:
+    """Its last handler is done, but had been told that a held call was on its way."""
+    return not has_ended(task) and [each.status for each in task.attempts[-1:]] == ["done"]
 
 
 def awaited(wait: Waiting) -> str:

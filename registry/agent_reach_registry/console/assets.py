@@ -9,6 +9,8 @@ from aiohttp import web
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import new_id
 from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.protocol.spending import DIVERGED
+from agent_reach_hosting.protocol.waiting import RETURNED
 from agent_reach_registry.console.answer_form import controls
 from agent_reach_registry.console.formats import FILTERS
 
@@ -37,7 +39,7 @@ TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 TEMPLATES.filters |= FILTERS | {"controls": controls}
-TEMPLATES.globals.update(version=_VERSION, new_id=new_id)
+TEMPLATES.globals.update(version=_VERSION, new_id=new_id, DIVERGED=DIVERGED, RETURNED=RETURNED)
 
 
 async def static_file(exchange: Exchange) -> web.Response:

@@ -11,7 +11,8 @@ from markupsafe import Markup, escape
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach_hosting.invisible import escape_invisible
-from agent_reach_hosting.protocol.waiting import awaited, when_due
+from agent_reach_hosting.protocol import spending
+from agent_reach_hosting.protocol.waiting import awaited, has_returned, when_due
 from agent_reach_registry.health import TREND_SAMPLES
 
 _TONES = {
@@ -46,6 +47,13 @@ def sentence(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def short(number: float) -> str:
+    for unit, size in (("B", 1e9), ("M", 1e6)):
+        if number >= size:
+            return f"{number / size:,.1f}{unit}"
+    return f"{number:,.0f}"
 
 
 def duration(seconds: float) -> str:
@@ -133,6 +141,8 @@ def history(call: CallRecord) -> list[tuple[datetime, object]]:
 
 _ALL: list[Callable[..., Any]] = [
     *(tone, words, sentence, counted, duration, roughly, utc, json_text, brief, coloured),
-    *(polyline, payload_first, outcome, history, as_text, awaited, when_due),
+    *(polyline, payload_first, outcome, history, as_text, awaited, when_due, has_returned, short),
+    *(spending.amount, spending.group_cost, spending.tokens, spending.has_spent, spending.limits),
+    spending.model_use,
 ]
 FILTERS = {each.__name__: each for each in _ALL}

@@ -2,19 +2,21 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 from aiohttp import web
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import FINAL, Event, State, StepRecord, TaskRecord
+from agent_reach.protocol.usage import Budget
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol import holds
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.layout import Layout, lay_out
-from agent_reach_registry.console.page_request import PageRequest, address
+from agent_reach_registry.console.page_request import PageRequest, address, convert
 from agent_reach_registry.console.waterfall import Waterfall
 
 Period = Literal["15m", "1h", "24h", "7d"]
@@ -28,6 +30,7 @@ _EVENT_TYPES = {
     None: (),
     "steps": ("attempt_started", "attempt_finished", "step_run", "step_replayed"),
     "waits": ("wait_started", "wait_ended", "answered", "signal", "waiting", "woken", "held"),
+    "models": ("attempt_started", "attempt_finished", "model_call", "usage"),
 }
 _MAX_TIMELINE_BYTES = 16 * 1024 * 1024
 
@@ -47,7 +50,7 @@ class TasksQuery(Query):
 
 
 class TimelineQuery(Query):
-    only: Literal["steps", "waits"] | None = None
+    only: Literal["steps", "waits", "models"] | None = None
     cursor: str | None = None
 
 
@@ -136,6 +139,17 @@ async def show_record(page_request: PageRequest) -> web.Response:
     )
 
 
+async def show_event(page_request: PageRequest) -> web.Response:
+    """All of one event, such as a model call with a long prompt."""
+    seq = int(page_request.request.match_info["seq"])
+    page = await page_request.get(
+        Page[Event], "tasks", page_request.subject, "events", cursor=seq - 1, limit=1
+    )
+    if not page.items:
+        raise NotFound("not_found", f"the task has no event {seq}")
+    return web.Response(text=json_text(page.items[0]))
+
+
 async def steer(page_request: PageRequest) -> web.Response:
     action = page_request.request.match_info["action"]
     await page_request.post(TaskRecord, "tasks", page_request.subject, action, body={})
@@ -143,7 +157,10 @@ async def steer(page_request: PageRequest) -> web.Response:
 
 
 async def retry(page_request: PageRequest) -> web.Response:
-    body = {"task_id": page_request.form.get("task_id")}  # so that a second click joins the first
+    form = page_request.form
+    body: dict[str, Any] = {"task_id": form.get("task_id")}  # so a second click joins the first
+    if limits := {name: form[name].strip() for name in Budget.__struct_fields__ if name in form}:
+        body["budget"] = convert({name: text for name, text in limits.items() if text}, Budget)
     task = await page_request.post(
         TaskRecord, "tasks", page_request.subject, "retry", body=body, wait=0
     )

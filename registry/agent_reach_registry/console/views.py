@@ -22,6 +22,7 @@ from agent_reach_registry.console import (
     schedules,
     tasks,
     traffic_map,
+    usage,
 )
 from agent_reach_registry.console.fleet import FleetPages
 from agent_reach_registry.console.page_request import PageRequest, address
@@ -63,6 +64,7 @@ class Console:
             page("GET", f"/tasks/{one}", tasks.show_task),
             page("GET", f"/tasks/{one}/record", tasks.show_record),
             page("GET", f"/tasks/{one}/timeline", tasks.show_timeline),
+            page("GET", f"/tasks/{one}/events/{{seq:[1-9][0-9]{{0,11}}}}", tasks.show_event),
             page("GET", f"/tasks/{one}/session", conversation.show_session),
             page("POST", f"/tasks/{one}/answer", inbox.answer),
             page("POST", f"/tasks/{one}/retry", tasks.retry),
@@ -77,6 +79,7 @@ class Console:
                 f"/calls/{one}/{{action:approve|deny|resolve|retry|discard}}",
                 inbox.decide_call,
             ),
+            page("GET", "/usage", usage.show_usage),
             page("GET", "/schedules", schedules.list_schedules),
             page("POST", f"/schedules/{one}/run", schedules.run_now),
             page("GET", "/map", traffic_map.show_map),

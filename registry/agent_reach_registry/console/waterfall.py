@@ -2,16 +2,18 @@
 
 import math
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
+from itertools import groupby
 from typing import Any, Literal, NamedTuple
 
 import msgspec
 
 from agent_reach.protocol.calls import OPEN, CallRecord
 from agent_reach.protocol.tasks import Attempt, Event, StepRecord, TaskRecord
+from agent_reach_hosting.protocol.spending import ModelUse, amount, model_use
 from agent_reach_registry.console.formats import brief, counted, outcome
 from agent_reach_registry.console.waits import Wait, due_time, waits_in
 
@@ -25,12 +27,22 @@ _STOP_ENDS = {
 _SHOWN_ELSEWHERE = {
     *("attempt_started", "attempt_finished", "handoff", "busy", "text", "call", "delegated"),
     *("queued", "held", "released", "finished", "step_run", "step_replayed"),
-    *("wait_started", "wait_ended", "waiting", "woken", "answered", "signal"),
+    *(
+        "wait_started",
+        "wait_ended",
+        "waiting",
+        "woken",
+        "answered",
+        "signal",
+        "model_call",
+        "usage",
+    ),
 }
 _WAIT_LABELS = {"input": "Question", "signal": "Wait for", "timer": "Sleep"}
 _GATE_LABELS = {"start_at": "Start time", "earlier_turn": "Earlier turn"}
 # How many of the latest get a row each.
 _STEP_ROWS = {"step_run": 30, "step_replayed": 10}
+_MODEL_ROWS = 50
 _MAX_ROWS = 100  # of waits, of signals, and of attempts that cost nothing
 # A run names each sub-task and call after its step's position, as in `2-pay` and `2-pay.undo`.
 _PIECE = re.compile(r"(\d+)-")
@@ -46,7 +58,7 @@ class ContextChange(NamedTuple):
 @dataclass
 class Span:
     kind: Literal[
-        "attempt", "step", "kept", "queued", "held", "waiting", "signal", "subtask", "call"
+        "attempt", "step", "kept", "queued", "held", "waiting", "signal", "subtask", "call", "model"
     ]
     key: str  # unique in its waterfall, and the same at each refresh
     label: str
@@ -60,8 +72,10 @@ class Span:
     details: "AttemptDetails | None" = None  # for an attempt
     step: StepRecord | None = None
     wait: Wait | None = None
+    use: ModelUse | None = None
+    seq: int = 0  # of the event that tells of that use
     until: datetime | None = None  # for a wait that is still on
-    folded_after: int | None = None  # for many kept steps in one row: the `seq` before the first
+    folded_after: int | None = None  # for many events in one row: the `seq` before the first
 
     @property
     def seconds(self) -> float:
@@ -164,6 +178,7 @@ class Waterfall:
         self.is_cut = len(counting) < len(earlier) or max(len(idle), len(signals)) > _MAX_ROWS
         attempts = [*counting, *attempts[-_MAX_ROWS:]]
         self._add_kept_steps(attempts, events)
+        self._add_model_calls(attempts, events)
         self.spans = _nested(attempts, steps, [*idle[-_MAX_ROWS:], *signals[-_MAX_ROWS:], *made])
 
     def percent(self, seconds: float) -> float:
@@ -231,6 +246,25 @@ class Waterfall:
             span.detail = f"{brief(span.label, 40)} … {brief(last.data.get('name', ''), 40)}"
             span.label, span.folded_after = counted(len(steps), "step"), first.seq - 1
         return span
+
+    def _add_model_calls(self, attempts: list[Span], events: Sequence[Event]) -> None:
+        """The latest get a row each, as do those at which a retry diverged. Others share one."""
+        rows = {
+            each.seq: self._model_call(each, use) for each in events if (use := model_use(each))
+        }
+        forks = [seq for seq, row in rows.items() if row.use and row.use.diverged]
+        alone = {*list(rows)[-_MODEL_ROWS:], *forks[-_MODEL_ROWS:]}
+        for attempt in attempts:
+            own = attempt.details.events if attempt.details else []
+            calls = (rows[each.seq] for each in own if each.seq in rows)
+            for is_alone, run in groupby(calls, lambda each: each.seq in alone):
+                spans = list(run)
+                attempt.children += spans if is_alone else [_folded(spans)]
+
+    def _model_call(self, event: Event, use: ModelUse) -> Span:
+        end, key = self._at(event.at), f"model-{event.seq}"
+        start = max(end - use.duration_ms / 1000, 0)
+        return Span("model", key, use.model, use.state, start, end, use=use, seq=event.seq)
 
     def _stops(self, events: Sequence[Event], wait_ids: set[str]) -> Iterator[Span]:
         """Queues, holds and the time before the start. A handler's waits have their own rows."""
@@ -307,6 +341,21 @@ def _nested(attempts: list[Span], steps: list[Span], others: list[Span]) -> list
     for spans in (top, *(each.children for each in top)):
         spans.sort(key=lambda each: each.start_sec)
     return top
+
+
+def _folded(calls: list[Span]) -> Span:
+    first, uses = calls[0], [each.use for each in calls if each.use]
+    if len(calls) == 1:
+        return first
+    costs, states = [each.cost for each in uses], Counter(each.state for each in uses)
+    cost = None if None in costs else sum(filter(None, costs))
+    others = (f"{count:,} {state}" for state, count in states.items() if state != "done")
+    label, detail = counted(len(calls), "model call"), ", ".join([f"cost {amount(cost)}", *others])
+    times = min(each.start_sec for each in calls), calls[-1].end_sec
+    state = states.most_common(1)[0][0]
+    return Span(
+        "model", f"models-{first.seq}", label, state, *times, detail, folded_after=first.seq - 1
+    )
 
 
 def _attempt_in(events: list[Event]) -> Attempt | None:

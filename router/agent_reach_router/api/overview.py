@@ -113,6 +113,8 @@ class OverviewApi:
             calls_in_flight=pool.calls if pool else 0,
             recent_calls=states.count("delivered") + errors,
             recent_errors=errors,
+            api=target.api,
+            models=None if target.models is None else list(target.models),
         )
 
 

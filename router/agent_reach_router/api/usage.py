@@ -1,6 +1,7 @@
 """Reports of what models have been used, and for whom."""
 
 import time
+from collections import defaultdict
 from datetime import datetime
 from typing import Annotated, get_args
 
@@ -9,11 +10,13 @@ from msgspec import Meta
 from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.names import Page, moment
 from agent_reach.protocol.usage import Dimension, UsageGroup
-from agent_reach_hosting.access import ANY_IDENTITY
+from agent_reach_hosting.access import ANY_IDENTITY, OPERATOR
 from agent_reach_hosting.exchange import Exchange, Query
+from agent_reach_hosting.protocol.spending import BudgetStatus
 from agent_reach_hosting.routes import Route
 from agent_reach_router.journal import usage
-from agent_reach_router.journal.usage import UsageQuery
+from agent_reach_router.journal.usage import Totals, UsageQuery
+from agent_reach_router.tasks import budgets
 from agent_reach_router.tasks.store import TaskStore
 
 _COLUMNS = {
@@ -22,6 +25,7 @@ _COLUMNS = {
     "identity": "identity_id",
     "end_user": "on_behalf_of",
 }
+_NO_END = 2**40
 
 
 class ReportQuery(Query):
@@ -36,7 +40,12 @@ class UsageApi:
         self._tasks = tasks
 
     def routes(self) -> list[Route]:
-        return [Route("GET", "/v1/usage", ANY_IDENTITY, self.report, "Tokens and cost, in groups")]
+        return [
+            Route("GET", "/v1/usage", ANY_IDENTITY, self.report, "Tokens and cost, in groups"),
+            Route(
+                "GET", "/v1/budgets", OPERATOR, self.budgets, "Identities' budgets, and their use"
+            ),
+        ]
 
     async def report(self, exchange: Exchange, query: ReportQuery) -> Page[UsageGroup]:
         names, label_key = _dimensions(query.by)
@@ -62,6 +71,29 @@ class UsageApi:
             cost = None if it.unpriced_calls and not it.cost else round(it.cost, 10)
             groups.append(UsageGroup(group, *it[:3], cost, *it[4:]))
         return Page(groups, None)
+
+    async def budgets(self, exchange: Exchange) -> Page[BudgetStatus]:
+        settings, now, found = exchange.settings, time.time(), []
+        spent_since: dict[int, dict[str, Totals]] = {}
+        for identity in settings.identities.values():
+            if not (budget := identity.budget):
+                continue
+            [limit] = budgets.for_identity(identity.id, settings, now).limits
+            if limit.since not in spent_since:
+                spent_since[limit.since] = await self._spent_by_each(limit.since)
+            spent = spent_since[limit.since][identity.id]
+            amounts = budget.cost, budget.tokens, round(spent.cost, 10), spent.tokens
+            found.append(BudgetStatus(identity.id, budget.per, moment(limit.since), *amounts))
+        return Page(found, None)
+
+    async def _spent_by_each(self, since: int) -> dict[str, Totals]:
+        """A call counts for its task's caller and for its agent, and once if they are the same."""
+        wanted = UsageQuery(["identity_id", "agent_id"], since, _NO_END, "", None, _NO_END)
+        spent = defaultdict[str, Totals](Totals)
+        for payers, totals in await self._tasks.journal.read(usage.report(wanted)):
+            for each in set(payers):
+                spent[each] = spent[each].plus(totals)
+        return spent
 
 
 def _dimensions(by: str) -> tuple[list[str], str | None]:
