@@ -84,8 +84,8 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
         sizes = payload.words_by_file
         rows = [f"| {word} | {count} |" for word, count in payload.common_words]
         facts = f"{len(sizes)} files, with {sum(sizes.values()):,} words in their opening pages."
-        title = await _complete(hop, f"Make a title of this: {hop.context['goal'] or 'Report'}")
-        summary = await _complete(hop, f"Sum this up: {facts}")
+        title = await complete(hop, f"Make a title of this: {hop.context['goal'] or 'Report'}")
+        summary = await complete(hop, f"Sum this up: {facts}")
         lines = [
             f"# {title}",
             "",
@@ -100,7 +100,7 @@ def build(root: Path, registry: str, router: str) -> list[AgentRuntime]:
     return [gatherer, analyst, writer]
 
 
-async def _complete(hop: Hop, prompt: str) -> str:
+async def complete(hop: Hop, prompt: str) -> str:
     """With the `openai` package, the client would be `AsyncOpenAI(**hop.model(…))`."""
     gateway = hop.model(demo_model.TARGET_ID)
     url, key = f"{gateway['base_url']}/chat/completions", f"Bearer {gateway['api_key']}"

@@ -132,3 +132,16 @@ def test_no_history_is_not_called_a_fit_and_a_bad_manifest_is_named(cli):
         ('{"agent_id": "a"}', "/skills"),
     ]:
         assert complaint in cli("check", "--manifest", "-", stdin=text, code=2).stderr
+
+
+def test_check_warns_of_a_model_target_that_a_request_would_trip_on(tmp_path, monkeypatch):
+    monkeypatch.setattr("agent_reach_cli.model_check.find_spec", lambda name: None)
+    target = {"id": "llm", "api": "openai", "base_url": "http://127.0.0.1:1/v1/chat/completions"}
+    target |= {"models": ["small-1", "large"], "prices": {"small*": {"input": 1}}}
+    (path := tmp_path / "server.yaml").write_text(yaml.safe_dump({"targets": [target]}))
+
+    result = run("check", path, env={"COLUMNS": "300"})
+
+    assert "llm (openai)" in result.stdout
+    assert "should end before /chat/completions" in result.stderr
+    assert "no price for large, so" in result.stderr
