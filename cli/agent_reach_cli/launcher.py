@@ -79,8 +79,10 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
         config = checked_config(settings_file.load(path) if path else Settings(), path, only)
     pool = workers.Workers(worker_count, config, path, stop.fail) if worker_count > 1 else None
 
+    jobs = Jobs()
+
     def hang_up() -> None:
-        config.try_reload("SIGHUP")
+        jobs.spawn(config.try_reload("SIGHUP"))
         if pool:
             pool.send(signal.SIGHUP)
 
@@ -97,7 +99,7 @@ async def run_until_signalled(path: Path | None, only: Only, worker_count: int =
             # What exists by now stays, and most later garbage has no cycles.
             gc.freeze()
             gc.set_threshold(20_000, 2, 5)
-            watching = Jobs().supervise(config.keep_current)
+            watching = jobs.supervise(config.keep_current)
             await stop.wait()
             watching.cancel()
             signal.signal(signal.SIGINT, signal.SIG_DFL)  # for someone who will not wait
@@ -139,7 +141,7 @@ async def _running_as_worker(
     async with _serving(
         "router", config, listener, {"registry": worker_config.registry_url}, stop.fail
     ):
-        config.try_reload("a worker's start")  # the file may have changed since the spawn
+        await config.try_reload("a worker's start")  # the file may have changed since the spawn
         workers.signal_ready(on_orphaned=stop.set)
         yield
 

@@ -48,6 +48,7 @@ class Config:
         self._tried = self._content()  # what the file held when it was last loaded
         self._taken = self._tried  # and when that last worked
         self._verifier: Verifier | None = None
+        self._reloading = asyncio.Lock()
         self._check(settings)
 
     @property
@@ -59,13 +60,17 @@ class Config:
             self._verifier = Verifier(jwt, self.current.tls.trust, self._changed)
         return self._verifier
 
-    def reload(self, by: str) -> None:
+    async def reload(self, by: str) -> None:
         """Raises SettingsError, and keeps the last good settings, if the file will not do."""
         if self._path is None:
             raise Conflict("no_settings_file", "this service was started without a settings file")
+        async with self._reloading:
+            await self._reload(self._path, by)
+
+    async def _reload(self, path: Path, by: str) -> None:
         self._tried = self._content()
-        try:
-            settings = settings_file.load(self._path, may_be_empty=False)
+        try:  # in a thread, since an OpenAPI description can take seconds
+            settings = await asyncio.to_thread(settings_file.load, path, may_be_empty=False)
             self._check(settings)
             if truncation.ends_in_mid_line(self._tried or b"", self._taken or b""):
                 raise SettingsError(f"{self._path} ends in mid-line; is it still being written?")
@@ -77,10 +82,10 @@ class Config:
         log.info("reloaded", by=by)
         self._changed()
 
-    def try_reload(self, by: str) -> None:
+    async def try_reload(self, by: str) -> None:
         if self._path is not None:
             with contextlib.suppress(SettingsError):
-                self.reload(by)
+                await self.reload(by)
 
     async def keep_current(self) -> None:
         """Looking at the content, unlike a file watcher, also follows symlinks that are swapped."""
@@ -91,7 +96,7 @@ class Config:
                 if content != seen:
                     due_at = time.monotonic() + await self._reload_delay_sec(content)
                 elif time.monotonic() >= due_at:
-                    self.try_reload("a change of the file")
+                    await self.try_reload("a change of the file")
             seen, self.current = content, self.omissions.in_force(time.time())
             await asyncio.sleep(_POLL_EVERY_SEC)
 

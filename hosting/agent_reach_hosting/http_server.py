@@ -71,7 +71,7 @@ async def serving(
 
     async def reload(exchange: Exchange) -> Status:
         del exchange.request[grants.GRANT]  # so that one who replaces their own token is answered
-        config.reload(by=exchange.identity.id)
+        await config.reload(by=exchange.identity.id)
         return Status("reloaded")
 
     async def description(exchange: Exchange) -> dict[str, Any]:

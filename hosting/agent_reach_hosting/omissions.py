@@ -96,10 +96,13 @@ def _entries(settings: Settings) -> dict[_Entry, set[str]]:
         is_stated = not isinstance(identity.allowed_targets, OmittedList)
         entries["identity", identity.id] = given(allowed_targets=is_stated)
     for target in settings.targets:
-        keys = given(secret=target.secret, proxy=target.proxy, ca_file=target.ca_file)
+        keys = given(
+            secret=target.secret, proxy=target.proxy, oauth2=target.oauth2, ca_file=target.ca_file
+        )
         entries["target", target.id] = keys | {f"headers.{name}" for name in target.headers}
         for name, action in (target.actions or {}).items():
             keys = given(path=action.path, method=action.method != "POST")
+            keys |= given(encoding=action.encoding != "json")
             keys |= given(approval=action.approval_required, schema=action.params_schema)
             entries["action", target.id, name] = keys
     return entries

@@ -15,6 +15,7 @@ from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import WaitReason
+from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.routes import Route
 from agent_reach_hosting.settings import Settings
@@ -94,6 +95,7 @@ class RouterService:
         self._express = ExpressApi(self._engine, self._operations, config)
         self._protocols = ProtocolApi(self._engine, self._gateway, self._registry, config)
         self._jobs = Jobs()
+        self._skipped: set[tuple[str, str, str]] = set()
 
     def routes(self) -> list[Route]:
         return [
@@ -123,6 +125,8 @@ class RouterService:
                     metrics.backlog[kind,].set(count)
 
     async def start(self) -> None:
+        self._config.on_change.append(self._report_skipped_operations)
+        self._report_skipped_operations()
         self._gateway.store.open(self._config.current)
         is_open = await _is_done(self._journal.open)
         await self._probers.start()
@@ -217,6 +221,13 @@ class RouterService:
             metrics.calls_in_flight[target_id,].set(pool.calls if pool else 0)
             metrics.breaker_open[target_id,].set(bool(pool and pool.circuit.is_open(now)))
         return 1
+
+    def _report_skipped_operations(self) -> None:
+        targets = self._config.current.targets
+        skipped = {(it.id, name, why) for it in targets for name, why in it.skipped.items()}
+        for target_id, name, why in sorted(skipped - self._skipped):
+            log.warning("operation_skipped", target_id=target_id, operation=name, detail=why)
+        self._skipped = skipped
 
     def _fleet_changed(self) -> None:
         self._engine.slots.regroup_soon()

@@ -123,5 +123,5 @@ async def test_an_approval_that_was_cut_off_stays_until_a_reload_is_asked_for(tm
     watching.cancel()
 
     assert needs_approval()
-    config.reload("SIGHUP")
+    await config.reload("SIGHUP")
     assert not needs_approval()

@@ -107,7 +107,7 @@ async def test_a_token_revoked_in_mid_wait_leaves_the_id_in_the_error(tmp_path):
             submitted = asyncio.create_task(client.submit_task(Task(tags=["slow"])))
             await began.wait()
             write("new")
-            config.reload("the test")
+            await config.reload("the test")
             with pytest.raises(AccessDenied, match="to rejoin it") as caught:
                 await submitted
             release.set()

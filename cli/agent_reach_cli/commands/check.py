@@ -16,6 +16,7 @@ from agent_reach_cli.screen import Screen, print_json, styled
 from agent_reach_cli.session import Session, run, url_option
 from agent_reach_hosting import settings_file
 from agent_reach_hosting.settings import Address, Settings
+from agent_reach_hosting.settings.targets import Target
 from agent_reach_hosting.settings_file import SettingsError
 
 _FOR_SETTINGS = {"config", "only", "elsewhere"}
@@ -67,9 +68,16 @@ def check(
             print_json({"ok": False, "error": error.detail, "warnings": []})
         raise CommandError(Exit.FAILED, error.detail) from None
     warnings = _about_flows(settings, url) if settings.flows else []
+    imported = [target for target in settings.targets if target.openapi]
+    for target in imported:
+        skipped = target.skipped.items()
+        warnings += [f"{target.id}:{name} was not imported: {why}" for name, why in skipped]
     if as_json:
-        return print_json({"ok": True, "error": None, "warnings": warnings})
+        actions = {"actions": {it.id: [*(it.actions or ())] for it in imported}} if imported else {}
+        return print_json({"ok": True, "error": None, "warnings": warnings, **actions})
     _show(path, settings, only)
+    for target in imported:
+        _show_actions(target)
     for each in warnings:
         Screen(stderr=True).hanging([styled("Warning: ", "yellow")], each)
 
@@ -145,4 +153,12 @@ def _show(path: Path, settings: Settings, only: launcher.Only) -> None:
             ("schedules", ", ".join(schedule.id for schedule in settings.schedules)),
             ("webhooks", str(len(settings.webhooks) or "")),
         ]
+    )
+
+
+def _show_actions(target: Target) -> None:
+    screen, actions = Screen(), target.actions or {}
+    screen.line(f"The actions of {target.id}:")
+    screen.fields(
+        [(name, f"{it.method} {it.path.partition('?')[0]}") for name, it in actions.items()]
     )

@@ -22,7 +22,7 @@ def check_header(name: str, value: str, has_secret: bool) -> None:
     if not _HEADER_NAME.fullmatch(name):
         raise BadValue(key, "is not a header's name")
     if has_secret and name.lower() == "authorization":
-        raise BadValue(key, "is set by `secret` already; give one or the other")
+        raise BadValue(key, "is set by `secret` or `oauth2` already; give one or the other")
     for letter in value:
         if not letter.isprintable():
             raise BadValue(key, f"holds the unprintable character U+{ord(letter):04X}")

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 
 from msgspec import Meta
 
-from agent_reach.protocol.names import Name, Seconds, Tag
+from agent_reach.protocol.names import ActionName, Name, Seconds, Tag
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings import expressions
 from agent_reach_hosting.settings.flow_waits import Ask, Receive, Sleep, Wait
@@ -26,7 +26,7 @@ _MAX_TAGS = 64
 
 class CallWork(Section, frozen=True, omit_defaults=True):
     target: Name
-    action: Name | None = None
+    action: ActionName | None = None
     params: str | None = None
 
 

@@ -1,6 +1,7 @@
 """The `targets` of server.yaml: outside systems, and the rules for calling them."""
 
 import base64
+import difflib
 import re
 import ssl
 from collections.abc import Mapping
@@ -9,14 +10,17 @@ from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, NamedTuple
 
 import jsonschema_rs
-from msgspec import UNSET, Meta, field
-from msgspec.structs import force_setattr
+from msgspec import UNSET, Meta, convert, field
+from msgspec.structs import asdict, force_setattr, replace
 from yarl import URL
 
-from agent_reach.protocol.names import Name
+from agent_reach.protocol.names import ActionName, Name
 from agent_reach.protocol.usage import Money
 from agent_reach_hosting.schemas import Schema, field_error, shorten
-from agent_reach_hosting.settings import credentials
+from agent_reach_hosting.settings import credentials, header_templates
+from agent_reach_hosting.settings.layouts import Encoding, Layout
+from agent_reach_hosting.settings.oauth2 import OAuth2
+from agent_reach_hosting.settings.openapi_import import operations
 from agent_reach_hosting.settings.sections import (
     BadValue,
     FilePath,
@@ -36,6 +40,8 @@ ModelApi = Literal["openai", "anthropic"]
 
 PLACEHOLDER = re.compile(r"\{([^{}/]+)\}")
 
+IN_QUERY = re.compile(rf"(?:^|&)([^=&{{}}]+)={PLACEHOLDER.pattern}(?=&|$)")
+
 _UNITS_SEC = {
     "second": 1,
     "sec": 1,
@@ -48,7 +54,7 @@ _UNITS_SEC = {
 }
 _MAX_REQUEST_BYTES = 64 * 2**20
 _ONLY_FOR_MODELS = "models", "prices", "zones", "record_prompts"
-_NOT_FOR_MODELS = "actions", "fallback", "dedupe_window_ms"
+_NOT_FOR_MODELS = "actions", "openapi", "oauth2", "expose_headers", "fallback", "dedupe_window_ms"
 _HEADERS_OF_OURS = {"content-length", "transfer-encoding", "idempotency-key"}
 # Narrow, because an action's query also holds the likes of `sort_key=created_at`.
 _CREDENTIAL_OF_AN_ACTION = re.compile("^key$|api.?key|token|secret|password|signature", re.I)
@@ -107,6 +113,8 @@ class Breaker(Section, frozen=True):
 class Action(Section, frozen=True, dict=True):
     method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"] = "POST"
     path: str = ""
+    encoding: Encoding = "json"
+    description: str = ""
     params_schema: Any = None
     idempotent: bool = False
     read_only: bool = False
@@ -114,13 +122,16 @@ class Action(Section, frozen=True, dict=True):
     on_possible_repeat: Literal["hold", "send"] = "hold"
 
     def __post_init__(self) -> None:
+        self._check_path()
+        _ = self.schema
+
+    def _check_path(self) -> None:
         path, _, query = self.path.partition("?")
         fixed = PLACEHOLDER.sub("x", path)
         if "://" in path or "#" in self.path or {".", ".."} & set(fixed.split("/")):
             raise BadValue("path", "must stay below the base_url: no host, dot segment or #")
-        if {"{", "}"} & set(fixed + query):
-            raise BadValue("path", "a {name} must be closed, and stand before any ?")
-        _ = self.schema
+        if {"{", "}"} & set(fixed + IN_QUERY.sub("", query)):
+            raise BadValue("path", "a {name} must be closed, and in a query be a whole value")
 
     @cached_property
     def schema(self) -> Schema | None:
@@ -129,6 +140,23 @@ class Action(Section, frozen=True, dict=True):
     @property
     def is_read(self) -> bool:
         return self.read_only or self.method == "GET"
+
+
+class ImportedAction(Action, frozen=True, dict=True):
+    layout: Layout = field(default_factory=Layout)
+
+    def __post_init__(self) -> None:
+        """Its schema is compiled when it is first used: a file may have thousands."""
+        self._check_path()
+
+    def amended_by(self, given: Action) -> "ImportedAction":
+        blank = asdict(Action())
+        return replace(self, **{key: it for key, it in asdict(given).items() if it != blank[key]})
+
+
+class OpenApi(Section, frozen=True):
+    file: FilePath
+    only: tuple[str, ...]
 
 
 class Price(Section, frozen=True):
@@ -144,7 +172,9 @@ class Target(Section, frozen=True, dict=True):
     id: Name
     base_url: str
     secret: Secret | None = None
+    oauth2: OAuth2 | None = None
     headers: dict[str, Secret] = {}
+    expose_headers: tuple[str, ...] = ()
     connect_timeout_ms: Milliseconds = 5000
     timeout_ms: Milliseconds = _Default(30_000, for_models=600_000)
     retry: Retry = field(default_factory=Retry)
@@ -163,7 +193,8 @@ class Target(Section, frozen=True, dict=True):
     default_result: Any = UNSET
     redact: tuple[str, ...] = ()
     enabled: bool = True
-    actions: dict[Name, Action] | None = None
+    openapi: OpenApi | None = None
+    actions: dict[ActionName, Action] | None = None
     api: ModelApi | None = None
     models: tuple[str, ...] | None = None
     prices: dict[str, Price] = {}
@@ -180,8 +211,13 @@ class Target(Section, frozen=True, dict=True):
             raise BadValue("base_url", "may not hold credentials; use secret or headers")
         check_urls("proxy", *filter(None, [self.proxy]))
         check_tokens("secret", self.secret or "")
+        if self.secret and self.oauth2:
+            raise BadValue("oauth2", "gives the token in place of `secret`; give one or the other")
+        if self.openapi:
+            self._import_actions(self.openapi)
         for name, value in self.headers.items():
-            credentials.check_header(name, value, bool(self.secret))
+            credentials.check_header(name, value, bool(self.secret or self.oauth2))
+            header_templates.check(name, value)
             if name.lower() in _HEADERS_OF_OURS:
                 raise BadValue(f"headers.{name}", "is set by the gateway")
         if self.rate_limit:
@@ -202,6 +238,41 @@ class Target(Section, frozen=True, dict=True):
         for key in ("timeout_ms", "max_connections", "max_reply_bytes"):
             if isinstance(value := getattr(self, key), _Default):
                 force_setattr(self, key, value.for_models if self.api else int(value))
+
+    def _import_actions(self, source: OpenApi) -> None:
+        fixed = {f"header {name.lower()}" for name in self.headers}
+        fixed |= {f"query {name}" for name in self.url.query}
+        try:
+            found = operations.load(source.file, source.only, frozenset(fixed))
+        except (OSError, ValueError) as error:
+            cause = getattr(error, "strerror", error)
+            raise BadValue("openapi.file", f"cannot load {source.file}: {cause}") from None
+        actions: dict[str, Action] = {}
+        for name in found if "*" in source.only else source.only:
+            if isinstance(made := _action_of(name, found), ImportedAction):
+                actions[name] = made
+            elif name in source.only:
+                raise BadValue("openapi.only", f"{name} cannot be imported: {made}")
+            else:
+                self.skipped[name] = made
+        for name, given in (self.actions or {}).items():
+            if isinstance(imported := actions.get(name), ImportedAction):
+                actions[name] = imported.amended_by(given)
+            elif given.path:
+                actions[name] = given
+            else:  # or a slip in its name would leave the real one without its approval
+                why = _action_of(name, found)
+                raise BadValue(f"actions.{name}", f"has no path, and was not imported: {why}")
+        force_setattr(self, "actions", actions)
+
+    @cached_property
+    def skipped(self) -> dict[str, str]:
+        """The operations that `only: "*"` could not import, with the reasons."""
+        return {}
+
+    @cached_property
+    def header_templates(self) -> dict[str, str]:
+        return {name: it for name, it in self.headers.items() if header_templates.is_template(it)}
 
     def allows_model(self, model: str) -> bool:
         return self.models is None or any(fnmatchcase(model, each) for each in self.models)
@@ -229,16 +300,44 @@ class Target(Section, frozen=True, dict=True):
         """What must not reach an agent, even if the target sends it back."""
         found = {self.secret or "", *credentials.in_query(self.url.raw_query_string)}
         found.update(credentials.in_pairs(self.headers.items()))
+        if self.oauth2:
+            found |= {self.oauth2.client_secret, self.oauth2.basic_login}
         is_webhook = not any(found) and self.actions is None
         found.update(credentials.in_path(self.url.raw_path, is_only_credential=is_webhook))
         for action in (self.actions or {}).values():
+            if isinstance(action, ImportedAction):  # whose path is published
+                continue
             path, _, query = action.path.partition("?")
+            query = IN_QUERY.sub("", query)
             found.update(credentials.in_path(PLACEHOLDER.sub("/", path)))
             found.update(credentials.in_query(query, _CREDENTIAL_OF_AN_ACTION))
         if self.proxy and (proxy := URL(self.proxy)).password:
             login = f"{proxy.user or ''}:{proxy.password}"
             found |= {proxy.password, base64.b64encode(login.encode()).decode()}
         return credentials.to_redact(found)
+
+
+def _action_of(name: str, found: Mapping[str, operations.Operation | str]) -> ImportedAction | str:
+    """Or else why there is none."""
+    if (it := found.get(name)) is None:
+        nearest = difflib.get_close_matches(name, found, n=1, cutoff=0)
+        return "the file has no such operation" + "".join(f"; the nearest is {n}" for n in nearest)
+    if isinstance(it, str):
+        return it
+    try:
+        convert(name, ActionName)
+        return ImportedAction(
+            method=it.method,
+            path=it.path,
+            encoding=it.encoding,
+            description=it.description,
+            params_schema=it.schema,
+            layout=it.layout,
+        )
+    except BadValue as error:
+        return f"its {error.key} {error}"
+    except ValueError:
+        return "its operationId is too long for an action's name, or starts with a dot"
 
 
 def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> None:

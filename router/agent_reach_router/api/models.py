@@ -11,6 +11,8 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.routes import Route, Signature
+from agent_reach_hosting.settings import Identity, header_templates
+from agent_reach_hosting.settings.header_templates import Facts
 from agent_reach_router import metrics
 from agent_reach_router.api import hop_access
 from agent_reach_router.gateway import access
@@ -96,11 +98,20 @@ class ModelApi:
             raise InvalidRequest("malformed_body", "the body cannot be read", status=400) from None
         headers, nesting = request.headers, settings.limits.max_nesting
         asked = apis.read(target, endpoint, request.query, headers, data, nesting)
+        if templates := target.header_templates:
+            asked.headers.update(header_templates.filled(templates, _facts(identity, request)))
         is_retrying = headers.get("x-stainless-retry-count", "0") != "0"
         sender = Sender(
             identity, request.get(hop_access.HOP), headers.get("traceparent"), is_retrying
         )
         return await self._relay.send(sender, target, asked, client)
+
+
+def _facts(identity: Identity, request: web.Request) -> Facts:
+    if (task := request.get(hop_access.HOP)) is None:
+        return Facts(None, None, identity.id, None, None)
+    asked, root_task_id = task.record.request, task.record.root_task_id
+    return Facts(asked.on_behalf_of, asked.session_id, identity.id, task.id, root_task_id)
 
 
 def _refusal(error: AgentReachError, *, is_mid_stream: bool) -> Answer:

@@ -19,7 +19,7 @@ from agent_reach.protocol.manifest import JsonSchema
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings import Identity, Settings, allows
-from agent_reach_hosting.settings.targets import PLACEHOLDER, Action, Target
+from agent_reach_hosting.settings.targets import PLACEHOLDER, Action, ImportedAction, Target
 from agent_reach_router.api.input_schemas import without_annotations
 from agent_reach_router.gateway.access import may_call
 from agent_reach_router.placement.fleet import Fleet
@@ -139,13 +139,15 @@ def _declared(settings: Settings) -> Iterator[Item]:
 
 
 def _action(target: Target, name: str, action: Action) -> Item:
-    path = action.path.partition("?")[0]  # a fixed query may hold a key
+    path, _, query = action.path.partition("?")
     schema = dict(action.params_schema) if isinstance(action.params_schema, dict) else {}
-    if in_path := PLACEHOLDER.findall(path):
-        implied = {each: {"type": "string"} for each in in_path}
+    if "{" in action.path and not isinstance(action, ImportedAction):
+        in_path = PLACEHOLDER.findall(path)
+        implied = {each: {"type": "string"} for each in in_path + PLACEHOLDER.findall(query)}
         schema["properties"] = implied | schema.get("properties", {})
         schema["required"] = list(dict.fromkeys([*in_path, *schema.get("required", [])]))
-    description = schema.get("description") or f"The action {name} of {target.id}."
+    description = action.description or schema.get("description")
+    description = description or f"The action {name} of {target.id}."
     return Item(
         "target",
         target.id,

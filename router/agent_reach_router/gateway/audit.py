@@ -82,7 +82,8 @@ def screen(call: StoredCall, outcome: Outcome) -> Outcome:
     if not delivery.redact or outcome.result is None:
         return outcome
     texts = redaction.texts_under(delivery.body, delivery.redact)
-    delivery.quoted = list({*delivery.quoted, *redaction.found_in(outcome.result.data, texts)})
+    quoted = redaction.found_in([outcome.result.data, outcome.result.headers], texts)
+    delivery.quoted = list({*delivery.quoted, *quoted})
     detail = error and redaction.without_texts(error.detail, [*texts, *delivery.quoted])
     return replace(outcome, error=error and Error(error.code, detail or ""))
 
@@ -107,7 +108,7 @@ def shown(call: StoredCall, settings: Settings) -> CallRecord:
         return record
     result, hold = record.result, record.hold
     if result is not None:
-        result = Result(result.status, _masked_reply(result.data, mask))
+        result = Result(result.status, _masked_reply(result.data, mask), mask.apply(result.headers))
     if hold is not None:  # a reload may have added names since it was made
         late = Mask(tuple({*mask.names} - {*call.delivery.redact})).having_seen(call.delivery.body)
         hold = replace(hold, pending={key: late.apply(each) for key, each in hold.pending.items()})

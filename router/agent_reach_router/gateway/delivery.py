@@ -15,7 +15,7 @@ from agent_reach.net import tracing
 from agent_reach.protocol.effects import Effect
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.tasks import Error
-from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings import Settings, header_templates
 from agent_reach_router.durable.store import retry_forever
 from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Run, Supervisor
 from agent_reach_router.gateway import access, audit, decisions, holds, retry_policy, rules
@@ -226,7 +226,9 @@ class Delivery(Run[StoredCall]):
                 return withheld("rate_limited", access.over_limit(result).detail)
         traceparent = tracing.child(delivery.traceparent, call.id)
         key = f'"{call.id}"' if plan.target.quote_idempotency_key else call.id
-        headers = {"Idempotency-Key": key, **tracing.outward(traceparent)}
+        headers = {**plan.headers, "Idempotency-Key": key, **tracing.outward(traceparent)}
+        if templates := plan.target.header_templates:
+            headers |= header_templates.filled(templates, call.facts)
         self.effect = "perhaps_applied"
         outcome = await pool.send(plan, headers, settings.limits.max_nesting)
         self.effect = outcome.effect

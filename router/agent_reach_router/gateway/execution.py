@@ -13,6 +13,7 @@ from collections.abc import Container
 from typing import Any
 
 import aiohttp
+from aiohttp.payload import Payload
 from msgspec import Struct
 from yarl import URL
 
@@ -29,8 +30,11 @@ from agent_reach.protocol.calls import Result
 from agent_reach.protocol.effects import Effect, classify, is_redirect
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Error
+from agent_reach_hosting.settings import credentials
 from agent_reach_hosting.settings.targets import REDACTED, Target
+from agent_reach_router.gateway import bodies
 from agent_reach_router.gateway.breaker import Circuit
+from agent_reach_router.gateway.oauth2 import NoToken, Tokens
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.redaction import without_texts
 
@@ -39,6 +43,7 @@ _TEXT_TYPE = re.compile(
     r"|www-form-urlencoded|graphql|sql|toml|jwt)"
 )
 _MAX_LOCATION_CHARS = 500
+_EXPOSED_HEADERS = "content-type", "location", "link", "etag"
 
 NO_REPLY = aiohttp.ClientError, TimeoutError, TooLarge
 
@@ -69,7 +74,11 @@ class Pool:
         self._session = open_session(ssl=trust or True)
         self._connections = asyncio.Semaphore(target.max_connections)
         self._proxy = with_sendable_login(target.proxy) if target.proxy else None
-        self._headers = dict(target.headers)
+        self._headers = {
+            name: it for name, it in target.headers.items() if name not in target.header_templates
+        }
+        self._exposed = [*_EXPOSED_HEADERS, *map(str.lower, target.expose_headers)]
+        self._tokens = Tokens(target.oauth2, self._request) if target.oauth2 else None
         if target.secret and target.api == "anthropic":
             self._headers["x-api-key"] = target.secret
         elif target.secret:
@@ -112,13 +121,18 @@ class Pool:
         self._connections.release()
 
     def request(
-        self, method: str, url: URL, body: bytes | None, headers: dict[str, str]
+        self, method: str, url: URL, body: bytes | Payload | None, headers: dict[str, str]
+    ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        return self._request(method, url, body, headers | self._headers)
+
+    def _request(
+        self, method: str, url: URL, body: bytes | Payload | None, headers: dict[str, str]
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
         return self._session.request(
             method,
             url,
             data=body,
-            headers=headers | self._headers,
+            headers=headers,
             timeout=self._timeout,
             allow_redirects=False,
             proxy=self._proxy,
@@ -126,10 +140,22 @@ class Pool:
         )
 
     async def send(self, plan: Plan, headers: dict[str, str], max_nesting: int) -> Outcome:
-        target = self.target
-        if plan.body is not None:
-            headers = {"Content-Type": codec.JSON, **headers}
-        data = None if plan.body is None else codec.to_json(plan.body)
+        """A 401 says that nothing was done, so it is safe to send the request with a new token."""
+        if self._tokens is None:
+            return await self._send(plan, headers, max_nesting)
+        try:
+            token = await self._tokens.current()
+            outcome = await self._send(plan, headers | _bearer(token), max_nesting)
+            if outcome.status != 401 or outcome.effect != "refused":
+                return outcome
+            token = await self._tokens.replace(token)
+        except NoToken as error:
+            detail = f"the token_url of {self.target.id} gave no token: {error}"
+            return Outcome("not_applied", Error("token_failed", detail))
+        return await self._send(plan, headers | _bearer(token), max_nesting)
+
+    async def _send(self, plan: Plan, headers: dict[str, str], max_nesting: int) -> Outcome:
+        target, data = self.target, bodies.payload_of(plan)
         try:
             async with self.request(plan.method, plan.url, data, headers) as response:
                 async with asyncio.timeout(None if response.content.is_eof() else self._read_sec):
@@ -143,18 +169,28 @@ class Pool:
             has_retry_after=pause_sec is not None,
             retry_statuses=target.retry.statuses,
         )
-        result = Result(response.status, _data(body, response, max_nesting, target.secrets))
+        secrets, given = self._secrets, response.headers
+        shown = {it: _text(", ".join(given.getall(it))) for it in self._exposed if it in given}
+        data = _data(body, response, max_nesting, secrets)
+        result = Result(response.status, data, without_texts(shown, secrets))
         return Outcome(effect, self._error_of(response, effect), result, pause_sec)
 
     async def close(self) -> None:
+        if self._tokens:
+            self._tokens.close()
         await self._session.close()
+
+    @property
+    def _secrets(self) -> list[str]:
+        own = self.target.secrets
+        return [*own, *credentials.to_redact(self._tokens.recent)] if self._tokens else own
 
     def _error_of(self, response: aiohttp.ClientResponse, effect: Effect) -> Error | None:
         """A 4xx is the target's answer, and its body says the rest."""
         detail = f"{self.target.id} answered HTTP {response.status}"
         if effect != "applied" and is_redirect(response.status):
-            location = response.headers.get("Location", "nowhere").encode(errors="replace").decode()
-            location = without_texts(location, self.target.secrets)[:_MAX_LOCATION_CHARS]
+            location = _text(response.headers.get("Location", "nowhere"))
+            location = without_texts(location, self._secrets)[:_MAX_LOCATION_CHARS]
             return Error("redirected", f"{detail}, a redirect to {location}, which is not followed")
         return None if effect in ("applied", "refused") else Error("target_error", detail)
 
@@ -229,6 +265,15 @@ class Pools:
     async def close(self) -> None:
         for pool in (*self._current.values(), *self._outdated):
             await pool.close()
+
+
+def _bearer(token: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {token}"}
+
+
+def _text(header: str) -> str:
+    """aiohttp gives bytes that are not UTF-8 as surrogates, which JSON cannot hold."""
+    return header.encode(errors="replace").decode()
 
 
 def _data(

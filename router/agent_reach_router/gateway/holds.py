@@ -13,7 +13,7 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import Hold, HoldKind
 from agent_reach_hosting.settings import Settings
-from agent_reach_hosting.settings.targets import Target
+from agent_reach_hosting.settings.targets import ImportedAction, Target
 from agent_reach_router import redaction
 from agent_reach_router.gateway import audit, rules
 from agent_reach_router.gateway.stored_call import StoredCall
@@ -21,10 +21,14 @@ from agent_reach_router.gateway.stored_call import StoredCall
 
 def rules_digest(target_id: str, action: str | None, settings: Settings) -> str:
     """All in the settings that decides where such a call goes, and in what shape."""
-    facts = []
+    facts: list[Any] = []
     for target in _with_fallbacks(target_id, settings):
         rule = (target.actions or {}).get(action or "")
         facts.append([target.id, target.base_url, rule and [rule.method, rule.path]])
+        if isinstance(rule, ImportedAction):
+            facts.append([rule.layout.parameters, rule.layout.body, rule.layout.field_styles])
+        if rule and rule.encoding != "json":
+            facts.append([rule.encoding])
     return codec.digest(facts)
 
 
@@ -38,6 +42,7 @@ def requests_shown(target_id: str, body: dict[str, Any], settings: Settings) -> 
             path = redaction.without_texts(plan.url.raw_path_qs, target.secrets)
             host = plan.url.host_port_subcomponent
             shown[-1] |= {"method": plan.method, "host": host, "path": path, "body": plan.body}
+            shown[-1] |= {"headers": plan.headers} if plan.headers else {}
     own, *fallbacks = shown or [{}]
     return own | {"fallbacks": fallbacks} if fallbacks else own
 

@@ -45,6 +45,8 @@ def origin_in(task: StoredTask, own: Level, **more: Any) -> Origin:
     ids = record.task_id, record.root_task_id
     return Origin(
         *ids,
+        on_behalf_of=record.request.on_behalf_of,
+        session_id=record.request.session_id,
         scope=task.call_scope,
         tree=task.repeat_scope,
         tree_id=task.tree_id,

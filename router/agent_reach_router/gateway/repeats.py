@@ -20,7 +20,8 @@ def keys(call: StoredCall, plan: Plan) -> list[Key]:
     found = [own] if own and (call.record.request_id or not plan.is_read) else []
     if plan.target.dedupe_window_ms and not plan.is_read:
         record = call.record
-        recent = _key("", "recent", record.identity_id, record.target_id, call.delivery.content)
+        what = record.target_id, call.delivery.content, *filter(None, [call.facts.on_behalf_of])
+        recent = _key("", "recent", record.identity_id, *what)
         found.append(recent._replace(for_sec=plan.target.dedupe_window_ms / 1000))
     return found
 

@@ -1,8 +1,9 @@
 """Step 2, rules: the request that server.yaml makes of an action and its parameters."""
 
+import difflib
 import re
 from typing import Any
-from urllib.parse import parse_qsl, quote, urlencode
+from urllib.parse import parse_qsl, quote, unquote
 
 from msgspec import Struct
 from yarl import URL
@@ -10,20 +11,35 @@ from yarl import URL
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest
 from agent_reach.protocol.errors import FieldError, InvalidRequest, NotFound, invalid_field
-from agent_reach_hosting.settings.targets import PLACEHOLDER, Action, Target
+from agent_reach_hosting.schemas import Schema
+from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Style
+from agent_reach_hosting.settings.targets import (
+    IN_QUERY,
+    PLACEHOLDER,
+    Action,
+    ImportedAction,
+    Target,
+)
+from agent_reach_router.gateway import styles
+from agent_reach_router.gateway.styles import Pair
 
 _KEPT_IN_PATHS = "/%:@!$&'()*+,;="
 _MAX_URL_BYTES = 16 * 1024
+_MAX_ACTIONS_IN_AN_ERROR = 20
+_SIMPLE = Style("simple")
 
 
 class Plan(Struct, frozen=True):
     target: Target
     method: str
     url: URL
-    body: Any  # JSON, or None for no body
+    body: Any  # as JSON, or None for no body
     is_read: bool = False
     safe_to_repeat: bool = False
     holds_repeats: bool = True
+    headers: dict[str, str] = {}  # from its parameters
+    encoding: Encoding = "json"
+    layout: Layout | None = None
 
 
 def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) -> Plan:
@@ -35,29 +51,87 @@ def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) ->
             target, "POST", target.url, body, False, target.idempotent, not target.idempotent
         )
     action, params = _action(target.actions, target.id, body), body.get("params", {})
-    if not isinstance(params, dict):
+    layout = action.layout if isinstance(action, ImportedAction) else None
+    if isinstance(params, list) and layout and layout.body == "whole":
+        params = {BODY: params}
+    if not isinstance(params, dict) and not (isinstance(params, list) and _takes_a_list(action)):
         raise invalid_field("/params", "must be an object")
-    if checks_schema and action.schema and not action.schema.accepts(params):
-        errors = [
-            FieldError(f"/params{each.pointer}", each.detail)
-            for each in action.schema.errors(params)
-        ]
-        raise InvalidRequest("invalid_params", "; ".join(map(str, errors)), errors=errors)
-    template, _, fixed_query = action.path.partition("?")
-    in_path = PLACEHOLDER.findall(template)
-    rest = {name: value for name, value in params.items() if name not in in_path}
-    has_body = action.method not in ("GET", "DELETE")
-    url = _url(target.url, _fill(template, params), fixed_query, {} if has_body else rest)
+    if checks_schema:
+        _check(action.schema, params)
+    named = params if isinstance(params, dict) else {}
+    template, _, query = action.path.partition("?")
+    parameters = _parameters(template, query, layout)
+    taken = {each.key for each in parameters}
+    rest = {name: value for name, value in named.items() if name not in taken}
+    given = [(each, named[each.key]) for each in parameters if named.get(each.key) is not None]
+    pairs = [(it.key, styles.pairs(it.name, v, it.style)) for it, v in given if it.place == "query"]
+    if layout.body if layout else action.method not in ("GET", "DELETE"):
+        sent = _body(action, layout, rest, bool(taken)) if params is named else params
+    else:
+        sent = None
+        pairs += [(name, styles.pairs(name, value, styles.PLAIN)) for name, value in rest.items()]
+    if checks_schema and layout and sent is not None:
+        _check(layout.body_validator, sent)
+    path = _fill(template, {it.name: it for it in parameters if it.place == "path"}, named, layout)
+    in_query = [(key, pair) for key, found in pairs for pair in found]
     is_safe = action.is_read or action.idempotent or target.idempotent
     return Plan(
         target,
         action.method,
-        url,
-        rest if has_body else None,
+        _url(target.url, path, query and IN_QUERY.sub("", query), in_query),
+        sent,
         action.is_read,
         is_safe,
         action.on_possible_repeat == "hold" and not is_safe,
+        {it.name: _header(it, value) for it, value in given if it.place == "header"},
+        action.encoding,
+        layout,
     )
+
+
+def _check(schema: Schema | None, value: Any) -> None:
+    if schema and not schema.accepts(value):
+        errors = [FieldError(f"/params{it.pointer}", it.detail) for it in schema.errors(value)]
+        raise InvalidRequest("invalid_params", "; ".join(map(str, errors)), errors=errors)
+
+
+def _takes_a_list(action: Action) -> bool:
+    is_json = action.method not in ("GET", "DELETE") and action.encoding == "json"
+    return is_json and not isinstance(action, ImportedAction)
+
+
+def _parameters(template: str, query: str, layout: Layout | None) -> list[Parameter]:
+    """Those that go anywhere but in the body."""
+    found = [*layout.parameters] if layout else []
+    if "{" in template:
+        described = {each.name for each in found if each.place == "path"}
+        names = (each for each in PLACEHOLDER.findall(template) if each not in described)
+        found += [Parameter(name, name, "path", _SIMPLE) for name in names]
+    if query:
+        named = IN_QUERY.findall(query)
+        found += [Parameter(key, unquote(name), "query", styles.PLAIN) for name, key in named]
+    return found
+
+
+def _body(action: Action, layout: Layout | None, rest: dict[str, Any], has_others: bool) -> Any:
+    if layout is None:
+        is_list = has_others and len(rest) == 1 and isinstance(rest.get(BODY), list)
+        return rest[BODY] if is_list and _takes_a_list(action) else rest
+    if layout.body == "fields":
+        return rest if rest or layout.is_body_required else None
+    if action.encoding != "json":
+        raise invalid_field("/params", f"this body cannot be sent as {action.encoding}")
+    return rest.get(BODY)
+
+
+def _header(parameter: Parameter, value: Any) -> str:
+    if not (text := styles.in_header(value, parameter.style)).isprintable():
+        raise _refusal(parameter.key, "a header cannot hold an unprintable character")
+    return text
+
+
+def _refusal(key: str, detail: str) -> InvalidRequest:
+    return invalid_field(codec.pointer(["params", key]), detail, "invalid_params")
 
 
 def _action(actions: dict[str, Action], target_id: str, body: dict[str, Any]) -> Action:
@@ -65,50 +139,44 @@ def _action(actions: dict[str, Action], target_id: str, body: dict[str, Any]) ->
         raise invalid_field(
             codec.pointer([key]), "is not a field of a call; parameters go in params"
         )
-    name = body.get("action")
+    if (name := body.get("action")) in actions:
+        return actions[name]
+    names = [*actions]
+    if len(names) > _MAX_ACTIONS_IN_AN_ERROR:
+        names = [*difflib.get_close_matches(name or "", names, cutoff=0), "…"]
     if name is None:
-        raise invalid_field("/action", f"{target_id} needs one of: {', '.join(actions)}")
-    if name not in actions:
-        raise NotFound(
-            "unknown_action", f"{target_id} has no action {name!r}, only: {', '.join(actions)}"
-        )
-    return actions[name]
+        raise invalid_field("/action", f"{target_id} needs one of: {', '.join(names)}")
+    raise NotFound(
+        "unknown_action", f"{target_id} has no action {name!r}, only: {', '.join(names)}"
+    )
 
 
-def _fill(template: str, params: dict[str, Any]) -> str:
+def _fill(
+    template: str, parameters: dict[str, Parameter], params: dict[str, Any], layout: Layout | None
+) -> str:
     """No value can move the request out of its path, even at a server that decodes it too early."""
     pieces = PLACEHOLDER.split(template)
     for index, piece in enumerate(pieces):
         if index % 2 == 0:
             pieces[index] = quote(piece, safe=_KEPT_IN_PATHS)
             continue
-        value, where = params.get(piece), codec.pointer(["params", piece])
-        if type(value) not in (str, int) or value == "":
-            raise invalid_field(
-                where, "the action's path needs this, as text or a whole number", "invalid_params"
-            )
-        if {".", ".."} & set(re.split(r"[/\\;]", str(value))):
-            raise invalid_field(
-                where, "a dot segment would move the request elsewhere", "invalid_params"
-            )
-        pieces[index] = quote(str(value), safe="")
+        value = params.get((parameter := parameters[piece]).key)
+        pieces[index] = text = styles.in_path(piece, value, parameter.style)
+        if value is None or not text or not (layout or type(value) in (str, int)):
+            raise _refusal(parameter.key, "the action's path needs this, as text or a whole number")
+        if {".", ".."} & set(re.split(r"[/\\;]", unquote(text))):
+            raise _refusal(parameter.key, "a dot segment would move the request elsewhere")
     return "".join(pieces)
 
 
-def _url(base: URL, path: str, fixed_query: str, params: dict[str, Any]) -> URL:
+def _url(base: URL, path: str, fixed_query: str, given: list[tuple[str, Pair]]) -> URL:
+    """Each pair comes with the key of its parameter."""
     fixed = [*base.query.items(), *parse_qsl(fixed_query, keep_blank_values=True)]
-    for name in params.keys() & dict(fixed).keys():
-        raise invalid_field(
-            codec.pointer(["params", name]), "is set by the target's rules", "invalid_params"
-        )
-    given = [
-        (name, item if isinstance(item, str) else codec.to_json(item).decode())
-        for name, value in params.items()
-        for item in (value if isinstance(value, list) else [value])
-        if item is not None
-    ]
+    for key in (key for key, (name, _) in given if name in dict(fixed)):
+        raise _refusal(key, "is set by the target's rules")
     path = f"{base.raw_path.rstrip('/')}/{path.removeprefix('/')}" if path else base.raw_path
-    query = urlencode(fixed + given, quote_via=quote)
+    escaped = [(name, styles.escaped(value)) for name, value in fixed]
+    query = styles.joined(escaped + [pair for _, pair in given])
     if len(path) + len(query) > _MAX_URL_BYTES:
         detail = f"would make a URL of more than {_MAX_URL_BYTES} bytes"
         raise invalid_field("/params", detail, "invalid_params")

@@ -9,6 +9,7 @@ from msgspec import Struct
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallRecord, CallState
 from agent_reach.protocol.tasks import Error, Hold
+from agent_reach_hosting.settings.header_templates import Facts
 from agent_reach_router.journal.call_reads import WholeRow
 from agent_reach_router.journal.task_writes import Fence
 from agent_reach_router.operations.operation import State
@@ -23,6 +24,8 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     hop: int | None = None
     attempt: int | None = None
     skill_id: str | None = None
+    on_behalf_of: str | None = None
+    session_id: str | None = None
     # The rest is only for a hop or a flow. `scope` and `tree` are the names under which its task
     # and its root or session, retried or not, keep calls.
     scope: str | None = None
@@ -90,6 +93,12 @@ class StoredCall:
             stored.digests,
             row.due_at == 0,
         )
+
+    @property
+    def facts(self) -> Facts:
+        """A task counts only if the caller has shown that the call belongs to it."""
+        it, who = self.delivery.origin or Origin(), self.record.identity_id
+        return Facts(it.on_behalf_of, it.session_id, who, it.task_id, it.root_task_id)
 
     @property
     def id(self) -> str:

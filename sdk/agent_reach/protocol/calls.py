@@ -8,7 +8,7 @@ from msgspec import UNSET, Meta, Struct, field
 
 from agent_reach.protocol.effects import THROTTLED, Effect, classify
 from agent_reach.protocol.errors import AgentReachError
-from agent_reach.protocol.names import Id, Name
+from agent_reach.protocol.names import ActionName, Id
 from agent_reach.protocol.tasks import Error, Hold, Words
 
 CallState = Literal[
@@ -35,7 +35,7 @@ RequestId = Annotated[str, Meta(pattern=r"^[^\x00-\x1f]+$(?!\n)", max_length=256
 
 
 class CallRequest(Struct, omit_defaults=True):
-    action: Name | None = None
+    action: ActionName | None = None
     params: Any = field(default_factory=dict)
     request_id: RequestId | None = None
     task_id: Id | None = None
@@ -45,6 +45,7 @@ class CallRequest(Struct, omit_defaults=True):
 class Result(Struct, frozen=True):
     status: int | None  # None when `default_result` stands in, or a person has given the data
     data: Any
+    headers: dict[str, str] = {}  # a few, by their names in lower case
 
 
 class CallAttempt(Struct, frozen=True):

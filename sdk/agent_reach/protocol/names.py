@@ -19,6 +19,10 @@ Id = Annotated[str, Meta(pattern=r"^[A-Za-z0-9._:-]+$(?!\n)", max_length=128)]
 Name = Annotated[
     str, Meta(pattern=r"^(?![\s.])[^/\x00-\x1f\x7f]*[^/\x00-\x20\x7f]$(?!\n)", max_length=128)
 ]
+# It may hold a slash, as many an operationId does.
+ActionName = Annotated[
+    str, Meta(pattern=r"^(?![\s.])[^\x00-\x1f\x7f]*[^\x00-\x20\x7f]$(?!\n)", max_length=128)
+]
 Tag = Annotated[str, Meta(pattern=r"^\s*[^\s\x00][^\x00]*$", max_length=128)]
 Tags = Annotated[list[Tag], Meta(max_length=64)]
 Seconds = Annotated[float, Meta(gt=0, le=YEAR_SEC)]

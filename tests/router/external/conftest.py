@@ -40,10 +40,10 @@ class Service:
         )
         return self
 
-    def reload(self, *external_agents):
+    async def reload(self, *external_agents):
         self._settings = self._settings | {"external_agents": list(external_agents)}
         self._write()
-        self._config.reload("a test")
+        await self._config.reload("a test")
 
     async def stop(self):
         await self._stack.aclose()

@@ -85,11 +85,11 @@ async def test_routers_that_disagree_list_one_instance_and_do_not_flap_it(fleet,
     assert await version() == before
     assert [(each["state"], each["tags"]) for each in await fleet.listed()] == [("alive", ["new"])]
 
-    second.reload()
+    await second.reload()
     await fleet.agent("planner", lambda agent: agent["tags"] == ["old"])
-    first.reload()
+    await first.reload()
     await fleet.agent("planner", is_down)
-    third.reload()
+    await third.reload()
 
     async def is_empty():
         return not await fleet.listed()
@@ -101,13 +101,13 @@ async def test_a_reload_adds_moves_and_removes_but_lets_a_hop_finish(fleet, star
     old, new = await start_planner(), await start_planner()
     router = await fleet.add_router()
 
-    router.reload(old.entry)
+    await router.reload(old.entry)
     await fleet.agent("planner")
     running = asyncio.create_task(fleet.run("plan", "wait"))
     await until(lambda: old.messages)
-    router.reload(new.entry)
+    await router.reload(new.entry)
     assert (await fleet.run("plan", "to Oslo")).state == "succeeded"
-    router.reload()
+    await router.reload()
 
     async def is_unrouted():
         return (await fleet.run("plan", "to Oslo", timeout_sec=0.5)).state == "unrouted"

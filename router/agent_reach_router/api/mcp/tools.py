@@ -25,6 +25,7 @@ from agent_reach_router.transports.connector import ATTACHED
 # It ends before the minute after which many clients give up.
 WAIT_SEC = 45
 
+_DULL_HEADERS = "content-type", "etag"
 _META_KEY = "agent-reach/record"
 _URI = re.compile("[A-Za-z][A-Za-z0-9+.-]*:[!-~]+")
 
@@ -113,7 +114,11 @@ def call_result(record: CallRecord) -> types.CallToolResult:
         result.content.append(_text(f"{words}: {record.target_id} failed, and this stands in."))
         return result
     if record.failure is None:
-        return _success(record.data, brief)
+        result = _success(record.data, brief)
+        headers = record.result.headers if record.result else {}
+        if telling := {name: headers[name] for name in headers if name not in _DULL_HEADERS}:
+            result.content.append(_text(f"The reply's headers: {as_text(telling)}"))
+        return result
     if record.state == "delivered":
         answered = record.error.detail if record.error else f"{record.target_id} answered {status}"
         return _error(f"{answered}: {as_text(record.data)}", brief)

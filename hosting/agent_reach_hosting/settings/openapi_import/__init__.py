@@ -1,0 +1,1 @@
+"""Making actions of an OpenAPI description. Nothing is fetched, and its `servers` are not read."""

@@ -1,0 +1,256 @@
+"""Each operation as a method, a path, one object of parameters, and where those go."""
+
+import os
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Style
+from agent_reach_hosting.settings.openapi_import.document import Document, Inexpressible
+from agent_reach_hosting.settings.openapi_import.schemas import Schemas
+
+_METHODS = "get", "post", "put", "patch", "delete"
+_OTHER_METHODS = "head", "options", "trace"
+_STYLES = {
+    "path": ("simple", "label", "matrix"),
+    "query": ("form", "spaceDelimited", "pipeDelimited", "deepObject"),
+    "header": ("simple",),
+}
+# OpenAPI says to ignore the first three. The rest are the gateway's, or the connection's.
+_NOT_THE_CALLERS = re.compile(
+    "accept|content-type|authorization|idempotency-key|traceparent|cookie|host|connection|upgrade"
+    "|expect|te|content-length|(accept|content|transfer)-encoding|proxy-.*|x-http-method.*"
+)
+_ENCODINGS: list[tuple[str, Encoding]] = [
+    (r"application/json", "json"),
+    (r"application/x-www-form-urlencoded", "form"),
+    (r"multipart/form-data", "multipart"),
+    (r".*[/+]json|(\*|application)/\*", "json"),
+    (r"text/.*|.*[/+](xml|yaml|x-ndjson)", "json"),  # the caller gives the text
+]
+_CONSTRAINTS = {"anyOf", "oneOf", "not", "if", "minProperties", "maxProperties", "propertyNames"}
+_MAX_DESCRIPTION_CHARS = 1024
+_MAX_DEPTH = 8
+
+
+class Operation(NamedTuple):
+    method: Any
+    path: str
+    description: str
+    schema: dict[str, Any]
+    encoding: Encoding
+    layout: Layout
+
+
+class _Fields(NamedTuple):
+    properties: dict[str, Any]
+    required: list[str]
+    is_open: bool
+    is_exact: bool
+
+
+def load(path: str, only: tuple[str, ...], fixed: frozenset[str]) -> dict[str, Operation | str]:
+    """All operations by name. One that is wanted and cannot be an action has the reason instead.
+
+    `fixed` has the target's own, such as `header x-api-key`. Raises OSError or ValueError.
+    """
+    status = os.stat(path)
+    return _load(path, (status.st_ino, status.st_size, status.st_ctime_ns), only, fixed)
+
+
+@lru_cache(maxsize=64)
+def _load(
+    path: str, version: object, only: tuple[str, ...], fixed: frozenset[str]
+) -> dict[str, Operation | str]:
+    document = Document(Path(path).read_bytes())
+    importer, found = _Importer(document, fixed), dict[str, Operation | str]()
+    for name, method, template, item in _operations(document):
+        if name in found:
+            found[name] = "several operations have this operationId"
+        elif name not in only and "*" not in only:
+            found[name] = "it is not in `only`"
+        else:
+            try:
+                found[name] = importer.operation(method, template, item)
+            except Inexpressible as reason:
+                found[name] = str(reason)
+            except RecursionError:
+                found[name] = "its schemas are nested too deeply"
+    return found
+
+
+def _operations(document: Document) -> Iterator[tuple[str, str, str, dict[str, Any]]]:
+    paths = document.root.get("paths")
+    for template, item in paths.items() if isinstance(paths, dict) else ():
+        try:
+            item = document.resolved(item)
+        except Inexpressible:
+            yield template, "$ref", template, item
+            continue
+        for method in (each for each in item if each in _METHODS + _OTHER_METHODS):
+            made_up = "_".join([method, *re.findall(r"\w+", template)])
+            given = item[method].get("operationId") if isinstance(item[method], dict) else None
+            yield str(given or made_up).strip(), method, template, item
+
+
+class _Importer:
+    def __init__(self, document: Document, fixed: frozenset[str]) -> None:
+        self._document = document
+        self._schemas = Schemas(document)
+        self._fixed = fixed
+
+    def operation(self, method: str, path: str, item: dict[str, Any]) -> Operation:
+        item = self._document.resolved(item)
+        if method not in _METHODS:
+            raise Inexpressible(f"the gateway sends no {method.upper()}")
+        operation, used = self._document.resolved(item[method]), list[str]()
+        encoding, layout, fields = self._body(method, operation, used)
+        properties, required, parameters = {}, [], []
+        for given in self._parameters(path, item, operation):
+            key = name = given["name"]
+            while key in properties or key in fields.properties:
+                key = f"{given['in']}_{key}"
+            content = next(iter(self._document.resolved(given.get("content")).values()), None)
+            schema = self._schemas.convert((content or given).get("schema"), used)
+            if isinstance(schema, dict) and isinstance(given.get("description"), str):
+                schema["description"] = given["description"]
+            properties[key] = schema
+            required += [key] if given.get("required") is True or given["in"] == "path" else []
+            style = Style("json") if content else _style(given, given["in"])
+            parameters.append(Parameter(key, name, given["in"], style))
+        schema = {
+            "type": "object",
+            "properties": properties | fields.properties,
+            "required": required + fields.required,
+            "additionalProperties": fields.is_open,
+        }
+        words = (operation.get(key) for key in ("summary", "description"))
+        description = "\n\n".join({each.strip(): None for each in words if isinstance(each, str)})
+        return Operation(
+            method.upper(),
+            path,
+            description[:_MAX_DESCRIPTION_CHARS],
+            self._schemas.with_definitions(schema, used),
+            encoding,
+            Layout(tuple(parameters), **layout),
+        )
+
+    def _parameters(self, path: str, *owners: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        """An operation's own replace its path's."""
+        in_path = re.findall(r"\{([^{}/]+)\}", path)
+        found: dict[tuple[str, str], dict[str, Any]] = {
+            ("path", name): {"schema": {"type": "string"}} for name in in_path
+        }
+        for owner in owners:
+            listed = owner.get("parameters")
+            for each in map(self._document.resolved, listed if isinstance(listed, list) else ()):
+                found[str(each.get("in")), str(each.get("name"))] = each
+        for (place, name), given in found.items():
+            if place not in _STYLES:
+                if given.get("required") and "header cookie" not in self._fixed:
+                    raise Inexpressible(f"it needs the parameter {name} in {place}")
+            elif place == "header" and not re.fullmatch(r"[\w.-]+", name, re.ASCII):
+                raise Inexpressible(f"{name!r} is not a header's name")
+            elif not (
+                f"{place} {name.lower() if place == 'header' else name}" in self._fixed
+                or (place == "header" and _NOT_THE_CALLERS.fullmatch(name.lower()))
+                or (place == "path" and name not in in_path)
+            ):
+                yield given | {"in": place, "name": name}
+
+    def _body(
+        self, method: str, operation: dict[str, Any], used: list[str]
+    ) -> tuple[Encoding, dict[str, Any], _Fields]:
+        body = self._document.resolved(operation.get("requestBody"))
+        content, is_required = self._document.resolved(body.get("content")), body.get("required")
+        offered = [
+            (name, encoding)
+            for pattern, encoding in _ENCODINGS
+            for name in content
+            if re.fullmatch(pattern, name.partition(";")[0].strip().lower())
+        ]
+        if content and method == "get" and is_required:
+            raise Inexpressible("it needs a body with GET")
+        if not content or method == "get":
+            return "json", {}, _Fields({}, [], False, True)
+        if not offered:
+            raise Inexpressible(f"its body is {' or '.join(content)}")
+        name, encoding = offered[0]
+        media = self._document.resolved(content[name])
+        layout: dict[str, Any] = {"is_body_required": is_required is True}
+        layout["media_type"] = name if encoding == "json" and "*" not in name else None
+        is_text, schema = "json" not in name and "*" not in name, media.get("schema")
+        if encoding == "json" and is_text:
+            schema = {"type": "string", "description": f"The body, as {name}"}
+        if (fields := self._fields(schema, used)) is None:
+            if encoding != "json":
+                raise Inexpressible(f"its body is {name}, but no object")
+            whole = {BODY: self._schemas.convert(schema, used)}
+            return encoding, layout | {"body": "whole"}, _Fields(whole, [BODY], False, True)
+        if not fields.is_exact:
+            own: list[str] = []
+            exact = {"allOf": [self._schemas.convert(schema, own)]}
+            layout["body_schema"] = self._schemas.with_definitions(exact, own)
+        if encoding != "json":
+            styled = self._document.resolved(media.get("encoding")).items()
+            layout["field_styles"] = {
+                field: _style(how, "query")
+                for field, how in styled
+                if isinstance(how, dict) and how.keys() & {"style", "explode"}
+            }
+        if encoding == "multipart":
+            layout["file_fields"] = tuple(self._file_fields(schema))
+        return encoding, layout | {"body": "fields"}, fields
+
+    def _fields(self, schema: Any, used: list[str], depth: int = 0) -> _Fields | None:
+        """Those of all its parts and branches. None unless it is always an object."""
+        parts, read_only = self._schemas.parts_of(schema), self._schemas.read_only_in(schema)
+        types = [each["type"] for each in parts if "type" in each]
+        if depth > _MAX_DEPTH or not all("object" in str(each) for each in types):
+            return None
+        found: dict[str, list[Any]] = {}
+        required: list[str] = []
+        is_open = any(each.get("additionalProperties") not in (None, False) for each in parts)
+        is_open |= any("patternProperties" in each for each in parts)
+        is_exact = not is_open and not any(each.keys() & _CONSTRAINTS for each in parts)
+        for part in parts:
+            own = {key: part[key] for key in ("properties", "required") if key in part}
+            own = self._schemas.convert(own, used, read_only)
+            for name, each in own.get("properties", {}).items():
+                found.setdefault(name, []).append(each)
+            required += own.get("required", [])
+        properties = {name: _joined("allOf", each) for name, each in found.items()}
+        for branches in (each[key] for each in parts for key in ("anyOf", "oneOf") if key in each):
+            inner = [self._fields(each, used, depth + 1) for each in branches or ()]
+            objects = [each for each in inner if each is not None]
+            if len(objects) < len(inner) and not types:
+                return None
+            for name in {name: None for each in objects for name in each.properties}:
+                known = [each.properties[name] for each in objects if name in each.properties]
+                properties.setdefault(name, _joined("anyOf", known))
+            is_open |= any(each.is_open and each.properties for each in objects)
+        properties |= {name: True for name in required if name not in properties}
+        return _Fields(properties, [*dict.fromkeys(required)], is_open or not properties, is_exact)
+
+    def _file_fields(self, schema: Any) -> Iterator[str]:
+        for part in self._schemas.parts_of(schema):
+            for name, each in self._document.resolved(part.get("properties")).items():
+                each = self._document.resolved(each)
+                each = self._document.resolved(each.get("items", each))
+                marks = each.get("format"), each.get("contentEncoding")
+                if "binary" in marks or "contentMediaType" in each:
+                    yield name
+
+
+def _joined(keyword: str, schemas: list[Any]) -> Any:
+    distinct = [each for index, each in enumerate(schemas) if each not in schemas[:index]]
+    return {keyword: distinct} if distinct[1:] else distinct[0]
+
+
+def _style(given: dict[str, Any], place: str) -> Style:
+    name = given.get("style", _STYLES[place][0])
+    if name not in _STYLES[place]:
+        raise Inexpressible(f"a {place} parameter has the style {name}")
+    return Style(name, given.get("explode", name == "form") is True)
