@@ -8,7 +8,7 @@ def scrape(url, token=""):
     request = urllib.request.Request(f"{url}/metrics", None, {"Authorization": f"Bearer {token}"})
     with urllib.request.urlopen(request) as reply:
         families = text_string_to_metric_families(reply.read().decode())
-        return [each for each in families if each.name.startswith("agent_reach_")]
+        return [each for each in families if each.name.startswith(("agent_reach_", "gen_ai_"))]
 
 
 def total(url, name, **labels):
