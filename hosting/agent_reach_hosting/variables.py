@@ -10,6 +10,8 @@ import re
 from collections.abc import Mapping
 from enum import IntEnum
 
+from agent_reach_hosting import header_templates
+
 _OPENING = re.compile(r"\$(\$?)\{")
 _IN_OPERAND = re.compile(r"\$(?:(\$)|\{|([A-Za-z_]\w*))")
 _NAME_AND_OPERATOR = re.compile(r"([\w.]*)(:?[-?+]|(?=\}))")
@@ -73,8 +75,11 @@ def _literal(text: str, before: str, environ: Mapping[str, str], use: Use) -> st
     """Text between variables, unless it could have been meant as something else."""
     if use is Use.DATA:
         return text
-    if use >= Use.SECRET and (foreign := _FOREIGN.search(text.removeprefix("Bearer "))):
+    plain = header_templates.without_placeholders(text) if use is Use.SECRET else text
+    if use >= Use.SECRET and (foreign := _FOREIGN.search(plain.removeprefix("Bearer "))):
         name = foreign[foreign.lastindex or 0]
+        if use is Use.SECRET and (meant := header_templates.meant_by(name)):
+            raise ValueError(f"holds a placeholder that is not {{{meant}}}")
         raise ValueError(f"holds a placeholder; to read the environment, write {_spelt(name)}")
     if "$$" in text:
         raise ValueError(f"$$ could mean one dollar, as in Compose, or two; write {_PLAIN_DOLLAR}")

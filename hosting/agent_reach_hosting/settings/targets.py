@@ -16,8 +16,9 @@ from yarl import URL
 
 from agent_reach.protocol.names import ActionName, Name
 from agent_reach.protocol.usage import Money
+from agent_reach_hosting import header_templates
 from agent_reach_hosting.schemas import Schema, field_error, shorten
-from agent_reach_hosting.settings import credentials, header_templates
+from agent_reach_hosting.settings import credentials
 from agent_reach_hosting.settings.layouts import Encoding, Layout
 from agent_reach_hosting.settings.oauth2 import OAuth2
 from agent_reach_hosting.settings.openapi_import import operations
@@ -217,7 +218,6 @@ class Target(Section, frozen=True, dict=True):
             self._import_actions(self.openapi)
         for name, value in self.headers.items():
             credentials.check_header(name, value, bool(self.secret or self.oauth2))
-            header_templates.check(name, value)
             if name.lower() in _HEADERS_OF_OURS:
                 raise BadValue(f"headers.{name}", "is set by the gateway")
         if self.rate_limit:

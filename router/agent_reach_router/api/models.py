@@ -9,10 +9,11 @@ from aiohttp import web
 from agent_reach.net.http import TooLarge, read_bounded
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest
+from agent_reach_hosting import header_templates
 from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.header_templates import Facts
 from agent_reach_hosting.routes import Route, Signature
-from agent_reach_hosting.settings import Identity, header_templates
-from agent_reach_hosting.settings.header_templates import Facts
+from agent_reach_hosting.settings import Identity
 from agent_reach_router import metrics
 from agent_reach_router.api import hop_access
 from agent_reach_router.gateway import access

@@ -15,7 +15,8 @@ from agent_reach.net import tracing
 from agent_reach.protocol.effects import Effect
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.tasks import Error
-from agent_reach_hosting.settings import Settings, header_templates
+from agent_reach_hosting import header_templates
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import retry_forever
 from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Run, Supervisor
 from agent_reach_router.gateway import access, audit, decisions, holds, retry_policy, rules

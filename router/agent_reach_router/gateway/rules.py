@@ -96,6 +96,13 @@ def _check(schema: Schema | None, value: Any) -> None:
 
 
 def _takes_a_list(action: Action) -> bool:
+    """A list would pass a schema that describes an object and does not say so."""
+    if isinstance(it := action.params_schema, dict) and it.keys() & {"properties", "required"}:
+        return False
+    return _may_send_a_list(action)
+
+
+def _may_send_a_list(action: Action) -> bool:
     is_json = action.method not in ("GET", "DELETE") and action.encoding == "json"
     return is_json and not isinstance(action, ImportedAction)
 
@@ -116,7 +123,7 @@ def _parameters(template: str, query: str, layout: Layout | None) -> list[Parame
 def _body(action: Action, layout: Layout | None, rest: dict[str, Any], has_others: bool) -> Any:
     if layout is None:
         is_list = has_others and len(rest) == 1 and isinstance(rest.get(BODY), list)
-        return rest[BODY] if is_list and _takes_a_list(action) else rest
+        return rest[BODY] if is_list and _may_send_a_list(action) else rest
     if layout.body == "fields":
         return rest if rest or layout.is_body_required else None
     if action.encoding != "json":

@@ -9,7 +9,7 @@ from msgspec import Struct
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallRecord, CallState
 from agent_reach.protocol.tasks import Error, Hold
-from agent_reach_hosting.settings.header_templates import Facts
+from agent_reach_hosting.header_templates import Facts
 from agent_reach_router.journal.call_reads import WholeRow
 from agent_reach_router.journal.task_writes import Fence
 from agent_reach_router.operations.operation import State

@@ -40,7 +40,8 @@ def pairs(name: str, value: Any, style: Style) -> Iterator[Pair]:
         yield from ((key, escaped(each)) for key, each in value.items() if each is not None)
     elif (is_list or is_object) and style is not PLAIN:
         if value:
-            yield name, _DELIMITERS.get(style.name, ",").join(_parts(value, False, escaped))
+            flat = [each for pair in value.items() for each in pair] if is_object else value
+            yield name, _DELIMITERS.get(style.name, ",").join(map(escaped, flat))
     else:
         yield name, escaped(value)
 

@@ -82,5 +82,5 @@ async def test_a_header_names_the_end_user_whom_the_task_has(outside, gateway):
         None,
     ]
     assert system.seen[0].headers["X-Json"] == '{"a": {b}}'
-    with pytest.raises(SettingsError, match="is not {on_behalf_of}"):
+    with pytest.raises(SettingsError, match=r"is not {on_behalf_of}"):
         settings_from({"targets": [system.target(headers={"X": "{on_behalf}"})]})

@@ -46,7 +46,7 @@ paths:
   /remote:
     post:
       operationId: remote
-      requestBody: {$ref: "https://elsewhere.invalid/body.yaml"}
+      requestBody: {$ref: "https://elsewhere.invalid/body"}
 components:
   parameters:
     Name: {name: name, in: path, required: true, schema: &text {type: string}}
@@ -91,7 +91,7 @@ def test_what_cannot_be_an_action_is_named_with_the_reason(imported, encoding):
     assert [*target.actions] == ["pets/rename", "delete_pets_name", "pay"]
     assert target.skipped == {
         "probe": "the gateway sends no HEAD",
-        "remote": "the reference 'https://elsewhere.invalid/body.yaml' does not point into this file",
+        "remote": "the reference 'https://elsewhere.invalid/body' does not point into this file",
     }
 
 

@@ -7,8 +7,6 @@ from collections.abc import Mapping
 from typing import NamedTuple
 from urllib.parse import quote
 
-from agent_reach_hosting.settings.sections import BadValue
-
 
 class Facts(NamedTuple):
     on_behalf_of: str | None
@@ -27,10 +25,12 @@ def is_template(value: str) -> bool:
     return _PLACEHOLDER.search(value) is not None
 
 
-def check(name: str, value: str) -> None:
-    for word in re.findall(r"\{(\w+)\}", _PLACEHOLDER.sub("", value)):
-        for meant in difflib.get_close_matches(word.lower(), Facts._fields, n=1):
-            raise BadValue(f"headers.{name}", f"has a placeholder that is not {{{meant}}}")
+def without_placeholders(text: str) -> str:
+    return _PLACEHOLDER.sub("-", text)
+
+
+def meant_by(word: str) -> str | None:
+    return next(iter(difflib.get_close_matches(word, Facts._fields, n=1, cutoff=0.7)), None)
 
 
 def filled(templates: Mapping[str, str], facts: Facts) -> dict[str, str]:
