@@ -9,10 +9,13 @@ from aiohttp import web
 from agent_reach.net.http import TooLarge, read_bounded
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, InvalidRequest
+from agent_reach_hosting import header_templates
 from agent_reach_hosting.access import bearer_token
 from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.header_templates import Facts
 from agent_reach_hosting.routes import Route, Signature
 from agent_reach_hosting.settings.targets import Target
+from agent_reach_hosting.settings import Identity
 from agent_reach_router import metrics
 from agent_reach_router.api import hop_access
 from agent_reach_router.gateway import access
@@ -93,7 +96,10 @@ class ModelApi:
         is_retrying = request.headers.get("x-stainless-retry-count", "0") != "0"
         task, traceparent = request.get(hop_access.HOP), request.headers.get("traceparent")
         sender = Sender(identity, task, traceparent, is_retrying)
-        return await self._relay.send(sender, target, await _read(exchange, target), client)
+        asked = await _read(exchange, target)
+        if templates := target.header_templates:
+            asked.headers.update(header_templates.filled(templates, _facts(identity, request)))
+        return await self._relay.send(sender, target, asked, client)
 
 
 async def _read(exchange: Exchange, target: Target) -> ModelRequest:
@@ -112,6 +118,13 @@ async def _read(exchange: Exchange, target: Target) -> ModelRequest:
 
 def _key_of(request: web.Request) -> str:
     return request.headers.get("x-api-key", "").strip() or bearer_token(request)
+
+
+def _facts(identity: Identity, request: web.Request) -> Facts:
+    if (task := request.get(hop_access.HOP)) is None:
+        return Facts(None, None, identity.id, None, None)
+    asked, root_task_id = task.record.request, task.record.root_task_id
+    return Facts(asked.on_behalf_of, asked.session_id, identity.id, task.id, root_task_id)
 
 
 def _refusal(error: AgentReachError, *, is_mid_stream: bool) -> Answer:
