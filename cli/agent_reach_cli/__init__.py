@@ -73,5 +73,5 @@ def main() -> None:
     """Let agents find each other and hand work on, on the record.
 
     Commands find the services through AGENT_REACH_ROUTER and AGENT_REACH_REGISTRY, or else on the
-    local ports, and send AGENT_REACH_TOKEN.
+    local ports, and send AGENT_REACH_TOKEN, or the token in AGENT_REACH_TOKEN_FILE.
     """

@@ -9,6 +9,7 @@ from enum import IntEnum
 
 import click
 
+from agent_reach.net.tokens import FILE_VARIABLE
 from agent_reach.protocol.errors import AccessDenied, AgentReachError, Unavailable
 from agent_reach_cli.escapes import one_line
 
@@ -63,10 +64,11 @@ def if_cut_short(advice: str) -> None:
 
 
 def explained(error: AgentReachError) -> str:
-    detail, has_token = error.detail, bool(os.environ.get("AGENT_REACH_TOKEN"))
+    variable = FILE_VARIABLE if os.environ.get(FILE_VARIABLE) else "AGENT_REACH_TOKEN"
+    detail, has_token = error.detail, bool(os.environ.get(variable))
     if error.code == "unauthenticated":
         fault = "not one" if has_token else "not set"
-        detail = f"a known token is needed, and AGENT_REACH_TOKEN is {fault}"
+        detail = f"a known token is needed, and {variable} is {fault}"
     may_go_on = error.status >= 500 or (has_token and isinstance(error, AccessDenied))
     advice = click.get_current_context().meta.get(_ADVICE)
     return f"{detail}; {advice}" if advice and may_go_on else detail

@@ -1,10 +1,11 @@
 """What the commands that talk to a service share: its address, `--json`, and an event loop."""
 
 import asyncio
+import contextlib
 import functools
 import os
 import sys
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, Literal, TypeVar
 
 import click
@@ -12,7 +13,7 @@ import msgspec
 
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import AgentReachError, NotFound
+from agent_reach.protocol.errors import AccessDenied, AgentReachError, NotFound
 from agent_reach.protocol.names import Page
 from agent_reach_cli import inputs
 from agent_reach_cli.exits import CommandError, Exit
@@ -89,6 +90,16 @@ class Session:
             fault = str(error)
         detail = f"unexpected answer from {self.remote.url} ({fault}); is it the {self._service}?"
         raise CommandError(Exit.UNAVAILABLE, detail)
+
+
+@contextlib.contextmanager
+def unless_role_lacking() -> Iterator[None]:
+    """For a look at tasks, of which an approver has none."""
+    try:
+        yield
+    except AccessDenied as error:
+        if error.code != "role_required":
+            raise
 
 
 Body = Callable[..., Awaitable[Exit | None]]

@@ -158,6 +158,8 @@ def _hold_fields(
     return [
         ("sub-task", hold.task_id if holds.is_below(record, hold) else None),
         ("why", None if hold.kind == "input" else hold.reason),
+        ("approvers", ", ".join(hold.pending.get("by", ()))),
+        ("editable", ", ".join(hold.pending.get("editable", ()))),
         ("hold", f"{hold.hold_id} (expires in {render.age(hold.expires_at)})"),
     ]
 
@@ -170,7 +172,8 @@ def _to_be_sent(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | No
         if (schema := hold.pending.get("schema", True)) not in (True, {}, {"type": "string"}):
             value(screen, "The answer must fit", schema)
     elif hold:
-        value(screen, "Would send", hold.pending)
+        sent = {key: each for key, each in hold.pending.items() if key not in ("by", "editable")}
+        value(screen, "Would send", sent)
     elif isinstance(record, CallRecord):
         body = {"action": record.action, "params": record.params} | record.extra
         value(screen, f"A retry would send to {record.target_id}", body)
@@ -183,6 +186,8 @@ def choices(screen: Screen, record: TaskRecord | CallRecord, hold: Hold | None) 
     name = id_of(record)
     if hold and hold.kind in holds.APPROVALS:
         screen.command("approve", name, hold.hold_id)
+        if "editable" in hold.pending:
+            screen.line(styled("    with --params JSON to change what is editable", "dim"))
         screen.command("deny", name, hold.hold_id)
         for earlier in hold.pending.get("may_repeat", ()):
             screen.command("resolve", name, hold.hold_id, options=["--same-as", earlier["call_id"]])

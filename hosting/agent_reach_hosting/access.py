@@ -7,6 +7,7 @@ from aiohttp import web
 
 from agent_reach.protocol.errors import AccessDenied
 from agent_reach_hosting import grants
+from agent_reach_hosting.claims import identities_of
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.grants import Grant
 from agent_reach_hosting.origins import refuse_foreign
@@ -18,6 +19,8 @@ Audience = tuple[Role, ...] | Literal["service", "public"]
 AGENT: Audience = ("agent",)
 CALLER: Audience = ("caller", "operator")
 OPERATOR: Audience = ("operator",)
+APPROVER: tuple[Role, ...] = ("operator", "approver")
+# An approver is not among these: that role opens only the routes that name it.
 ANY_ROLE: tuple[Role, ...] = ("agent", "caller", "operator")
 ANY_IDENTITY: Audience = ANY_ROLE
 
@@ -55,8 +58,8 @@ async def grant_for(token: str, config: Config) -> Grant:
         jwt = await verifier.verify(token)
         if verifier is not config.verifier:  # a reload came while the issuer's keys were fetched
             return await grant_for(token, config)
-        if identity := config.current.identities.get(jwt.subject):
-            return Grant(identity, jwt=jwt)
+        if identities := identities_of(jwt.claims, config.current):
+            return Grant(identities[0], jwt=jwt)
     detail = "send a known token as `Authorization: Bearer <token>`"
     raise AccessDenied("unauthenticated", detail, status=401)
 

@@ -11,6 +11,7 @@ from agent_reach.net import tracing
 from agent_reach.net.http import TooLarge, describe, read_bounded
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest, invalid_field
+from agent_reach_hosting.grants import GRANT
 from agent_reach_hosting.settings import Identity, Settings
 
 T = TypeVar("T")
@@ -32,6 +33,12 @@ class Exchange:
         self.request = request
         self.identity = identity
         self.settings = settings
+
+    @property
+    def actor(self) -> str:
+        """Under whom a decision is recorded."""
+        grant = self.request.get(GRANT)
+        return grant.actor if grant else self.identity.id
 
     def path(self, name: str) -> str:
         return self.request.match_info[name]

@@ -14,9 +14,12 @@ from aiohttp import web
 
 from agent_reach.protocol.errors import AccessDenied
 from agent_reach_hosting import log, problems
+from agent_reach_hosting.claims import identities_of
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.jwts import VerifiedJwt
-from agent_reach_hosting.settings import Identity
+from agent_reach_hosting.settings import Identity, Settings
+
+_MAX_SUBJECT_CHARS = 255  # as OpenID Connect allows
 
 
 class Grant(NamedTuple):
@@ -24,6 +27,17 @@ class Grant(NamedTuple):
     # One of these two, or neither if the service is open.
     token_hash: str | None = None
     jwt: VerifiedJwt | None = None
+
+    @property
+    def actor(self) -> str:
+        """Under whom a decision is recorded. Many people's JWTs may stand for one identity."""
+        subject = str(self.jwt.claims["sub"]) if self.jwt else ""
+        return subject.encode(errors="replace").decode()[:_MAX_SUBJECT_CHARS] or self.identity.id
+
+    def approver_ids(self, settings: Settings) -> list[str]:
+        """Someone in two groups gets the holds of both."""
+        every = identities_of(self.jwt.claims, settings) if self.jwt else [self.identity]
+        return [each.id for each in every if each.enabled and "approver" in each.roles]
 
 
 GRANT = web.RequestKey("grant", Grant)
@@ -68,7 +82,7 @@ def _present_identity(grant: Grant, config: Config) -> Identity | None:
         return settings.identities_by_token_hash.get(grant.token_hash)
     if grant.jwt:
         is_trusted = config.verifier and config.verifier.still_trusts(grant.jwt)
-        return settings.identities.get(grant.jwt.subject) if is_trusted else None
+        return next(iter(identities_of(grant.jwt.claims, settings)), None) if is_trusted else None
     return None if settings.agents else grant.identity
 
 

@@ -24,7 +24,7 @@ _MAX_KEY_SET_BYTES = 1024 * 1024
 
 
 class VerifiedJwt(NamedTuple):
-    subject: str
+    claims: dict[str, Any]
     refused_at: float  # Unix seconds: its `exp`, and the leeway for clocks that differ
     settings: Jwt
     key: object  # that its signature was checked with
@@ -61,7 +61,7 @@ class Verifier:
             ) from None
         expires_at = min(int(claims["exp"]), time.time() + YEAR_SEC)  # as much as a timer takes
         signer = settings.key or key.key
-        return VerifiedJwt(str(claims["sub"]), expires_at + _LEEWAY_SEC, settings, signer)
+        return VerifiedJwt(claims, expires_at + _LEEWAY_SEC, settings, signer)
 
     def still_trusts(self, token: VerifiedJwt) -> bool:
         return token.settings == self.settings and token.key in self._trusted()

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from agent_reach_hosting.settings import Settings, Webhook
+from agent_reach_hosting.settings.approval_rules import approval_of
 from agent_reach_hosting.settings.sections import OmittedList
 
 WAIT_FOR_ENTRY_SEC = 300
@@ -100,6 +101,6 @@ def _entries(settings: Settings) -> dict[_Entry, set[str]]:
         entries["target", target.id] = keys | {f"headers.{name}" for name in target.headers}
         for name, action in (target.actions or {}).items():
             keys = given(path=action.path, method=action.method != "POST")
-            keys |= given(approval=action.approval_required, schema=action.params_schema)
+            keys |= given(approval=approval_of(action), schema=action.params_schema)
             entries["action", target.id, name] = keys
     return entries

@@ -18,6 +18,7 @@ import yaml
 
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach_hosting.settings import Settings
+from agent_reach_hosting.settings.approvals import Approval
 from agent_reach_hosting.settings.sections import GUARD, MAYBE_PATH, PATH, SECRET, BadValue, Section
 from agent_reach_hosting.variables import Use, expand, may_be_empty
 
@@ -309,4 +310,6 @@ def _may_be_blank(kind: Any, node: yaml.Node) -> bool:
     kind = _without_none(kind)
     if kind is Any:
         return not node.value  # `null` is a value
-    return SECRET not in get_args(kind) and kind != tuple[str, ...] and get_origin(kind) is not dict
+    if kind is Approval or get_origin(kind) is dict:
+        return False
+    return SECRET not in get_args(kind) and kind != tuple[str, ...]

@@ -33,7 +33,16 @@ def ends_in_mid_entry(content: bytes, before: bytes) -> bool:
         seen.add(new)
         is_in_entry |= isinstance(new, yaml.SequenceNode)
         new, old = children[last], known[last]
-    return is_in_entry and not children and bool(_children(old)) and new.value == ""
+    is_emptied = not children and bool(_children(old)) and new.value == ""
+    return is_in_entry and (is_emptied or _has_lost_lines(new, old))
+
+
+def _has_lost_lines(new: yaml.Node, old: yaml.Node) -> bool:
+    """The first line of a condition is often a laxer one."""
+    if not (isinstance(new, yaml.ScalarNode) and isinstance(old, yaml.ScalarNode)):
+        return False
+    text, before = new.value.strip(), old.value.strip()
+    return old.end_mark.line > old.start_mark.line and text != before and before.startswith(text)
 
 
 def _first_document(content: bytes) -> yaml.Node | None:

@@ -145,5 +145,5 @@ class RegistryApi:
 
 
 def _logged(drain: Drain, exchange: Exchange) -> Drain:
-    log.info("drain_changed", by=exchange.identity.id, **msgspec.to_builtins(drain))
+    log.info("drain_changed", by=exchange.actor, **msgspec.to_builtins(drain))
     return drain

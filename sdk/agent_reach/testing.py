@@ -16,6 +16,7 @@ from agent_reach.agent.runtime import AgentRuntime
 from agent_reach.caller.blocking import Client
 from agent_reach.caller.client import AsyncClient
 from agent_reach.net.threads import LoopThread
+from agent_reach.net.tokens import Token
 from agent_reach.protocol.errors import missing_services
 
 __all__ = ["Cluster"]
@@ -61,10 +62,10 @@ class Cluster:
         self._exits.callback(runtime.stop, 0)
         return runtime.start()
 
-    def client(self, token: str | None = None) -> Client:
+    def client(self, token: Token | None = None) -> Client:
         return self._exits.enter_context(Client(self.router_url, token=token))
 
-    def async_client(self, token: str | None = None) -> AsyncClient:
+    def async_client(self, token: Token | None = None) -> AsyncClient:
         return AsyncClient(self.router_url, token=token)
 
     def __enter__(self) -> Self:

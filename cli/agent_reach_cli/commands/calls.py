@@ -143,6 +143,8 @@ def _show(screen: Screen, call: CallRecord) -> None:
         views.value(screen, "Parameters", call.params)
         if call.extra:
             views.value(screen, "Other fields", call.extra)
+    if call.was_edited:
+        views.value(screen, "As requested, before an approver's change", call.requested_params)
     if call.attempts:
         screen.heading("Attempts")
         screen.table(

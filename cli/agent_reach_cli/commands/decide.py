@@ -11,13 +11,13 @@ from typing import Any
 import click
 from msgspec import UNSET
 
-from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution
+from agent_reach.protocol.calls import DEAD_LETTERS, CallApproval, CallRecord, CallResolution
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.operations import InputAnswer
 from agent_reach.protocol.tasks import Denial, Hold, Resolution, TaskRecord, Verdict
 from agent_reach_cli import following, inputs, views
 from agent_reach_cli.exits import CommandError, Exit
-from agent_reach_cli.session import Session, client_command
+from agent_reach_cli.session import Session, client_command, unless_role_lacking
 from agent_reach_hosting.protocol import holds
 
 Held = TaskRecord | CallRecord
@@ -59,13 +59,21 @@ async def answer(
 @client_command("router")
 @_which_hold
 @inputs.note_option
-async def approve(session: Session, name: str, hold_id: str | None, note: str) -> Exit:
+@click.option("--params", metavar="JSON", help="New values for a call's editable fields.")
+async def approve(
+    session: Session, name: str, hold_id: str | None, note: str, params: str | None
+) -> Exit:
     """Let a held task or call go ahead.
 
     For a call, this waits for the reply, and the exit code is 1 unless the target takes it.
     """
+    changes = None if params is None else inputs.json_argument(params, "--params")
+    if params is not None and not isinstance(changes, dict):
+        raise click.UsageError("""--params takes an object, such as '{"amount": 80}'""")
     record, hold_id = await _seen(session, "approve", name, hold_id)
-    record = await _send(session, "approve", record, Verdict(hold_id, note))
+    if changes and isinstance(record, TaskRecord):
+        record = await _call_held_in(session, record, hold_id)
+    record = await _send(session, "approve", record, CallApproval(hold_id, note, changes or None))
     if isinstance(record, CallRecord):
         return await following.call(session, record)
     session.answer(record, views.title)
@@ -147,7 +155,7 @@ async def _find(session: Session, name: str, hold_id: str | None) -> Held:
     found: list[Held] = []
     with contextlib.suppress(NotFound):
         found.append(await session.get(CallRecord, "calls", name))
-    with contextlib.suppress(NotFound):
+    with contextlib.suppress(NotFound), unless_role_lacking():
         found.append(await session.get(TaskRecord, "tasks", name))
     if not found:
         raise CommandError(Exit.REFUSED, f"there is no task or call {name} that this token can see")
@@ -155,6 +163,13 @@ async def _find(session: Session, name: str, hold_id: str | None) -> Held:
         each for each in found for hold in holds.open_in(each) if hold_id in (None, hold.hold_id)
     )
     return next(held, found[0])
+
+
+async def _call_held_in(session: Session, task: TaskRecord, hold_id: str) -> CallRecord:
+    for hold in holds.open_in(task):
+        if hold.hold_id == hold_id and "call_id" in hold.pending:
+            return await session.get(CallRecord, "calls", hold.pending["call_id"])
+    raise CommandError(Exit.REFUSED, f"--params is for a held call, which {hold_id} is not")
 
 
 def _why_not(record: Held, meant: list[Hold]) -> str:

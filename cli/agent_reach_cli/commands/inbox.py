@@ -7,7 +7,7 @@ from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
 from agent_reach.protocol.tasks import HELD, TaskRecord
 from agent_reach_cli import inputs, render, views
 from agent_reach_cli.screen import Screen
-from agent_reach_cli.session import Session, client_command
+from agent_reach_cli.session import Session, client_command, unless_role_lacking
 from agent_reach_hosting.protocol import holds
 
 
@@ -26,6 +26,7 @@ async def inbox(session: Session, limit: int) -> None:
     """Show what waits for a person, with exactly what would be sent.
 
     That is questions, approvals of tasks and calls, tasks that need a human, and dead letters.
+    An approver gets the calls that wait for them.
     """
 
     async def tasks(state: str) -> list[TaskRecord]:
@@ -36,7 +37,9 @@ async def inbox(session: Session, limit: int) -> None:
         found = await session.items(CallRecord, "calls", state=state, limit=limit + 1)
         return session.first(limit, found, f"{state} calls")
 
-    held_tasks = [task for state in sorted(HELD) for task in await tasks(state)]
+    held_tasks = []
+    with unless_role_lacking():
+        held_tasks = [task for state in sorted(HELD) for task in await tasks(state)]
     held_calls = await calls("awaiting_approval")
     undecided = holds.undecided(held_tasks, held_calls)
     dead = [call for state in sorted(DEAD_LETTERS) for call in await calls(state)]

@@ -18,6 +18,7 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
 from agent_reach.protocol.usage import Count, Money
 from agent_reach_hosting.networks import parse_network
+from agent_reach_hosting.settings.approval_rules import check_approvals
 from agent_reach_hosting.settings.external import ExternalAgent
 from agent_reach_hosting.settings.flows import Flow, check_flow, check_known
 from agent_reach_hosting.settings.jwt import Jwt
@@ -38,7 +39,7 @@ from agent_reach_hosting.settings.sections import (
 )
 from agent_reach_hosting.settings.targets import Target, check_fallback, parse_rate
 
-Role = Literal["agent", "caller", "operator"]
+Role = Literal["agent", "caller", "operator", "approver"]
 WebhookEvent = Literal["held", "finished", "dead_letter"]
 Weight = Annotated[float, Meta(ge=0, le=1)]
 SecondsOrZero = Annotated[float, Meta(ge=0, le=YEAR_SEC)]
@@ -211,6 +212,7 @@ class Identity(Section, frozen=True):
     token: Guard | None = None
     tokens: tuple[Guard, ...] = ()
     token_sha256: Annotated[str, Meta(pattern="^[0-9a-fA-F]{64}$")] | None = None
+    jwt_claims: dict[str, str] | None = None
     roles: tuple[Role, ...] = ("agent", "caller")
     may_offer: tuple[str, ...] = ("*",)
     may_use: tuple[str, ...] = ("*",)
@@ -227,6 +229,8 @@ class Identity(Section, frozen=True):
         check_not_absent("tokens", *self.tokens)
         if hash_token("") in self.token_hashes:
             raise BadValue("token_sha256", "is the hash of an empty token")
+        if self.jwt_claims == {}:
+            raise BadValue("jwt_claims", "is empty, so every JWT would fit")
         if self.rate_limit:
             parse_rate(self.rate_limit)
 
@@ -290,6 +294,9 @@ class Settings(Section, frozen=True, dict=True):
         check_unique("external_agents", "agent_id", [e.agent_id for e in self.external_agents])
         for index, target in enumerate(self.targets):
             check_fallback(f"targets[{index}].fallback", target, self.targets_by_id)
+        roles = {identity.id: identity.roles for identity in self.agents}
+        for index, target in enumerate(self.targets):
+            check_approvals(f"targets[{index}]", self.with_fallbacks(target), roles)
         self._check_flows_and_schedules()
         if (llm := self.router.intent.llm) and llm.target:
             speaking = [each.id for each in self.targets if each.api]
@@ -307,6 +314,8 @@ class Settings(Section, frozen=True, dict=True):
             raise BadValue("jwt", "a JWT's `sub` names an identity, so list some under `agents`")
         holders = {hash_token(self.service_token): "service_token"} if self.service_token else {}
         for index, identity in enumerate(self.agents):
+            if identity.jwt_claims and not self.jwt:
+                raise BadValue(f"agents[{index}].jwt_claims", "needs the `jwt` section")
             if not identity.token_hashes and not self.jwt:
                 raise BadValue(f"agents[{index}]", "needs token, tokens or token_sha256")
             for token_hash in identity.token_hashes:
@@ -348,6 +357,10 @@ class Settings(Section, frozen=True, dict=True):
     @cached_property
     def identities(self) -> dict[str, Identity]:
         return {identity.id: identity for identity in self.agents}
+
+    @cached_property
+    def identities_by_claims(self) -> list[Identity]:
+        return [identity for identity in self.agents if identity.jwt_claims]
 
     @cached_property
     def identities_by_token_hash(self) -> dict[str, Identity]:

@@ -17,6 +17,7 @@ from agent_reach.protocol.names import Name
 from agent_reach.protocol.usage import Money
 from agent_reach_hosting.schemas import Schema, field_error, shorten
 from agent_reach_hosting.settings import credentials
+from agent_reach_hosting.settings.approvals import Approval
 from agent_reach_hosting.settings.sections import (
     BadValue,
     FilePath,
@@ -111,6 +112,7 @@ class Action(Section, frozen=True, dict=True):
     idempotent: bool = False
     read_only: bool = False
     approval_required: bool = False
+    approval: Approval | None = None
     on_possible_repeat: Literal["hold", "send"] = "hold"
 
     def __post_init__(self) -> None:
@@ -242,7 +244,7 @@ class Target(Section, frozen=True, dict=True):
 
 
 def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> None:
-    """A fallback must be able to stand in for each action, and get round no approval."""
+    """A fallback must be able to stand in for each action."""
     seen, link = {target.id}, target
     while link.fallback is not None:
         if link.fallback not in targets:
@@ -257,8 +259,6 @@ def check_fallback(key: str, target: Target, targets: Mapping[str, Target]) -> N
             continue
         if target.actions is None:
             raise BadValue(key, f"{link.id} has actions, so {target.id} needs them too")
-        for name, action in target.actions.items():
+        for name in target.actions:
             if name not in link.actions:
                 raise BadValue(key, f"{link.id} lacks the action {name}")
-            if link.actions[name].approval_required and not action.approval_required:
-                raise BadValue(key, f"{name} needs approval at {link.id}, but not at {target.id}")

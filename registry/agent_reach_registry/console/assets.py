@@ -10,6 +10,7 @@ from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import new_id
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_registry.console.answer_form import controls
+from agent_reach_registry.console.edit_form import edit_controls, edit_layout
 from agent_reach_registry.console.formats import FILTERS
 
 HEADERS = {
@@ -37,6 +38,7 @@ TEMPLATES = jinja2.Environment(
     auto_reload=False,
 )
 TEMPLATES.filters |= FILTERS | {"controls": controls}
+TEMPLATES.filters |= {"edit_controls": edit_controls, "edit_layout": edit_layout}
 TEMPLATES.globals.update(version=_VERSION, new_id=new_id)
 
 

@@ -159,7 +159,7 @@ class FleetPages:
 
     async def drain(self, page_request: PageRequest) -> web.Response:
         action = page_request.request.match_info["action"]
-        drained, by = action == "drain", page_request.identity and page_request.identity.id
+        drained, by = action == "drain", page_request.actor
         if instance_id := page_request.form.get("instance_id"):
             await self._registry.drain_instance(instance_id, drained)
             log.info("drain_changed", by=by, drained=drained, instance_id=instance_id)

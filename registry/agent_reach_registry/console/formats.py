@@ -113,7 +113,8 @@ def payload_first(pending: dict[str, Any]) -> dict[str, Any]:
     """The same fields, with what a person most needs to check at the top."""
     first = ("step_id", "agent_id", "skill_id", "payload", "method", "path", "body", "params")
     ordered = {key: pending[key] for key in first if key in pending} | pending
-    ordered.pop("may_repeat", None)  # which the card shows by itself
+    for key in ("may_repeat", "by", "editable"):  # which the card shows by itself
+        ordered.pop(key, None)
     if "body" in pending and pending["body"] == pending.get("params"):
         ordered.pop("params", None)
     return ordered

@@ -10,15 +10,24 @@ from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.operations import InputAnswer
 from agent_reach.protocol.tasks import TaskRecord
+from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol import holds
 from agent_reach_registry.console.answer_form import answer_in
+from agent_reach_registry.console.edit_form import changes_in
 from agent_reach_registry.console.page_request import PageRequest
 
 _PER_STATE = 20
 _CALL_WAIT_SEC = 3
 
 
+class ApprovalsQuery(Query):
+    cursor: str | None = None
+
+
 async def show_inbox(page_request: PageRequest) -> web.Response:
+    if page_request.is_approver:
+        return await _show_approvals(page_request)
+
     async def tasks(state: str) -> Page[TaskRecord]:
         return await page_request.get(Page[TaskRecord], "tasks", state=state, limit=_PER_STATE)
 
@@ -51,6 +60,22 @@ async def show_inbox(page_request: PageRequest) -> web.Response:
     )
 
 
+async def _show_approvals(page_request: PageRequest) -> web.Response:
+    cursor = page_request.query(ApprovalsQuery).cursor
+    held = await page_request.get(
+        Page[CallRecord], "calls", state="awaiting_approval", limit=_PER_STATE, cursor=cursor
+    )
+    # The list also has the calls that the identity has made itself.
+    named = [each for each in held.items if _is_for(page_request, each)]
+    return page_request.render("approvals.html", calls=_oldest_first(named), older=held.next)
+
+
+def _is_for(page_request: PageRequest, call: CallRecord) -> bool:
+    own_id = page_request.identity and page_request.identity.id
+    by = call.hold.pending.get("by", ()) if call.hold else ()
+    return own_id in by or call.identity_id != own_id
+
+
 async def answer(page_request: PageRequest) -> web.Response:
     form, task_id = page_request.form, page_request.subject
     held = holds.open_in(await page_request.get(TaskRecord, "tasks", task_id))
@@ -77,14 +102,28 @@ async def decide_call(page_request: PageRequest) -> web.Response:
     )
     if action == "retry" and page_request.form.get("attempt_count", "").isdecimal():
         body["attempt_count"] = int(page_request.form["attempt_count"])
+    if action == "approve" and (changes := await _edits(page_request)):
+        body["params"] = changes
     call = await page_request.post(
         CallRecord, "calls", page_request.subject, action, body=body, wait=_CALL_WAIT_SEC
     )
     if action not in ("approve", "retry"):
         return page_request.go_back(action)
+    if call.state == "awaiting_approval":
+        return page_request.go_back("held" if call.hold else "referred")
     if call.state in OPEN:
-        return page_request.go_back("held" if call.hold else "running")
+        return page_request.go_back("running")
     return page_request.go_back(call.effect)
+
+
+async def _edits(page_request: PageRequest) -> dict[str, Any]:
+    form = page_request.form
+    if "edit_layout" not in form:
+        return {}
+    hold = (await page_request.get(CallRecord, "calls", page_request.subject)).hold
+    if hold is None or hold.hold_id != form.get("hold_id"):
+        raise Conflict("hold_over", "this hold has been decided, or has expired")
+    return changes_in(form, hold, page_request.settings.limits.max_nesting)
 
 
 def _verdict(page_request: PageRequest) -> dict[str, Any]:

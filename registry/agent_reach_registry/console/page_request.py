@@ -46,6 +46,7 @@ _NOTICES = {
     "refused": "Sent, and the target refused it.",
     "perhaps_applied": "It is not known whether the target has acted.",
     "held": "Nothing was sent: the call is held again, and its card says why.",
+    "referred": "Nothing was sent yet: an operator must check that it is no repeat.",
     "running": "Sent. The target has not answered yet.",
     "not_applied": "The call did not get through.",
 }
@@ -57,6 +58,7 @@ class PageRequest:
         self.settings = exchange.settings
         self.guard = CsrfGuard(self.request)
         self.identity: Identity | None = None
+        self.actor = ""  # who is signed in, as their decisions are recorded
         self.token = ""
         self.has_session = False
         self.form: dict[str, str] = {}
@@ -73,6 +75,11 @@ class PageRequest:
     def subject(self) -> str:
         """The id in the path."""
         return re.sub(r"^~(\.\.?)$", r"\1", self.request.match_info["id"])
+
+    @property
+    def is_approver(self) -> bool:
+        """And no operator, so that their Inbox is all they have."""
+        return self.identity is not None and "operator" not in self.identity.roles
 
     @property
     def here(self) -> str:

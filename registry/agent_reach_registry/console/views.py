@@ -9,11 +9,11 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import AccessDenied, AgentReachError
 from agent_reach_hosting import log
-from agent_reach_hosting.access import bearer_token, check_role, grant_for, identify
+from agent_reach_hosting.access import APPROVER, bearer_token, check_role, grant_for, identify
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.grants import Grant
 from agent_reach_hosting.routes import Route
-from agent_reach_hosting.settings import Identity
 from agent_reach_registry.console import (
     assets,
     calls,
@@ -68,14 +68,16 @@ class Console:
             page("POST", f"/tasks/{one}/retry", tasks.retry),
             page("POST", f"/tasks/{one}/{{action:cancel|pause|resume}}", tasks.steer),
             page("POST", f"/tasks/{one}/{{action:approve|deny|resolve}}", inbox.decide_task),
-            page("GET", "/inbox", inbox.show_inbox),
+            page("GET", "/inbox", inbox.show_inbox, access=self._require_approver),
             page("GET", "/calls", calls.list_calls),
             page("GET", "/calls.jsonl", calls.export),
             page("GET", f"/calls/{one}", calls.show_call),
+            page("POST", f"/calls/{one}/{{action:resolve|retry|discard}}", inbox.decide_call),
             page(
                 "POST",
-                f"/calls/{one}/{{action:approve|deny|resolve|retry|discard}}",
+                f"/calls/{one}/{{action:approve|deny}}",
                 inbox.decide_call,
+                access=self._require_approver,
             ),
             page("GET", "/schedules", schedules.list_schedules),
             page("POST", f"/schedules/{one}/run", schedules.run_now),
@@ -98,6 +100,7 @@ class Console:
                     await admit(page_request)
                 else:
                     page_request.identity = await identify(page_request.request, self._config)
+                    page_request.actor = page_request.identity.id
                 if method == "POST":
                     await page_request.read_form()
                 response = await view(page_request)
@@ -110,17 +113,25 @@ class Console:
         return Route(method, path, "public", handle)
 
     async def _require_operator(self, page_request: PageRequest) -> None:
+        await self._require_approver(page_request)
+        if page_request.is_approver:
+            raise AccessDenied("role_required", "an approver has only the Inbox")
+
+    async def _require_approver(self, page_request: PageRequest) -> None:
         bearer = bearer_token(page_request.request)
         token = bearer or self._sessions.token_of(page_request.request)
-        page_request.identity = await self._operator(token)
+        grant = await self._grant(token)
+        page_request.identity, page_request.actor = grant.identity, grant.actor
         page_request.token, page_request.has_session = token, not bearer
 
     async def _require_session(self, page_request: PageRequest) -> None:
         """To sign out. A token that is refused today may be taken again tomorrow."""
         page_request.token = self._sessions.token_of(page_request.request)
 
-    async def _operator(self, token: str) -> Identity:
-        return check_role((await grant_for(token, self._config)).identity, ("operator",))
+    async def _grant(self, token: str) -> Grant:
+        grant = await grant_for(token, self._config)
+        check_role(grant.identity, APPROVER)
+        return grant
 
     async def _show_sign_in(self, page_request: PageRequest) -> web.Response:
         return (
@@ -130,15 +141,17 @@ class Console:
         )
 
     async def _sign_in(self, page_request: PageRequest) -> web.Response:
-        token, response = page_request.form.get("token", "").strip(), page_request.go_back()
+        token = page_request.form.get("token", "").strip()
         try:
-            identity = await self._operator(token)
+            grant = await self._grant(token)
+            is_operator = "operator" in grant.identity.roles
+            response = page_request.go_back() if is_operator else page_request.redirect("inbox")
             await self._sessions.begin(token, page_request.request, response)
         except AgentReachError as error:
             log.warning("sign_in_refused", code=error.code)
             detail = "this token is unknown, or has expired" if error.status == 401 else str(error)
             return page_request.render("login.html", 403, error=detail)
-        log.info("signed_in", identity_id=identity.id)
+        log.info("signed_in", identity_id=grant.identity.id, by=grant.actor)
         return response
 
     async def _sign_out(self, page_request: PageRequest) -> web.Response:
@@ -157,6 +170,8 @@ def _refusal(page_request: PageRequest, error: AgentReachError) -> web.Response:
     could_sign_in = (
         is_browser and page_request.settings.agents and not bearer_token(page_request.request)
     )
+    if page_request.is_approver and is_browser and not page_request.here:
+        return page_request.redirect("inbox")
     if is_stranger and could_sign_in and page_request.request.method == "GET":
         return page_request.redirect(address("login", back=page_request.here or None))
     if is_stranger and could_sign_in and error.code != "stale_form":

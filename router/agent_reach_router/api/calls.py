@@ -1,4 +1,4 @@
-"""Making calls, reading the audit log, and operators' decisions on calls."""
+"""Making calls, reading the audit log, and people's decisions on calls."""
 
 import dataclasses
 import time
@@ -13,6 +13,7 @@ from agent_reach.protocol.calls import (
     CALL_ID_HEADER,
     HOP_TOKEN_HEADER,
     OPEN,
+    CallApproval,
     CallRecord,
     CallRequest,
     CallResolution,
@@ -20,22 +21,24 @@ from agent_reach.protocol.calls import (
     CallState,
     Remark,
 )
-from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.errors import AgentReachError, Conflict
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import Denial, Verdict
-from agent_reach_hosting.access import ANY_IDENTITY, OPERATOR, identify
+from agent_reach_hosting.access import ANY_ROLE, APPROVER, OPERATOR, Audience, identify
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.exchange import Exchange, Limit, Query, Wait
+from agent_reach_hosting.grants import GRANT
 from agent_reach_hosting.routes import Reply, Route, Signature
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
 from agent_reach_router.flows import decisions as runs
-from agent_reach_router.gateway import audit, decisions
+from agent_reach_router.gateway import approvals, audit, decisions
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import IncomingCall
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal import call_reads
 from agent_reach_router.tasks.store import TaskStore
 
+_READERS: Audience = (*ANY_ROLE, "approver")
 _STATUSES: dict[CallState, int] = {
     "delivered": 200,
     "degraded": 200,
@@ -81,10 +84,10 @@ class CallApi:
                 tuple(sorted(set(_STATUSES.values()))),
                 shown=Signature(WaitQuery, CallRequest, CallRecord),
             ),
-            Route("GET", "/v1/calls", ANY_IDENTITY, self.list_calls, "The audit log"),
-            Route("GET", one, ANY_IDENTITY, self.read, "Read a call, or wait for its end"),
-            Route("POST", f"{one}/approve", OPERATOR, self.approve, "Approve a held call"),
-            Route("POST", f"{one}/deny", OPERATOR, self.deny, "Deny a held call"),
+            Route("GET", "/v1/calls", _READERS, self.list_calls, "The audit log"),
+            Route("GET", one, _READERS, self.read, "Read a call, or wait for its end"),
+            Route("POST", f"{one}/approve", APPROVER, self.approve, "Approve a held call"),
+            Route("POST", f"{one}/deny", APPROVER, self.deny, "Deny a held call"),
             Route("POST", f"{one}/resolve", OPERATOR, self.resolve, "Say what became of a call"),
             Route("POST", f"{one}/retry", OPERATOR, self.retry, "Send a dead letter again"),
             Route("POST", f"{one}/discard", OPERATOR, self.discard, "Give a dead letter up"),
@@ -123,7 +126,8 @@ class CallApi:
         if hop_token := exchange.request.headers.get(HOP_TOKEN_HEADER):
             is_caller |= await self._gateway.is_for_attempt(call, hop_token, identity)
         if not is_caller and "operator" not in identity.roles:
-            raise self._gateway.store.not_found(exchange.path("id"))
+            self._check_approver(exchange, call)
+            return _shown(exchange, await self._gateway.wait(call, OPEN, query.wait))
         call = await self._gateway.wait(call, OPEN, query.wait)
         if hop_token and call.record.same_as and call.record.failure:
             call = await self._gateway.wait(
@@ -144,24 +148,26 @@ class CallApi:
         equal = {
             key: getattr(query, key) for key in ("state", "identity_id", "target_id", "task_id")
         }
-        if "operator" not in identity.roles:
+        own_only, also = "operator" not in identity.roles, []
+        if own_only and (actions := _actions_to_list(exchange, query.state)):
+            also.append(call_reads.held_for(identity.id, actions))
+        elif own_only:
             if query.identity_id not in (None, identity.id):
                 return Page([])
             equal["identity_id"] = identity.id
         since = query.since.timestamp() if query.since else None
-        script = call_reads.page(equal, since, position_of(query.cursor), query.limit)
+        script = call_reads.page(equal, since, position_of(query.cursor), query.limit, *also)
         stored, last = await self._gateway.store.journal.read(script)
-        items = [audit.shown(StoredCall.of(each), exchange.settings) for each in stored]
-        if "operator" not in identity.roles:
-            items = [audit.without_notes(each) for each in items]
-        return Page(items, cursor_of(last))
+        return Page([_shown(exchange, StoredCall.of(each)) for each in stored], cursor_of(last))
 
-    async def approve(self, exchange: Exchange, query: WaitQuery, body: Verdict) -> CallRecord:
-        call = await self._gateway.approve(exchange.path("id"), body, exchange.identity.id)
+    async def approve(self, exchange: Exchange, query: WaitQuery, body: CallApproval) -> CallRecord:
+        await self._check_may_decide(exchange, body)
+        call = await self._gateway.approve(exchange.path("id"), body, exchange.actor, body.params)
         return await self._outcome(exchange, call, query.wait)
 
     async def deny(self, exchange: Exchange, query: WaitQuery, body: Denial) -> CallRecord:
-        rule = partial(decisions.deny, body, exchange.identity.id)
+        await self._check_may_decide(exchange, body)
+        rule = partial(decisions.deny, body, exchange.actor)
         return await self._change(exchange, rule, query.wait)
 
     async def resolve(
@@ -170,19 +176,32 @@ class CallApi:
         await runs.check_result(
             await self._gateway.store.load(exchange.path("id")), body, self._tasks
         )
-        call = await self._gateway.resolve(exchange.path("id"), body, exchange.identity.id)
+        call = await self._gateway.resolve(exchange.path("id"), body, exchange.actor)
         return await self._outcome(exchange, call, query.wait)
 
     async def retry(self, exchange: Exchange, query: WaitQuery, body: CallRetry) -> CallRecord:
         call = await self._gateway.store.load(exchange.path("id"))
         decisions.check_dead_letter(call)
         await runs.check_dead_letter(call, self._tasks)
-        call = await self._gateway.retry(exchange.path("id"), body, exchange.identity.id)
+        call = await self._gateway.retry(exchange.path("id"), body, exchange.actor)
         return await self._outcome(exchange, call, query.wait)
 
     async def discard(self, exchange: Exchange, query: WaitQuery, body: Remark) -> CallRecord:
-        rule = partial(decisions.discard, body.note, exchange.identity.id)
+        rule = partial(decisions.discard, body.note, exchange.actor)
         return await self._change(exchange, rule, query.wait)
+
+    async def _check_may_decide(self, exchange: Exchange, verdict: Verdict) -> None:
+        """The decision names this hold, so it cannot land on a later one of another kind."""
+        if "operator" not in exchange.identity.roles:
+            call = await self._gateway.store.load(exchange.path("id"))
+            self._check_approver(exchange, call)
+            hold = call.record.hold
+            if hold is None or (hold.kind, hold.hold_id) != ("approval", verdict.hold_id):
+                raise Conflict("hold_over", "this hold has been decided, or has expired")
+
+    def _check_approver(self, exchange: Exchange, call: StoredCall) -> None:
+        if not approvals.is_put_to(_approver_ids(exchange), call, exchange.settings):
+            raise self._gateway.store.not_found(call.id)
 
     async def _change(
         self, exchange: Exchange, rule: decisions.CallRule, wait_sec: float | None
@@ -195,4 +214,24 @@ class CallApi:
     ) -> CallRecord:
         """If the call has been enqueued, the answer waits for what comes of it."""
         call = await self._gateway.wait(call, ["running"], wait_sec)
-        return audit.shown(call, exchange.settings)
+        return _shown(exchange, call)
+
+
+def _shown(exchange: Exchange, call: StoredCall) -> CallRecord:
+    identity, record = exchange.identity, audit.shown(call, exchange.settings)
+    if "operator" in identity.roles:
+        return record
+    record = audit.without_notes(record)
+    return record if record.identity_id == identity.id else approvals.for_approver(record)
+
+
+def _approver_ids(exchange: Exchange) -> list[str]:
+    return exchange.request[GRANT].approver_ids(exchange.settings)
+
+
+def _actions_to_list(exchange: Exchange, state: CallState | None) -> list[str]:
+    """Whose holds an approver gets. One who makes calls too must ask for that state."""
+    is_only_approver = set(exchange.identity.roles) == {"approver"}
+    if state == "awaiting_approval" or (state is None and is_only_approver):
+        return approvals.actions_of(_approver_ids(exchange), exchange.settings)
+    return []

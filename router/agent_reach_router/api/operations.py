@@ -151,7 +151,7 @@ class OperationApi:
         task = await visible_task(self._engine, exchange)
         held = await held_operation(self._engine, task, body.hold_id)
         return await self._store.shown(
-            await self._engine.answer(task, held, body.answer, exchange.identity.id)
+            await self._engine.answer(task, held, body.answer, exchange.actor)
         )
 
     async def signal(self, exchange: Exchange, body: Signal) -> None:

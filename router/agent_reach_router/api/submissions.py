@@ -74,10 +74,10 @@ class Submissions:
         if held.kind == "input" and held.hold:
             max_nesting = exchange.settings.limits.max_nesting
             reply = answers.read(reply, held.hold.pending["schema"], max_nesting)
-        return await self.engine.answer(task, held, reply, exchange.identity.id, receipt)
+        return await self.engine.answer(task, held, reply, exchange.actor, receipt)
 
     async def cancel(self, task_id: str, exchange: Exchange, why: str = "") -> TaskRecord:
-        by = f"cancelled by {exchange.identity.id}"
+        by = f"cancelled by {exchange.actor}"
         rule = partial(decisions.cancel, f"{by}: {why}" if why else by)
         task = await visible_task(self.engine, exchange, task_id)
         return (await self.engine.change(task, rule)).record

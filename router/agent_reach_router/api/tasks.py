@@ -201,24 +201,24 @@ class TaskApi:
         return Page(records, cursor_of(last))
 
     async def cancel(self, exchange: Exchange) -> TaskRecord:
-        why = f"cancelled by {exchange.identity.id}"
+        why = f"cancelled by {exchange.actor}"
         return await self._wound_up(await self._change(exchange, partial(decisions.cancel, why)))
 
     async def pause(self, exchange: Exchange) -> TaskRecord:
-        return await self._change(exchange, partial(decisions.pause, exchange.identity.id))
+        return await self._change(exchange, partial(decisions.pause, exchange.actor))
 
     async def resume(self, exchange: Exchange) -> TaskRecord:
-        return await self._change(exchange, partial(decisions.resume, exchange.identity.id))
+        return await self._change(exchange, partial(decisions.resume, exchange.actor))
 
     async def approve(self, exchange: Exchange, body: Verdict) -> TaskRecord:
-        held, by = await self._held(exchange, body), exchange.identity.id
+        held, by = await self._held(exchange, body), exchange.actor
         if held.kind == "call":
             await self._gateway.approve(held.ref, body, by)
             return await self._decide(exchange, held, decisions.touch)
         return await self._decide(exchange, held, partial(decisions.approve, body, by))
 
     async def deny(self, exchange: Exchange, body: Denial) -> TaskRecord:
-        held, by = await self._held(exchange, body), exchange.identity.id
+        held, by = await self._held(exchange, body), exchange.actor
         rule: TaskRule = partial(decisions.deny, body, by)
         if held.kind == "call":  # then the decision is that call's, and the handler hears it
             await self._gateway.change(held.ref, partial(call_decisions.deny, body, by))
@@ -226,7 +226,7 @@ class TaskApi:
         return await self._wound_up(await self._decide(exchange, held, rule))
 
     async def resolve(self, exchange: Exchange, body: Resolution) -> TaskRecord:
-        held, by = await self._held(exchange, body), exchange.identity.id
+        held, by = await self._held(exchange, body), exchange.actor
         call = await self._gateway.store.find(
             held.hold.pending.get("call_id") if held.hold else None
         )

@@ -19,6 +19,8 @@ from agent_reach.protocol.manifest import JsonSchema
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings import Identity, Settings, allows
+from agent_reach_hosting.settings.approval_rules import approval_of
+from agent_reach_hosting.settings.approvals import Approval
 from agent_reach_hosting.settings.targets import PLACEHOLDER, Action, Target
 from agent_reach_router.api.input_schemas import without_annotations
 from agent_reach_router.gateway.access import may_call
@@ -149,7 +151,7 @@ def _action(target: Target, name: str, action: Action) -> Item:
     return Item(
         "target",
         target.id,
-        _with_approval(description, action.approval_required),
+        _with_terms(description, approval_of(action)),
         schema,
         action=name,
         is_read=action.is_read,
@@ -197,6 +199,17 @@ def _skill(offer: Offer, *, outputs_differ: bool) -> Item:
         tags=sorted(offer.tags),
         examples=skill.examples,
     )
+
+
+def _with_terms(description: str, approval: Approval | None) -> str:
+    """The condition is not told, or a model would split its work to stay below it."""
+    if approval and approval.when:
+        description += "\n\nSome uses wait for a person's approval."
+    else:
+        description = _with_approval(description, approval is not None)
+    if approval and approval.editable:
+        description += f" The approver may change: {', '.join(approval.editable)}."
+    return description
 
 
 def _with_approval(description: str, is_required: bool) -> str:

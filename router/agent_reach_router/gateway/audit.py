@@ -16,6 +16,7 @@ from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings.targets import REDACTED
 from agent_reach_router import redaction
+from agent_reach_router.gateway import approvals
 from agent_reach_router.gateway.execution import Outcome
 from agent_reach_router.gateway.stored_call import DeliveryState, Origin, StoredCall
 from agent_reach_router.redaction import Mask
@@ -103,6 +104,9 @@ def masked_body(call: StoredCall, settings: Settings) -> dict[str, Any]:
 def shown(call: StoredCall, settings: Settings) -> CallRecord:
     """As operators see it."""
     record, mask = call.record, mask_of(call, settings)
+    if record.hold:
+        pending = approvals.with_terms(record.hold.pending, record, settings)
+        record = replace(record, hold=replace(record.hold, pending=pending))
     if not mask.names:
         return record
     result, hold = record.result, record.hold
@@ -112,6 +116,7 @@ def shown(call: StoredCall, settings: Settings) -> CallRecord:
         late = Mask(tuple({*mask.names} - {*call.delivery.redact})).having_seen(call.delivery.body)
         hold = replace(hold, pending={key: late.apply(each) for key, each in hold.pending.items()})
     params, extra = mask.apply(record.params), mask.apply(record.extra)
+    record = replace(record, requested_params=mask.apply(record.requested_params))
     return replace(record, params=params, extra=extra, result=result, hold=hold)
 
 

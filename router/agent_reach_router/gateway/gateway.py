@@ -6,6 +6,7 @@ import math
 import time
 from collections.abc import Collection
 from functools import partial
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from agent_reach.protocol.tasks import Error, Verdict
 from agent_reach_hosting.settings import Identity, Settings
 from agent_reach_router.gateway import (
     access,
+    approvals,
     audit,
     claims,
     decisions,
@@ -162,12 +164,17 @@ class Gateway:
     async def change(self, call_id: str, rule: CallRule) -> StoredCall:
         return await self.deliveries.change(await self._load_to_decide(call_id), rule)
 
-    async def approve(self, call_id: str, verdict: Verdict, by: str) -> StoredCall:
+    async def approve(
+        self, call_id: str, verdict: Verdict, by: str, params: dict[str, Any] | None = None
+    ) -> StoredCall:
         """Send a held call. If its like was sent since it was shown, it is held beside that."""
         while True:
             call = await self._load_to_decide(call_id)
             is_plain = call.record.hold is not None and call.record.hold.kind == "approval"
             decisions.approve(verdict, by, call, time.time())
+            if params:
+                settings = self._config.current
+                approvals.edit(params, call, audit.mask_of(call, settings), settings)
             origin = next(reversed(await self._askers(call)), None)
             may_hold = is_plain and not call.delivery.is_not_a_repeat and self._may_hold(call)
             call.delivery.is_not_a_repeat |= not is_plain

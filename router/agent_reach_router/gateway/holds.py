@@ -1,7 +1,7 @@
 """Holding a call for a person, and what that person is shown.
 
-The parameters of a call never change, but the rules that make a request of them can be reloaded.
-So an approval is tied to a digest of those rules, which is compared before each request.
+Only an approver can change a call's parameters, but the rules that make a request of them can be
+reloaded. So an approval is tied to a digest of those rules, which is compared before each request.
 """
 
 import contextlib
@@ -15,7 +15,7 @@ from agent_reach.protocol.tasks import Hold, HoldKind
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings.targets import Target
 from agent_reach_router import redaction
-from agent_reach_router.gateway import audit, rules
+from agent_reach_router.gateway import approvals, audit, rules
 from agent_reach_router.gateway.stored_call import StoredCall
 
 
@@ -45,17 +45,15 @@ def requests_shown(target_id: str, body: dict[str, Any], settings: Settings) -> 
 def hold_unless_approved(call: StoredCall, settings: Settings, now: float) -> bool:
     """Says whether the call is now held."""
     record, delivery = call.record, call.delivery
-    target = settings.targets_by_id.get(record.target_id)
-    action = (target.actions or {}).get(record.action or "") if target else None
     shown_under = delivery.shown_under
+    reason: str | None
     if shown_under and shown_under != rules_digest(record.target_id, record.action, settings):
         reason = f"the rules for {record.name} have changed since this call was shown for approval"
-    elif action and action.approval_required and not delivery.is_approved:
-        reason = f"the action {record.name} asks for approval"
     else:
-        return False
-    _hold(call, "approval", reason, settings, now)
-    return True
+        reason = None if delivery.is_approved else approvals.reason_to_hold(call, settings)
+    if reason:
+        _hold(call, "approval", reason, settings, now)
+    return reason is not None
 
 
 def hold_as_repeat(
@@ -88,6 +86,7 @@ def _hold(
         **requests_shown(record.target_id, body, settings),
         **more,
     }
+    pending = approvals.with_terms(pending, record, settings)
     expires_at = moment(now + settings.router.hold_timeout_sec)
     record.state, delivery.was_held = "awaiting_approval", True
     record.hold = Hold(new_id(), reason, expires_at, pending, kind, call.waiting_task_id)

@@ -122,6 +122,7 @@ class CallStore(Store[StoredCall]):
 
     def _change_of(self, call: StoredCall, quotas: Sequence[Quota]) -> CallChange:
         record, origin, encoder = call.record, call.delivery.origin, Values(call.digests)
+        call.delivery.asked_for_approval |= bool(record.hold and record.hold.kind == "approval")
         call.owner = self.router_id if record.state == "running" else None
         holder = CALLS.subject(call.id)
         change = CallChange(self.router_id, _row(call, encoder), [holder], quotas=quotas)
@@ -242,6 +243,7 @@ def _row(call: StoredCall, encoder: Values) -> CallRow:
         call.delivery.origin.tree_id if call.delivery.origin else None,
         None if record.same_as else record.effect,
         hold.kind if hold else None,
+        record.name if hold and hold.kind == "approval" else None,
     )
 
 

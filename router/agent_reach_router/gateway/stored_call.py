@@ -46,6 +46,7 @@ class DeliveryState(Struct, omit_defaults=True):
     # A digest of the rules under which a person was shown it. It is sent under no others.
     shown_under: str | None = None
     was_held: bool = False
+    asked_for_approval: bool = False  # so its action's approvers may read it
     is_approved: bool = False
     is_not_a_repeat: bool = False  # a person has approved it beside its conflicts
     # Whose permission it is sent under: the caller, or a repeater. None once an operator sends it.

@@ -26,10 +26,14 @@ def one(call_id: str) -> Script[WholeRow | None]:
 
 
 def page(
-    equal: Mapping[str, str | None], since: float | None, before: Position | None, limit: int
+    equal: Mapping[str, str | None],
+    since: float | None,
+    before: Position | None,
+    limit: int,
+    *also: Filter,
 ) -> Script[tuple[list[WholeRow], Position | None]]:
     """Calls whose columns have the given values, newest first, and where the next page starts."""
-    filters = []
+    filters = list(also)
     for column, value in equal.items():
         if value is not None:
             is_partial = column == "state" and value != "delivered"
@@ -37,6 +41,13 @@ def page(
             filters.append(Filter("calls", test, [value]))
     ids, last = yield from newest("calls", "call_id", filters, since, before, limit)
     return (yield from _some(ids)), last
+
+
+def held_for(identity_id: str, actions: list[str]) -> Filter:
+    """The held calls that an identity has made itself, or that are to one of the actions."""
+    test = f"""state = 'awaiting_approval' AND {_IN_STATE_INDEX}
+        AND (identity_id = ? OR held_action IN ?)"""
+    return Filter("calls", test, [identity_id, actions])
 
 
 def possible_repeats(tree: str) -> Script[list[str]]:

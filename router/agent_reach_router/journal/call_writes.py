@@ -30,6 +30,7 @@ class CallRow(NamedTuple):
     tree_id: str | None
     effect: str | None
     hold_kind: str | None
+    held_action: str | None  # with its target, while it is held for approval
 
 
 class Key(NamedTuple):

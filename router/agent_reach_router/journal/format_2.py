@@ -329,9 +329,10 @@ def _rewrite_call(call_id: str, parents: _Parents) -> Script[None]:
         record.update(root_task_id=origin["root_task_id"])
         progress.update(origin=origin)
     hold_kind = "approval" if record["hold"] else None
+    progress.update(asked_for_approval=bool(hold_kind))
     yield Sql(
         """UPDATE calls SET record = ?, delivery = ?, tree = ?, tree_id = ?, effect = ?,
-           hold_kind = ? WHERE call_id = ?""",
+           hold_kind = ?, held_action = ? WHERE call_id = ?""",
         (
             record.encode(),
             progress.encode(),
@@ -339,6 +340,7 @@ def _rewrite_call(call_id: str, parents: _Parents) -> Script[None]:
             origin and origin.get("tree_id"),
             effect,
             hold_kind,
+            hold_kind and f"{record['target_id']}:{record['action']}",
             call_id,
         ),
     )

@@ -175,6 +175,7 @@ ALTER TABLE calls ADD COLUMN value_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE calls ADD COLUMN tree_id TEXT;
 ALTER TABLE calls ADD COLUMN effect TEXT;
 ALTER TABLE calls ADD COLUMN hold_kind TEXT;
+ALTER TABLE calls ADD COLUMN held_action TEXT;
 CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_repeat';
 
 ALTER TABLE signals RENAME TO wakeups;

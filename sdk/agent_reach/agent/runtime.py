@@ -26,6 +26,7 @@ from agent_reach.agent.registry_client import RegistryClient
 from agent_reach.net import tls
 from agent_reach.net.remote import Remote, Urls
 from agent_reach.net.threads import LoopThread, background
+from agent_reach.net.tokens import Token
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.manifest import JsonSchema, Manifest, Runtime, Skill
 from agent_reach.protocol.names import new_id
@@ -56,7 +57,8 @@ class AgentRuntime:
     to `AGENT_REACH_REGISTRY`, `…_ROUTER`, `…_TOKEN` and `…_ENDPOINT`; then to the local ports, and
     to a free port at the address that faces the registry. `endpoint` is the URL that routers dial,
     for when that is not where the instance listens. With `cert_file` and `key_file` (or
-    `AGENT_REACH_CERT_FILE` and `…_KEY_FILE`), it listens with TLS.
+    `AGENT_REACH_CERT_FILE` and `…_KEY_FILE`), it listens with TLS. `token` may be a function, as
+    for `AsyncClient`.
     """
 
     def __init__(
@@ -69,7 +71,7 @@ class AgentRuntime:
         zone: str | None = None,
         registry: Urls | None = None,
         router: Urls | None = None,
-        token: str | None = None,
+        token: Token | None = None,
         host: str | None = None,
         port: int = 0,
         endpoint: str | None = None,

@@ -12,6 +12,7 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 from agent_reach.caller.client import RETRY_SEC, AsyncClient, OnEvent, OnFinal, frozen
 from agent_reach.net.remote import Urls
 from agent_reach.net.threads import background, in_thread
+from agent_reach.net.tokens import Token
 from agent_reach.protocol.tasks import Event, Task, TaskRecord
 
 P = ParamSpec("P")
@@ -42,7 +43,7 @@ class Client:
     """`AsyncClient` for code that is not async. It is safe to share between threads."""
 
     def __init__(
-        self, url: Urls | None = None, *, token: str | None = None, retry_sec: float = RETRY_SEC
+        self, url: Urls | None = None, *, token: Token | None = None, retry_sec: float = RETRY_SEC
     ) -> None:
         self._client = AsyncClient(url, token=token, retry_sec=retry_sec)
 

@@ -18,8 +18,16 @@ from agent_reach.net import tracing
 from agent_reach.net.express import Express
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, pace, path
+from agent_reach.net.tokens import Token
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import OPEN, CallRecord, CallResolution, CallState, Remark
+from agent_reach.protocol.calls import (
+    OPEN,
+    CallApproval,
+    CallRecord,
+    CallResolution,
+    CallState,
+    Remark,
+)
 from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.operations import InputAnswer, Signal
@@ -96,10 +104,13 @@ class AsyncClient:
     `url` (one, or a list to fail over along) and `token` default to `AGENT_REACH_ROUTER` and
     `AGENT_REACH_TOKEN`, and the URL then to the local port. While no router answers, a request is
     sent again for up to `retry_sec`, and then raises `Unavailable`. Closing is optional.
+
+    To renew a token, give a function, which is called for each request, or name a file in
+    `AGENT_REACH_TOKEN_FILE`.
     """
 
     def __init__(
-        self, url: Urls | None = None, *, token: str | None = None, retry_sec: float = RETRY_SEC
+        self, url: Urls | None = None, *, token: Token | None = None, retry_sec: float = RETRY_SEC
     ) -> None:
         self._router = Remote("router", url, token)
         self._retry_sec = retry_sec
@@ -317,14 +328,19 @@ class AsyncClient:
         filters = {"state": state, "identity_id": identity_id, "target_id": target_id}
         return await self._list(CallRecord, "calls", since, limit, task_id=task_id, **filters)
 
-    async def approve_call(self, call_id: str, hold_id: str, *, note: str = "") -> CallRecord:
-        """For operators. Raises Conflict if another decision came first."""
-        return await self._act_on_call(call_id, "approve", Verdict(hold_id, note))
+    async def approve_call(
+        self, call_id: str, hold_id: str, *, params: dict[str, Any] | None = None, note: str = ""
+    ) -> CallRecord:
+        """For operators and the action's approvers. `params` changes its `editable` fields.
+
+        Raises Conflict if another decision came first.
+        """
+        return await self._act_on_call(call_id, "approve", CallApproval(hold_id, note, params))
 
     async def deny_call(
         self, call_id: str, hold_id: str, *, reason: str = "", note: str = ""
     ) -> CallRecord:
-        """For operators. The caller is returned the `reason`; only operators see the `note`."""
+        """Likewise. The caller is returned the `reason`; only operators see the `note`."""
         return await self._act_on_call(call_id, "deny", Denial(hold_id, note, reason))
 
     async def resolve_call(

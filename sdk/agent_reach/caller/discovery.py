@@ -5,6 +5,7 @@ from typing import Self
 
 from agent_reach.caller.client import RETRY_SEC
 from agent_reach.net.remote import Remote, Urls, path
+from agent_reach.net.tokens import Token
 from agent_reach.protocol import codec
 from agent_reach.protocol.tasks import Candidate, Decision, Task
 
@@ -13,7 +14,7 @@ class Router:
     """The arguments are those of `AsyncClient`."""
 
     def __init__(
-        self, url: Urls | None = None, *, token: str | None = None, retry_sec: float = RETRY_SEC
+        self, url: Urls | None = None, *, token: Token | None = None, retry_sec: float = RETRY_SEC
     ) -> None:
         self._router = Remote("router", url, token)
         self._retry_sec = retry_sec

@@ -33,6 +33,7 @@ class Express:
         self._kind = kind
         self._jobs = jobs
         self._link: LinkEnd | None = None
+        self._token = ""  # that the link was opened with
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiting: dict[str, asyncio.Future[bytes]] = {}
         self._numbers = itertools.count()
@@ -41,12 +42,18 @@ class Express:
     async def ask(self, request: Any) -> bytes:
         """The reply's JSON, or nothing if the request must go by HTTP."""
         loop, body, now = asyncio.get_running_loop(), encode(request), time.monotonic()
+        try:
+            token = await self._router.tokens.get()
+        except Unavailable:
+            return b""
         if self._link is None and now >= self._closed_until and len(_links) < _MAX_LINKS:
-            self._link, self._loop = LinkEnd(), loop
+            self._link, self._loop, self._token = LinkEnd(), loop, token
             _links.add(self)
             # The link outlasts the handler that opens it, and must not keep that in memory.
             contextvars.Context().run(self._open, self._link)
         if self._link is None or self._loop is not loop or len(body) > _MAX_BODY_BYTES:
+            return b""
+        if token != self._token:  # the link ends once it is idle, and the next has the new one
             return b""
         number, self._last_used_at = str(next(self._numbers)), now
         self._waiting[number] = loop.create_future()
@@ -62,7 +69,7 @@ class Express:
     async def _carry(self, link: LinkEnd) -> None:
         target = frames.EXPRESS_PATHS[self._kind]
         with contextlib.suppress(Unavailable):
-            async with self._router.socket(target, frames.SUBPROTOCOL) as socket:
+            async with self._router.socket(target, frames.SUBPROTOCOL, self._token) as socket:
                 reader = asyncio.create_task(link.run(socket, self._receive))
                 try:
                     while not reader.done():

@@ -7,7 +7,7 @@ import os
 import random
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -15,6 +15,7 @@ import aiohttp
 from yarl import URL
 
 from agent_reach.net import http, sessions, tls, tracing
+from agent_reach.net.tokens import Token, TokenSource
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CALL_ID_HEADER
 from agent_reach.protocol.errors import (
@@ -66,7 +67,7 @@ class Remote:
         self,
         service: Literal["registry", "router"],
         urls: Urls | None,
-        token: str | None,
+        token: Token | None,
         trust: ssl.SSLContext | None = None,
         *,
         exists: bool = False,
@@ -78,9 +79,7 @@ class Remote:
         self._urls = [
             self._base(url) for url in (urls.split(",") if isinstance(urls, str) else urls)
         ]
-        self._headers = {"Content-Type": codec.JSON}
-        if token := (os.environ.get("AGENT_REACH_TOKEN") if token is None else token):
-            self._headers["Authorization"] = f"Bearer {token.strip()}"
+        self.tokens = TokenSource(token)
         ca_file = os.environ.get("AGENT_REACH_CA_FILE")
         self._trust = trust or (tls.trusting(ca_file) if ca_file else None)
         self._exists = exists
@@ -158,17 +157,26 @@ class Remote:
     ) -> AsyncIterator[aiohttp.ClientResponse]:
         """One request. Raises the service's own error, or Unavailable if the network fails."""
         base, data = self.url, None if body is None else encode(body)
-        session = self._session()
-        session.requests += 1
-        try:
-            async with session.http.request(
+        token, session = await self.tokens.get(), self._session()
+
+        def send(token: str) -> Awaitable[aiohttp.ClientResponse]:
+            return session.http.request(
                 method,
                 URL(base + target, encoded=True),
                 data=data,
-                headers={**self._headers, "Accept": accept, **(headers or {}), **tracing.headers()},
+                headers={
+                    **_headers(token),
+                    "Accept": accept,
+                    **(headers or {}),
+                    **tracing.headers(),
+                },
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SEC, sock_read=silence_sec),
                 allow_redirects=False,
-            ) as response:
+            )
+
+        session.requests += 1
+        try:
+            async with await self._renewing(send, token) as response:
                 self._is_known = True
                 # The gateway answers with a call's record under 403, 410 and 502 too.
                 is_record = CALL_ID_HEADER in response.headers
@@ -190,7 +198,7 @@ class Remote:
 
     @contextlib.asynccontextmanager
     async def socket(
-        self, target: str, protocol: str
+        self, target: str, protocol: str, token: str
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
         """A WebSocket that closes by itself if the service freezes. Raises Unavailable."""
         base, session = self.url, self._session()
@@ -200,7 +208,7 @@ class Remote:
                 socket = await session.http.ws_connect(
                     URL(base + target, encoded=True),
                     protocols=[protocol],
-                    headers=self._headers,
+                    headers=_headers(token),
                     heartbeat=_PING_SEC,
                     max_msg_size=0,
                     timeout=aiohttp.ClientWSTimeout(ws_close=1),
@@ -217,6 +225,23 @@ class Remote:
 
     async def close(self) -> None:
         await sessions.release(self, _KEEPALIVE_SEC[self._service], self._trust)
+
+    async def _renewing(
+        self, send: Callable[[str], Awaitable[aiohttp.ClientResponse]], token: str
+    ) -> aiohttp.ClientResponse:
+        """A long poll may outlive its token. After a 401 nothing was done, so it can go again."""
+        response = await send(token)
+        if response.status != 401:
+            return response
+        try:
+            renewed = await self.tokens.get()
+        except BaseException:
+            response.close()
+            raise
+        if renewed == token:
+            return response
+        response.close()
+        return await send(renewed)
 
     def _session(self) -> sessions.SharedSession:
         return sessions.hold(self, _KEEPALIVE_SEC[self._service], self._trust)
@@ -246,6 +271,10 @@ class Remote:
             detail = f"the {self._service}'s URL must start with http:// or https://, not {text!r}"
             raise InvalidRequest("invalid_url", detail)
         return str(url).rstrip("/")
+
+
+def _headers(token: str) -> dict[str, str]:
+    return {"Content-Type": codec.JSON} | ({"Authorization": f"Bearer {token}"} if token else {})
 
 
 def encode(body: Any) -> bytes:

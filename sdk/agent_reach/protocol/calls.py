@@ -9,7 +9,7 @@ from msgspec import UNSET, Meta, Struct, field
 from agent_reach.protocol.effects import THROTTLED, Effect, classify
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id, Name
-from agent_reach.protocol.tasks import Error, Hold, Words
+from agent_reach.protocol.tasks import Error, Hold, Verdict, Words
 
 CallState = Literal[
     "running",
@@ -83,7 +83,8 @@ class CallRecord(Struct, kw_only=True):
     identity_id: str | None  # None for a refusal of an unknown token
     target_id: str
     action: str | None = None
-    params: Any = None
+    params: Any = None  # as they are sent
+    requested_params: Any = UNSET  # as the caller gave them, if an approver has changed them
     extra: dict[str, Any] = {}  # the body's other fields, for a target without actions
     state: CallState
     effect: Effect | None = None  # of all its requests together; None until one has been tried
@@ -109,6 +110,11 @@ class CallRecord(Struct, kw_only=True):
     @property
     def name(self) -> str:
         return f"{self.target_id}:{self.action}" if self.action else self.target_id
+
+    @property
+    def was_edited(self) -> bool:
+        """An approver has changed `params`, and `requested_params` has what was asked for."""
+        return self.requested_params is not UNSET
 
     @property
     def was_throttled(self) -> bool:
@@ -141,6 +147,10 @@ def is_in(call: CallRecord, states: Collection[CallState]) -> bool:
 
 class Remark(Struct, forbid_unknown_fields=True):
     note: Words = ""
+
+
+class CallApproval(Verdict, omit_defaults=True):
+    params: dict[str, Any] | None = None  # new values for some of the action's `editable` fields
 
 
 class CallRetry(Remark, omit_defaults=True):

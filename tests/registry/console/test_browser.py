@@ -1,14 +1,19 @@
+import contextlib
+import json
 import subprocess
 import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+from agent_reach.testing import Cluster
 from benchmarks.ports import free_port
 from benchmarks.processes import wait_until
 from tests.hosting.wire import register, send, skill
 from tests.registry.console.conftest import OPERATOR
 from tests.registry.console.visitor import Visitor
+from tests.router.gateway import test_approvers as approvers
 
 expect.set_options(timeout=30_000)
 
@@ -220,3 +225,59 @@ def test_every_page_fits_a_phone(page, office):
     ):
         page.goto(office.cluster.registry_url + address)
         assert page.evaluate("document.documentElement.scrollWidth") <= 360, address
+
+
+def test_on_a_phone_an_approver_lowers_a_refund_and_can_open_nothing_else(tab):
+    received = []
+
+    class Billing(BaseHTTPRequestHandler):
+        def do_POST(self):
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response_only(204)
+            self.end_headers()
+
+    with contextlib.ExitStack() as exits:
+        billing = exits.enter_context(HTTPServer(("127.0.0.1", 0), Billing))
+        threading.Thread(target=billing.serve_forever, args=[0.01], daemon=True).start()
+        exits.callback(billing.shutdown)
+        address = f"http://127.0.0.1:{billing.server_port}"
+        target = {"id": "tickets", "base_url": address, "actions": approvers.ACTIONS}
+        cluster = exits.enter_context(Cluster(approvers.SETTINGS | {"targets": [target]}))
+        exits.callback(tab.context.clear_cookies)
+        exits.callback(tab.goto, "about:blank")
+        url, agent = cluster.registry_url, cluster.client("a")
+        held = agent.reach("tickets", "refund", {"order": "A-1", "amount": 120}, task_id="t")
+        other = agent.reach("tickets", "erase")
+
+        tab.set_viewport_size({"width": 375, "height": 667})
+        tab.goto(f"{url}/tasks")
+        tab.get_by_label("Token").fill(approvers.DANA)
+        tab.keyboard.press("Enter")
+        expect(tab).to_have_url(f"{url}/inbox")
+        expect(tab.locator("article h3")).to_have_text(["tickets:refund"])
+        expect(tab.locator("nav, main a")).to_have_count(0)
+        assert tab.evaluate("document.documentElement.scrollWidth") <= 375
+        amount, approve = tab.get_by_label("amount"), tab.get_by_role("button", name="Approve")
+        expect(amount).to_have_value("120")
+        tab.screenshot(path="/tmp/approvers_phone.png", full_page=True)  # TEMP
+
+        amount.fill("900")
+        approve.click()
+        expect(tab.locator(".problem")).to_contain_text("maximum of 500")
+        amount.fill("80")
+        approve.dblclick()
+        expect(tab.locator("#notice")).to_have_text("Sent, and the target took it.")
+
+        call = agent.get_call(held.call_id)
+        assert received == [{"order": "A-1", "amount": 80}]
+        assert (call.requested_params["amount"], call.params["amount"]) == (120, 80)
+        assert [(each.by, each.action) for each in call.interventions] == [("dana", "approve")]
+        for closed in ("tasks", "calls", f"calls/{other.call_id}", "agents/a", "map"):
+            assert tab.goto(f"{url}/{closed}").status == 403
+        tab.goto(url)
+        expect(tab.locator("main")).to_contain_text("Nothing is waiting for you")
+
+        operator = Visitor(url)
+        operator.sign_in("boss")
+        shown = operator.get(f"/calls/{held.call_id}").text
+        assert all(each in shown for each in ('"amount": 80', '"amount": 120', "dana chose to"))

@@ -344,3 +344,26 @@ async def test_an_open_task_outlasts_a_file_that_lacks_its_identity_or_its_flow(
     assert (await api.tasks.final(task_id))["state"] == "succeeded"
     await api.tasks.act(request["task_id"], "cancel")
     await agents.close()
+
+
+async def test_a_reload_hands_open_holds_to_the_new_approvers_and_releases_none(
+    site, http, outside
+):
+    system = await outside()
+    agents = BOSS + identities(old={"roles": ["approver"]}, new={"roles": ["approver"]})
+    boss, old, new = (Calls(http, site.router.url, name) for name in ("boss", "old", "new"))
+
+    async def apply(**approval):
+        target = system.target("till", actions={"pay": {"approval": approval}})
+        text = text_of(site.router, agents=agents, targets=[target])
+        assert (await reload(http, site.router, text)).status == 200
+
+    await apply(by=["old"])
+    held = await boss.reach("pay", {"amount": 5}, to="till")
+    await apply(by=["new"], when="amount > `100`", editable=["amount"])
+
+    assert (await old.log(), (await old.decide(held, "approve")).status) == ([], 404)
+    [shown] = await new.log()
+    assert shown["hold"]["pending"]["editable"] == {"amount": {}}
+    await new.decide(held, "approve", params={"amount": 4})
+    assert [each.json for each in system.seen] == [{"amount": 4}]

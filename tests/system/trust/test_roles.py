@@ -18,15 +18,17 @@ TOKENS = {
     "Agent": "worker",
     "Caller": "alice",
     "Operator": "on-call",
+    "Approver": "finance",
     "Service": "between-services",
 }
 ANYWHERE = {"allowed_targets": ["*"]}
 SETTINGS = {
     "service_token": TOKENS["Service"],
     "agents": identities(
-        former={"roles": ["agent", "caller", "operator"], "enabled": False, **ANYWHERE},
+        former={"roles": ["agent", "caller", "operator", "approver"], "enabled": False, **ANYWHERE},
         worker={"roles": ["agent"], **ANYWHERE},
         alice={"roles": ["caller"], **ANYWHERE},
+        finance={"roles": ["approver"], **ANYWHERE},
         mallory={"roles": ["agent", "caller"], **ANYWHERE},
         **{"on-call": {"roles": ["operator"], **ANYWHERE}},
     ),

@@ -100,10 +100,21 @@ def pending_result(record: TaskRecord) -> types.CallToolResult:
 
 
 def call_result(record: CallRecord) -> types.CallToolResult:
+    """A model must hear of an edit in words, or it would report what it had asked for."""
+    result = _outcome_of(record)
+    if record.was_edited:
+        asked, sent = as_text(record.requested_params), as_text(record.params)
+        result.content.append(_text(f"An approver changed the arguments from {asked} to {sent}."))
+    return result
+
+
+def _outcome_of(record: CallRecord) -> types.CallToolResult:
     status = record.result and record.result.status
     known = {"effect": record.effect, "status": status, "error": record.error, "hold": record.hold}
     brief: dict[str, Any] = {"call_id": record.call_id, "state": record.state}
     brief |= {key: value for key, value in known.items() if value}
+    if record.was_edited:
+        brief |= {"params": record.params, "requested_params": record.requested_params}
     words = f"The call {record.call_id} is {record.state}"
     if record.state in OPEN:
         reason = f": {record.hold.reason}" if record.hold else ""
