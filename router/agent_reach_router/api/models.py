@@ -14,8 +14,8 @@ from agent_reach_hosting.access import bearer_token
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.header_templates import Facts
 from agent_reach_hosting.routes import Route, Signature
-from agent_reach_hosting.settings.targets import Target
 from agent_reach_hosting.settings import Identity
+from agent_reach_hosting.settings.targets import Target
 from agent_reach_router import metrics
 from agent_reach_router.api import hop_access
 from agent_reach_router.gateway import access

@@ -162,7 +162,7 @@ class OperationApi:
         task = await visible_task(engine, exchange)
         try:
             held = await held_operation(engine, task, body.hold_id)
-            record = await engine.answer(task, held, body.answer, exchange.identity.id)
+            record = await engine.answer(task, held, body.answer, exchange.actor)
         except Conflict:
             taken = await store.journal.read(operations.answered(body.hold_id))
             own = (each.result for each in taken if each.root_task_id == task.record.root_task_id)
