@@ -1,6 +1,9 @@
 """JSON Schemas, compiled. The registry and the routers use the same validator, so they agree."""
 
 import re
+from collections.abc import Callable
+from datetime import datetime, time
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -22,18 +25,33 @@ _REFERENCE = re.compile(rb'"\$(?:ref|dynamicRef|recursiveRef)":"((?:[^"\\]|\\.)*
 _MAX_REFERENCES = 2000
 
 
+def _parses(parse: Callable[[str], object], text: str) -> bool:
+    try:
+        parse(text)
+    except ValueError:
+        return False
+    return True
+
+
+# These formats demand an offset, which the types that they are made from do not.
+_LOCAL_TIMES: dict[str, Callable[[str], bool]] = {
+    "date-time": partial(_parses, datetime.fromisoformat),
+    "time": partial(_parses, time.fromisoformat),
+}
+
+
 class Schema:
     """Raises ValueError if the schema does not compile. Nothing is ever fetched."""
 
     __slots__ = ("_refers", "_validator", "accepts", "document")
 
-    def __init__(self, document: JsonSchema) -> None:
+    def __init__(self, document: JsonSchema, *, checks_formats: bool = False) -> None:
         references = set(_REFERENCE.findall(codec.to_json(document)))
         if len(references) > _MAX_REFERENCES:
             raise ValueError(f"the schema has more than {_MAX_REFERENCES} different references")
         self.document = document
         self._validator = jsonschema_rs.validator_for(
-            document, validate_formats=False, offline=True
+            document, formats=_LOCAL_TIMES, validate_formats=checks_formats, offline=True
         )
         self.accepts = self._validator.is_valid
         self._refers = bool(references)

@@ -45,11 +45,18 @@ def parameters(name, function):
             yield f"{name}({each.name}{place}{'' if each.default is each.empty else ', optional'})"
 
 
+def is_exported(kind):
+    return getattr(agent_reach, kind.__name__, None) is kind
+
+
 def python_names():
     for module in agent_reach, testing:
         for name in module.__all__:
             value, full = getattr(module, name), f"{module.__name__}.{name}"
-            bases = [each.__name__ for each in inspect.getmro(value)[1:] if is_ours(each)]
+            if inspect.isfunction(value):
+                yield from parameters(full, value)
+                continue
+            bases = [each.__name__ for each in value.__mro__[1:] if is_exported(each)]
             yield from (full, *(f"{full} is a {base}" for base in bases))
             if name in MADE_BY_USERS:
                 yield from parameters(f"{full}.__init__", value.__init__)

@@ -233,6 +233,20 @@ def end_branch(level: Level, succeeded_by: Sequence[Level] | None) -> Script[Non
     )
 
 
+def step_aside(level: Level, *, has_succeeded: bool) -> Script[None]:
+    """A turn lets the next go before it has succeeded, so that one may be replacing it."""
+    if has_succeeded:
+        yield Sql(
+            f"""UPDATE side_effects SET failed_at = NULL
+                WHERE {_IN_BRANCH} AND failed_at IS NOT NULL""",
+            (level.scope, level.branch),
+        )
+    else:
+        yield Sql(
+            f"{_IN_VAIN} WHERE {_IN_BRANCH} AND failed_at IS NULL", (level.scope, level.branch)
+        )
+
+
 def withdraw(scope: str, above: Sequence[Level]) -> Script[bool]:
     """The calls under this scope are about to be undone, so nothing may join them any more.
 

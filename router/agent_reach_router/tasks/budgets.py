@@ -4,19 +4,26 @@ A refusal marks the task that asked and all above it. Each of those then fails w
 returns, since a handler may have swallowed the refusal. Nothing new starts below a marked root.
 """
 
+import contextlib
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from agent_reach.protocol.errors import AgentReachError
+from msgspec.structs import replace
+
+from agent_reach.protocol.errors import AgentReachError, Unavailable
+from agent_reach.protocol.hops import Failed, Suspended
 from agent_reach.protocol.usage import UsageReport
 from agent_reach_hosting.settings import IdentityBudget, Settings
 from agent_reach_router.journal import accounts, usage
 from agent_reach_router.journal.accounts import Limit
+from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.usage import Spender, Totals
+from agent_reach_router.operations import replies
 from agent_reach_router.tasks.stored_task import BUDGET_EXCEEDED, StoredTask
+from agent_reach_router.transports.channel import Outcome
 
 
 class Payer(NamedTuple):
@@ -112,3 +119,15 @@ def _period_start(budget: IdentityBudget, now: float) -> int:
     day = hour.replace(hour=0)
     week, month = day - timedelta(days=day.weekday()), day.replace(day=1)
     return int({"hour": hour, "day": day, "week": week, "month": month}[budget.per].timestamp())
+
+
+async def beside_models(journal: Journal, task_id: str, outcome: Outcome) -> Outcome:
+    """The agent knows nothing of budgets, or of the model requests that its handler has out."""
+    with contextlib.suppress(Unavailable):
+        if isinstance(outcome, Failed):  # a spent budget says nothing of the skill
+            overrun = await journal.read(usage.overrun_of(task_id))
+            return replace(outcome, retryable=False) if overrun else outcome
+        if isinstance(outcome, Suspended):  # a branch that was cut short goes on with its reply
+            requests = await journal.read(replies.in_flight(task_id))
+            return Suspended(outcome.waiting_for + requests)
+    return outcome

@@ -11,16 +11,13 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from agent_reach.protocol.errors import Unavailable
-from agent_reach.protocol.hops import Failed, Note, Suspended
+from agent_reach.protocol.hops import Note
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error, Waiting
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import RETRY_SEC, AlreadyExists, retry_forever
-from agent_reach_router.journal import task_reads, usage
-from agent_reach_router.operations import replies
+from agent_reach_router.journal import task_reads
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.intent.index import MatcherFailed
 from agent_reach_router.placement.member import AWAITING_HUMAN, Offer
@@ -28,10 +25,18 @@ from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
 from agent_reach_router.registry_watcher import RegistryWatcher
-from agent_reach_router.tasks import conversations, feedback, hops, queueing, routing
+from agent_reach_router.tasks import (
+    budgets,
+    conversations,
+    feedback,
+    hops,
+    outcomes,
+    queueing,
+    routing,
+)
 from agent_reach_router.tasks.execution import ActiveAttempt
-from agent_reach_router.tasks.hops import FailureContext
 from agent_reach_router.tasks.notes import NoteBuffer
+from agent_reach_router.tasks.outcomes import FailureContext
 from agent_reach_router.tasks.placer import Choice, Placer
 from agent_reach_router.tasks.queueing import Wait
 from agent_reach_router.tasks.run import TaskRun
@@ -280,7 +285,7 @@ class HopRun(TaskRun):
                 "connection_lost", "the instance left while the task changed routers"
             )
             return await self.commit(
-                partial(hops.settle, lost, circumstances=FailureContext(was_waiting=True))
+                partial(outcomes.settle, lost, circumstances=FailureContext(was_waiting=True))
             )
         offer, task_id = slot.offer, self.stored.id
         channel = self._channels.to(offer.member.instance, offer.member.set_silent)
@@ -303,8 +308,9 @@ class HopRun(TaskRun):
                     and outcome.code == "unreachable"
                 ):
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
-                outcome = hops.checked(outcome, offer.skill, offer.output_schema)
-                outcome, now = await self._beside_models(outcome), time.monotonic()
+                outcome = outcomes.checked(outcome, offer.skill, offer.output_schema)
+                outcome = await budgets.beside_models(self._store.journal, task_id, outcome)
+                now = time.monotonic()
                 feedback.learn(self._registry, offer, task_id, outcome, now - began, now)
                 await feedback.recall(self._store.journal, self._registry.fleet, offer)
                 had_company = taken_over or slot.has_had_company
@@ -325,7 +331,9 @@ class HopRun(TaskRun):
                     await self.refresh()
                     self.is_woken = True
                 if self.is_ours and self.stored.has_attempt(active.hop_token):  # as last committed
-                    await self.commit(partial(hops.settle, outcome, circumstances=circumstances))
+                    await self.commit(
+                        partial(outcomes.settle, outcome, circumstances=circumstances)
+                    )
                 self.is_woken |= circumstances.was_waiting  # for what may still hold its clock
             elif self.stored.record.state == "timed_out":
                 offer.health.was_cut_off(time.monotonic() - began)
@@ -343,20 +351,8 @@ class HopRun(TaskRun):
             self.conversation = found
         elif asked := task.execution.asked:
             self._channels.abandon(asked)
-            await self.commit(partial(hops.settle, conversations.UNANSWERED))
+            await self.commit(partial(outcomes.settle, conversations.UNANSWERED))
         return found is not None
-
-    async def _beside_models(self, outcome: Outcome) -> Outcome:
-        """The agent knows nothing of budgets, or of the model requests that its handler has out."""
-        journal, task_id = self._store.journal, self.stored.id
-        with contextlib.suppress(Unavailable):
-            if isinstance(outcome, Failed):  # a spent budget says nothing of the skill
-                overrun = await journal.read(usage.overrun_of(task_id))
-                return replace(outcome, retryable=False) if overrun else outcome
-            if isinstance(outcome, Suspended):  # a branch that was cut short goes on with its reply
-                requests = await journal.read(replies.in_flight(task_id))
-                return Suspended(outcome.waiting_for + requests)
-        return outcome
 
     async def _find_again(self) -> Slot | None:
         attempt, registry = self.stored.record.attempts[-1], self._registry

@@ -1,44 +1,21 @@
-"""The rules of the hop loop: what comes before an attempt, and what follows from its outcome."""
-
-from itertools import takewhile
-from random import Random
-from typing import Any, NamedTuple
+"""The rules of the hop loop: what comes before an attempt, and while it runs."""
 
 from msgspec import UNSET
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import InvalidRequest
-from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected, Suspended
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.tasks import Attempt, AttemptStatus, Error, HoldKind, Reason, Waiting
-from agent_reach_hosting.protocol.context import check_context
-from agent_reach_hosting.schemas import Schema
+from agent_reach.protocol.tasks import Attempt, Error, HoldKind, Reason, Waiting
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import PlacementRequest
-from agent_reach_router.tasks import backoff, context, routing, waiting
+from agent_reach_router.tasks import outcomes, routing, waiting
 from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hop_tokens import new_hop_token
-from agent_reach_router.tasks.stored_task import BUDGET_EXCEEDED, PAUSE, StoredTask
-from agent_reach_router.transports.channel import Asked, Outcome, TransportError
+from agent_reach_router.tasks.stored_task import PAUSE, StoredTask
 
-_QUESTION = "question"  # the key of a hold of the kind `human`
 _VISITS_THAT_MAKE_A_LOOP = 3
-# The record keeps this many of a hop's attempts that cost nothing. The timeline has them all.
-_MAX_FREE_ATTEMPTS = 20
-
-
-class FailureContext(NamedTuple):
-    """Why an attempt's failure may be no fault of its task."""
-
-    is_outage: bool = False  # its skill is failing for everyone
-    had_company: bool = False  # other hops were on its instance
-    was_waiting: bool = False  # its handler was not at work
-
-
-_NO_CONTEXT = FailureContext()
 
 
 def advance(task: StoredTask, settings: Settings, now: float) -> None:
@@ -46,7 +23,7 @@ def advance(task: StoredTask, settings: Settings, now: float) -> None:
     execution = task.execution
     if execution.has_returned and not execution.suspended_on and not task.at_rest:
         task.move("dispatch")
-        _succeed_unless_promised(task, now)
+        outcomes.succeed_unless_promised(task, now)
     if execution.suspended_on and not task.record.finished_at:
         follow_subtasks(False, task, settings, now)
         time_out(task, settings, now)
@@ -55,7 +32,9 @@ def advance(task: StoredTask, settings: Settings, now: float) -> None:
         and not execution.attempt
         and (not task.at_rest or execution.is_held_indirectly)
     ):
-        task.open_hold(PAUSE, "pause", "paused by request", _pending(task), settings, now)
+        task.open_hold(
+            PAUSE, "pause", "paused by request", outcomes.to_be_decided(task), settings, now
+        )
 
 
 def reason_to_hold(
@@ -64,7 +43,7 @@ def reason_to_hold(
     """Why this hop needs a person before it goes to this offer, if it does."""
     execution, skill, approval = task.execution, offer.skill, task.approval
     if execution.visits:
-        visits = execution.visits.count(_visit(skill.skill_id, request.payload)) + 1
+        visits = execution.visits.count(outcomes.visit(skill.skill_id, request.payload)) + 1
         if visits >= _VISITS_THAT_MAKE_A_LOOP:
             return "human", f"a loop: {skill.skill_id} would get the same payload a third time"
     if task.record.context["approval_required"]:
@@ -90,7 +69,7 @@ def dispatch(
             pending["context"] = record.context | {"approval_required": False}
         pending |= {"agent_id": offer.agent_id, "skill_id": skill.skill_id}
         kind, reason = why
-        key = task.approval_key if kind == "approval" else _QUESTION
+        key = task.approval_key if kind == "approval" else outcomes.QUESTION
         shown = skill.skill_id, codec.digest(request.payload)
         task.open_hold(key, kind, reason, pending, settings, now, *shown)
         return
@@ -151,14 +130,14 @@ def give_back(
 
 
 def find_nobody(reasons: list[Reason], task: StoredTask, settings: Settings, now: float) -> None:
-    task.record.reasons = _rejections(task) + reasons
+    task.record.reasons = outcomes.rejections(task) + reasons
     last = task.round[-1] if task.round else None
     if last and last.status == "rejected":
-        _ask_person("rejected, and no other candidate is left", task, settings, now)
+        outcomes.ask_person("rejected, and no other candidate is left", task, settings, now)
     elif last and last.status != "handed_back" and last.counts:
         task.finish("fail", last.error, now)
     elif task.record.request.on_unrouted == "needs_human":
-        _ask_person("no agent fits", task, settings, now)
+        outcomes.ask_person("no agent fits", task, settings, now)
     else:
         detail = f"no agent fits hop {task.execution.hop}"
         if reasons:
@@ -193,258 +172,11 @@ def follow_subtasks(is_working: bool, task: StoredTask, settings: Settings, now:
         task.set_clock(now, stopped=waits.is_blocked_below or is_excused)
 
 
-def checked(outcome: Outcome, skill: Skill[str], output_schema: Schema) -> Outcome:
-    """An answer that breaks the skill's promises is a failed attempt."""
-    if isinstance(outcome, Suspended) and skill.at_most_once:
-        return Failed(
-            Error("invalid_suspension", "an at_most_once hop cannot be run a second time")
-        )
-    if isinstance(outcome, HandedOff):
-        try:
-            check_context(outcome.context)
-        except InvalidRequest as error:
-            return Failed(Error("invalid_context", error.detail), retryable=True)
-        if not outcome.next.names_someone:
-            detail = "a handoff's `next` needs tags, a skill_id or an intent"
-            return Failed(Error("invalid_handoff", detail), retryable=True)
-        if outcome.output is UNSET and outcome.next.payload is UNSET:
-            detail = "a handoff needs an `output`, or a `payload` in `next`"
-            return Failed(Error("invalid_handoff", detail), retryable=True)
-    if isinstance(outcome, Done | HandedOff):
-        output = outcome.output
-        if output is not UNSET and not output_schema.accepts(output):
-            faults = "; ".join(map(str, output_schema.errors(output)))
-            detail = f"the output does not fit the skill's schema: {faults}"
-            return Failed(Error("invalid_output", detail), retryable=True)
-    return outcome
-
-
-def settle(
-    outcome: Outcome,
-    task: StoredTask,
-    settings: Settings,
-    now: float,
-    circumstances: FailureContext = _NO_CONTEXT,
-) -> None:
-    """End the attempt in flight with its outcome, and decide what follows."""
-    active = task.execution.attempt
-    if active is None:
-        return None
-    if task.used.overrun:
-        return _end_over_budget(outcome, task, now)
-    if not (isinstance(outcome, TransportError) and outcome.is_unsent):
-        task.execution.asked = outcome if isinstance(outcome, Asked) else None
-    match outcome:
-        case Done():
-            task.record.output = task.record.attempts[-1].output = outcome.output
-            task.finish_attempt("done", None, now)
-            task.execution.has_returned = True
-            _succeed_unless_promised(task, now)
-        case HandedOff():
-            _hand_off(outcome, active, task, settings, now)
-        case Rejected():
-            _reject(outcome, task, settings, now)
-        case Failed():
-            task.raised_at = task.level_of(task.record.attempts[-1])
-            task.finish_attempt("failed", outcome.error, now, traceback=outcome.traceback)
-            if not outcome.retryable or active.at_most_once:
-                task.finish("fail", outcome.error, now)
-            else:
-                counts = not circumstances.is_outage and outcome.retry_after_sec is None
-                _try_again(active, task, settings, now, counts=counts)
-                asked_at = now + (outcome.retry_after_sec or 0)
-                task.execution.not_before = max(task.execution.not_before, asked_at)
-        case Deferred():
-            _defer(outcome, active, task, settings, now)
-        case Suspended():
-            _suspend(outcome.waiting_for, task, now)
-        case Asked():
-            task.execution.needs_manual_retry |= active.at_most_once
-            _suspend([outcome.wait_id], task, now)
-        case TransportError():
-            _recover(outcome, circumstances, active, task, settings, now)
-    if active.timeout_sec and not (isinstance(outcome, TransportError) and outcome.code == "busy"):
-        _make_up_for(task, settings)
-
-
-def _succeed_unless_promised(task: StoredTask, now: float) -> None:
-    """Ending would discard a held call that a model has been told is on its way."""
-    if task.waits.promised:
-        _wait_for([*task.waits.promised], task)
-    else:
-        task.finish("succeed", None, now)
-
-
-def _wait_for(refs: list[str], task: StoredTask) -> None:
-    task.execution.suspended_on, task.waits = refs, replace(task.waits, pending=None)
-    task.is_touched = True
-
-
-def _end_over_budget(outcome: Outcome, task: StoredTask, now: float) -> None:
-    """What the handler has returned is the partial result."""
-    if isinstance(outcome, Done | HandedOff) and outcome.output is not UNSET:
-        task.record.output = task.record.attempts[-1].output = outcome.output
-    error = Error(BUDGET_EXCEEDED, task.used.overrun or "")
-    task.finish_attempt("failed", error, now)
-    task.finish("fail", error, now)
-
-
-def _hand_off(
-    answer: HandedOff, active: ActiveAttempt, task: StoredTask, settings: Settings, now: float
-) -> None:
-    record, execution = task.record, task.execution
-    attempt = record.attempts[-1]
-    merged, change = context.merge(record.context, answer.context, record.request.context)
-    size, max_size = len(codec.to_json(merged)), settings.limits.max_context_bytes
-    if size > max_size:  # the hop has failed, so a retry does it again and cannot skip its change
-        detail = f"{attempt.skill_id} grew the context past limits.max_context_bytes ({max_size})"
-        error = Error("context_too_large", detail)
-        task.finish_attempt("failed", error, now)
-        task.finish("fail", error, now)
-        return
-    if answer.output is not UNSET:
-        record.output = attempt.output = answer.output
-    task.finish_attempt("handoff", None, now)
-    if (
-        (hold := task.waits.hold) and hold.kind != "approval" and hold.task_id == task.id
-    ):  # it ends with its hop
-        task.waits = replace(task.waits, hold=None)
-    data = {"next": answer.next, "context_change": change, "context_bytes": size}
-    task.add_event("handoff", data, now)
-    execution.visits.append(_visit(attempt.skill_id, task.payload_of(active)))
-    payload = answer.output if answer.next.payload is UNSET else answer.next.payload
-    execution.next = replace(answer.next, payload=payload)
-    execution.hop += 1
-    execution.round_start = len(record.attempts)
-    execution.acting_id = attempt.agent_id
-    execution.suggestion = None
-    execution.has_fitted, execution.not_before = False, 0.0
-    record.context = merged
-    if execution.hop > settings.router.max_hops:
-        detail = f"the task has used up router.max_hops ({settings.router.max_hops})"
-        task.finish("fail", Error("too_many_hops", detail), now)
-
-
-def _reject(answer: Rejected, task: StoredTask, settings: Settings, now: float) -> None:
-    task.finish_attempt("rejected", Error("rejected", answer.reason), now)
-    task.execution.suggestion = answer.next if answer.next and answer.next.names_someone else None
-    in_a_row = len(list(takewhile(lambda each: each.status == "rejected", reversed(task.round))))
-    if in_a_row >= settings.router.max_rejections:
-        task.record.reasons = _rejections(task)
-        _ask_person(f"rejected {in_a_row} times in a row: {answer.reason}", task, settings, now)
-
-
-def _suspend(waiting_for: list[str], task: StoredTask, now: float) -> None:
-    task.finish_attempt("suspended", None, now, is_deferred=True)
-    _wait_for(waiting_for, task)
-    _trim_attempts(task)
-
-
-def _rejections(task: StoredTask) -> list[Reason]:
-    """With the agents' own words, from which a caller can mend its request."""
-    reasons = []
-    for each in task.round:
-        if each.status == "rejected" and each.error:
-            detail = ": ".join(filter(None, ("it rejected this hop", each.error.detail)))
-            reasons.append(Reason("rejected", detail, each.agent_id, each.skill_id))
-    return reasons
-
-
-def _defer(
-    answer: Deferred, active: ActiveAttempt, task: StoredTask, settings: Settings, now: float
-) -> None:
-    task.finish_attempt("failed", Error("retry_later", answer.detail), now, is_deferred=True)
-    random = Random(active.hop_token)
-    if answer.after_sec is None:
-        pause_sec = backoff.pause_sec(task.round, settings.router.retry_backoff_sec, random)
-    else:
-        pause_sec = backoff.deferral_sec(answer.after_sec, task.round, random)
-    task.execution.not_before = now + pause_sec
-    _trim_attempts(task)
-
-
-def _recover(
-    failure: TransportError,
-    circumstances: FailureContext,
-    active: ActiveAttempt,
-    task: StoredTask,
-    settings: Settings,
-    now: float,
-) -> None:
-    error = Error(failure.code, failure.detail)
-    if failure.code == "busy":  # no attempt was made after all
-        task.add_event("busy", {"instance_id": task.record.attempts[-1].instance_id}, now)
-        task.record.attempts.pop()
-        return task.clear_attempt(now)
-    is_isolated = backoff.max_suspects(task.round) == 1
-    if failure.code == "handed_back":
-        task.finish_attempt("handed_back", error, now)
-    else:
-        status: AttemptStatus = "timed_out" if failure.code == "hop_timeout" else "failed"
-        task.finish_attempt(status, error, now, is_deferred=failure.code == "unreachable")
-    if active.at_most_once and failure.code != "unreachable":
-        reason = f"an at_most_once hop may have started, and did not finish: {failure.detail}"
-        _ask_person(reason, task, settings, now)
-    elif failure.code in ("connection_lost", "handed_back") and task.waits.blocked:
-        task.record.attempts[-1].counts = False
-        _wait_for([*task.waits.blocked], task)
-        _trim_attempts(task)
-    elif failure.code in ("unreachable", "handed_back"):
-        task.record.attempts[-1].counts = False
-        _trim_attempts(task)
-    elif failure.code == "connection_lost":
-        is_free = circumstances.was_waiting or (circumstances.had_company and not is_isolated)
-        _try_again(active, task, settings, now, counts=not is_free)
-    else:
-        _try_again(active, task, settings, now, counts=not circumstances.is_outage)
-
-
-def _try_again(
-    active: ActiveAttempt, task: StoredTask, settings: Settings, now: float, *, counts: bool
-) -> None:
-    attempt = task.record.attempts[-1]
-    attempt.counts = counts
-    if not routing.placement_requests(task, settings):
-        return task.finish("fail", attempt.error, now)
-    failed = backoff.failures(task.round, on_fallback=attempt.matched_by == "fallback_tags")
-    first_sec, random = settings.router.retry_backoff_sec, Random(active.hop_token)
-    task.execution.not_before = now + backoff.pause_sec(failed, first_sec, random)
-    return _trim_attempts(task)
-
-
 def _fit(skill: Skill[str], task: StoredTask, now: float) -> None:
     """The hop has found its skill. The default deadline lasts as long as that may take."""
     if not task.execution.has_fitted and skill.timeout_sec and not task.is_firm:
         task.execution.deadline += max(skill.timeout_sec - task.remaining_sec(now), 0)
     task.execution.has_fitted = True
-
-
-def _make_up_for(task: StoredTask, settings: Settings) -> None:
-    """The default deadline does not count an attempt that had a timeout of its own. Attempts that
-    cost nothing have no other bound, so it counts those once there have been several.
-    """
-    free = sum(not each.counts for each in task.round)
-    is_owed = task.record.attempts[-1].counts or free <= settings.router.max_attempts
-    if is_owed and not task.is_firm:
-        task.execution.deadline += (task.record.attempts[-1].duration_ms or 0) / 1000
-
-
-def _trim_attempts(task: StoredTask) -> None:
-    free = [each for each in task.round if not each.counts]
-    if len(free) > _MAX_FREE_ATTEMPTS:
-        task.record.attempts.remove(free[0])
-
-
-def _ask_person(reason: str, task: StoredTask, settings: Settings, now: float) -> None:
-    task.open_hold(_QUESTION, "human", reason, _pending(task), settings, now)
-
-
-def _pending(task: StoredTask) -> dict[str, Any]:
-    wanted = task.wanted
-    return routing.to_be_sent(task, task.payload) | {
-        "tags": wanted.tags,
-        "skill_id": wanted.skill_id,
-    }
 
 
 def _hop_timeout_sec(skill: Skill[str], task: StoredTask, settings: Settings) -> float | None:
@@ -454,7 +186,3 @@ def _hop_timeout_sec(skill: Skill[str], task: StoredTask, settings: Settings) ->
         return skill.timeout_sec and skill.timeout_sec + grace_sec
     cut_off = sum(each.status == "timed_out" for each in task.round)
     return (2 * skill.avg_duration_sec + grace_sec) * 2.0**cut_off
-
-
-def _visit(skill_id: str, payload: Any) -> str:
-    return codec.digest([skill_id, payload])

@@ -330,6 +330,8 @@ def _report_upwards(task: StoredTask, change: TaskChange) -> Script[None]:
     """To its parent, or to its session."""
     summary, levels = task.summary, task.levels
     state, is_blocked = summary.progress or ("pending", False)
+    if task.is_turn and task.record.attempts and summary.turn == "aside" and state != "failed":
+        yield from side_effects.step_aside(levels[0], has_succeeded=state == "completed")
     if state != "pending" and levels:
         last_of_each_hop = {each.hop: each for each in task.record.attempts}.values()
         succeeded_by = [*map(task.level_of, last_of_each_hop)] if state == "completed" else None

@@ -113,7 +113,7 @@ class DurableWaits:
     ) -> None:
         if held.kind != "input" or held.hold is None:
             raise Conflict("wrong_state", "this hold is no question; approve, deny or resolve it")
-        if not Schema(held.hold.pending["schema"]).accepts(answer):
+        if not Schema(held.hold.pending["schema"], checks_formats=True).accepts(answer):
             mask = masking.decode(await self._store.journal.read(task_reads.mask(held.task_id)))
             raise _misfit(answer, masking.shown_hold(held.hold, mask))
         if (task := await self._store.outline(held.task_id)) is None:
@@ -251,7 +251,7 @@ def _misfit(answer: Any, shown: Hold) -> InvalidRequest:
     """Faults quote the schema, so they are those of the masked one, if that still is a schema."""
     faults = [FieldError("", "is not what the question asks for")]
     with contextlib.suppress(ValueError):
-        faults = Schema(shown.pending["schema"]).errors(answer) or faults
+        faults = Schema(shown.pending["schema"], checks_formats=True).errors(answer) or faults
     errors = [replace(each, pointer=f"/answer{each.pointer}") for each in faults]
     detail = f"the answer does not fit: {'; '.join(map(str, faults))}"
     return InvalidRequest("invalid_answer", detail, errors=errors)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 from msgspec import UNSET
 
-from agent_reach.agent import throttling
+from agent_reach.agent import keys, throttling
 from agent_reach.agent.hop import Hop, running_hop
 from agent_reach.agent.outcomes import (
     Fail,
@@ -64,6 +64,7 @@ class Handler:
 
     async def answer(self, hop: Hop) -> Answer:
         running_hop.set(hop)
+        keys.begin_handler()
         with tracing.span(
             f"run {hop.skill_id}", "server", {"task_id": hop.task_id}, hop.traceparent
         ):

@@ -1,41 +1,30 @@
-"""What a handler is given, and what it can ask of the router."""
+"""What a handler can ask of the router."""
 
 import asyncio
 import contextlib
 import inspect
-import threading
 import time
-from collections import Counter
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from concurrent.futures import CancelledError, Future
 from contextvars import ContextVar
+from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from urllib.parse import quote
 
-import msgspec
 from msgspec.structs import replace
 
-from agent_reach.agent import memory, waits
+from agent_reach.agent import keys, memory
+from agent_reach.agent.attempt import Attempt
 from agent_reach.agent.memory import RunningStep, Steps, running_step
-from agent_reach.agent.polling import Poller
-from agent_reach.agent.suspension import Activity, Suspension
+from agent_reach.agent.waits import Waits
 from agent_reach.caller import reach
 from agent_reach.caller.client import RETRY_SEC, frozen, poll
-from agent_reach.net.express import Express
-from agent_reach.net.remote import Remote
 from agent_reach.net.threads import in_thread
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallError, CallRecord
 from agent_reach.protocol.errors import InvalidRequest
-from agent_reach.protocol.hops import (
-    Delegation,
-    HopRequest,
-    Note,
-)
-from agent_reach.protocol.operations import WaitRequest
+from agent_reach.protocol.hops import Delegation
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
-from agent_reach.protocol.usage import UsageReport
 
 if TYPE_CHECKING:
     from agent_reach.agent.hints.shapes import Shape
@@ -57,83 +46,11 @@ def current_hop() -> "Hop":
     return hop
 
 
-class Hop:
+class Hop(Attempt):
     """One attempt at one hop. A handler gets it by having a parameter of this type.
 
     Its methods may be called from any thread.
     """
-
-    def __init__(
-        self,
-        request: HopRequest,
-        router: Remote,
-        express: Express,
-        polling: Poller,
-        send_note: Callable[[bytes], None],
-        activity: Activity,
-        *,
-        suspends_for_any_wait: bool = False,
-    ) -> None:
-        self.task_id = request.task_id
-        self.hop = request.hop
-        self.attempt = request.attempt
-        self.instance_id = request.instance_id
-        self.hop_token = request.hop_token
-        self.skill_id = request.skill_id
-        self.payload = request.payload
-        self.intent = request.intent
-        self.context = request.context
-        self.task_payload = request.task_payload
-        self.previous = request.previous
-        self.rejections = request.rejections
-        self.timeout_sec = request.timeout_sec
-        self.traceparent = request.traceparent
-        self.root_task_id = request.root_task_id or request.task_id
-        self.caller_id = request.caller_id
-        self.labels = request.labels
-        self.on_behalf_of = request.on_behalf_of
-        self.session_id = request.session_id
-        #: The session's earlier turns, oldest first, as they stood when this one began.
-        self.history: list[dict[str, Any]] = (
-            msgspec.to_builtins(request.history) if request.history else []
-        )
-        #: The attempt is over: cancelled, timed out or handed back. An `async def` handler is
-        #: interrupted; a `def` handler should look here now and then, and return.
-        self.cancelled = False
-        self._router = router
-        self._express = express
-        self._polling = polling
-        self._send_note = send_note
-        self._loop = asyncio.get_running_loop()
-        self._thread_id = threading.get_ident()
-        self._request = request
-        self._activity = activity
-        self._suspends_for_any_wait = suspends_for_any_wait
-        self._blocking: set[Future[Any]] = set()  # what threads wait for
-
-    def progress(self, data: Any) -> None:
-        """Put any JSON value on the timeline."""
-        self._note(Note("progress", data))
-
-    def stream(self, text: str) -> None:
-        """Send the next piece of a text. Pieces that follow closely are joined."""
-        self._note(Note("text", text))
-
-    def log(self, message: str, *, level: str = "info", **fields: Any) -> None:
-        self._note(Note("log", {"level": level, "message": message, **fields}))
-
-    def add_usage(
-        self,
-        *,
-        input_tokens: int = 0,
-        output_tokens: int = 0,
-        cached_tokens: int = 0,
-        cost: float | None = None,
-        model: str = "",
-    ) -> None:
-        """Count what was spent without the gateway. Tokens with no `cost` make the cost unknown."""
-        report = UsageReport(input_tokens, output_tokens, cached_tokens, cost, model)
-        self._note(Note("usage", codec.convert(msgspec.to_builtins(report), UsageReport)))
 
     def model(self, target_id: str) -> dict[str, Any]:
         """`base_url` and `api_key`, for any OpenAI or Anthropic client.
@@ -163,7 +80,8 @@ class Hop:
         self, task: Task, *, key: str | None = None, check: bool = True
     ) -> TaskRecord:
         """`delegate` for `async def` handlers. Gather several to run them side by side."""
-        name = self._subtask_name(task, key)
+        name = self._keys.of_subtask(task, key)
+        keys.name_branch(name)
         digest = codec.digest([self.task_id, self.hop, name])
         task = replace(task, task_id=task.task_id or f"{self.task_id[:64]}.{digest[:20]}")
         body = Delegation(self.hop_token, frozen(task), name)
@@ -217,6 +135,7 @@ class Hop:
         check: bool = True,
     ) -> CallRecord:
         """`reach` for `async def` handlers."""
+        keys.name_branch(target_id, action, request_id)
         request = reach.request(action, params, request_id, hop_token=self.hop_token)
         headers = {"traceparent": self.traceparent} if self.traceparent else None
         give_up_at = time.monotonic() + _MAX_RATE_LIMIT_WAIT_SEC
@@ -339,10 +258,9 @@ class Hop:
         timeout_sec: float | None = None,
         key: str | None = None,
     ) -> Any:
-        shape = memory.shape_of(returns)
-        asked = {"question": question, "schema": shape.document(), "timeout_sec": timeout_sec}
-        answer = await self._wait(key, ["ask", question], f"an answer to {question!r}", **asked)
-        return memory.read_kept(shape, answer, f"the answer to {question!r}", "ask under a new key")
+        # If a step that raised succeeds on resumption, the key may stand for another question.
+        whole_key = [key, *sorted(self._steps.failed)] if key else None
+        return await self._waits.ask(question, returns, timeout_sec, whole_key)
 
     def receive(
         self,
@@ -364,24 +282,29 @@ class Hop:
         timeout_sec: float | None = None,
         key: str | None = None,
     ) -> Any:
-        shape, what = memory.shape_of(returns), f"the signal {name!r}"
-        data = await self._wait(key, ["receive", name], what, signal=name, timeout_sec=timeout_sec)
-        return memory.read_kept(shape, data, what, "receive it without `returns`")
+        return await self._waits.receive(name, returns, timeout_sec, [key] if key else None)
 
-    def sleep(self, seconds: float, *, key: str | None = None) -> None:
+    def sleep(self, seconds: float | timedelta, *, key: str | None = None) -> None:
         """The time is counted from when an attempt first asked, so a restart adds none."""
         self._block_on("asleep", lambda: self.asleep(seconds, key=key))
 
-    async def asleep(self, seconds: float, *, key: str | None = None) -> None:
-        await self._wait(key, ["sleep"], "", sleep_sec=max(seconds, 0))
+    async def asleep(self, seconds: float | timedelta, *, key: str | None = None) -> None:
+        if isinstance(seconds, timedelta):
+            seconds = seconds.total_seconds()
+        await self._waits.sleep(seconds, [key] if key else None)
 
     @cached_property
     def _steps(self) -> Steps:
         return Steps(self._request, self._router, self._express)
 
     @cached_property
-    def _counts(self) -> Counter[str]:
-        return Counter()
+    def _keys(self) -> keys.Keys:
+        return keys.Keys()
+
+    @cached_property
+    def _waits(self) -> Waits:
+        talks_by = self._request, self._router, self._polling
+        return Waits(*talks_by, self._activity, self._keys, self._acting, self.log)
 
     async def _acting(self) -> contextlib.AbstractContextManager[None]:
         """Before anything is asked of the router. The block may not be suspended."""
@@ -396,6 +319,7 @@ class Hop:
         """Unless it is kept, the attempt is busy until `_running` ends."""
         if self._activity.is_suspended:
             raise asyncio.CancelledError
+        keys.name_branch(name)
         with self._activity.busy():
             found = await self._steps.find(name, shape)
         if not found[0]:
@@ -408,62 +332,10 @@ class Hop:
         self._steps.begin(step)
         try:
             yield step
-        except BaseException:
-            self._steps.release(name)
+        except BaseException as error:
+            self._steps.release(name, has_failed=isinstance(error, Exception))
             raise
         finally:
             running_step.reset(token)
             self._steps.end(step)
             self._on_loop(self._activity.end_work)
-
-    async def _wait(self, key: str | None, content: list[str], what: str, **asked: Any) -> Any:
-        request = WaitRequest(
-            self.hop_token,
-            codec.digest([content[0], key]) if key else self._counted(content),
-            **asked,
-        )
-        wait = waits.Wait(self._router, self.task_id, request, self._activity)
-        return await wait.outcome(self._acting, self._polling, what)
-
-    def _subtask_name(self, task: Task, key: str | None) -> str:
-        return self._counted(task) if key is None else codec.digest(key)
-
-    def _counted(self, content: Any) -> str:
-        """Asking the same thing twice in one attempt means twice. A step counts for itself, since
-        an attempt that replays it asks for nothing in it.
-        """
-        step = running_step.get()
-        name = codec.digest([step.name, content] if step else content)
-        self._counts[name] += 1
-        return f"{name}-{self._counts[name]}"
-
-    def _block_on(self, twin: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T:
-        if threading.get_ident() == self._thread_id:
-            raise RuntimeError(f"in an `async def` handler, use `await hop.{twin}(…)`")
-        self._blocking.add(future := asyncio.run_coroutine_threadsafe(work(), self._loop))
-        try:
-            return future.result()
-        except CancelledError:
-            if self._activity.is_suspended:
-                raise Suspension from None
-            raise
-        finally:
-            self._blocking.discard(future)
-
-    def _interrupt_threads(self) -> None:
-        for future in [*self._blocking]:
-            future.cancel()
-
-    def _on_loop(self, callback: Callable[[], None]) -> None:
-        if threading.get_ident() == self._thread_id:
-            callback()
-        else:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(callback)
-
-    def _note(self, note: Note) -> None:
-        body = codec.to_json(note)
-        if threading.get_ident() == self._thread_id:
-            self._send_note(body)
-        elif not self.cancelled:
-            self._loop.call_soon_threadsafe(self._send_note, body)

@@ -58,15 +58,6 @@ def result_shape(function: Callable[..., Any], returns: Any) -> "Shape":
     return shape_of(function if inspect.isclass(function) else hint)
 
 
-def read_kept(shape: "Shape", value: Any, what: str, way_on: str) -> Any:
-    try:
-        return shape.read(value)
-    except msgspec.ValidationError as error:
-        raise Fail(
-            f"{what} does not fit its type: {error}; {way_on}", code="type_mismatch"
-        ) from None
-
-
 def note_made(its_id: str) -> None:
     """A call or a sub-task belongs to every step that it was made within."""
     step = running_step.get()
@@ -78,6 +69,7 @@ def note_made(its_id: str) -> None:
 class Steps:
     def __init__(self, request: HopRequest, router: Remote, express: Express) -> None:
         self.uses_models = False
+        self.failed: set[str] = set()  # and not tried again since
         self._running: dict[str, RunningStep] = {}
         self._request = request
         self._router = router
@@ -95,6 +87,7 @@ class Steps:
             detail = f"the step {name!r} is used twice in one attempt; give each its own name"
             raise Fail(detail, code="step_name_reused")
         self._used.add(name)
+        self.failed.discard(name)
         if self._kept is None:
             async with self._loading:
                 self._kept = await self._load() if self._kept is None else self._kept
@@ -116,9 +109,11 @@ class Steps:
     def end(self, step: RunningStep) -> None:
         self._running.pop(step.name, None)
 
-    def release(self, name: str) -> None:
+    def release(self, name: str, *, has_failed: bool) -> None:
         """It has raised, so it is not kept, and may be tried again."""
         self._used.discard(name)
+        if has_failed:
+            self.failed.add(name)
 
     async def keep(self, step: RunningStep, value: Any, shape: "Shape") -> Any:
         """Returns the value as any later attempt will get it."""
@@ -164,8 +159,14 @@ class Steps:
 
 
 def _read(shape: "Shape", kept: StepResult) -> Any:
-    way_on = "give the step a new name, or retry the task with fresh=True"
-    return read_kept(shape, kept.result, f"the kept result of the step {kept.name!r}", way_on)
+    try:
+        return shape.read(kept.result)
+    except msgspec.ValidationError as error:
+        raise Fail(
+            f"the kept result of the step {kept.name!r} does not fit its type: {error}; "
+            "give the step a new name, or retry the task with fresh=True",
+            code="type_mismatch",
+        ) from None
 
 
 @lru_cache(maxsize=256)

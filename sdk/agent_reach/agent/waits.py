@@ -1,13 +1,18 @@
-"""One wait for an answer, a signal or a time, as a handler sees it."""
+"""Waits for an answer, a signal or a time, as a handler sees them."""
 
 import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
+from msgspec import ValidationError
 from msgspec.structs import replace
 
+from agent_reach.agent import memory
+from agent_reach.agent.keys import Keys
 from agent_reach.agent.outcomes import WaitTimeout
 from agent_reach.agent.polling import Poller
 from agent_reach.agent.suspension import Activity
@@ -15,56 +20,96 @@ from agent_reach.caller.client import RETRY_SEC
 from agent_reach.net.remote import Remote, pace, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.hops import HopRequest
 from agent_reach.protocol.operations import WaitRecord, WaitRequest
 
+_MAX_REASON = 300
 
-class Wait:
-    def __init__(
-        self, router: Remote, task_id: str, request: WaitRequest, activity: Activity
-    ) -> None:
-        self._router = router
-        self._task_id = task_id
-        self._request = request
-        self._activity = activity
 
-    async def outcome(
-        self, report_replays: Callable[[], Awaitable[object]], polling: Poller, what: str
+@dataclass
+class Waits:
+    hop: HopRequest
+    router: Remote
+    polling: Poller
+    activity: Activity
+    keys: Keys
+    report_replays: Callable[[], Awaitable[object]]
+    log: Callable[..., None]
+
+    async def ask(
+        self, question: str, returns: Any, timeout_sec: float | None, key: list[str] | None
     ) -> Any:
+        """A schema cannot say all that a type demands, so a question may have to be put again."""
+        shape, worded = memory.shape_of(returns), question
+        asked = {"schema": shape.document(), "timeout_sec": timeout_sec}
+        while True:
+            record = await self._wait(["ask", question], key, question=worded, **asked)
+            try:
+                return shape.read(_result(record, f"an answer to {question!r}"))
+            except ValidationError as error:
+                worded = f"{question} (The last answer did not fit: {str(error)[:_MAX_REASON]})"
+
+    async def receive(
+        self, name: str, returns: Any, timeout_sec: float | None, key: list[str] | None
+    ) -> Any:
+        """Failing on a signal that does not fit would be for good, since a retry gets it again."""
+        shape = memory.shape_of(returns)
+        while True:
+            record = await self._wait(["receive", name], key, signal=name, timeout_sec=timeout_sec)
+            try:
+                return shape.read(_result(record, f"the signal {name!r}"))
+            except ValidationError as error:
+                why = str(error)[:_MAX_REASON]
+                self.log(f"skipped a signal {name!r} that does not fit: {why}", level="warning")
+                timeout_sec = max(record.due_at.timestamp() - time.time(), 0.001)
+
+    async def sleep(self, seconds: float, key: list[str] | None) -> None:
+        await self._wait(["sleep"], key, sleep_sec=max(seconds, 0))
+
+    async def _wait(self, content: list[str], key: list[str] | None, **asked: Any) -> WaitRecord:
         """Replays are reported only if it must wait, or each replayed wait would cost a commit."""
-        if self._activity.is_suspended:
+        if self.activity.is_suspended:
             raise asyncio.CancelledError
-        beginning = asyncio.create_task(self._ask(0))
+        request = WaitRequest(self.hop.hop_token, self.keys.of_wait(content, key), **asked)
+        poll = partial(self._poll, request)
+        beginning = asyncio.create_task(poll(0))
         try:
-            with self._activity.busy():
+            with self.activity.busy():
                 record = await asyncio.shield(beginning)
                 if record.state == "pending":
-                    await report_replays()
+                    await self.report_replays()
             if record.state == "pending":
-                with self._activity.waiting(record.wait_id, may_suspend=True):
-                    await self._activity.let_suspend()
-                    record = await polling.until(self._ask, lambda it: it.state != "pending")
+                with self.activity.waiting(record.wait_id, may_suspend=True):
+                    await self.activity.let_suspend()
+                    record = await self.polling.until(poll, lambda it: it.state != "pending")
         except asyncio.CancelledError:
-            if not self._activity.is_over:  # the handler has given it up, as in a race of two
-                await self._withdraw(beginning)
+            if not self.activity.is_over:  # the handler has given it up, as in a race of two
+                await self._withdraw(request, beginning)
             raise
         finally:
             beginning.cancel()
-        if record.state != "completed":
-            raise WaitTimeout(f"{what} did not come by {record.due_at:%Y-%m-%d %H:%M:%S} UTC")
-        return record.result
+        if key:
+            self.keys.move_past(request.key)
+        return record
 
-    async def _ask(self, wait_sec: float) -> WaitRecord:
-        target, began = path("tasks", self._task_id, "waits", wait=wait_sec), time.monotonic()
-        reply = await self._router.call(
-            "POST", target, self._request, timeout_sec=wait_sec + 15, retry_sec=RETRY_SEC
+    async def _poll(self, request: WaitRequest, wait_sec: float) -> WaitRecord:
+        target, began = path("tasks", self.hop.task_id, "waits", wait=wait_sec), time.monotonic()
+        reply = await self.router.call(
+            "POST", target, request, timeout_sec=wait_sec + 15, retry_sec=RETRY_SEC
         )
         if (record := codec.from_json(reply, WaitRecord)).state == "pending":
             await pace(began, wait_sec)
         return record
 
-    async def _withdraw(self, beginning: Awaitable[WaitRecord]) -> None:
+    async def _withdraw(self, request: WaitRequest, beginning: Awaitable[WaitRecord]) -> None:
         """Or it would take a signal that nobody reads, and keep its task waiting."""
-        target = path("tasks", self._task_id, "waits", wait=0)
-        with self._activity.busy(), contextlib.suppress(AgentReachError):
+        target = path("tasks", self.hop.task_id, "waits", wait=0)
+        with self.activity.busy(), contextlib.suppress(AgentReachError):
             await beginning  # or the withdrawal might overtake it
-            await self._router.call("POST", target, replace(self._request, withdraw=True))
+            await self.router.call("POST", target, replace(request, withdraw=True))
+
+
+def _result(record: WaitRecord, what: str) -> Any:
+    if record.state != "completed":
+        raise WaitTimeout(f"{what} did not come by {record.due_at:%Y-%m-%d %H:%M:%S} UTC")
+    return record.result

@@ -7,12 +7,13 @@ import logging
 import time
 from collections.abc import AsyncGenerator, Callable, Collection, Sequence
 from datetime import datetime
-from typing import Any, Self, TypeVar, cast, overload
+from typing import Any, Self, cast, overload
 
 from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
-from agent_reach.caller import event_stream, reach
+from agent_reach.caller import event_stream
+from agent_reach.caller.call_client import CallClient
 from agent_reach.caller.rejoin_hint import RejoinHint
 from agent_reach.net import tracing
 from agent_reach.net.express import Express
@@ -20,14 +21,6 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls, encode, pace, path
 from agent_reach.net.tokens import Token
 from agent_reach.protocol import codec
-from agent_reach.protocol.calls import (
-    OPEN,
-    CallApproval,
-    CallRecord,
-    CallResolution,
-    CallState,
-    Remark,
-)
 from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.operations import InputAnswer, Signal
@@ -46,8 +39,6 @@ from agent_reach.protocol.tasks import (
     has_ended,
 )
 from agent_reach.protocol.usage import Budget, UsageGroup
-
-T = TypeVar("T")
 
 logger = logging.getLogger("agent_reach")
 
@@ -98,7 +89,7 @@ async def poll(
         await pace(began, wait_sec)
 
 
-class AsyncClient:
+class AsyncClient(CallClient):
     """Submits tasks and follows them.
 
     `url` (one, or a list to fail over along) and `token` default to `AGENT_REACH_ROUTER` and
@@ -112,8 +103,7 @@ class AsyncClient:
     def __init__(
         self, url: Urls | None = None, *, token: Token | None = None, retry_sec: float = RETRY_SEC
     ) -> None:
-        self._router = Remote("router", url, token)
-        self._retry_sec = retry_sec
+        super().__init__(Remote("router", url, token), retry_sec)
         self._jobs = Jobs()
         self._express = Express(self._router, self._jobs, Kind.SUBMIT)
         self._submitting = 0
@@ -287,88 +277,6 @@ class AsyncClient:
         body = Resolution(hold_id, note, output, tags, error, applied, result, same_as)
         return await self._act(task_id, "resolve", body)
 
-    async def reach(
-        self,
-        target_id: str,
-        action: str | None = None,
-        params: Any = None,
-        *,
-        request_id: str | None = None,
-        task_id: str | None = None,
-        wait: float | None = None,
-        check: bool = True,
-    ) -> CallRecord:
-        """Make a call through the gateway. Returns once it has ended or is held, or after `wait`.
-
-        The same `request_id` again gets the first call's record; with only a `task_id`, so do the
-        same parameters. With `check`, a call that was refused or did not get through raises
-        CallError.
-        """
-        request_id = request_id or (None if task_id else new_id())
-        request = reach.request(action, params, request_id, task_id=task_id)
-        name = "request_id={request_id!r}" if request_id else "task_id={task_id!r}"
-        with RejoinHint(f"make the same call again with {name}", task_id, request_id):
-            call = await reach.send(self._router, target_id, request, wait, self._retry_sec)
-        return reach.checked(call) if check else call
-
-    async def get_call(self, call_id: str, *, wait: float | None = 0) -> CallRecord:
-        """The record once the call has ended, or after `wait` seconds. None waits without end."""
-        call = await reach.read(self._router, call_id, 0, self._retry_sec)
-        return await reach.follow(self._router, call, OPEN, wait, self._retry_sec)
-
-    async def list_calls(
-        self,
-        *,
-        state: CallState | None = None,
-        identity_id: str | None = None,
-        target_id: str | None = None,
-        task_id: str | None = None,
-        since: datetime | None = None,
-        limit: int = 50,
-    ) -> list[CallRecord]:
-        """Up to `limit` calls from the audit log, newest first."""
-        filters = {"state": state, "identity_id": identity_id, "target_id": target_id}
-        return await self._list(CallRecord, "calls", since, limit, task_id=task_id, **filters)
-
-    async def approve_call(
-        self, call_id: str, hold_id: str, *, params: dict[str, Any] | None = None, note: str = ""
-    ) -> CallRecord:
-        """For operators and the action's approvers. `params` changes its `editable` fields.
-
-        Raises Conflict if another decision came first.
-        """
-        return await self._act_on_call(call_id, "approve", CallApproval(hold_id, note, params))
-
-    async def deny_call(
-        self, call_id: str, hold_id: str, *, reason: str = "", note: str = ""
-    ) -> CallRecord:
-        """Likewise. The caller is returned the `reason`; only operators see the `note`."""
-        return await self._act_on_call(call_id, "deny", Denial(hold_id, note, reason))
-
-    async def resolve_call(
-        self,
-        call_id: str,
-        *,
-        applied: bool | None = None,
-        result: Any = UNSET,
-        same_as: str | None = None,
-        note: str = "",
-    ) -> CallRecord:
-        """For operators: say whether an `unknown` call was `applied`, and with what `result`.
-
-        Or, for a possible repeat, name the call that it is the `same_as`. Nothing is sent.
-        """
-        body = CallResolution(note, applied, result, same_as)
-        return await self._act_on_call(call_id, "resolve", body)
-
-    async def retry_call(self, call_id: str, *, note: str = "") -> CallRecord:
-        """For operators: send a dead letter again. If it is `unknown`, look at the target first."""
-        return await self._act_on_call(call_id, "retry", Remark(note))
-
-    async def discard_call(self, call_id: str, *, note: str = "") -> CallRecord:
-        """For operators: give a dead letter up."""
-        return await self._act_on_call(call_id, "discard", Remark(note))
-
     async def usage(
         self, *by: str, since: datetime | None = None, until: datetime | None = None
     ) -> list[UsageGroup]:
@@ -385,22 +293,6 @@ class AsyncClient:
         """For operators: fire a schedule now. Returns its task at once; `wait` follows it."""
         reply = await self._router.call("POST", path("schedules", schedule_id, "run", wait=0), None)
         return codec.from_json(reply, TaskRecord)
-
-    async def _list(
-        self, kind: type[T], what: str, since: datetime | None, limit: int, **filters: Any
-    ) -> list[T]:
-        found: list[T] = []
-        filters |= {"since": since and since.astimezone().isoformat(), "limit": min(limit, 1000)}
-        async for item in self._router.walk(kind, what, retry_sec=self._retry_sec, **filters):
-            found.append(item)
-            if len(found) == limit:
-                break
-        return found
-
-    async def _act_on_call(self, call_id: str, action: str, body: Any) -> CallRecord:
-        reply = await self._router.call("POST", path("calls", call_id, action, wait=0), body)
-        call = codec.from_json(reply, CallRecord)
-        return await reach.follow(self._router, call, ["running"], None, self._retry_sec)
 
     async def _submit(
         self,

@@ -136,3 +136,26 @@ def test_two_retries_of_a_turn_both_get_their_turn(cluster, client):
 
     for task_id in retries:
         wait_until(lambda task_id=task_id: client.get_task(task_id).state == "succeeded")
+
+
+async def test_what_a_held_turn_did_is_outstanding_until_it_has_succeeded(gateway, outside):
+    system = await outside()
+    api = await gateway(system.target())
+
+    @api.cluster.agent().skill
+    def chat(text: str, asks: bool, hop: Hop):
+        number = hop.reach("tickets", "create", {"text": text}).data["number"]
+        return hop.ask("Anything else?") if asks else number
+
+    def say(text, asks=False):
+        return api.tasks.run("chat", payload={"text": text, "asks": asks}, session_id="s")
+
+    first = await say("lamp", asks=True)
+    reworded = await say("the lamp")
+    assert (reworded["hold"]["kind"], len(system.seen)) == ("possible_repeat", 1)
+
+    await api.tasks.decide(reworded, "deny")
+    await api.tasks.final(reworded["task_id"])
+    await api.tasks.decide(first, "answer", answer="no")
+    await api.tasks.final(first["task_id"])
+    assert (await say("desk"))["output"] == 2

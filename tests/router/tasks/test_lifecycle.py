@@ -29,7 +29,7 @@ from agent_reach_hosting.settings import RouterSettings, Settings
 from agent_reach_router.operations.operation import Waits
 from agent_reach_router.placement.member import Member, Offer
 from agent_reach_router.placement.place import PlacementRequest
-from agent_reach_router.tasks import decisions, hops, lifecycle, requests, routing
+from agent_reach_router.tasks import decisions, hops, lifecycle, outcomes, requests, routing
 from agent_reach_router.tasks.execution import ExecutionState
 from agent_reach_router.transports.channel import TransportError
 
@@ -70,8 +70,8 @@ def routers_rule(task, random):
         if random.random() < 0.2:
             call_hold = random.choice([None, None, *CALL_HOLDS])
             return partial(hear_of, Waits(1, False, *random.choice(BELOW), call_hold))
-        circumstances = hops.FailureContext(*(random.random() < 0.2 for _ in "123"))
-        return partial(hops.settle, random.choice(OUTCOMES), circumstances=circumstances)
+        circumstances = outcomes.FailureContext(*(random.random() < 0.2 for _ in "123"))
+        return partial(outcomes.settle, random.choice(OUTCOMES), circumstances=circumstances)
     if task.execution.pause_requested:
         return hops.advance
     alternatives = routing.placement_requests(task, SETTINGS)

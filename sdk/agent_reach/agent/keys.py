@@ -1,0 +1,65 @@
+"""The keys under which a later attempt finds this one's waits and sub-tasks again."""
+
+import asyncio
+from collections import Counter
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+from weakref import ref
+
+from agent_reach.agent.memory import running_step
+from agent_reach.protocol import codec
+
+
+class _Branch(NamedTuple):
+    """One of a handler's asyncio tasks. They interleave differently at each attempt, so each counts
+    its own waits, and is told from the others by the first thing that it asked for.
+    """
+
+    task: "ref[Any] | None"
+    name: tuple[Any, ...]
+
+
+_NONE = _Branch(None, ())
+_branch = ContextVar("branch", default=_NONE)
+
+
+def begin_handler() -> None:
+    _branch.set(_Branch(ref(asyncio.current_task()), ()))
+
+
+def name_branch(*asked: Any) -> None:
+    """Unless this asyncio task has asked for something before."""
+    outer, task = _branch.get(), ref(asyncio.current_task())
+    if outer.task != task:
+        _branch.set(_Branch(task, (*outer.name, asked)))
+
+
+class Keys:
+    def __init__(self) -> None:
+        self._counts = Counter[str]()
+
+    def of_subtask(self, content: Any, key: str | None) -> str:
+        return self._counted(content) if key is None else codec.digest(key)
+
+    def of_wait(self, content: list[str], key: list[str] | None) -> str:
+        """A key finds the same wait until `move_past` it, and then the next, as in a loop."""
+        if key:
+            name = codec.digest([content[0], key])
+            found = f"{name}-{self._counts[name]}"
+        else:
+            found = self._counted([*_branch.get().name, content])
+        name_branch(found)
+        return found
+
+    def move_past(self, wait_key: str) -> None:
+        name, _, count = wait_key.rpartition("-")
+        self._counts[name] = max(self._counts[name], int(count) + 1)
+
+    def _counted(self, content: Any) -> str:
+        """Asking the same thing twice in one attempt means twice. A step counts for itself, since
+        an attempt that replays it asks for nothing in it.
+        """
+        step = running_step.get()
+        name = codec.digest([step.name, content] if step else content)
+        self._counts[name] += 1
+        return f"{name}-{self._counts[name]}"
