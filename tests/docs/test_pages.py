@@ -49,7 +49,7 @@ def test_the_python_in_a_page_prints_what_the_page_shows(page, cluster, tmp_path
 def test_the_settings_in_a_page_are_accepted(page):
     for block in blocks(page, "yaml"):
         environ = {name: f"value-of-{name}" for name in re.findall(r"\$\{(\w+)\}", block)}
-        settings_file.parse(block.encode(), page, environ)
+        settings_file.parse(block.encode(), str(ROOT / "server.yaml"), environ)
 
 
 def keys_and_defaults(section, prefix=""):
