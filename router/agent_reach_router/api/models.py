@@ -96,13 +96,13 @@ class ModelApi:
         is_retrying = request.headers.get("x-stainless-retry-count", "0") != "0"
         task, traceparent = request.get(hop_access.HOP), request.headers.get("traceparent")
         sender = Sender(identity, task, traceparent, is_retrying)
-        asked = await _read(exchange, target)
-        if templates := target.header_templates:
-            asked.headers.update(header_templates.filled(templates, _facts(identity, request)))
-        return await self._relay.send(sender, target, asked, client)
+        # A variable would hold the prompt for as long as the reply takes.
+        return await self._relay.send(
+            sender, target, await _read(exchange, identity, target), client
+        )
 
 
-async def _read(exchange: Exchange, target: Target) -> ModelRequest:
+async def _read(exchange: Exchange, identity: Identity, target: Target) -> ModelRequest:
     request, nesting = exchange.request, exchange.settings.limits.max_nesting
     endpoint = apis.endpoint_at(target, request.method, exchange.path("path"))
     try:
@@ -113,7 +113,10 @@ async def _read(exchange: Exchange, target: Target) -> ModelRequest:
         raise apis.too_large(target) from None
     except (web.RequestPayloadError, ConnectionError):
         raise InvalidRequest("malformed_body", "the body cannot be read", status=400) from None
-    return apis.read(target, endpoint, request.query, request.headers, data, nesting)
+    asked = apis.read(target, endpoint, request.query, request.headers, data, nesting)
+    if templates := target.header_templates:
+        asked.headers.update(header_templates.filled(templates, _facts(identity, request)))
+    return asked
 
 
 def _key_of(request: web.Request) -> str:

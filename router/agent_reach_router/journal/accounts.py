@@ -60,6 +60,16 @@ def is_overdrawn(limit: Limit) -> Script[bool]:
     return is_over or (limit.tokens is not None and tokens > limit.tokens)
 
 
+def recount(limits: Iterable[Limit]) -> Script[None]:
+    """Identities' accounts, from the reports. Never lower: those may not reach back far enough."""
+    for limit in limits:
+        (cost, tokens), reported = (yield from _spent(limit)), (yield from _reported(limit))
+        yield Sql(
+            "UPDATE accounts SET cost = ?, tokens = ? WHERE account = ?",
+            (max(cost, reported.cost), max(tokens, reported.tokens), limit.account),
+        )
+
+
 def reserve(limits: Iterable[Limit], request_id: str, owner: str, it: Totals) -> Script[None]:
     rows = [(each.account, request_id, owner, it.cost, it.tokens) for each in limits]
     yield SqlValues("INSERT INTO reservations {values}", rows)
@@ -105,9 +115,8 @@ def _spent(limit: Limit) -> Script[tuple[float, int]]:
     rows = yield Sql("SELECT cost, tokens, since FROM accounts WHERE account = ?", (limit.account,))
     cost, tokens, since = rows[0] if rows else (0.0, 0, 0)
     if since != limit.since:
-        who = limit.account.partition(" ")[2]
-        found = yield from usage.report(UsageQuery((), limit.since, 2**40, "", who, 1))
-        cost, tokens = (found[0][1].cost, found[0][1].tokens) if found else (0.0, 0)
+        reported = yield from _reported(limit)
+        cost, tokens = reported.cost, reported.tokens
         yield Sql(
             """INSERT INTO accounts (account, cost, tokens, since) VALUES (?, ?, ?, ?)
                ON CONFLICT (account) DO UPDATE
@@ -115,3 +124,9 @@ def _spent(limit: Limit) -> Script[tuple[float, int]]:
             (limit.account, cost, tokens, limit.since),
         )
     return cost, tokens
+
+
+def _reported(limit: Limit) -> Script[Totals]:
+    who = limit.account.partition(" ")[2]
+    found = yield from usage.report(UsageQuery((), limit.since, 2**40, "", who, 1))
+    return found[0][1] if found else Totals()

@@ -57,6 +57,7 @@ class ModelRequest(Struct, frozen=True):
     estimate: Tokens = Tokens()
     hides_usage: bool = False  # the gateway has asked for it, and the client has not
     prompt: Any = None  # only with `record_prompts`
+    choices: int = 1
 
 
 def endpoint_at(target: Target, method: str, path: str) -> Endpoint:
@@ -108,6 +109,7 @@ def read(
         estimate,
         hides_usage,
         body if target.record_prompts else None,
+        _count(body, "n") or 1,
     )
 
 
@@ -134,6 +136,10 @@ def tokens_in(usage: Any, api: ModelApi | None) -> Tokens | None:
     return Tokens(given, made, cached, written) if given or made else None
 
 
+def most_tokens_in(size: int) -> int:
+    return size // _BYTES_PER_TOKEN
+
+
 def error_body(error: AgentReachError) -> bytes:
     """In the shapes of both protocols at once, as the target may be unknown."""
     kind = _ERROR_TYPES.get(error.status, "invalid_request_error")
@@ -154,7 +160,7 @@ def _count(holder: Any, name: str) -> int:
 
 def _input_tokens(data: bytes) -> int:
     files = [each.end() - each.start() for each in _FILE.finditer(data)]
-    return (len(data) - sum(files)) // _BYTES_PER_TOKEN + _TOKENS_PER_FILE * len(files)
+    return most_tokens_in(len(data) - sum(files)) + _TOKENS_PER_FILE * len(files)
 
 
 def _output_tokens(body: dict[str, Any]) -> int:

@@ -86,6 +86,7 @@ class Settlement(Struct):
     notes: Notes | None
     now: float
     was_admitted: bool
+    is_unread: bool
     reply: bytes | None = None
     new_values: Sequence[Row] = ()
 
@@ -119,13 +120,25 @@ def admit(call: ModelCall, now: float) -> Script[Verdict]:
     refusal = Overrun(detail) if detail else (yield from _make_room(call, now))
     if isinstance(refusal, Overrun):
         yield from usage.mark_overrun(task.lineage, refusal.detail)
-    if isinstance(refusal, OverQuota):  # so that the client's retry is known for this request's
-        yield from operations.put([operations.row_of(replace(wanted, state="failed", ref=""))])
     if refusal:
         return refusal
     has_diverged = is_repeat and (yield from replies.has_diverged(level))
     yield from operations.put([operations.row_of(wanted)])
     return Admitted(has_diverged)
+
+
+def turn_away(call: ModelCall) -> Script[None]:
+    """Keeps its place, or the client's retry would be taken for that of a request like it."""
+    task, wanted = call.task, call.operation
+    if task is None or wanted is None or not (yield from task_writes.passes(task.fence)):
+        return
+    found = yield from replies.find(
+        wanted, is_client_retry=call.is_client_retry, is_repeat=task.is_repeat
+    )
+    if found.state == "missing":
+        yield from replies.move_on(Level(wanted.scope, wanted.attempt))
+        refused = replace(wanted, key=found.key, state="failed", ref="")
+        yield from operations.put([operations.row_of(refused)])
 
 
 def settle(batch: list[Settlement]) -> Script[list[None]]:
@@ -136,7 +149,12 @@ def settle(batch: list[Settlement]) -> Script[list[None]]:
     )
     uses = [(each.call.payer, each.call.request.model, each.totals) for each in batch]
     yield from budgets.charge(router_id, now, [each for each in uses if any(each[2])])
-    if kept := [(it.call.operation.ref, it.reply) for it in sent if it.call.operation]:
+    kept = [
+        replies.Ended(it.call.operation.ref, it.reply, it.is_unread)
+        for it in sent
+        if it.call.operation
+    ]
+    if kept:
         yield from values.add([row for each in sent for row in each.new_values])
         yield from replies.end(kept)
         fences = [each.call.task.fence for each in sent if each.call.task]

@@ -56,8 +56,15 @@ def _listed(base_url: str, api: str, model: str) -> "PriceCalculation | None":
     """At a host that is not listed, such as a company's proxy, the protocol's maker sets it."""
     from genai_prices import Usage, calc_price
 
+    some = Usage(input_tokens=1, output_tokens=1)
     with contextlib.suppress(LookupError):
-        return calc_price(Usage(), model, provider_api_url=base_url)
+        return _if_by_token(calc_price(some, model, provider_api_url=base_url))
     with contextlib.suppress(LookupError):
-        return calc_price(Usage(), model, provider_id=api)
+        return _if_by_token(calc_price(some, model, provider_id=api))
     return None
+
+
+def _if_by_token(found: "PriceCalculation") -> "PriceCalculation | None":
+    """A model that is priced by the hour or by the page is not free."""
+    is_free = not any(it for name, it in vars(found.model_price).items() if name[0] != "_")
+    return found if found.total_price or is_free else None

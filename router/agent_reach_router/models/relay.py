@@ -8,7 +8,8 @@ import asyncio
 import contextlib
 import random
 import time
-from typing import NamedTuple, Protocol
+from collections.abc import Sequence
+from typing import NamedTuple, NoReturn, Protocol
 
 import aiohttp
 from msgspec.structs import replace
@@ -19,14 +20,15 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AccessDenied, AgentReachError, Unavailable
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import Error
-from agent_reach_hosting.settings import Identity
+from agent_reach_hosting.settings import Identity, Settings
 from agent_reach_hosting.settings.placement import LlmSettings
 from agent_reach_hosting.settings.targets import Target
 from agent_reach_router.durable.store import retry_forever
 from agent_reach_router.gateway import access
 from agent_reach_router.gateway.execution import NO_REPLY, Pool
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.journal.accounts import Overrun
+from agent_reach_router.journal import accounts
+from agent_reach_router.journal.accounts import Limit, Overrun
 from agent_reach_router.journal.quotas import OverQuota
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.usage import Totals
@@ -80,6 +82,8 @@ class Relay:
         self._tasks, self._journal, self._config = tasks, tasks.journal, tasks.config
         self._calls, self._deliveries = gateway.store, gateway.deliveries
         self._prices = Prices()
+        self._recounted: set[str] = set()
+        self._recounted_under: Settings | None = None
 
     async def complete(self, llm: LlmSettings, body: bytes) -> Answer:
         """For the router itself."""
@@ -94,17 +98,18 @@ class Relay:
         self, sender: Sender, target: Target, request: ModelRequest, client: Client | None
     ) -> Answer:
         """Raises if there is no reply from the provider to give."""
-        if self._deliveries.stopping:
-            raise Unavailable("stopping", "the router is stopping")
         if not target.price_of(request.model):
             await self._prices.load()
-        call, pool = self._new_call(sender, target, request), self._deliveries.pools.enter(target)
+        call = self._new_call(sender, target, request)
         del request  # see `take_body`
+        if self._deliveries.stopping:
+            await self._turn_away(call, Unavailable("stopping", "the router is stopping"))
+        pool = self._deliveries.pools.enter(target)
         self.in_flight += 1
         try:
             if pool.is_full:
                 detail = f"{target.id} has max_queued ({target.max_queued}) calls waiting already"
-                raise Unavailable("target_busy", detail, status=429)
+                await self._turn_away(call, Unavailable("target_busy", detail, status=429))
             if not isinstance(verdict := await self._admit(call, client), KeptReply):
                 return await self._pay(call, pool, client, Result(diverged=verdict.has_diverged))
             await self._settle(call, Result(status=200, replayed=True), was_admitted=False)
@@ -167,16 +172,17 @@ class Relay:
     async def _admit(self, call: ModelCall, client: Client | None) -> Admitted | KeptReply:
         """Waits while the same request is in flight, or others' reservations leave no room."""
         if isinstance(left := await self._calls.spend_in_redis(call.quotas), OverQuota):
-            raise access.over_limit(left)
+            await self._turn_away(call, access.over_limit(left))
         call.quotas, pause_sec = left, _FIRST_PAUSE_SEC
         if not (call.task or call.quotas or call.payer.limits):
             return Admitted()
+        await self._recount(call.payer.limits)
         while True:
             verdict = await self._journal.transact(ledger.admit(call, time.time()), call.subjects)
             if isinstance(verdict, Admitted | KeptReply):
                 return verdict
             if isinstance(verdict, OverQuota):
-                raise access.over_limit(verdict)
+                await self._turn_away(call, access.over_limit(verdict))
             if isinstance(verdict, Overrun):
                 refusal = budgets.refusal(verdict.detail)
                 result = Result(error=Error(refusal.code, refusal.detail))
@@ -191,7 +197,31 @@ class Relay:
             is_late = time.time() > call.began + call.target.timeout_ms / 1000
             if is_late or self._deliveries.stopping or (client and client.has_left):
                 detail = "the request has waited for others in vain, and was not sent"
-                raise Unavailable("still_waiting", detail, status=429)
+                await self._turn_away(call, Unavailable("still_waiting", detail, status=429))
+
+    async def _turn_away(self, call: ModelCall, refusal: AgentReachError) -> NoReturn:
+        """For a refusal that invites a retry."""
+        if call.task:
+            with contextlib.suppress(Unavailable, TimeoutError):
+                async with asyncio.timeout(_LAST_COMMIT_SEC):
+                    await self._journal.transact(ledger.turn_away(call), call.task.subjects)
+        raise refusal
+
+    async def _recount(self, limits: Sequence[Limit]) -> None:
+        """Once after each reload: an identity's account is not charged while it has no budget.
+
+        Requests that come meanwhile are behind this one in the journal's queue.
+        """
+        if self._recounted_under is not self._config.current:
+            self._recounted_under, self._recounted = self._config.current, set()
+        if stale := [each for each in limits if each.since and each.account not in self._recounted]:
+            names = {each.account for each in stale}
+            self._recounted |= names
+            try:
+                await self._journal.transact(accounts.recount(stale), names)
+            except Unavailable:
+                self._recounted -= names
+                raise
 
     async def _pay(
         self, call: ModelCall, pool: Pool, client: Client | None, result: Result
@@ -209,6 +239,7 @@ class Relay:
         finally:
             if result.status and 200 <= result.status < 300 and call.request.model:
                 self._meter(call, reading, result)
+            result.is_unread = bool(client and client.has_left)
             await self._settle(call, result, was_admitted=True, kept=kept)
 
     async def _ask_in_turn(
@@ -241,9 +272,9 @@ class Relay:
         target, request, tokens = call.target, call.request, reading.tokens
         result.estimated = tokens is None or not reading.has_counted
         if tokens is None:
-            tokens = request.estimate
+            tokens = reading.estimate
         elif result.estimated:
-            tokens = tokens._replace(output=max(tokens.output, request.estimate.output))
+            tokens = tokens._replace(output=max(tokens.output, reading.estimate.output))
         result.tokens, result.reply_model = tokens, reading.model
         result.cost = self._prices.cost(target, request.model, tokens)
         if result.cost is None and reading.model:  # it was asked for by an alias
@@ -259,7 +290,7 @@ class Relay:
         if task:
             event = task.note("model_call", telemetry.event(call, result, now), now)
             notes = self._tasks.notes(task.id, [event])
-        settlement = Settlement(call, result.totals, notes, now, was_admitted)
+        settlement = Settlement(call, result.totals, notes, now, was_admitted, result.is_unread)
         if task and kept:
             settlement.keep(kept, task.tree_id)
         with contextlib.suppress(TimeoutError):

@@ -30,9 +30,16 @@ _SHORTEST_KEY_IN_OUTPUT = 16
 
 def without_secrets(data: bytes, target: Target, *, is_output: bool) -> bytes:
     for secret in target.secrets:
-        if not is_output or len(secret) >= _SHORTEST_KEY_IN_OUTPUT:
+        if not is_output:
+            data = re.sub("".join(map(_any_spelling, secret)).encode(), REDACTED.encode(), data)
+        elif len(secret) >= _SHORTEST_KEY_IN_OUTPUT:
             data = data.replace(secret.encode(), REDACTED.encode())
     return data
+
+
+def _any_spelling(char: str) -> str:
+    """Some JSON encoders escape the `/`, `+` or `=` of a key."""
+    return rf"(?:\\?{re.escape(char)}|\\u(?i:{ord(char):04x}))" if not char.isalnum() else char
 
 
 class Reading:
@@ -44,6 +51,8 @@ class Reading:
         self._target = target
         self._hides_usage = request.hides_usage
         self._usage: dict[str, Any] = {}
+        self._open_choices = request.choices
+        self._estimate = request.estimate
         self._is_finished = self._has_failed = False
         self._unsent = bytearray()
         self._size = 0
@@ -63,6 +72,14 @@ class Reading:
     @property
     def tokens(self) -> Tokens | None:
         return apis.tokens_in(self._usage, self._target.api)
+
+    @property
+    def estimate(self) -> Tokens:
+        """A provider that reports a failure has stopped. One that is cut off may go on."""
+        if not self._has_failed:
+            return self._estimate
+        output = min(self._estimate.output, apis.most_tokens_in(self._size))
+        return self._estimate._replace(output=output)
 
     def whole(self, body: bytes) -> bytes:
         """For a reply that is no stream."""
@@ -122,10 +139,9 @@ class Reading:
         choices, kind = document.get("choices"), document.get("type")
         self._has_failed |= kind in _FAILURES
         self.has_ended = kind in _LAST_EVENTS
-        self._is_finished |= self.has_ended or (  # some servers send no [DONE]
-            isinstance(choices, list)
-            and any(isinstance(each, dict) and each.get("finish_reason") for each in choices)
-        )
+        for each in choices if isinstance(choices, list) else ():
+            self._open_choices -= bool(isinstance(each, dict) and each.get("finish_reason"))
+        self._is_finished |= self.has_ended or self._open_choices <= 0  # some send no [DONE]
         return not (self._hides_usage and document.get("usage") and not choices)
 
     def _learn(self, document: dict[str, Any]) -> None:

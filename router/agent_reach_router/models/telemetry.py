@@ -10,10 +10,11 @@ from msgspec import Struct, to_builtins
 from agent_reach.net import tracing
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting import log
-from agent_reach_router import metrics, redaction
+from agent_reach_router import metrics
 from agent_reach_router.journal.usage import Totals
 from agent_reach_router.models.apis import Tokens
 from agent_reach_router.models.ledger import ModelCall
+from agent_reach_router.redaction import Mask
 
 
 class Result(Struct, kw_only=True):
@@ -24,6 +25,7 @@ class Result(Struct, kw_only=True):
     estimated: bool = False
     replayed: bool = False
     diverged: bool = False
+    is_unread: bool = False  # its client had left
     reply_model: str = ""
 
     @property
@@ -36,7 +38,8 @@ class Result(Struct, kw_only=True):
 def event(call: ModelCall, result: Result, now: float) -> dict[str, Any]:
     data = _facts(call, result, now)
     if call.request.prompt is not None and not result.replayed:
-        data["prompt"] = redaction.without_fields(call.request.prompt, call.target.redact)
+        mask = Mask(tuple(each.casefold() for each in call.target.redact))
+        data["prompt"] = mask.having_seen(call.request.prompt).apply(call.request.prompt)
     return data
 
 

@@ -3,6 +3,7 @@
 A reply is found by the digest of its request, and by a count, since the same request twice in one
 attempt is two. Its `ref` names the request in flight, with its router. It has `failed` set until
 the handler asks for something else: if the handler raises first, that reply may be the cause.
+Its `content` is `unread` while no client has had it.
 """
 
 from typing import Literal, NamedTuple
@@ -25,6 +26,12 @@ class Found(NamedTuple):
     state: Literal["kept", "in_flight", "missing"]
 
 
+class Ended(NamedTuple):
+    ref: str
+    reply: bytes | None  # None if there is none to keep
+    is_unread: bool
+
+
 def prefix_of(content: str) -> str:
     return f"{_PREFIX}{content} "
 
@@ -45,9 +52,10 @@ def find(wanted: Operation, *, is_client_retry: bool, is_repeat: bool) -> Script
                 ORDER BY state = 'failed' DESC, ref <> '' DESC, key DESC LIMIT 1""",
             (*like_it, wanted.attempt),
         )
-    if is_repeat and not rows:
+    if is_repeat and not rows:  # a handler that asked again went on from the reply that it got
         rows = yield Sql(
-            f"{_SELECT} {_LIKE_IT} AND attempt <> ? ORDER BY key LIMIT 1",
+            f"""{_SELECT} {_LIKE_IT} AND attempt <> ?
+                ORDER BY state = 'failed', state = 'pending' OR content = 'unread', key LIMIT 1""",
             (*like_it, wanted.attempt),
         )
     if rows:
@@ -60,7 +68,7 @@ def take(wanted: Operation) -> Script[bytes | None]:
     """The attempt has asked for it. Returns the reply, if that has come."""
     [(result,)] = yield Sql(
         """UPDATE operations
-           SET attempt = ?, task_id = ?, root_task_id = ?, begun_at = unix_now(),
+           SET attempt = ?, task_id = ?, root_task_id = ?, begun_at = unix_now(), content = '',
                state = CASE WHEN state = 'failed' THEN 'pending' ELSE state END
            WHERE scope = ? AND key = ? RETURNING result""",
         (wanted.attempt, wanted.task_id, wanted.root_task_id, wanted.scope, wanted.key),
@@ -81,18 +89,21 @@ def has_diverged(level: Level) -> Script[bool]:
     """Whether this attempt's first new request leaves earlier replies unused."""
     rows = yield Sql(
         f"""SELECT DISTINCT first_attempt = ? FROM operations WHERE {_OF_HOP}
-            AND (first_attempt = ? OR (attempt <> ? AND state = 'completed'))""",
+            AND (first_attempt = ? OR (attempt <> ? AND state = 'completed' AND content = ''))""",
         (level.attempt, level.scope, level.attempt, level.attempt),
     )
     return [bool(row[0]) for row in rows] == [False]
 
 
-def end(ended: list[tuple[str, bytes | None]]) -> Script[None]:
-    """Each `ref` with its reply, or None if there is none to keep."""
+def end(ended: list[Ended]) -> Script[None]:
     yield SqlValues(
-        """UPDATE operations SET state = ?, result = ?, ref = '', failed = 1, begun_at = unix_now()
+        """UPDATE operations
+           SET state = ?, result = ?, content = ?, ref = '', failed = 1, begun_at = unix_now()
            WHERE ref = ?""",
-        [("completed" if reply else "failed", reply, ref) for ref, reply in ended],
+        [
+            ("completed" if it.reply else "failed", it.reply, "unread" * it.is_unread, it.ref)
+            for it in ended
+        ],
     )
 
 

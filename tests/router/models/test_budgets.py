@@ -94,6 +94,16 @@ async def test_an_identitys_budget_counts_what_it_spent_before_and_what_its_task
     assert second.error.detail == "the budget of caller for this day is spent: 2200 of 2000 tokens"
 
 
+async def test_a_budget_that_was_lifted_counts_what_was_spent_meanwhile(stage):
+    free = {"allowed_targets": ["*"]}
+    limited = free | {"budget": {"tokens": 2000}}
+    for who in (limited, free):
+        await chat((await stage(agents=identities(caller=who))).key())
+
+    with pytest.raises(openai.APIStatusError, match="2200 of 2000 tokens"):
+        await chat((await stage(agents=identities(caller=limited))).key())
+
+
 async def test_a_money_budget_refuses_an_unpriced_model_and_lets_a_free_one_pass(stage):
     who = {"allowed_targets": ["*"], "budget": {"cost": 0}}
     key = (await stage(agents=identities(caller=who))).key()

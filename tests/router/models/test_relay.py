@@ -1,21 +1,26 @@
 """What passes between a stock client and a provider, and how it is counted."""
 
+import asyncio
+import gc
 import json
 from functools import partial
 
 import openai
 import pytest
+from aiohttp import web
 from hypothesis import given
 from hypothesis import strategies as st
 
 from agent_reach import CallError, Hop, RetryLater, Task
 from agent_reach.protocol.usage import Usage
+from agent_reach_hosting.settings.oauth2 import OAuth2
+from agent_reach_hosting.settings.sections import BadValue
 from agent_reach_hosting.settings.targets import Target
 from agent_reach_router.models import apis
 from agent_reach_router.models.streams import Reading
 from tests.router.models.provider import Provider, events, refusing, streamed
 from tests.router.models.stage import COST, KEY, chat, message, respond
-from tests.router.tasks.stage import identities
+from tests.router.tasks.stage import identities, until
 
 
 async def test_each_protocol_is_metered_alike_and_replayed(stage, provider):
@@ -66,6 +71,37 @@ async def test_a_providers_error_passes_once_and_without_its_key(stage, provider
     assert raised.value.response.headers["Retry-After"] == "7"
     assert "slow down" in str(raised.value) and KEY not in str(raised.value)
     assert len(provider.requests) == 1
+
+
+@pytest.mark.parametrize("status", [200, 401])
+async def test_a_key_is_hidden_however_an_error_escapes_it(stage, provider, http, status):
+    async def refuse(request):
+        text = r'{"error": {"message": "bad key abc\/def\u002Bghi\u003d"}}'
+        return web.json_response(text=text, status=status)
+
+    provider.script = [refuse]
+    url = (await stage({"secret": "abc/def+ghi="})).key()["base_url"] + "/chat/completions"
+
+    async with http.post(url, json={"model": "small"}) as reply:
+        assert await reply.json() == {"error": {"message": "bad key [redacted]"}}
+
+
+async def test_a_prompt_is_let_go_once_it_is_sent(stage, provider):
+    def held():
+        return [it for it in gc.get_objects() if type(it) is apis.ModelRequest and it.body]
+
+    provider.gate.clear()
+    asking = asyncio.create_task(chat((await stage()).key(), "held long", stream=True))
+    await until(lambda: provider.requests)
+    bodies = [each.body for each in held() if b"held long" in each.body]
+    provider.gate.set()
+
+    assert (bodies, await asking) == ([], "reply 1")
+
+
+def test_oauth2_is_refused_on_a_model_target():
+    with pytest.raises(BadValue, match="is not for a target with `api`"):
+        Target("t", "http://h", api="openai", oauth2=OAuth2("https://h/token", "id", "secret"))
 
 
 async def test_refusals_have_the_apis_shape_and_invite_no_retry(stage, provider, http):
@@ -132,28 +168,51 @@ async def test_a_stream_that_is_cut_off_is_estimated_and_not_kept(stage, provide
     assert (first["estimated"], first["output_tokens"], second["estimated"]) == (True, 50, False)
 
 
+async def test_a_stream_that_the_provider_fails_is_not_charged_its_whole_limit(stage, provider):
+    failure = events({"error": {"message": "overloaded"}})
+    provider.script = [partial(streamed, pieces=failure)]
+    it = await stage()
+
+    with pytest.raises(openai.APIError, match="overloaded"):
+        await chat(it.key(), stream=True, max_tokens=64_000)
+
+    [used] = await until(it.client.usage)
+    assert 0 < used.output_tokens < len(failure[0])
+
+
+def test_a_stream_of_several_choices_is_whole_only_when_all_have_ended():
+    target, data = Target("t", "http://h", api="openai"), b'{"model": "m", "n": 2}'
+    reading = Reading(target, apis.read(target, "chat/completions", {}, {}, data, 64), keeps=True)
+
+    for index in range(2):
+        assert not reading.is_whole
+        reading.feed(*events({"choices": [{"index": index, "finish_reason": "stop"}]}))
+    assert reading.is_whole
+
+
 async def test_an_unknown_price_is_null_and_a_listed_one_is_found(stage):
     async def work(model: str, hop: Hop):
         await chat(hop.model("openai"), model=model)
 
     it = await stage()
     await it.serve(work)
-    tasks = [Task(skill_id="work", payload={"model": it}) for it in ("odd", "free", "gpt-4o")]
+    models = "odd", "gpt-realtime-translate", "free", "gpt-4o"  # the second is priced by the hour
+    tasks = [Task(skill_id="work", payload={"model": it}) for it in models]
 
     costs = [(await it.client.submit_task(task)).usage.cost for task in tasks]
 
-    assert costs == [None, 0, (600 * 2.5 + 400 * 1.25 + 100 * 10) / 1e6]
+    assert costs == [None, None, 0, (600 * 2.5 + 400 * 1.25 + 100 * 10) / 1e6]
 
 
-async def test_prompts_are_kept_only_if_asked_for(stage):
+@pytest.mark.parametrize("target", [{}, {"record_prompts": True, "redact": ["cardNumber"]}])
+async def test_prompts_are_kept_only_if_asked_for(stage, target):
     async def work(hop: Hop):
-        await chat(hop.model("openai"), "a secret", user="kim")
+        await chat(hop.model("openai"), "a secret", metadata={"cardNumber": "xyzw"}, user="xyzw")
 
-    it = await stage()
-    assert "prompt" not in (await it.calls(await it.run(work)))[0]
-    it = await stage({"record_prompts": True, "redact": ["user"]})
-    prompt = (await it.calls(await it.run(work)))[0]["prompt"]
-    assert prompt["messages"][0]["content"] == "a secret" and prompt["user"] != "kim"
+    it = await stage(target)
+    shown = str(await it.calls(await it.run(work)))
+
+    assert ("a secret" in shown, "xyzw" in shown) == (bool(target), False)
 
 
 @given(

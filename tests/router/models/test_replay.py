@@ -89,6 +89,52 @@ async def test_a_clients_own_retry_joins_its_request_and_no_earlier_one(stage, p
     assert (await (await stage()).run(work)).output == ["reply 1", "reply 3"]
 
 
+@pytest.mark.parametrize("fault", ["error", "timeout"])
+async def test_the_reply_that_a_handlers_own_retry_got_is_the_one_replayed(stage, provider, fault):
+    seen = []
+
+    async def is_counted():
+        return (await it.client.get_task("t")).usage.model_calls >= 1 + (fault == "timeout")
+
+    async def work(hop: Hop):
+        if hop.attempt == 1:
+            asking = asyncio.create_task(chat(hop.model("openai")))
+            await until(lambda: provider.requests)
+            asking.cancel() if fault == "timeout" else provider.gate.set()
+            await asyncio.gather(asking, return_exceptions=True)
+            provider.gate.set()
+        seen.append(await chat(hop.model("openai")))
+        await until(is_counted)
+        if hop.attempt == 1:
+            raise RetryLater(0)
+        await chat(hop.model("openai"), "next")
+
+    provider.script = [refusing(500)] if fault == "error" else []
+    provider.gate.clear()
+    it = await stage()
+    calls = await it.calls(await it.run(work, task_id="t"))
+
+    assert (seen, len(provider.requests)) == (["reply 2"] * 2, 3)
+    assert not any(each["diverged"] for each in calls)
+
+
+@pytest.mark.parametrize(
+    "target", [{"max_connections": 1, "max_queued": 0}, {"rate_limit": "1/second"}]
+)
+async def test_a_clients_retry_of_a_refused_request_gets_no_other_ones_reply(
+    stage, provider, target
+):
+    async def work(hop: Hop):
+        first = asyncio.create_task(chat(hop.model("openai")))
+        await until(lambda: provider.requests)
+        asyncio.get_running_loop().call_later(0.3, provider.gate.set)
+        return await asyncio.gather(first, chat(hop.model("openai"), retries=3))
+
+    provider.gate.clear()
+
+    assert (await (await stage(target)).run(work)).output == ["reply 1", "reply 2"]
+
+
 async def test_a_persons_retry_replays_unless_it_is_fresh(stage):
     async def work(hop: Hop):
         replies = [await chat(hop.model("openai"), each) for each in "ab"]
