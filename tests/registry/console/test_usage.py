@@ -64,7 +64,7 @@ def test_spend_is_broken_down_and_an_unknown_price_is_not_zero(cluster, visitor,
         client.submit_task(Task(skill_id="spend", payload={"cost": cost}, **about))
 
     page = visitor.get("/usage?last=24h").text
-    assert "Cost 4.50 + unknown" in page and "leaves out 1 call with no price" in page
+    assert "4.50 + unknown Model calls" in page and "leaves out 1 call with no price" in page
     assert "dear 0 900 4.50 odd 0 100 unknown" in page
     assert "user-2 0 100 0.20 The 8 that cost most" in page and "user-1" not in page
     assert "worker this day 4.50 of 8.00 no limit 56%" in page
@@ -86,7 +86,7 @@ def test_a_timeline_shows_what_was_replayed_and_where_a_retry_diverged(visitor, 
         assert "parrot replayed" in shown and "stand-in answered HTTP 429" in shown
         assert "2 in, 1 out, cost 0.0003" in shown
         assert shown.count("No earlier attempt sent this request") == 1
-    assert "Model calls 5 paid, 1 replayed" in page.text
+    assert "5 paid, 1 replayed" in page.text
     assert "Say: <b>one</b>" in page.text
     whole = next(each for each in page.addresses("href") if "/events/" in each.path)
     assert b"Say: <b>one</b>" in visitor.get(whole).body
