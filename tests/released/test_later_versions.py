@@ -23,7 +23,7 @@ from tests.router.gateway.stage import Outside
 
 WORDS = {"state", "status", "kind", "effect", "matched_by", "breaker", "outcome", "on_unrouted"}
 # Values that are the user's own, or whose keys are names.
-OPAQUE = {"payload", "context", "output", "data", "params", "extra", "pending", "flows"}
+OPAQUE = {"payload", "context", "output", "data", "params", "extra", "pending", "headers", "flows"}
 
 
 def later(value, key=None, *, words):
@@ -109,7 +109,7 @@ async def test_a_wait_goes_on_through_an_unknown_state_without_hurry(http):
     def rename(reply):
         if reply["state"] == "awaiting_approval":
             asked_at.append(time.monotonic())
-            return reply | {"state": "awaiting_input"}
+            return reply | {"state": "newfangled"}
         return reply
 
     async with (

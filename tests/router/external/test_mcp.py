@@ -226,7 +226,7 @@ async def test_more_tools_than_the_limit_are_a_fault_that_only_can_mend(fleet, n
     agent = await fleet.agent("tools", lambda agent: agent["report"]["fault"])
     assert "limits.max_skills" in agent["report"]["fault"]
 
-    router.reload(entry | {"only": ["d"]})
+    await router.reload(entry | {"only": ["d"]})
     assert [each["skill_id"] for each in (await fleet.agent("tools"))["skills"]] == ["d"]
 
 
@@ -248,7 +248,7 @@ async def test_a_command_is_started_restarted_and_stopped(fleet, tmp_path, monke
     assert (first["env"]["API_KEY"], first["cwd"]) == ("[redacted]", str(tmp_path))
     assert "ROUTER_SECRET" not in first["env"]
 
-    router.reload(entry | {"tags": ["new"]})
+    await router.reload(entry | {"tags": ["new"]})
     await fleet.agent("tools", lambda agent: agent["tags"])
     assert (await fleet.run("about")).output["pid"] == first["pid"]
 
@@ -257,7 +257,7 @@ async def test_a_command_is_started_restarted_and_stopped(fleet, tmp_path, monke
     second = (await fleet.run("about")).output
     assert second["pid"] != first["pid"]
 
-    router.reload()
+    await router.reload()
     await until(lambda: not is_running(second["pid"]))
 
 

@@ -35,6 +35,7 @@ async def test_a_kill_after_every_commit_repeats_no_step_and_skips_no_compensati
     )
     args = [sys.executable, "-m", "tests.router.flows.dying_router", path]
     process = Process(args, tmp_path / "log", None).start()
+    exits.callback(lambda: print(process.log))
     exits.callback(process.terminate)
 
     async with AsyncClient(f"http://127.0.0.1:{port}") as client:

@@ -127,7 +127,7 @@ async def test_the_fallback_has_its_own_secret_and_limit_then_the_default_stands
     )
     assert [(e.json, e.headers["Authorization"]) for e in backup.seen] == [({"n": 1}, "Bearer two")]
     assert second.ending == (200, "degraded", "rate_limited")
-    assert second["result"] == {"status": None, "data": {"ok": False}}
+    assert second["result"] == {"status": None, "data": {"ok": False}, "headers": {}}
 
 
 async def test_an_operator_hears_of_dead_letters_and_retries_or_discards_them(gateway, outside):

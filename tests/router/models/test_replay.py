@@ -47,7 +47,7 @@ async def test_after_a_raise_only_a_reply_that_nothing_followed_is_asked_anew(st
 
 async def test_a_providers_error_costs_no_reply_beside_it(stage, provider):
     async def late_refusal(request):
-        await asyncio.sleep(0.2)
+        await until(lambda: len(provider.requests) > 1)
         return await refusing(500)(request)
 
     async def work(hop: Hop):

@@ -132,10 +132,10 @@ def test_a_question_from_below_holds_the_root_and_stops_every_clock(cluster, cli
             ).output
         return await asyncio.gather(hop.aask("First?"), hop.aask("Second?", returns=int))
 
-    root = client.submit_task(Task(skill_id="level", payload={"depth": 2}, timeout_sec=1.5))
+    root = client.submit_task(Task(skill_id="level", payload={"depth": 2}, timeout_sec=3))
     assert root.state == "awaiting_input" and root.hold.task_id != root.task_id
     holds = wait_until(lambda: len(found := client.get_task(root.task_id).holds) == 2 and found)
-    time.sleep(1.6)
+    time.sleep(3.1)
     for hold in reversed(holds):
         client.answer(root.task_id, hold.hold_id, {"First?": "a", "Second?": 2}[hold.reason])
 

@@ -64,6 +64,13 @@ async def test_the_hop_request_has_the_documented_fields_and_headers(api, agents
         "sent_at": 0,
         "timeout_sec": 2 * 20 + 3,
         "traceparent": TRACE,
+        "root_task_id": "t1",
+        "caller_id": "anonymous",
+        "labels": {},
+        "on_behalf_of": None,
+        "session_id": None,
+        "history": [],
+        "is_repeat": False,
     }
     assert headers["Authorization"] == "Bearer s3cret"
     assert (headers["Idempotency-Key"], headers["traceparent"]) == ("t1:1:1", TRACE)

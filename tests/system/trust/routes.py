@@ -31,4 +31,4 @@ def routes_of(app):
 
 
 def filled(path, its_id):
-    return re.sub(r"\{\w+\}", its_id, path.replace("{name}", "icon.svg"))
+    return re.sub(r"\{\w+\}", its_id, path.replace("{name}", "icon.svg").replace("{seq}", "1"))
