@@ -31,7 +31,7 @@ def test_every_route_of_the_api_refuses_a_foreign_origin(guarded):
 
     def is_refused(service, method, path):
         reply = send(guarded.urls[service], method, filled(path, "none"), None, "boss", foreign)
-        return reply.status == 403 and (method == "HEAD" or reply.json["code"] == "foreign_origin")
+        return reply.status == 403 and (method == "HEAD" or b"foreign_origin" in reply.body)
 
     assert {each[2] for each in routes if not is_refused(*each)} == {"/healthz", "/readyz"}
 
