@@ -34,8 +34,9 @@ def pytest_generate_tests(metafunc):
     on_both = node.path.parent.name in ON_BOTH_DATABASES or node.get_closest_marker("journals")
     if "journal_url" in metafunc.fixturenames and on_both:
         chosen = node.get_closest_marker("journals")
-        names = chosen.args if chosen else ("sqlite", "postgres")
-        metafunc.parametrize("journal_url", names, indirect=True)
+        first, *others = chosen.args if chosen else ("sqlite", "postgres")
+        again = [pytest.param(name, marks=pytest.mark.long) for name in others]
+        metafunc.parametrize("journal_url", [first, *again], indirect=True)
 
 
 @pytest.fixture(scope="session")

@@ -59,6 +59,7 @@ def steady_load(deployment):
                 each.result()
 
 
+@pytest.mark.long
 def test_no_task_fails_while_the_registry_is_frozen_killed_and_wiped(deployment):
     registry = deployment.registry
     with steady_load(deployment) as last_for:

@@ -42,7 +42,7 @@ async def choice(index, settings, fleet, text):
     return best.profile.skill_id if best.score >= threshold else None
 
 
-@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("size", [3, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2, 5))])
 @pytest.mark.parametrize(
     ("kind", "least_right"),
     [

@@ -20,6 +20,7 @@ from tests.router.journal.test_journal import sql
 from tests.router.tasks.stage import silence, until
 
 
+@pytest.mark.long
 async def test_a_silent_primary_is_left_for_its_promoted_standby(
     site, router, agents, postgres, wire, monkeypatch
 ):

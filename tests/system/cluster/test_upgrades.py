@@ -21,6 +21,7 @@ def restart(site, agent):
 
 
 @pytest.mark.timeout(300)  # twelve starts of Python, on a machine that may be loaded
+@pytest.mark.long
 def test_a_rolling_restart_of_every_process_under_load_fails_no_task(postgres):
     router = {"journal": postgres.new_journal(), "stop_timeout_sec": 0.3}
     with Site({"registry": {"ttl_sec": 6}, "router": router}, routers=2, registries=2) as site:

@@ -8,6 +8,7 @@ from tests.system.crashes.onboarding_agent import POINTS
 
 
 @pytest.mark.timeout(300)  # many starts of Python, on a machine that may be loaded
+@pytest.mark.long
 def test_it_finishes_and_no_finished_step_runs_again_wherever_every_process_is_killed(deploy):
     site = deploy(max_attempts=100, retry_backoff_sec=0)
     client, services = site.client, [site.registry, site.router]

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 from benchmarks import faults
 
 
+@pytest.mark.long
 def test_every_task_ends_once_and_no_side_effect_is_done_twice_whatever_is_killed_or_frozen():
     evidence = faults.gather(tasks=300, kills=4, seed=1)
 
@@ -30,6 +31,7 @@ def test_every_task_ends_once_and_no_side_effect_is_done_twice_whatever_is_kille
 
 
 @pytest.mark.timeout(300)  # many starts of Python, on a machine that may be loaded
+@pytest.mark.long
 def test_the_same_holds_on_postgresql_while_it_crashes_and_registries_fail_too(postgres):
     evidence = faults.gather(tasks=200, kills=4, seed=1, database=postgres)
 

@@ -1,5 +1,7 @@
 """A router is killed, frozen or stopped with work in its hands."""
 
+import pytest
+
 from agent_reach import Client, Task
 from benchmarks.processes import wait_until
 
@@ -42,6 +44,7 @@ def test_answers_made_while_no_router_was_there_are_collected_and_not_made_again
     assert [first, *events] == site.client.events(site.client.list_tasks(limit=1)[0].task_id)
 
 
+@pytest.mark.long
 def test_takeover_fetches_an_at_most_once_result_over_a_link_and_otherwise_asks_a_person(deploy):
     site = deploy(routers=2)
     _, _, doomed = site.agents(link="link", http="http", doomed="link")
@@ -59,6 +62,7 @@ def test_takeover_fetches_an_at_most_once_result_over_a_link_and_otherwise_asks_
     assert site.starts.counts() == starts
 
 
+@pytest.mark.long
 def test_a_router_frozen_past_its_lease_cannot_overwrite_its_successor(deploy):
     site = deploy(routers=2, lease_sec=2)
     [first] = site.agents(first="link")
@@ -81,6 +85,7 @@ def test_a_router_frozen_past_its_lease_cannot_overwrite_its_successor(deploy):
     assert "taken_over" in kinds(successor, task_id)
 
 
+@pytest.mark.long
 def test_stopping_a_router_under_load_loses_nothing(deploy):
     site = deploy(routers=2, stop_timeout_sec=0.3)
     site.agents(link="link", http="http")

@@ -157,6 +157,7 @@ def check_memory(seen):
 
 @pytest.mark.timeout(240 + 10 * TREES)
 @pytest.mark.journals(*JOURNALS)
+@pytest.mark.long
 def test_no_effect_or_finished_step_is_repeated_and_no_faithful_retry_is_held(journal_url):
     chance, bank = Random(SEED), Bank()
     threading.Thread(target=bank.serve_forever, daemon=True).start()

@@ -12,6 +12,7 @@ from tests.system.models.offline import run_offline
         ("langgraph_agent.py", "langchain_openai", "/v1/chat/completions", True),
     ],
 )
+@pytest.mark.long
 def test_a_loop_killed_after_six_of_eight_model_calls_pays_for_eight_and_refunds_once(
     require, example, package, path, is_streamed
 ):

@@ -29,6 +29,7 @@ async def site(provider, journal_url):  # noqa: F811
         yield site
 
 
+@pytest.mark.long
 async def test_its_reservation_lapses_and_the_next_attempt_asks_anew(site):
     @site.agent.skill
     async def work(hop: Hop):

@@ -12,6 +12,7 @@ def model(tmp_path):
 
 
 @pytest.mark.timeout(300)  # the first run downloads the model
+@pytest.mark.long
 def test_a_real_model_is_metered_as_its_server_counts_and_is_replayed(program, request):
     seen = run_offline("real_model", program("llama-server"), request.getfixturevalue("model"))
 
