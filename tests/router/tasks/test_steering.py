@@ -106,9 +106,11 @@ async def test_a_repeated_pause_that_read_the_task_late_sends_no_hop_again(fault
     await agent.request()
     await api.act("t", "pause")
 
-    late = faults.freeze(
-        lambda it: getattr(it, "__name__", "") == "read", only_that=True, after=True
-    )
+    def is_a_requests_read(access):  # and not that of the driver, which the pause has woken
+        by = asyncio.current_task().get_coro().__qualname__
+        return getattr(access, "__name__", "") == "read" and by.startswith("RequestHandler")
+
+    late = faults.freeze(is_a_requests_read, only_that=True, after=True)
     pausing = asyncio.create_task(api.act("t", "pause"))
     await until(lambda: late.journal)
     gate.set()
