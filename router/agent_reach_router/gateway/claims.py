@@ -222,9 +222,10 @@ def report(call: StoredCall, change: CallChange) -> Script[None]:
     """
     record, delivery, origin = call.record, call.delivery, call.delivery.origin
     reopens = not (delivery.is_detached and record.state in OPEN)
-    task_ids = yield from operations.update("call", call.id, *call.as_operation, reopens=reopens)
-    if origin and not (origin.step or delivery.was_held):
-        task_ids.discard(origin.task_id)
+    awaited_in = origin.task_id if origin and not (origin.step or delivery.was_held) else None
+    task_ids = yield from operations.update(
+        "call", call.id, *call.as_operation, reopens=reopens, awaited_in=awaited_in
+    )
     yield from _wake(task_ids, change)
     if record.failure and record.effect == "perhaps_applied" and not record.same_as:
         yield from side_effects.put_in_doubt(call.id)

@@ -226,6 +226,8 @@ CREATE TABLE operations (
     passed        BIGINT NOT NULL,
     replayed      BIGINT NOT NULL,
     is_promised   BIGINT NOT NULL DEFAULT 0,
+    is_awaited    BIGINT NOT NULL DEFAULT 0,
+    unread_at     DOUBLE PRECISION NOT NULL DEFAULT 0,
     hold          BLOB NULL,
     result        BLOB NULL,
     hold_id       TEXT,

@@ -67,7 +67,9 @@ class Operation(Struct, kw_only=True):
     failed: int = 0  # 1 while it has failed, and `attempt` has asked for nothing since
     passed: int = 0  # how many of its failures a handler has got past
     replayed: int = 0  # how many of those `attempt` has seen
-    is_promised: int = 0  # 1 once a model has been told only that it is pending
+    is_promised: int = 0  # 1 while it is a model's tool, and the model may not have its outcome
+    is_awaited: int = 0  # 1 unless that model's client is known to have given up
+    unread_at: float = 0.0  # since when a client may have given up on it
     hold: Hold | None = None  # while it waits for a person
     result: Any = None
 

@@ -19,6 +19,13 @@ _FEW = 64
 
 # Times are the database's, since a few milliseconds can decide which of two things came first.
 _IN_VAIN = "UPDATE side_effects SET failed_at = unix_now()"
+# An unread sub-task's calls stay outstanding since then, and reading its answer cannot undo that.
+_ENDED_IN_VAIN = """UPDATE side_effects SET failed_at = coalesce((
+    SELECT nullif(unread_at, 0) - 0.001 FROM operations
+    WHERE operations.scope = side_effects.scope AND key = branch), unix_now())"""
+_BEGUN_BEFORE = """AND coalesce((
+    SELECT begun_at FROM operations WHERE operations.scope = earlier.scope
+    AND key = side_effects.branch), calls.created_at) < ?"""
 _IN_BRANCH = "scope = ? AND branch = ? AND branch <> ''"
 
 
@@ -53,6 +60,7 @@ class ResolvedLevel(NamedTuple):
     attempt: int
     first_attempt: int
     begun_at: float = math.inf
+    unread_at: float = 0  # of a tool's sub-task: what is begun after that may be replacing it
 
 
 def resolve_levels(levels: Sequence[Level]) -> Script[list[ResolvedLevel]]:
@@ -61,7 +69,7 @@ def resolve_levels(levels: Sequence[Level]) -> Script[list[ResolvedLevel]]:
     for level in levels:
         rows = level.branch and (
             yield Sql(
-                """SELECT attempt, first_attempt, begun_at FROM operations
+                """SELECT attempt, first_attempt, begun_at, unread_at FROM operations
                    WHERE scope = ? AND key = ?""",
                 (level.scope, level.branch),
             )
@@ -79,6 +87,7 @@ def conflicts(
     for here in seen_from:
         for test, values in (yield from _where_to_look(here, new)):
             attempts = [here.attempt, here.first_attempt]
+            unread_at = [here.unread_at] if here.unread_at else []
             rows = yield Sql(
                 f"""SELECT * FROM (
                         SELECT earlier.call_id, request_id, content, state,
@@ -91,7 +100,8 @@ def conflicts(
                             SELECT 1 FROM side_effects WHERE scope = earlier.scope
                             AND call_id = earlier.call_id AND NOT (is_reworded = 1 AND content = ?)
                             AND (branch = ? OR ((attempt IN ? OR first_attempt IN ?)
-                                                AND coalesce(failed_at > ?, TRUE))))
+                                                AND coalesce(failed_at > ?, TRUE)
+                                                {_BEGUN_BEFORE * len(unread_at)})))
                     ) AS found
                     WHERE may_apply OR state = 'denied' OR EXISTS (
                         SELECT 1 FROM operations
@@ -99,7 +109,8 @@ def conflicts(
                     LIMIT {_FEW}""",
                 [
                     *(here.scope, *values, new.call_id, new.content, new.request_id, new.content),
-                    *(here.branch or None, attempts, attempts, here.begun_at, root_task_id),
+                    *(here.branch or None, attempts, attempts, here.begun_at, *unread_at),
+                    root_task_id,
                 ],
             )
             for call_id, name, content, state, may_apply in rows:
@@ -122,7 +133,7 @@ def _where_to_look(here: ResolvedLevel, new: SideEffect) -> Script[list[tuple[st
             for each in (here.scope, new.action, value)
         ],
     )
-    if len(rows) < _FEW:
+    if len(rows) < _FEW and not here.unread_at:
         return [("earlier.call_id IN ?", [[row[0] for row in rows]])] if rows else []
     by_content: tuple[str, Row] = "action = ? AND content = ?", [new.action, new.content]
     if new.request_id is None:
@@ -158,10 +169,13 @@ def add(
         )
     yield SqlValues(
         """INSERT INTO side_effects (call_id, action, request_id, content, scope, branch, attempt,
-                                     first_attempt, is_reworded) {values}
+                                     first_attempt, is_reworded, failed_at) {values}
            ON CONFLICT (scope, call_id, branch) DO UPDATE SET attempt = excluded.attempt,
-               is_reworded = excluded.is_reworded, is_latest = 1, failed_at = NULL""",
-        [(*effect, *each[:4], int(is_reworded and not each.branch)) for each in seen_from],
+               is_reworded = excluded.is_reworded, is_latest = 1, failed_at = excluded.failed_at""",
+        [
+            (*effect, *each[:4], int(is_reworded and not each.branch), each.unread_at or None)
+            for each in seen_from
+        ],
     )
 
 
@@ -223,10 +237,10 @@ def end_branch(level: Level, succeeded_by: Sequence[Level] | None) -> Script[Non
     That is everything if it did not succeed, and else what its successful attempts did not ask for.
     """
     if succeeded_by is None:
-        yield Sql(f"{_IN_VAIN} WHERE {_IN_BRANCH}", (level.scope, level.branch))
+        yield Sql(f"{_ENDED_IN_VAIN} WHERE {_IN_BRANCH}", (level.scope, level.branch))
         return
     yield SqlValues(
-        f"""{_IN_VAIN} WHERE {_IN_BRANCH} AND call_id IN (
+        f"""{_ENDED_IN_VAIN} WHERE {_IN_BRANCH} AND call_id IN (
                 SELECT call_id FROM side_effects WHERE scope = ? GROUP BY call_id
                 HAVING max(CASE WHEN attempt = ? AND failed_at IS NULL THEN 1 ELSE 0 END) = 0)""",
         [(level.scope, level.branch, hop.scope, hop.attempt) for hop in succeeded_by],

@@ -148,25 +148,20 @@ def update(
     hold: Hold | None = None,
     *,
     reopens: bool = True,
+    awaited_in: str | None = None,
 ) -> Script[set[str]]:
-    """A sub-task or a call has changed. Returns the tasks that have asked for it, to be woken."""
+    """A sub-task or a call has changed. Returns the tasks that have asked for it, to be woken.
+
+    The one that it is `awaited_in` need not be, unless its handler may return without it.
+    """
     rows = yield Sql(
         f"""UPDATE operations SET state = ?, is_blocked = ?, hold_id = ?
                 {", failed = 1" if state == "failed" else ""}
             WHERE ref = ? AND kind = ? {"" if reopens else "AND state = 'pending'"}
-            RETURNING task_id""",
+            RETURNING task_id, is_promised""",
         (state, int(is_blocked), hold and hold.hold_id, ref, kind),
     )
-    return {row[0] for row in rows}
-
-
-def promise(task_id: str, ref: str) -> Script[list[tuple[str, str]]]:
-    """Returns the kind and the key of each that stands for this call or sub-task."""
-    rows = yield Sql(
-        "UPDATE operations SET is_promised = 1 WHERE task_id = ? AND ref = ? RETURNING kind, key",
-        (task_id, ref),
-    )
-    return [(row[0], row[1]) for row in rows]
+    return {task_id for task_id, is_promised in rows if is_promised or task_id != awaited_in}
 
 
 def abandon(task_id: str) -> Script[None]:

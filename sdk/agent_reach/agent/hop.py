@@ -23,7 +23,7 @@ from agent_reach.net.threads import in_thread
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallError, CallRecord
 from agent_reach.protocol.errors import InvalidRequest
-from agent_reach.protocol.hops import Delegation
+from agent_reach.protocol.hops import TOOL_TIMEOUT_HEADER, Delegation
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 
 if TYPE_CHECKING:
@@ -61,9 +61,15 @@ class Hop(Attempt):
         url = f"{self._router.url}/models/{quote(target_id, safe='')}"
         return {"base_url": url, "api_key": self.hop_token}
 
-    def mcp(self) -> dict[str, Any]:
-        """`url` and `headers`, for any MCP client. Its tool calls are this hop's own."""
+    def mcp(self, *, timeout_sec: float | None = None) -> dict[str, Any]:
+        """`url` and `headers`, for any MCP client. Its tool calls are this hop's own.
+
+        `timeout_sec` is how long you have set that client to wait for a tool; left out, 5 is
+        assumed. After a slower tool, a call that may repeat it is held for a person.
+        """
         headers = {"Authorization": f"Bearer {self.hop_token}"}
+        if timeout_sec is not None:
+            headers[TOOL_TIMEOUT_HEADER] = str(timeout_sec)
         return {"url": f"{self._router.url}/mcp", "headers": headers}
 
     def delegate(self, task: Task, *, key: str | None = None, check: bool = True) -> TaskRecord:

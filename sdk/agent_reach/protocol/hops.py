@@ -18,6 +18,8 @@ MAX_BODY_HEADER = "Agent-Reach-Max-Body-Bytes"
 HANDED_BACK_HEADER = "Agent-Reach-Handed-Back"
 # On an agent's reply: its time in seconds, from which the router reckons `sent_at`.
 CLOCK_HEADER = "Agent-Reach-Clock"
+# At `/mcp`, with a hop's token: how many seconds the client waits for a tool.
+TOOL_TIMEOUT_HEADER = "Agent-Reach-Tool-Timeout"
 # The key under which an output that has a schema of its own holds the files that came with it. No
 # model's field can have that name.
 ATTACHED = "_files"

@@ -8,7 +8,11 @@ from agent_reach.testing import Cluster
 from tests.router.models.provider import Provider
 from tests.router.models.stage import KEY, PRICES, Stage
 
-PAY = {"path": "models", "approval_required": True}
+ACTIONS = {
+    "pay": {"path": "models", "approval_required": True},
+    "refund": {"path": "models"},
+    "balance": {"method": "GET", "path": "models"},
+}
 
 
 @pytest.fixture
@@ -31,7 +35,7 @@ async def stage(provider, journal_url, tmp_path):
                 {"id": "openai", "api": "openai", "base_url": f"{provider.url}/v1", **both},
                 {"id": "anthropic", "api": "anthropic", "base_url": provider.url, **both},
                 {"id": "shop", "base_url": f"{provider.url}/v1/models"},
-                {"id": "bank", "base_url": f"{provider.url}/v1", "actions": {"pay": PAY}},
+                {"id": "bank", "base_url": f"{provider.url}/v1", "actions": ACTIONS},
             ]
             settings["router"] = {"journal": journal_url, "retry_backoff_sec": 0.01}
             settings["router"] |= router or {}

@@ -5,7 +5,7 @@ import contextlib
 
 import httpx2
 import pytest
-from mcp import Client
+from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
 from agent_reach import Hop, RetryLater, Task
@@ -13,10 +13,11 @@ from tests.router.tasks.stage import identities, until
 
 
 @contextlib.asynccontextmanager
-async def tools_of(hop):
+async def tools_of(hop, timeout_sec=None, **options):
+    given = hop.mcp(timeout_sec=timeout_sec)
     async with (
-        httpx2.AsyncClient(headers=hop.mcp()["headers"]) as http,
-        Client(streamable_http_client(hop.mcp()["url"], http_client=http)) as client,
+        httpx2.AsyncClient(headers=given["headers"]) as http,
+        Client(streamable_http_client(given["url"], http_client=http), **options) as client,
     ):
         yield client
 
@@ -93,3 +94,106 @@ async def test_a_pending_call_in_other_words_is_held_as_a_repeat(stage):
     await it.run(work, task_id="t")
 
     assert [each.kind for each in await until(holds)] == ["approval", "possible_repeat"]
+
+
+async def refunder(why: str, hop: Hop):
+    await hop.areach("bank", "refund", {"why": why})
+
+
+@pytest.mark.parametrize("tool", ["bank__refund", "refunder"])
+@pytest.mark.parametrize("how", ["hangs up", "cancels", "says nothing", "is answered late"])
+async def test_a_tool_that_its_client_gives_up_on_is_not_repeated(stage, provider, tool, how):
+    async def work(hop: Hop):
+        timeout_sec = {"says nothing": None, "is answered late": 0.1}.get(how, 60)
+        async with tools_of(hop, timeout_sec, mode="legacy" if how == "cancels" else "auto") as it:
+            first = asyncio.create_task(it.call_tool(tool, {"why": "broken"}))
+            await until(lambda: provider.requests)
+            if timeout_sec == 60:
+                first.cancel()
+            await asyncio.sleep(0.4 if timeout_sec else 1.1)
+            if how != "says nothing":
+                provider.gate.set()
+                await asyncio.sleep(0.1)
+            second = await it.call_tool(tool, {"why": "damaged"})
+            provider.gate.set()
+            await asyncio.gather(first, return_exceptions=True)
+        return second.content[0].text
+
+    async def returned():
+        return (record := await it.client.get_task("t")).output and record
+
+    it = await stage()
+    await it.serve(refunder, work)
+    provider.gate.clear()
+    await it.client.submit_task(Task(task_id="t", skill_id="work"), wait=0)
+
+    assert [each.kind for each in (await until(returned)).holds] == ["possible_repeat"]
+    assert len(provider.requests) == 1
+    await it.client.cancel("t")
+
+
+async def test_a_subtask_that_was_given_up_on_does_not_repeat_its_replacement(stage, provider):
+    replaced = asyncio.Event()
+
+    async def slow(why: str, hop: Hop):
+        if why == "broken":
+            await replaced.wait()
+        await refunder(why, hop)
+
+    async def work(hop: Hop):
+        async with tools_of(hop, 0.2) as tools:
+            with pytest.raises(MCPError):
+                await tools.call_tool("slow", {"why": "broken"}, read_timeout_seconds=0.5)
+            await tools.call_tool("slow", {"why": "damaged"})
+        replaced.set()
+
+    async def holds():
+        return (await it.client.get_task("t")).holds
+
+    it = await stage()
+    await it.serve(slow, work)
+    await it.client.submit_task(Task(task_id="t", skill_id="work"), wait=0)
+
+    assert [each.kind for each in await until(holds)] == ["possible_repeat"]
+    assert len(provider.requests) == 1
+    await it.client.cancel("t")
+
+
+@pytest.mark.parametrize("tool", ["bank__refund", "refunder"])
+async def test_slow_tools_go_side_by_side_and_once_read_hold_nothing_up(stage, provider, tool):
+    async def work(hop: Hop):
+        async with tools_of(hop) as tools:
+            both = asyncio.gather(*(tools.call_tool(tool, {"why": each}) for each in "ab"))
+            await until(lambda: len(provider.requests) == 2)
+            await asyncio.sleep(1.1)
+            provider.gate.set()
+            return [
+                each.is_error for each in [*await both, await tools.call_tool(tool, {"why": "c"})]
+            ]
+
+    it = await stage()
+    await it.serve(refunder, work)
+    provider.gate.clear()
+
+    assert (await it.client.submit_task(Task(skill_id="work"))).output == [False] * 3
+
+
+async def test_a_task_outlasts_a_call_that_its_client_gave_up_on(stage, provider):
+    async def work(hop: Hop):
+        async with tools_of(hop) as tools:
+            asking = asyncio.create_task(tools.call_tool("bank__refund", {}))
+            await until(lambda: provider.requests)
+            asking.cancel()
+        return "it failed"
+
+    async def returned():
+        return (record := await it.client.get_task("t")).output and record
+
+    it = await stage()
+    await it.serve(work)
+    provider.gate.clear()
+    await it.client.submit_task(Task(task_id="t", skill_id="work"), wait=0)
+
+    assert (await until(returned)).finished_at is None
+    provider.gate.set()
+    assert (await it.client.wait("t")).state == "succeeded"

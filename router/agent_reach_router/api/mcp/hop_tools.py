@@ -1,19 +1,25 @@
 """Tools as a hop's token uses them: each is a call or a sub-task of that hop.
 
 A framework's tool loop cannot be suspended, so what is held is answered as pending at once. The
-task then outlasts it, and to the model's further calls it is outstanding.
+task then outlasts it, and to the model's further calls it is outstanding. So is what the client may
+have given up on, since some clients neither cancel nor hang up when they do.
 """
 
+import asyncio
+import contextlib
+import math
 import time
+from collections.abc import Awaitable, Callable
 from itertools import count
+from typing import TypeVar
 
+import anyio
 from mcp import types
-from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallRequest
-from agent_reach.protocol.errors import NotFound
-from agent_reach.protocol.hops import Delegation
+from agent_reach.protocol.errors import NotFound, Unavailable, invalid_field
+from agent_reach.protocol.hops import TOOL_TIMEOUT_HEADER, Delegation
 from agent_reach.protocol.tasks import AT_REST, FINAL, Task, TaskRecord
 from agent_reach_router.api.mcp import tools
 from agent_reach_router.api.tool_catalog import Item
@@ -21,22 +27,37 @@ from agent_reach_router.gateway import incoming
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import IncomingCall
 from agent_reach_router.gateway.stored_call import StoredCall
-from agent_reach_router.journal import task_writes
 from agent_reach_router.journal.script import Script
-from agent_reach_router.operations import side_effects
+from agent_reach_router.operations import side_effects, tool_uses
 from agent_reach_router.operations import table as operations
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
 from agent_reach_router.tasks.subtasks import Subtasks
 
 _LOOK_SEC = 1  # for a hold further down, of which a sub-task's watchers hear nothing
+_SIDE_BY_SIDE_SEC = 1  # the tools that one reply asks for all begin within this
+_SHORTEST_STOCK_TIMEOUT_SEC = 5  # the OpenAI Agents SDK's
+_SAFE_SHARE = 0.8  # of a client's timeout, which began before ours
+
+T = TypeVar("T")
 
 
 class HopTools:
-    def __init__(self, engine: Engine, gateway: Gateway, task: StoredTask, hop_token: str) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        gateway: Gateway,
+        task: StoredTask,
+        hop_token: str,
+        timeout: str | None,
+    ) -> None:
+        """`timeout` is the client's, if it has stated one."""
         self._engine, self._store, self._gateway = engine, engine.store, gateway
         self._task, self._hop_token = task, hop_token
         self._level = task.level_of(task.record.attempts[-1])
+        patience_sec = _SAFE_SHARE * _seconds(timeout)
+        self._answer_by = time.monotonic() + patience_sec
+        self._unread_after_sec = patience_sec if timeout else _SIDE_BY_SIDE_SEC
 
     async def call(self, asked: IncomingCall) -> StoredCall:
         """The arguments are the model's, so they do not say which hop the call is of."""
@@ -45,9 +66,12 @@ class HopTools:
         return (await self._gateway.reach(asked, self._store.config.current, within))[0]
 
     async def call_result(self, call: StoredCall) -> types.CallToolResult:
-        call = await self._gateway.wait(call, ["running"], None)
-        if call.record.state in OPEN:
-            await self._promise(call.id)
+        async def ended() -> tuple[StoredCall, bool]:
+            it = await self._gateway.wait(call, ["running"], None)
+            return it, it.record.state not in OPEN and not it.is_in_doubt
+
+        is_harmless = not call.delivery.is_write and call.record.state != "awaiting_approval"
+        call = (await ended())[0] if is_harmless else await self._use(call.id, ended)
         return tools.call_result(call.record)
 
     async def delegate(self, task: Task) -> TaskRecord:
@@ -56,15 +80,21 @@ class HopTools:
         return await subtasks.delegate(self._task, asked, 0)
 
     async def task_result(self, record: TaskRecord, item: Item) -> types.CallToolResult:
-        while True:
-            shown = await self._store.shown(record, with_result=True)
-            if shown.state in FINAL:
-                return tools.task_result(shown, item)
-            if shown.holds or self._store.watchers.closing:
-                await self._promise(shown.task_id)
-                return tools.pending_result(shown)
-            record = await self._engine.wait(record, AT_REST, _LOOK_SEC, fresh=False)
-            await self._engine.with_attempt(self._task.id, self._hop_token)
+        async def ended() -> tuple[types.CallToolResult, bool]:
+            latest = record
+            while True:
+                latest = await self._engine.wait(latest, AT_REST, _LOOK_SEC, fresh=False)
+                shown = await self._store.shown(latest, with_result=True)
+                if shown.state in FINAL:
+                    return tools.task_result(shown, item), True
+                if shown.holds or self._store.watchers.closing:
+                    return tools.pending_result(shown), False
+                await self._engine.with_attempt(self._task.id, self._hop_token)
+
+        return await self._use(record.task_id, ended)
+
+    async def give_up(self) -> None:
+        await self._commit(tool_uses.give_up_all(self._task.id))
 
     async def wait(self, its_id: str, wait_sec: float) -> types.CallToolResult:
         """Only for what this hop has begun."""
@@ -95,14 +125,35 @@ class HopTools:
                 break
         return key
 
-    async def _promise(self, ref: str) -> None:
-        def promise() -> Script[None]:
-            for kind, key in (yield from operations.promise(self._task.id, ref)):
-                if kind == "call":
-                    yield from side_effects.put_in_doubt(ref)
-                else:
-                    yield from side_effects.end_branch(replace(self._level, branch=key), None)
-            yield from task_writes.wake([self._task.id], self._store.router_id)
+    async def _use(self, ref: str, ended: Callable[[], Awaitable[tuple[T, bool]]]) -> T:
+        """`ended` gives the answer, and says whether that is the outcome."""
+        task_id, is_read = self._task.id, False
+        await self._commit(tool_uses.begin(task_id, ref, self._store.router_id))
+        self._store.wake(task_id)
+        timer = asyncio.create_task(self._mark_unread_soon(ref))
+        try:
+            answer, is_outcome = await ended()
+            is_read = is_outcome and time.monotonic() < self._answer_by
+            return answer
+        finally:
+            timer.cancel()
+            if is_read:
+                await self._commit(tool_uses.mark_read(task_id, ref, self._task.repeat_scope))
+            else:
+                await self._commit(tool_uses.mark_unread(task_id, ref))
 
-        await self._store.journal.transact(promise(), self._task.subjects)
-        self._store.wake(self._task.id)
+    async def _mark_unread_soon(self, ref: str) -> None:
+        await asyncio.sleep(self._unread_after_sec)
+        await self._commit(tool_uses.mark_unread(self._task.id, ref))
+
+    async def _commit(self, script: Script[None]) -> None:
+        """A refusal now would tell the model that the tool has failed."""
+        with anyio.CancelScope(shield=True), contextlib.suppress(Unavailable):
+            await self._store.journal.transact(script, self._task.subjects)
+
+
+def _seconds(timeout: str | None) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (seconds := float(timeout or _SHORTEST_STOCK_TIMEOUT_SEC)) < math.inf:
+            return seconds
+    raise invalid_field(f"/{TOOL_TIMEOUT_HEADER}", "must be a number of seconds above 0")

@@ -32,6 +32,7 @@ from agent_reach.protocol.errors import (
     InvalidRequest,
     NotFound,
 )
+from agent_reach.protocol.hops import TOOL_TIMEOUT_HEADER
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import AT_REST, FINAL, Error, State, Task, TaskRecord
 from agent_reach_hosting.access import bearer_token
@@ -86,7 +87,9 @@ class McpServer:
             case {"method": "initialize"}:
                 response.headers[_SESSION_HEADER] = new_id()
             case {"method": "notifications/cancelled", "params": {"requestId": request_id}}:
-                if HOP not in exchange.request and (task_id := _task_id(exchange, request_id)):
+                if hop := self._hop_of(exchange):
+                    await hop.give_up()
+                elif task_id := _task_id(exchange, request_id):
                     self._tasks.cancel_soon(task_id, exchange)
             case {"id": str(request_id), **rest} if "method" not in rest and may_submit(
                 exchange.identity
@@ -142,7 +145,7 @@ class McpServer:
     async def _run_task(
         self, context: Context, item: Item, params: types.CallToolRequestParams
     ) -> Result:
-        if hop := self._hop_of(context):
+        if hop := self._hop_of(_exchange(context)):
             task = Task(**item.wanted, payload=_payload(context, item, params.arguments or {}))
             with anyio.CancelScope(shield=True):
                 submitted = await hop.delegate(task)
@@ -175,7 +178,7 @@ class McpServer:
         exchange, params = _exchange(context), _payload(context, item, arguments)
         body = {"action": item.action, "params": params} if item.action else params
         asked = IncomingCall(exchange.identity, item.id, body, None, _traceparent(context))
-        if hop := self._hop_of(context):
+        if hop := self._hop_of(exchange):
             with anyio.CancelScope(shield=True):
                 call = await hop.call(asked)
             return await hop.call_result(call)
@@ -218,7 +221,7 @@ class McpServer:
     async def _wait(self, context: Context, params: types.CallToolRequestParams) -> Result:
         exchange = _exchange(context)
         awaited = codec.convert(_own_arguments(context, params, tools.WAIT_TOOL), tools.WaitArgs)
-        if hop := self._hop_of(context):
+        if hop := self._hop_of(exchange):
             return await hop.wait(awaited.id, awaited.wait_sec)
         with contextlib.suppress(NotFound):
             task_call = TaskCall(context, self._tasks)
@@ -233,11 +236,12 @@ class McpServer:
                 return tools.call_result(call.record)
         raise NotFound("not_found", f"there is no task or call {awaited.id!r}")
 
-    def _hop_of(self, context: Context) -> HopTools | None:
-        request = _exchange(context).request
+    def _hop_of(self, exchange: Exchange) -> HopTools | None:
+        request = exchange.request
         if (task := request.get(HOP)) is None:
             return None
-        return HopTools(self._tasks.engine, self._gateway, task, bearer_token(request))
+        timeout = request.headers.get(TOOL_TIMEOUT_HEADER)
+        return HopTools(self._tasks.engine, self._gateway, task, bearer_token(request), timeout)
 
 
 def _user_of_tools(exchange: Exchange) -> Identity:
