@@ -319,6 +319,9 @@ async def _read(
                 await client.write(block)
             del data, block  # or each open stream would hold its last read twice
         body = reading.rest()
+        if reading.is_cut_short:
+            detail = f"the stream of {target.id} ended before its last event"
+            raise Unavailable("incomplete_reply", detail, status=502)
     else:
         body = await read_bounded(response.content, target.max_reply_bytes)
         if status >= 400:

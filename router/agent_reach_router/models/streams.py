@@ -65,6 +65,11 @@ class Reading:
         return self._is_finished and not self._has_failed
 
     @property
+    def is_cut_short(self) -> bool:
+        """It has neither its end nor an error, so a client could take it for whole."""
+        return not (self._is_finished or self._has_failed)
+
+    @property
     def has_counted(self) -> bool:
         """Anthropic's streams open with a count that lacks nearly all of the output."""
         return self._is_finished or self._target.api == "openai"

@@ -5,6 +5,7 @@ import gc
 import json
 from functools import partial
 
+import anthropic
 import openai
 import pytest
 from aiohttp import web
@@ -164,8 +165,16 @@ async def test_a_stream_that_is_cut_off_is_estimated_and_not_kept(stage, provide
     it = await stage()
     first, second = await it.calls(await it.run(work))
 
-    assert seen == ["connection_lost" if breaks else "ha", "reply 2"]
+    assert seen == ["connection_lost" if breaks else "incomplete_reply", "reply 2"]
     assert (first["estimated"], first["output_tokens"], second["estimated"]) == (True, 50, False)
+
+
+async def test_anthropics_client_raises_on_a_stream_that_ends_within_an_event(stage, provider):
+    *half, last = provider.messages({"stream": True}, "ha")[1]
+    provider.script = [partial(streamed, pieces=[*half, last[:30]])]
+
+    with pytest.raises(anthropic.APIError, match="before its last event"):
+        await message((await stage()).key(target="anthropic"), stream=True)
 
 
 async def test_a_stream_that_the_provider_fails_is_not_charged_its_whole_limit(stage, provider):
