@@ -22,6 +22,7 @@ Kind = Literal[
     "call",
     "step",
     "model",
+    "read",
     "input",
     "signal",
     "timer",

@@ -11,7 +11,7 @@ from agent_reach_router.journal.pages import within_page
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Row, Script, Sql
 from agent_reach_router.journal.task_writes import EventRow, Fence, Notes
-from agent_reach_router.operations import replies, side_effects, table, tallies
+from agent_reach_router.operations import reads, replies, side_effects, table, tallies
 from agent_reach_router.operations.operation import Operation, is_replay_shown
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.tallies import Tally
@@ -29,7 +29,7 @@ class StepWrite(Struct):
     notes: Notes
     subjects: list[str]
     tally: Tally
-    covers_sec: float = 0  # the model replies of so long were its own
+    covers_sec: float = 0  # the model replies and tools' reads of so long were its own
 
 
 def ref_of(scope: str, key: str) -> str:
@@ -62,6 +62,7 @@ def save(batch: list[StepWrite]) -> Script[list[Operation | bool | None]]:
                 new[name] = write
                 if write.covers_sec:
                     yield from replies.forget_since(write.level, write.covers_sec)
+                    yield from reads.forget_since(write.level, write.covers_sec)
             else:
                 results[-1] = None
     yield from values.add([row for each in new.values() for row in each.new_values])

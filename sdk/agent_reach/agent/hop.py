@@ -67,6 +67,7 @@ class Hop(Attempt):
         `timeout_sec` is how long you have set that client to wait for a tool; left out, 5 is
         assumed. After a slower tool, a call that may repeat it is held for a person.
         """
+        self._steps.uses_models = True
         headers = {"Authorization": f"Bearer {self.hop_token}"}
         if timeout_sec is not None:
             headers[TOOL_TIMEOUT_HEADER] = str(timeout_sec)

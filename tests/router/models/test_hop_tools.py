@@ -5,6 +5,7 @@ import contextlib
 
 import httpx2
 import pytest
+from aiohttp import web
 from mcp import Client, MCPError
 from mcp.client.streamable_http import streamable_http_client
 
@@ -197,3 +198,28 @@ async def test_a_task_outlasts_a_call_that_its_client_gave_up_on(stage, provider
     assert (await until(returned)).finished_at is None
     provider.gate.set()
     assert (await it.client.wait("t")).state == "succeeded"
+
+
+@pytest.mark.parametrize("in_steps", [False, True])
+async def test_reads_are_the_tasks_calls_and_a_retry_gets_them_in_order(stage, provider, in_steps):
+    seen = []
+
+    async def count(request):
+        return web.json_response(len(provider.requests))
+
+    async def read(hop) -> str:
+        async with tools_of(hop) as tools:
+            return (await tools.call_tool("bank__balance", {})).content[0].text
+
+    async def work(hop: Hop):
+        for number in range(hop.attempt + 1):
+            seen.append(await (hop.astep(f"poll {number}", read, hop) if in_steps else read(hop)))
+        if hop.attempt == 1:
+            raise RetryLater(0)
+
+    provider.script = [count] * 5
+    it = await stage()
+    await it.run(work, task_id="t")
+
+    assert seen == ["1", "2", "1", "2", "3"]
+    assert len(await it.client.list_calls(task_id="t")) == 3

@@ -18,17 +18,18 @@ from mcp import types
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallRequest
-from agent_reach.protocol.errors import NotFound, Unavailable, invalid_field
+from agent_reach.protocol.errors import AgentReachError, NotFound, Unavailable, invalid_field
 from agent_reach.protocol.hops import TOOL_TIMEOUT_HEADER, Delegation
+from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import AT_REST, FINAL, Task, TaskRecord
 from agent_reach_router.api.mcp import tools
 from agent_reach_router.api.tool_catalog import Item
-from agent_reach_router.gateway import incoming
+from agent_reach_router.gateway import access, incoming, rules
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import IncomingCall
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal.script import Script
-from agent_reach_router.operations import side_effects, tool_uses
+from agent_reach_router.operations import reads, side_effects, tool_uses
 from agent_reach_router.operations import table as operations
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
@@ -63,6 +64,10 @@ class HopTools:
         """The arguments are the model's, so they do not say which hop the call is of."""
         request = CallRequest(task_id=self._task.id, hop_token=self._hop_token)
         within = await incoming.context_of(self._store, request, asked.identity, time.time())
+        body = {key: each for key, each in asked.body.items() if key != "hop_token"}
+        if self._is_read(asked):
+            body["request_id"] = await self._name_of_read(asked)
+        asked = asked._replace(body=body | {"task_id": self._task.id})
         return (await self._gateway.reach(asked, self._store.config.current, within))[0]
 
     async def call_result(self, call: StoredCall) -> types.CallToolResult:
@@ -107,6 +112,21 @@ class HopTools:
             call = await self._gateway.wait(call, OPEN, wait_sec)
             return tools.call_result((await self._gateway.original_of(call)).record)
         raise NotFound("not_found", f"this hop has no sub-task or call {its_id!r}")
+
+    def _is_read(self, asked: IncomingCall) -> bool:
+        try:
+            target = access.enabled_target(asked.target_id, self._store.config.current)
+            return rules.plan(target, asked.body, checks_schema=False).is_read
+        except AgentReachError:  # the gateway refuses it, and puts that on record
+            return False
+
+    async def _name_of_read(self, asked: IncomingCall) -> str:
+        task = self._task
+        key = reads.prefix_of(
+            codec.digest([asked.target_id, asked.body, task.execution.steps_since])
+        )
+        new = task.operation("read", key, self._level, state="completed", ref=f"read-{new_id()}")
+        return await self._store.journal.transact(reads.name(new), task.subjects)
 
     async def _is_asked_for(self, call: StoredCall) -> bool:
         script = side_effects.last_asked_by(self._level.scope, call.id)

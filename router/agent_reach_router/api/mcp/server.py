@@ -191,6 +191,8 @@ class McpServer:
     ) -> None:
         """As parameters, the arguments cannot name an action that the gateway would let through."""
         body = {"action": item.action, "params": arguments}
+        if task := exchange.request.get(HOP):
+            body["task_id"] = task.id
         asked = IncomingCall(exchange.identity, item.id, body, None, exchange.traceparent())
         with contextlib.suppress(AccessDenied):
             await self._gateway.reach(asked, exchange.settings)
