@@ -123,15 +123,25 @@ def _raised(error: BaseException) -> Answer:
 
 def failure(error: BaseException) -> Failed:
     """Retryable, unless a target or a router has refused what it would refuse again."""
-    detail = f"{type(error).__name__}: {error}"
+    leaves = dict.fromkeys(f"{type(each).__name__}: {each}" for each in _leaves(error))
+    detail = "; ".join(leaves)
     is_call = isinstance(error, CallError)
-    is_refusal = isinstance(error, AgentReachError) and error.status in (413, 422)
+    is_refusal = all(
+        isinstance(each, AgentReachError) and each.status in (413, 422) for each in _leaves(error)
+    )
     return Failed(
         Error("call_failed" if is_call else "handler_error", _text(detail, _MAX_DETAIL)),
         retryable=error.may_pass if isinstance(error, CallError) else not is_refusal,
         traceback=_text(_traceback(error)[-_MAX_TRACEBACK:], _MAX_TRACEBACK),
         retry_after_sec=_requested_delay_sec(error),
     )
+
+
+def _leaves(error: BaseException) -> list[BaseException]:
+    """A group's own message says only that a TaskGroup has failed."""
+    if isinstance(error, BaseExceptionGroup):
+        return [leaf for each in error.exceptions for leaf in _leaves(each)]
+    return [error]
 
 
 def _requested_delay_sec(error: BaseException) -> float | None:

@@ -223,3 +223,11 @@ async def test_reads_are_the_tasks_calls_and_a_retry_gets_them_in_order(stage, p
 
     assert seen == ["1", "2", "1", "2", "3"]
     assert len(await it.client.list_calls(task_id="t")) == 3
+
+
+async def test_an_error_inside_a_clients_block_is_reported_as_itself(stage):
+    async def work(hop: Hop):
+        async with tools_of(hop):
+            raise ValueError("no such order")
+
+    assert (await (await stage()).run(work)).error.detail == "ValueError: no such order"
