@@ -181,6 +181,7 @@ class RouterService:
         self._jobs.repeat(self._remove_old_usage)
         self._jobs.repeat(self._engine.waits.end_due)
         self._jobs.repeat(self._models.end_abandoned)
+        self._jobs.repeat(self._models.flights.give_up_hung)
         self._jobs.repeat(self._fire_schedules)
         WebhookDispatcher(self._journal, self._config, webhooks.render).start(self._jobs)
 

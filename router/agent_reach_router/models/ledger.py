@@ -172,6 +172,13 @@ def give_up(refs: list[str]) -> Script[None]:
     yield from task_writes.wake((yield from replies.give_up(refs)), None)
 
 
+def give_up_hung(call: ModelCall, ref: str, notes: Notes) -> Script[None]:
+    if (yield from replies.mark_hung(ref)):
+        yield from give_up([ref])
+        yield from accounts.release([(limit.account, call.id) for limit in call.payer.limits])
+        yield from task_writes.add_notes([notes])
+
+
 def _make_room(call: ModelCall, now: float) -> Script[Overrun | OverQuota | Literal["full"] | None]:
     room = yield from accounts.check(call.payer.limits, call.estimate)
     if room != "room":

@@ -34,6 +34,7 @@ from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.usage import Totals
 from agent_reach_router.models import apis, ledger, streams, telemetry
 from agent_reach_router.models.apis import ModelRequest
+from agent_reach_router.models.flights import Flights
 from agent_reach_router.models.ledger import Admitted, Joining, KeptReply, ModelCall, Settlement
 from agent_reach_router.models.prices import Prices
 from agent_reach_router.models.streams import Reading
@@ -48,6 +49,8 @@ REPLAYED_HEADER = "Agent-Reach-Replayed"
 _ROUTER = Identity(id="router")
 _FIRST_PAUSE_SEC, _LONGEST_PAUSE_SEC = 0.01, 0.25
 _LAST_COMMIT_SEC = 2
+_FAIR_WAIT_SEC = 0.5  # a client that leaves sooner says nothing of the request that it has joined
+_TELL_AFTER_SEC = 2
 
 
 class Client(Protocol):
@@ -79,6 +82,7 @@ class Sender(NamedTuple):
 class Relay:
     def __init__(self, tasks: TaskStore, gateway: Gateway) -> None:
         self.in_flight = 0
+        self.flights = Flights(tasks)
         self._tasks, self._journal, self._config = tasks, tasks.journal, tasks.config
         self._calls, self._deliveries = gateway.store, gateway.deliveries
         self._prices = Prices()
@@ -177,6 +181,7 @@ class Relay:
         if not (call.task or call.quotas or call.payer.limits):
             return Admitted()
         await self._recount(call.payer.limits)
+        has_joined = has_told = False
         while True:
             verdict = await self._journal.transact(ledger.admit(call, time.time()), call.subjects)
             if isinstance(verdict, Admitted | KeptReply):
@@ -189,15 +194,33 @@ class Relay:
                 await self._settle(call, result, was_admitted=False)
                 raise refusal
             if verdict == "fenced":
+                if has_joined:
+                    await self._leave_joined(call)
                 raise AccessDenied("attempt_over", "this hop's attempt is over", status=401)
             if isinstance(verdict, Joining) and call.operation:
                 call.operation = replace(call.operation, key=verdict.key)
+            has_joined = isinstance(verdict, Joining)
+            if not has_told and (has_told := time.time() > call.began + _TELL_AFTER_SEC):
+                await self._tell_of_wait(call, has_joined=has_joined)
             await asyncio.sleep(pause_sec * random.uniform(0.5, 1))
             pause_sec = min(2 * pause_sec, _LONGEST_PAUSE_SEC)
             is_late = time.time() > call.began + call.target.timeout_ms / 1000
             if is_late or self._deliveries.stopping or (client and client.has_left):
-                detail = "the request has waited for others in vain, and was not sent"
+                if has_joined and not self._deliveries.stopping:
+                    await self._leave_joined(call)
+                detail = f"the request was not sent: {_why_waiting(has_joined=has_joined)}"
                 await self._turn_away(call, Unavailable("still_waiting", detail, status=429))
+
+    async def _tell_of_wait(self, call: ModelCall, *, has_joined: bool) -> None:
+        if task := call.task:
+            message = f"a request to {call.target.id} waits: {_why_waiting(has_joined=has_joined)}"
+            event = task.note("log", {"level": "warning", "message": message}, time.time())
+            await self._tasks.add_notes(task.id, [event])
+
+    async def _leave_joined(self, call: ModelCall) -> None:
+        if call.operation and time.time() > call.began + _FAIR_WAIT_SEC:
+            script = replies.mark_joined_in_vain(call.operation, call.began)
+            await self._journal.transact(script, call.subjects)
 
     async def _turn_away(self, call: ModelCall, refusal: AgentReachError) -> NoReturn:
         """For a refusal that invites a retry."""
@@ -256,10 +279,11 @@ class Relay:
                 raise Unavailable("breaker_open", detail, retry_after_sec=left_sec)
             method, url = "POST" if call.request.model else "GET", call.request.url
             sending = pool.request(method, url, call.take_body(), call.request.headers)
-            async with sending as response:
-                result.status = response.status
-                pool.circuit.record(response.status >= 500, time.monotonic())
-                return await _read(call.target, response, client, reading, result)
+            with self.flights.watch(call, reading):
+                async with sending as response:
+                    result.status = response.status
+                    pool.circuit.record(response.status >= 500, time.monotonic())
+                    return await _read(call.target, response, client, reading, result)
         except NO_REPLY as error:
             pool.circuit.record(True, time.monotonic())
             cause = pool.no_reply(error).error or Error("connection_lost")
@@ -299,6 +323,12 @@ class Relay:
         if task:
             self._tasks.watchers.notify_streams(task.id)
         telemetry.report(call, result, now)
+
+
+def _why_waiting(*, has_joined: bool) -> str:
+    if has_joined:
+        return "the same one is in flight, and the provider has yet to answer it"
+    return "requests in flight have reserved what is left of a budget"
 
 
 async def _read(

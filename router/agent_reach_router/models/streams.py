@@ -6,6 +6,7 @@ are decoded.
 
 import contextlib
 import re
+import time
 import zlib
 from typing import Any
 
@@ -48,6 +49,7 @@ class Reading:
     def __init__(self, target: Target, request: ModelRequest, *, keeps: bool) -> None:
         self.model = ""  # as the provider names it
         self.has_ended = False  # its last event has come, and is held back
+        self.heard_at = 0.0  # when the request was sent, or a part of its stream last came
         self._target = target
         self._hides_usage = request.hides_usage
         self._usage: dict[str, Any] = {}
@@ -96,6 +98,7 @@ class Reading:
 
     def feed(self, data: bytes) -> bytes:
         """Returns what may be passed on now."""
+        self.heard_at = time.time()
         unsent, start = self._unsent, max(len(self._unsent) - 2, 0)
         unsent += data
         ends = [at + len(end) for end in _EVENT_ENDS if (at := unsent.rfind(end, start)) >= 0]

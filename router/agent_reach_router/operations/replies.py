@@ -3,7 +3,8 @@
 A reply is found by the digest of its request, and by a count, since the same request twice in one
 attempt is two. Its `ref` names the request in flight, with its router. It has `failed` set until
 the handler asks for something else: if the handler raises first, that reply may be the cause.
-Its `content` is `unread` while no client has had it.
+Its `content` is `unread` while no client has had it, and `hung` once it is not to be joined.
+Its `unread_at` is when a client joined it that has since given up.
 """
 
 from typing import Literal, NamedTuple
@@ -18,7 +19,7 @@ from agent_reach_router.operations.side_effects import Level
 _PREFIX = "model "
 _OF_HOP = f"scope = ? AND key > '{_PREFIX}' AND key < '{_PREFIX}~'"
 _LIKE_IT = "FROM operations WHERE scope = ? AND key > ? AND key < ?"
-_SELECT = "SELECT key, state, ref"
+_SELECT = "SELECT key, state, ref, content"
 
 
 class Found(NamedTuple):
@@ -134,6 +135,30 @@ def give_up(refs: list[str]) -> Script[set[str]]:
     return {row[0] for row in rows}
 
 
+def mark_joined_in_vain(joined: Operation, since: float) -> Script[None]:
+    yield Sql(
+        "UPDATE operations SET unread_at = ? WHERE scope = ? AND key = ? AND ref <> ''",
+        (since, joined.scope, joined.key),
+    )
+
+
+def waited_for_in_vain(refs: list[str]) -> Script[list[Row]]:
+    """Each `ref`, and since when; that is None if its task has ended."""
+    rows = yield Sql(
+        """SELECT ref, CASE WHEN finished_at IS NULL THEN unread_at END
+           FROM operations CROSS JOIN tasks WHERE tasks.task_id = operations.task_id AND ref IN ?
+           AND (unread_at > 0 OR finished_at IS NOT NULL)""",
+        [refs],
+    )
+    return rows
+
+
+def mark_hung(ref: str) -> Script[bool]:
+    """False if it has ended meanwhile."""
+    rows = yield Sql("UPDATE operations SET content = 'hung' WHERE ref = ? RETURNING key", (ref,))
+    return bool(rows)
+
+
 def forget_last(level: Level) -> Script[None]:
     """The handler has raised. An error from the provider would explain that better."""
     last = "FROM operations WHERE scope = ? AND attempt = ? AND failed = 1 AND kind = 'model'"
@@ -153,8 +178,10 @@ def forget_since(level: Level, seconds: float) -> Script[None]:
 
 
 def _judge(row: Row) -> Script[Found]:
-    key, state, ref = row
+    key, state, ref, content = row
     if state == "completed":
         return Found(key, "kept")
+    if content == "hung":
+        return Found(key, "missing")
     is_live = ref and (yield Sql(f"{LIVE_ROUTERS} AND router_id = ?", [ref.partition(" ")[0]]))
     return Found(key, "in_flight" if is_live else "missing")
