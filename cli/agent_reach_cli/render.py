@@ -90,7 +90,8 @@ def usage(used: Usage) -> str:
     if not spending.has_spent(used):
         return ""
     replayed = f" and {used.replayed_calls:,} replayed" if used.replayed_calls else ""
-    calls = f"{count(used.model_calls, 'model call')} paid{replayed}"
+    estimated = f" ({used.estimated_calls:,} estimated)" if used.estimated_calls else ""
+    calls = f"{count(used.model_calls, 'model call')} paid{estimated}{replayed}"
     return f"cost {spending.amount(used.cost)}; {calls}; tokens {spending.tokens(used)}"
 
 

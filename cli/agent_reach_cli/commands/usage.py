@@ -66,6 +66,9 @@ async def usage(session: Session, by: list[str], limit: int, **period: str | Non
     if unpriced := sum(each.unpriced_calls for each in totals):
         note = f"The cost leaves out {render.count(unpriced, 'call')} with no price."
         session.err.line(styled(note, "dim"))
+    if estimated := sum(each.estimated_calls for each in totals):
+        note = f"The figures include estimates for {render.count(estimated, 'call')}."
+        session.err.line(styled(note, "dim"))
     return None
 
 

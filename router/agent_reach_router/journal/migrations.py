@@ -271,6 +271,7 @@ CREATE TABLE task_usage (
     unpriced_calls BIGINT NOT NULL DEFAULT 0,
     model_calls    BIGINT NOT NULL DEFAULT 0,
     replayed_calls BIGINT NOT NULL DEFAULT 0,
+    estimated_calls BIGINT NOT NULL DEFAULT 0,
     subtasks       BIGINT NOT NULL DEFAULT 0,
     version        BIGINT NOT NULL DEFAULT 1,
     overrun        TEXT  -- which budget has refused it, or something below it
@@ -293,6 +294,7 @@ CREATE TABLE hourly_usage (
     unpriced_calls BIGINT NOT NULL,
     model_calls    BIGINT NOT NULL,
     replayed_calls BIGINT NOT NULL,
+    estimated_calls BIGINT NOT NULL,
     PRIMARY KEY (hour, label_key, digest)
 );
 

@@ -18,6 +18,7 @@ class Totals(NamedTuple):
     unpriced_calls: int = 0
     model_calls: int = 0
     replayed_calls: int = 0
+    estimated_calls: int = 0
 
     @property
     def tokens(self) -> int:
@@ -77,7 +78,9 @@ def decode(row: Row) -> TaskUsage:
         return UNUSED
     it = Totals(*sums)
     cost = None if it.unpriced_calls else round(it.cost, 10)
-    usage = Usage(*it[:3], cost, it.model_calls, it.replayed_calls, 1 + subtasks)
+    usage = Usage(
+        *it[:3], cost, it.model_calls, it.replayed_calls, 1 + subtasks, it.estimated_calls
+    )
     return TaskUsage(usage, version, overrun)
 
 

@@ -294,6 +294,8 @@ class Relay:
 
     def _meter(self, call: ModelCall, reading: Reading, result: Result) -> None:
         target, request, tokens = call.target, call.request, reading.tokens
+        if tokens is None and reading.is_no_reply:
+            return
         result.estimated = tokens is None or not reading.has_counted
         if tokens is None:
             tokens = reading.estimate

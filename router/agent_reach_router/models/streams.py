@@ -50,6 +50,7 @@ class Reading:
         self.model = ""  # as the provider names it
         self.has_ended = False  # its last event has come, and is held back
         self.heard_at = 0.0  # when the request was sent, or a part of its stream last came
+        self.is_no_reply = False  # it is an error or a page, whatever its status says
         self._target = target
         self._hides_usage = request.hides_usage
         self._usage: dict[str, Any] = {}
@@ -94,6 +95,7 @@ class Reading:
             if isinstance(document := msgspec.json.decode(body), dict):
                 self._is_finished = True
                 self._learn(document)
+        self.is_no_reply = self._has_failed or b"{" not in body[:64].lstrip()[:4]
         return self._pass(body)
 
     def feed(self, data: bytes) -> bytes:

@@ -32,7 +32,8 @@ class Result(Struct, kw_only=True):
     def totals(self) -> Totals:
         if self.tokens is None:
             return Totals(replayed_calls=int(self.replayed))
-        return Totals(*self.tokens[:3], self.cost or 0.0, int(self.cost is None), 1)
+        price = self.cost or 0.0, int(self.cost is None)
+        return Totals(*self.tokens[:3], *price, 1, estimated_calls=int(self.estimated))
 
 
 def event(call: ModelCall, result: Result, now: float) -> dict[str, Any]:

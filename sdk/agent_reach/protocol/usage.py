@@ -17,6 +17,7 @@ class Usage(Struct, frozen=True):
     model_calls: int = 0  # that were paid for
     replayed_calls: int = 0
     tasks: int = 1
+    estimated_calls: int = 0  # of the `model_calls`, those charged an estimate
 
 
 class Budget(Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -48,3 +49,4 @@ class UsageGroup(Struct, frozen=True):
     unpriced_calls: int
     model_calls: int
     replayed_calls: int
+    estimated_calls: int = 0

@@ -163,10 +163,28 @@ async def test_a_stream_that_is_cut_off_is_estimated_and_not_kept(stage, provide
             raise RetryLater(0)
 
     it = await stage()
-    first, second = await it.calls(await it.run(work))
+    first, second = await it.calls(record := await it.run(work))
 
     assert seen == ["connection_lost" if breaks else "incomplete_reply", "reply 2"]
     assert (first["estimated"], first["output_tokens"], second["estimated"]) == (True, 50, False)
+    assert record.usage.estimated_calls == (await it.client.usage())[0].estimated_calls == 1
+
+
+@pytest.mark.parametrize("body", ['{"error": {"message": "overloaded"}}', "<p>Back soon</p>"])
+async def test_an_error_with_the_status_200_is_not_charged(stage, provider, http, body):
+    async def refuse(request):
+        return web.Response(text=body)
+
+    provider.script = [refuse]
+    it = await stage()
+
+    async with http.post(
+        it.key()["base_url"] + "/chat/completions", json={"model": "small"}
+    ) as got:
+        assert await got.text() == body
+    await chat(it.key())
+
+    assert [each.model_calls for each in await it.client.usage()] == [1]
 
 
 async def test_anthropics_client_raises_on_a_stream_that_ends_within_an_event(stage, provider):
