@@ -39,9 +39,9 @@ def check(limits: Iterable[Limit], estimate: Totals) -> Script[Overrun | Literal
     for limit in limits:
         cost, tokens = yield from _spent(limit)
         if limit.tokens is not None and tokens >= limit.tokens:
-            return Overrun(f"{limit.name} is spent: {tokens} of {limit.tokens} tokens")
+            return _overrun(limit, f"{tokens} of {limit.tokens} tokens")
         if limit.cost is not None and estimate.cost and cost >= limit.cost - _ROUNDING:
-            return Overrun(f"{limit.name} is spent: a cost of {cost:.6g} of {limit.cost:g}")
+            return _overrun(limit, f"a cost of {cost:.6g} of {limit.cost:g}")
         [(others, held_cost, held_tokens)] = yield Sql(
             f"""SELECT count(*), coalesce(sum(cost), 0), coalesce(sum(tokens), 0)
                 FROM reservations WHERE account = ? AND owner IN ({LIVE_ROUTERS})""",
@@ -108,6 +108,11 @@ def add_subtask(account: str, *, is_delegated: bool) -> Script[None]:
 
 def forget_lapsed_reservations() -> Script[None]:
     yield Sql("DELETE FROM reservations WHERE owner NOT IN (SELECT router_id FROM routers)")
+
+
+def _overrun(limit: Limit, amounts: str) -> Overrun:
+    advice = "; a new budget for the task cannot help (see agents[].budget)" if limit.since else ""
+    return Overrun(f"{limit.name} is spent: {amounts}{advice}")
 
 
 def _spent(limit: Limit) -> Script[tuple[float, int]]:

@@ -91,7 +91,10 @@ async def test_an_identitys_budget_counts_what_it_spent_before_and_what_its_task
     first, second = [await it.client.submit_task(Task(skill_id="work")) for _ in range(2)]
 
     assert first.state == "succeeded"
-    assert second.error.detail == "the budget of caller for this day is spent: 2200 of 2000 tokens"
+    assert second.error.detail == (
+        "the budget of caller for this day is spent: 2200 of 2000 tokens; "
+        "a new budget for the task cannot help (see agents[].budget)"
+    )
 
 
 async def test_a_budget_that_was_lifted_counts_what_was_spent_meanwhile(stage):
