@@ -50,11 +50,13 @@ class Flights:
         Returns the seconds to pause for.
         """
         before = time.time() - _SILENT_SEC
-        silent = [ref for ref, it in self._by_ref.items() if it.reading.heard_at < before]
+        silent = [
+            (ref, it.task.id) for ref, it in self._by_ref.items() if it.reading.heard_at < before
+        ]
         for start in range(0, len(silent), MAX_BATCH):
-            script = replies.waited_for_in_vain(silent[start : start + MAX_BATCH])
-            for ref, since in await self._tasks.journal.read(script):
-                if (it := self._by_ref.get(ref)) and it.reading.heard_at < (since or before):
+            script = replies.waited_for_in_vain(dict(silent[start : start + MAX_BATCH]))
+            for ref, since in (await self._tasks.journal.read(script)).items():
+                if (it := self._by_ref.get(ref)) and it.reading.heard_at < min(since, before):
                     await self._give_up(ref, it)
         return _LOOK_SEC
 

@@ -7,6 +7,7 @@ Its `content` is `unread` while no client has had it, and `hung` once it is not 
 Its `unread_at` is when a client joined it that has since given up.
 """
 
+import math
 from typing import Literal, NamedTuple
 
 from agent_reach_router.journal import values
@@ -142,15 +143,18 @@ def mark_joined_in_vain(joined: Operation, since: float) -> Script[None]:
     )
 
 
-def waited_for_in_vain(refs: list[str]) -> Script[list[Row]]:
-    """Each `ref`, and since when; that is None if its task has ended."""
-    rows = yield Sql(
-        """SELECT ref, CASE WHEN finished_at IS NULL THEN unread_at END
-           FROM operations CROSS JOIN tasks WHERE tasks.task_id = operations.task_id AND ref IN ?
-           AND (unread_at > 0 OR finished_at IS NOT NULL)""",
-        [refs],
+def waited_for_in_vain(task_ids: dict[str, str]) -> Script[dict[str, float]]:
+    """Takes the task that began each `ref`. Gives since when, or infinity if that has ended."""
+    joined = yield Sql(
+        "SELECT ref, unread_at FROM operations WHERE ref IN ? AND unread_at > 0", [[*task_ids]]
     )
-    return rows
+    rows = yield Sql(
+        "SELECT task_id FROM tasks WHERE task_id IN ? AND finished_at IS NOT NULL",
+        [[*task_ids.values()]],
+    )
+    ended = {row[0] for row in rows}
+    found = {ref: since for ref, since in joined}
+    return found | {ref: math.inf for ref, task_id in task_ids.items() if task_id in ended}
 
 
 def mark_hung(ref: str) -> Script[bool]:

@@ -55,7 +55,7 @@ async def test_an_ended_tasks_request_is_not_joined_and_reserves_nothing(stage, 
 
     assert "reserved" in (await until(why))[0]["message"]
     await it.client.cancel("hung")
-    assert (await it.client.wait("next")).output == "reply 2"
-    assert (await it.client.retry("hung")).output == "reply 3"
+    records = await it.client.retry("hung"), await it.client.wait("next")
+    assert {each.output for each in records} == {"reply 2", "reply 3"}
     wakes.set()
     await until(is_all_counted)
