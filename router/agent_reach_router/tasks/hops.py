@@ -21,8 +21,10 @@ _VISITS_THAT_MAKE_A_LOOP = 3
 def advance(task: StoredTask, settings: Settings, now: float) -> None:
     waiting.follow(task, now)
     execution = task.execution
-    if execution.has_returned and not execution.suspended_on and not task.at_rest:
-        task.move("dispatch")
+    is_open = not task.record.finished_at and (not task.at_rest or execution.is_held_indirectly)
+    if execution.has_returned and not execution.suspended_on and is_open:
+        if not task.at_rest:
+            task.move("dispatch")
         outcomes.succeed_unless_promised(task, now)
     if execution.suspended_on and not task.record.finished_at:
         follow_subtasks(False, task, settings, now)

@@ -231,3 +231,28 @@ async def test_an_error_inside_a_clients_block_is_reported_as_itself(stage):
             raise ValueError("no such order")
 
     assert (await (await stage()).run(work)).error.detail == "ValueError: no such order"
+
+
+async def test_a_handler_that_has_returned_is_not_run_again_when_one_of_two_ends(stage, provider):
+    async def work(hop: Hop):
+        async with tools_of(hop) as tools:
+            asking = asyncio.create_task(tools.call_tool("bank__refund", {}))
+            await until(lambda: provider.requests)
+            await tools.call_tool("bank__pay", {})
+            asking.cancel()
+        return "asked"
+
+    async def returned():
+        return (record := await it.client.get_task("t")).output and record
+
+    it = await stage()
+    await it.serve(work)
+    provider.gate.clear()
+    await it.client.submit_task(Task(task_id="t", skill_id="work"), wait=0)
+    [hold] = (await until(returned)).holds
+    provider.gate.set()
+    await asyncio.sleep(0.5)
+    await it.client.approve("t", hold.hold_id)
+    record = await it.client.wait("t")
+
+    assert (record.state, len(record.attempts)) == ("succeeded", 1)
