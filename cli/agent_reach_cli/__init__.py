@@ -26,6 +26,7 @@ _COMMANDS = {
         ("route", "route", "Explain where a task would go"),
         ("tasks", "tasks", "List, show, watch, cancel, pause, resume and retry tasks"),
         ("signal", "signal", "Send a task a signal"),
+        ("files", "files", "Upload or download a file"),
         ("calls", "calls", "Read the audit log; retry or discard a dead letter"),
         ("usage", "usage", "Show what model calls have cost, by day, agent and more"),
         ("schedules", "schedules", "List schedules and their firings, or fire one"),

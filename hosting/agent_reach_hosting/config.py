@@ -27,6 +27,7 @@ _FIXED_AT_START = (
     "router.listen",
     "router.registry_urls",
     "router.journal",
+    "router.files",
     "router.rate_limit_store",
 )
 # The file must read the same twice, this far apart, so that a half-written one is not taken.

@@ -17,6 +17,7 @@ from aiohttp import web
 
 from agent_reach.net.http import REQUEST_HEADER_LIMITS
 from agent_reach.net.jobs import Jobs
+from agent_reach.net.stalls import OnProgress, in_steps
 from agent_reach.protocol.errors import Unavailable
 from agent_reach_hosting import log, problems
 from agent_reach_hosting.config import Config
@@ -32,6 +33,11 @@ class BodyStalled(TimeoutError):
     """A TimeoutError, so that aiohttp stops waiting for the rest too."""
 
 
+def progress_of(request: web.Request) -> OnProgress:
+    """For a handler that reads a long body, which then has time for as long as it moves."""
+    return in_steps(lambda: request.__setitem__(_SWEEPS, 0))
+
+
 class Connections:
     def __init__(self, config: Config) -> None:
         self.requests: dict[int, web.Request] = {}  # those that are with their handler, by `id`
@@ -39,7 +45,7 @@ class Connections:
         self._timeout_sec = config.current.limits.client_timeout_sec
         self._max_descriptor = _descriptor_limit() * _CLIENTS_SHARE
         self._turned_away = 0
-        # The bytes that a client has yet to read, and for how many sweeps they have not shrunk.
+        # A count that falls as a client reads, and for how many sweeps it has not.
         self._unread: dict[asyncio.Transport, tuple[int, int]] = {}
 
     @contextlib.asynccontextmanager
@@ -89,8 +95,10 @@ class Connections:
     def _end_stalled_replies(self, server: web.Server) -> None:
         """aiohttp lets go of a transport as it closes it, which then waits to be read."""
         before, self._unread = self._unread, {}
+        written = {each.transport: each.writer.output_size for each in self.requests.values()}
         for transport in {*before, *(each.transport for each in server.connections)}:
             if transport and (size := transport.get_write_buffer_size()):
+                size -= written.get(transport, 0)  # a download fills the buffer as it empties
                 last_size, sweeps = before.get(transport, (math.inf, 0))
                 sweeps = 0 if size < last_size else sweeps + 1
                 if sweeps < _SWEEPS_PER_TIMEOUT:

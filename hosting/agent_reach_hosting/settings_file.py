@@ -19,7 +19,15 @@ import yaml
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach_hosting.settings import Settings
 from agent_reach_hosting.settings.approvals import Approval
-from agent_reach_hosting.settings.sections import GUARD, MAYBE_PATH, PATH, SECRET, BadValue, Section
+from agent_reach_hosting.settings.sections import (
+    GUARD,
+    MAYBE_PATH,
+    MAYBE_URL,
+    PATH,
+    SECRET,
+    BadValue,
+    Section,
+)
 from agent_reach_hosting.variables import Use, expand, may_be_empty
 
 _BOOLEANS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -240,6 +248,8 @@ class _Reader:
             self._fail(node, path, "is empty")
         if PATH in marks or (MAYBE_PATH in marks and _is_path(self._folder, text)):
             return _under(self._folder, text)
+        if MAYBE_URL in marks and "://" not in text:
+            return _under(self._folder, text)
         if get_origin(base) is Literal:
             return self._choice(node, {str(choice): choice for choice in get_args(base)}, path)
         if base is bool:
@@ -297,7 +307,8 @@ def _without_none(kind: Any) -> Any:
 
 
 def _use_of(kind: Any) -> Use:
-    uses = (GUARD, Use.GUARD), (SECRET, Use.SECRET), (PATH, Use.PATH), (MAYBE_PATH, Use.PATH)
+    paths = ((each, Use.PATH) for each in (PATH, MAYBE_PATH, MAYBE_URL))
+    uses = (GUARD, Use.GUARD), (SECRET, Use.SECRET), *paths
     return next((use for mark, use in uses if mark in get_args(kind)), Use.SETTING)
 
 

@@ -23,6 +23,7 @@ from agent_reach_router import metrics
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.express import ExpressApi
+from agent_reach_router.api.files import FileApi
 from agent_reach_router.api.models import ModelApi
 from agent_reach_router.api.operations import OperationApi
 from agent_reach_router.api.overview import OverviewApi
@@ -33,6 +34,7 @@ from agent_reach_router.api.timeline import TimelineApi
 from agent_reach_router.api.usage import UsageApi
 from agent_reach_router.durable.maintenance import Maintenance
 from agent_reach_router.external.probers import Probers
+from agent_reach_router.files.blobs import Blobs
 from agent_reach_router.flows import run as flows
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import accounts, quotas, traffic, usage
@@ -57,7 +59,8 @@ _OPEN_AGAIN_SEC = 0.5
 
 
 def load_plug_ins(settings: Settings) -> None:
-    """Raises as a start would, if a policy or the matcher's model cannot be loaded."""
+    """Raises as a start would, if a policy, the matcher's model or the file store is unusable."""
+    Blobs(settings).check_settings()
     policies.load_named(settings)
     Index(settings.router.intent)
 
@@ -80,6 +83,8 @@ class RouterService:
         self._journal = Journal(open_database(settings.journal, data_dir, settings.lease_sec))
         self._registry = RegistryWatcher(registry, data_dir, self._fleet_changed)
         tasks = TaskStore(self._journal, config, router_id=new_id())
+        self._files = tasks.files
+        self._files.blobs.check_settings()
         self._gateway = Gateway(tasks)
         self._models = Relay(tasks, self._gateway)
         # It may raise, so before any session opens.
@@ -109,6 +114,7 @@ class RouterService:
             *DiscoveryApi(self._engine, self._registry).routes(),
             *self._protocols.routes(),
             *ModelApi(self._models, self._engine.store).routes(),
+            *FileApi(self._engine, self._gateway).routes(),
             *UsageApi(self._engine.store).routes(),
         ]
 
@@ -175,7 +181,9 @@ class RouterService:
             self._on_fatal(error)
 
     async def _start_on_journal(self) -> None:
+        await self._files.announce()
         await self._maintenance.start()
+        self._jobs.repeat(self._files.sweep)
         self._jobs.repeat(self._gateway.deliveries.tidy)
         self._jobs.repeat(self._remove_stale_quota_marks)
         self._jobs.repeat(self._remove_old_usage)

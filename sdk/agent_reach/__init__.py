@@ -18,6 +18,7 @@ from agent_reach.protocol.errors import (
     NotFound,
     Unavailable,
 )
+from agent_reach.protocol.files import File
 from agent_reach.protocol.tasks import Candidate, Event, Task, TaskRecord
 from agent_reach.protocol.usage import Budget
 
@@ -34,6 +35,7 @@ __all__ = [
     "Conflict",
     "Event",
     "Fail",
+    "File",
     "Handoff",
     "Hop",
     "InvalidRequest",

@@ -20,6 +20,7 @@ from agent_reach.protocol.usage import Count, Money
 from agent_reach_hosting.networks import parse_network
 from agent_reach_hosting.settings.approval_rules import check_approvals
 from agent_reach_hosting.settings.external import ExternalAgent
+from agent_reach_hosting.settings.files import FileSettings
 from agent_reach_hosting.settings.flows import Flow, check_flow, check_known
 from agent_reach_hosting.settings.jwt import Jwt
 from agent_reach_hosting.settings.placement import IntentSettings, check_policies
@@ -127,6 +128,7 @@ class RouterSettings(Section, frozen=True):
     max_delegation_depth: Positive = 8
     max_tasks_per_tree: Positive = 10_000
     retention_days: RetentionDays = field(default_factory=RetentionDays)
+    files: FileSettings = field(default_factory=FileSettings)
     intent: IntentSettings = field(default_factory=IntentSettings)
     policies: dict[Name, str] = {}
 
@@ -182,6 +184,7 @@ class Tls(Section, frozen=True, dict=True):
 
 class Limits(Section, frozen=True):
     max_body_bytes: Positive = 4 * 1024 * 1024
+    max_file_bytes: Positive = 1024 * 1024 * 1024
     # The schema validator and the encoders recurse, and give out not far past this ceiling.
     max_nesting: Annotated[int, Meta(ge=8, le=240)] = 128
     max_skills: Positive = 1000

@@ -5,13 +5,22 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from agent_reach.protocol.files import FILE_ID, FILE_KEY
 from agent_reach_hosting.schemas import Schema
 
-Encoding = Literal["json", "form", "multipart"]
+Encoding = Literal["json", "form", "multipart", "binary"]
+# What a reply becomes. `data` is a file too, if it is binary and past `max_reply_bytes`.
+ReplyForm = Literal["data", "file"]
 Place = Literal["path", "query", "header"]
 
 # The parameter for a body that is not an object.
 BODY = "body"
+FILE_SCHEMA = {
+    "type": "object",
+    "description": "A file that has been uploaded to Agent-Reach",
+    "properties": {FILE_KEY: {"type": "string", "pattern": f"^{FILE_ID.pattern}$"}},
+    "required": [FILE_KEY],
+}
 
 
 class Style(Struct, frozen=True):

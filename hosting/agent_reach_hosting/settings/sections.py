@@ -18,6 +18,8 @@ PATH = Meta(extra={"path": True})
 FilePath = Annotated[str, PATH]
 # Marks a name, which is such a path if it looks like one or a folder has it.
 MAYBE_PATH = Meta(extra={"path": "maybe"})
+# Marks what is such a path unless it is a URL.
+MAYBE_URL = Meta(extra={"path": "or_url"})
 
 
 class Section(Struct, frozen=True, kw_only=True):

@@ -20,7 +20,7 @@ from agent_reach_hosting import header_templates
 from agent_reach_hosting.schemas import Schema, field_error, shorten
 from agent_reach_hosting.settings import credentials
 from agent_reach_hosting.settings.approvals import Approval
-from agent_reach_hosting.settings.layouts import Encoding, Layout
+from agent_reach_hosting.settings.layouts import Encoding, Layout, ReplyForm
 from agent_reach_hosting.settings.oauth2 import OAuth2
 from agent_reach_hosting.settings.openapi_import import operations
 from agent_reach_hosting.settings.sections import (
@@ -116,6 +116,7 @@ class Action(Section, frozen=True, dict=True):
     method: Literal["GET", "POST", "PUT", "PATCH", "DELETE"] = "POST"
     path: str = ""
     encoding: Encoding = "json"
+    reply: ReplyForm | None = None
     description: str = ""
     params_schema: Any = None
     idempotent: bool = False
@@ -332,6 +333,7 @@ def _action_of(name: str, found: Mapping[str, operations.Operation | str]) -> Im
             method=it.method,
             path=it.path,
             encoding=it.encoding,
+            reply=it.reply,
             description=it.description,
             params_schema=it.schema,
             layout=it.layout,

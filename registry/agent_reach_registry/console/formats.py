@@ -10,6 +10,7 @@ from markupsafe import Markup, escape
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.files import files_in
 from agent_reach_hosting.invisible import escape_invisible
 from agent_reach_hosting.protocol import spending
 from agent_reach_hosting.protocol.waiting import awaited, has_returned, when_due
@@ -54,6 +55,11 @@ def short(number: float) -> str:
         if number >= size:
             return f"{number / size:,.1f}{unit}"
     return f"{number:,.0f}"
+
+
+def size(count: int) -> str:
+    power = min((len(str(count)) - 1) // 3, 4)
+    return f"{count / 1000**power:.1f} {' kMGT'[power]}B" if power else counted(count, "byte")
 
 
 def duration(seconds: float) -> str:
@@ -144,6 +150,6 @@ _ALL: list[Callable[..., Any]] = [
     *(tone, words, sentence, counted, duration, roughly, utc, json_text, brief, coloured),
     *(polyline, payload_first, outcome, history, as_text, awaited, when_due, has_returned, short),
     *(spending.amount, spending.group_cost, spending.tokens, spending.has_spent, spending.limits),
-    spending.model_use,
+    *(spending.model_use, size, files_in),
 ]
 FILTERS = {each.__name__: each for each in _ALL}

@@ -4,10 +4,12 @@ Every address that leaves here is relative, so the pages work under any prefix o
 """
 
 import re
+from contextlib import AbstractAsyncContextManager
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, urlencode
 
+import aiohttp
 import aiohttp_jinja2
 import msgspec
 from aiohttp import web
@@ -23,6 +25,7 @@ from agent_reach_registry.console.sessions import CsrfGuard
 T = TypeVar("T")
 
 _ROUTER_TIMEOUT_SEC = 10
+_STREAM_SILENCE_SEC = 120
 _MAX_FORM_FIELDS = 32
 # A relative address that cannot climb: it starts with a letter, and no segment is `.` or `..`.
 _OWN_PAGE = re.compile(r"([a-z][a-z.]*(/(?!(\.|%2[eE]){1,2}([/?]|$))[^/\\?# ]+)*)?(\?[^#]*)?")
@@ -127,6 +130,12 @@ class PageRequest:
         return await self._router.call(
             "GET", target, timeout_sec=_ROUTER_TIMEOUT_SEC, headers=headers
         )
+
+    def stream(
+        self, *segments: str, **query: Any
+    ) -> AbstractAsyncContextManager[aiohttp.ClientResponse]:
+        target, headers = path(*segments, **query), self._credentials()
+        return self._router.open("GET", target, None, _STREAM_SILENCE_SEC, "*/*", headers)
 
     async def get(self, kind: type[T], *segments: str, **query: Any) -> T:
         return codec.from_json(await self.fetch(*segments, **query), kind)

@@ -31,7 +31,7 @@ from agent_reach_hosting.grants import GRANT
 from agent_reach_hosting.routes import Reply, Route, Signature
 from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
 from agent_reach_router.flows import decisions as runs
-from agent_reach_router.gateway import approvals, audit, decisions
+from agent_reach_router.gateway import approvals, audit, decisions, files
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import IncomingCall
 from agent_reach_router.gateway.stored_call import StoredCall
@@ -162,6 +162,9 @@ class CallApi:
 
     async def approve(self, exchange: Exchange, query: WaitQuery, body: CallApproval) -> CallRecord:
         await self._check_may_decide(exchange, body)
+        if body.params:
+            held = await self._gateway.store.load(exchange.path("id"))
+            await files.admit_from(exchange.identity, body.params, held, self._tasks)
         call = await self._gateway.approve(exchange.path("id"), body, exchange.actor, body.params)
         return await self._outcome(exchange, call, query.wait)
 
@@ -173,9 +176,9 @@ class CallApi:
     async def resolve(
         self, exchange: Exchange, query: WaitQuery, body: CallResolution
     ) -> CallRecord:
-        await runs.check_result(
-            await self._gateway.store.load(exchange.path("id")), body, self._tasks
-        )
+        call = await self._gateway.store.load(exchange.path("id"))
+        await runs.check_result(call, body, self._tasks)
+        await files.admit_from(exchange.identity, body, call, self._tasks)
         call = await self._gateway.resolve(exchange.path("id"), body, exchange.actor)
         return await self._outcome(exchange, call, query.wait)
 

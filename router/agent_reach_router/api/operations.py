@@ -40,7 +40,7 @@ from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.operations.steps import StepWrite
 from agent_reach_router.operations.tallies import Tally
 from agent_reach_router.operations.waits import find as find_wait
-from agent_reach_router.tasks import decisions
+from agent_reach_router.tasks import decisions, files
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -162,6 +162,7 @@ class OperationApi:
         task = await visible_task(engine, exchange)
         try:
             held = await held_operation(engine, task, body.hold_id)
+            await files.admit_from(exchange.identity, body.answer, store, task)
             record = await engine.answer(task, held, body.answer, exchange.actor)
         except Conflict:
             taken = await store.journal.read(operations.answered(body.hold_id))
@@ -173,6 +174,7 @@ class OperationApi:
 
     async def signal(self, exchange: Exchange, body: Signal) -> None:
         task = await visible_task(self._engine, exchange)
+        await files.admit_from(exchange.identity, body.data, self._store, task)
         await self._engine.waits.signal(task, body, exchange.identity.id)
 
     def _tally(self, task: StoredTask, level: Level) -> Tally:

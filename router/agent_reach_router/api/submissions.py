@@ -18,7 +18,7 @@ from agent_reach_router.journal import records, task_families
 from agent_reach_router.journal.pages import Position
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.operations.operation import Operation
-from agent_reach_router.tasks import decisions, requests
+from agent_reach_router.tasks import decisions, files, requests
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -74,6 +74,7 @@ class Submissions:
         if held.kind == "input" and held.hold:
             max_nesting = exchange.settings.limits.max_nesting
             reply = answers.read(reply, held.hold.pending["schema"], max_nesting)
+        await files.admit_from(exchange.identity, reply, self.engine.store, task)
         return await self.engine.answer(task, held, reply, exchange.actor, receipt)
 
     async def cancel(self, task_id: str, exchange: Exchange, why: str = "") -> TaskRecord:

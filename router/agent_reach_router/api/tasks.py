@@ -39,7 +39,7 @@ from agent_reach_router.journal.records import TASKS, Precondition
 from agent_reach_router.journal.task_reads import TaskFilter
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Operation
-from agent_reach_router.tasks import decisions, requests, retries
+from agent_reach_router.tasks import decisions, files, requests, retries
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import (
     agent_label,
@@ -227,6 +227,8 @@ class TaskApi:
 
     async def resolve(self, exchange: Exchange, body: Resolution) -> TaskRecord:
         held, by = await self._held(exchange, body), exchange.actor
+        task = await visible_task(self._engine, exchange)
+        await files.admit_from(exchange.identity, body, self._engine.store, task)
         call = await self._gateway.store.find(
             held.hold.pending.get("call_id") if held.hold else None
         )

@@ -153,4 +153,6 @@ def _masked_reply(data: Any, mask: Mask) -> Any:
     match data:
         case {"content_type": str(kind), "base64": str()} if "json" in kind or "text/" in kind:
             return data | {"base64": REDACTED}  # no field can be found in it
+        case {"$file": str(), "media_type": str(kind)} if "json" in kind or "text/" in kind:
+            data = data | {"$file": REDACTED}
     return mask.apply(data)

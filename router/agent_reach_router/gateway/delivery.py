@@ -13,7 +13,7 @@ from random import Random
 
 from agent_reach.net import tracing
 from agent_reach.protocol.effects import Effect
-from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting import header_templates
 from agent_reach_hosting.settings import Settings
@@ -21,6 +21,7 @@ from agent_reach_router.durable.store import retry_forever
 from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Run, Supervisor
 from agent_reach_router.gateway import access, audit, decisions, holds, retry_policy, rules
 from agent_reach_router.gateway.execution import Outcome, Pool, Pools, withheld
+from agent_reach_router.gateway.files import CallFiles
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.gateway.store import CallStore
 from agent_reach_router.gateway.stored_call import StoredCall
@@ -47,7 +48,7 @@ class Deliveries(Supervisor[StoredCall]):
         super().__init__(store)
         self.pools = Pools(store.config.current.tls.trust)
         self.sending: set[str] = set()  # the calls that the journal shows as such
-        self._tasks = tasks
+        self.tasks = tasks
 
     def mark_sending(self, call: StoredCall, plan: Plan) -> None:
         delivery = call.delivery
@@ -109,7 +110,7 @@ class Deliveries(Supervisor[StoredCall]):
         origin = call.delivery.origin
         if (
             not origin
-            or not (task := await self._tasks.outline(origin.task_id))
+            or not (task := await self.tasks.outline(origin.task_id))
             or task.record.finished_at
         ):
             return decisions.TASK_ENDED
@@ -218,6 +219,12 @@ class Delivery(Run[StoredCall]):
         if not pool.circuit.lets_through(time.monotonic()):
             detail = f"{plan.target.id} keeps failing, so its breaker is open"
             return withheld("breaker_open", detail)
+        files = CallFiles(call, self._deliveries.tasks)
+        try:
+            await files.prepare(plan)
+        except AgentReachError as error:  # an outage is worth another try
+            why = Error(error.code, error.detail)
+            return Outcome("not_applied", why, was_tried=isinstance(error, Unavailable))
         announced = delivery.safe_to_repeat, delivery.is_read
         if delivery.sending_since is None or announced != (plan.safe_to_repeat, plan.is_read):
             self._deliveries.mark_sending(call, plan)
@@ -231,7 +238,7 @@ class Delivery(Run[StoredCall]):
         if templates := plan.target.header_templates:
             headers |= header_templates.filled(templates, call.facts)
         self.effect = "perhaps_applied"
-        outcome = await pool.send(plan, headers, settings.limits.max_nesting)
+        outcome = await pool.send(plan, headers, files, settings.limits.max_nesting)
         self.effect = outcome.effect
         pool.circuit.record(retry_policy.is_failure(outcome), time.monotonic())
         return outcome

@@ -9,31 +9,33 @@ import base64
 import contextlib
 import re
 import ssl
-from collections.abc import Container
+from collections.abc import AsyncIterator, Container
 from typing import Any
 
 import aiohttp
 from aiohttp.payload import Payload
-from msgspec import Struct
+from msgspec import Struct, to_builtins
 from yarl import URL
 
 from agent_reach.net.http import (
     TooLarge,
     describe,
     open_session,
-    read_bounded,
     retry_after_sec,
     with_sendable_login,
 )
+from agent_reach.net.stalls import OnProgress, stall_timeout
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import Result
 from agent_reach.protocol.effects import Effect, classify, is_redirect
-from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.errors import AgentReachError, InvalidRequest
+from agent_reach.protocol.files import File
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.settings import credentials
 from agent_reach_hosting.settings.targets import REDACTED, Target
 from agent_reach_router.gateway import bodies
 from agent_reach_router.gateway.breaker import Circuit
+from agent_reach_router.gateway.files import CallFiles
 from agent_reach_router.gateway.oauth2 import NoToken, Tokens
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.redaction import without_texts
@@ -84,11 +86,15 @@ class Pool:
         elif target.secret:
             self._headers["Authorization"] = f"Bearer {target.secret}"
         connect_sec, self._read_sec = target.connect_timeout_ms / 1000, target.timeout_ms / 1000
-        self._timeout = aiohttp.ClientTimeout(
-            total=target.longest_request_sec,
-            connect=connect_sec,
-            sock_read=self._read_sec,
-            ceil_threshold=float("inf"),
+        # A call keeps its own time, since a file may take any while as long as it moves.
+        self._timeout, self._open_ended = (
+            aiohttp.ClientTimeout(
+                total=total,
+                connect=connect_sec,
+                sock_read=self._read_sec,
+                ceil_threshold=float("inf"),
+            )
+            for total in (target.longest_request_sec, None)
         )
 
     @property
@@ -126,42 +132,56 @@ class Pool:
         return self._request(method, url, body, headers | self._headers)
 
     def _request(
-        self, method: str, url: URL, body: bytes | Payload | None, headers: dict[str, str]
+        self,
+        method: str,
+        url: URL,
+        body: bytes | Payload | None,
+        headers: dict[str, str],
+        timeout: aiohttp.ClientTimeout | None = None,
     ) -> contextlib.AbstractAsyncContextManager[aiohttp.ClientResponse]:
         return self._session.request(
             method,
             url,
             data=body,
             headers=headers,
-            timeout=self._timeout,
+            timeout=timeout or self._timeout,
             allow_redirects=False,
             proxy=self._proxy,
             ssl=self.target.tls or True,
         )
 
-    async def send(self, plan: Plan, headers: dict[str, str], max_nesting: int) -> Outcome:
+    async def send(
+        self, plan: Plan, headers: dict[str, str], files: CallFiles, max_nesting: int
+    ) -> Outcome:
         """A 401 says that nothing was done, so it is safe to send the request with a new token."""
         if self._tokens is None:
-            return await self._send(plan, headers, max_nesting)
+            return await self._send(plan, headers, files, max_nesting)
         try:
             token = await self._tokens.current()
-            outcome = await self._send(plan, headers | _bearer(token), max_nesting)
+            outcome = await self._send(plan, headers | _bearer(token), files, max_nesting)
             if outcome.status != 401 or outcome.effect != "refused":
                 return outcome
             token = await self._tokens.replace(token)
         except NoToken as error:
             detail = f"the token_url of {self.target.id} gave no token: {error}"
             return Outcome("not_applied", Error("token_failed", detail))
-        return await self._send(plan, headers | _bearer(token), max_nesting)
+        return await self._send(plan, headers | _bearer(token), files, max_nesting)
 
-    async def _send(self, plan: Plan, headers: dict[str, str], max_nesting: int) -> Outcome:
-        target, data = self.target, bodies.payload_of(plan)
+    async def _send(
+        self, plan: Plan, headers: dict[str, str], files: CallFiles, max_nesting: int
+    ) -> Outcome:
+        target, headers = self.target, headers | self._headers
         try:
-            async with self.request(plan.method, plan.url, data, headers) as response:
-                async with asyncio.timeout(None if response.content.is_eof() else self._read_sec):
-                    body = await read_bounded(response.content, target.max_reply_bytes)
+            async with stall_timeout(target.longest_request_sec) as on_progress:
+                data, where = bodies.payload_of(plan, files, on_progress), (plan.method, plan.url)
+                async with self._request(*where, data, headers, self._open_ended) as response:
+                    body = await self._read(response, plan, files, on_progress)
         except NO_REPLY as error:
             return self.no_reply(error)
+        except AgentReachError as error:
+            code = "reply_too_large" if error.code == "file_too_large" else error.code
+            detail = f"the reply of {target.id} cannot be kept: {error.detail}"
+            return Outcome("perhaps_applied", Error(code, detail))
         pause_sec = retry_after_sec(response.headers.get("Retry-After"))
         effect = classify(
             response.status,
@@ -171,9 +191,40 @@ class Pool:
         )
         secrets, given = self._secrets, response.headers
         shown = {it: _text(", ".join(given.getall(it))) for it in self._exposed if it in given}
-        data = _data(body, response, max_nesting, secrets)
-        result = Result(response.status, data, without_texts(shown, secrets))
+        value = (
+            to_builtins(body)
+            if isinstance(body, File)
+            else _data(body, response, max_nesting, secrets)
+        )
+        result = Result(response.status, value, without_texts(shown, secrets))
         return Outcome(effect, self._error_of(response, effect), result, pause_sec)
+
+    async def _read(
+        self,
+        response: aiohttp.ClientResponse,
+        plan: Plan,
+        files: CallFiles,
+        on_progress: OnProgress,
+    ) -> bytes | File:
+        """Only a success becomes a file. Text never does unasked, as its reader expects a value."""
+        content, start = response.content, bytearray()
+        is_success = 200 <= response.status < 300 and response.status != 204
+        if not (is_success and plan.reply == "file"):
+            async with asyncio.timeout(None if content.is_eof() else self._read_sec):
+                while not content.at_eof() and len(start) <= self.target.max_reply_bytes:
+                    start += await content.readany()
+            if len(start) <= self.target.max_reply_bytes:
+                return bytes(start)
+            if not is_success or _may_be_text(start, response):
+                raise TooLarge
+
+        async def chunks() -> AsyncIterator[bytes]:
+            yield bytes(start)
+            async for chunk in content.iter_any():
+                on_progress(len(chunk))
+                yield chunk
+
+        return await files.keep(response, chunks(), self._secrets)
 
     async def close(self) -> None:
         if self._tokens:
@@ -222,6 +273,7 @@ class Pool:
             case TooLarge():
                 detail = (
                     f"the reply of {name} is larger than max_reply_bytes ({target.max_reply_bytes})"
+                    + ("" if target.api else "; an action with `reply: file` takes more")
                 )
                 return Outcome("perhaps_applied", Error("reply_too_large", detail))
         detail = f"the connection to {name} broke, or its reply did ({type(error).__name__})"
@@ -276,6 +328,11 @@ def _text(header: str) -> str:
     return header.encode(errors="replace").decode()
 
 
+def _may_be_text(body: bytes | bytearray, response: aiohttp.ClientResponse) -> bool:
+    is_untyped = "Content-Type" not in response.headers
+    return bool(_TEXT_TYPE.fullmatch(response.content_type)) or (is_untyped and 0 not in body)
+
+
 def _data(
     body: bytes, response: aiohttp.ClientResponse, max_nesting: int, secrets: list[str]
 ) -> Any:
@@ -283,7 +340,7 @@ def _data(
     kind = response.content_type
     if not body:
         return None
-    if _TEXT_TYPE.fullmatch(kind) or ("Content-Type" not in response.headers and 0 not in body):
+    if _may_be_text(body, response):
         with contextlib.suppress(LookupError, ValueError):
             text = body.decode(response.charset or "utf-8").encode()
             if kind.endswith("json"):

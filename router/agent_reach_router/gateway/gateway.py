@@ -23,6 +23,7 @@ from agent_reach_router.gateway import (
     audit,
     claims,
     decisions,
+    files,
     holds,
     incoming,
     repeats,
@@ -86,6 +87,7 @@ class Gateway:
             target = access.permit(identity, asked.target_id, request.action, settings)
             call = new_call()
             plan = rules.plan(target, call.delivery.body or {})
+            await files.admit(call, identity, self._tasks)
             call.delivery.is_write = not plan.is_read
             call.delivery.shown_under = place.shown_under
             keys = repeats.keys(call, plan)

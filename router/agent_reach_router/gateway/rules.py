@@ -11,8 +11,9 @@ from yarl import URL
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest
 from agent_reach.protocol.errors import FieldError, InvalidRequest, NotFound, invalid_field
+from agent_reach.protocol.files import FILE_KEY, is_reference, references_in
 from agent_reach_hosting.schemas import Schema
-from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Style
+from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, ReplyForm, Style
 from agent_reach_hosting.settings.targets import (
     IN_QUERY,
     PLACEHOLDER,
@@ -40,6 +41,7 @@ class Plan(Struct, frozen=True):
     headers: dict[str, str] = {}  # from its parameters
     encoding: Encoding = "json"
     layout: Layout | None = None
+    reply: ReplyForm = "data"
 
 
 def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) -> Plan:
@@ -71,7 +73,9 @@ def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) ->
         sent = None
         pairs += [(name, styles.pairs(name, value, styles.PLAIN)) for name, value in rest.items()]
     if checks_schema and layout and sent is not None:
-        _check(layout.body_validator, sent)
+        _check(layout.body_validator, _as_described(sent, layout))
+    if action.encoding in ("form", "multipart") and isinstance(sent, dict):
+        _check_files(sent, action.encoding)
     path = _fill(template, {it.name: it for it in parameters if it.place == "path"}, named, layout)
     in_query = [(key, pair) for key, found in pairs for pair in found]
     is_safe = action.is_read or action.idempotent or target.idempotent
@@ -86,6 +90,7 @@ def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) ->
         {it.name: _header(it, value) for it, value in given if it.place == "header"},
         action.encoding,
         layout,
+        action.reply or "data",
     )
 
 
@@ -93,6 +98,27 @@ def _check(schema: Schema | None, value: Any) -> None:
     if schema and not schema.accepts(value):
         errors = [FieldError(f"/params{it.pointer}", it.detail) for it in schema.errors(value)]
         raise InvalidRequest("invalid_params", "; ".join(map(str, errors)), errors=errors)
+
+
+def _as_described(body: Any, layout: Layout) -> Any:
+    """To an OpenAPI description, a file is a string."""
+
+    def text(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(text, value)]
+        return value[FILE_KEY] if is_reference(value) else value
+
+    if not layout.file_fields:
+        return body
+    return body | {name: text(body[name]) for name in layout.file_fields if name in body}
+
+
+def _check_files(body: dict[str, Any], encoding: Encoding) -> None:
+    """Where its bytes cannot go, the target would get a file's reference in their place."""
+    for name, value in body.items():
+        for each in value if isinstance(value, list) else [value]:
+            if references_in(each) and not (encoding == "multipart" and is_reference(each)):
+                raise _refusal(name, "a file can only be a whole field of a multipart body")
 
 
 def _takes_a_list(action: Action) -> bool:
@@ -121,6 +147,12 @@ def _parameters(template: str, query: str, layout: Layout | None) -> list[Parame
 
 
 def _body(action: Action, layout: Layout | None, rest: dict[str, Any], has_others: bool) -> Any:
+    if action.encoding == "binary":
+        if rest.keys() != {BODY} or not is_reference(rest[BODY]):
+            raise _refusal(
+                BODY, "must be a file, and the only parameter that the path does not take"
+            )
+        return rest[BODY]
     if layout is None:
         is_list = has_others and len(rest) == 1 and isinstance(rest.get(BODY), list)
         return rest[BODY] if is_list and _may_send_a_list(action) else rest

@@ -21,7 +21,7 @@ from agent_reach_router.durable.supervisor import INTERNAL_ERROR
 from agent_reach_router.gateway import audit, claims
 from agent_reach_router.gateway.claims import Claim
 from agent_reach_router.gateway.stored_call import Origin, StoredCall
-from agent_reach_router.journal import call_reads, call_writes, values
+from agent_reach_router.journal import call_reads, call_writes, files, values
 from agent_reach_router.journal.call_writes import CallChange, CallRow, Key, WriteResult
 from agent_reach_router.journal.outbox import Message
 from agent_reach_router.journal.quotas import OverQuota, Quota
@@ -65,7 +65,7 @@ class CallStore(Store[StoredCall]):
 
     async def remove_older_than(self, cutoff: float) -> bool:
         if call_ids := await self.journal.read(call_reads.ended_and_older_than(cutoff)):
-            await self.journal.write(call_writes.delete(call_ids), "retention")
+            await self.journal.write(call_writes.delete(call_ids), "retention", files.SUBJECT)
         return bool(call_ids)
 
     async def commit(
@@ -131,6 +131,10 @@ class CallStore(Store[StoredCall]):
         change.fence, then = call.fence, change.consequences
         if call.digests and (unused := call.digests - encoder.used):  # such as a body with secrets
             then.append(partial(values.remove, holder, unused))
+        if call.new_file_ids and not call.revision:
+            change.own_subjects.append(files.SUBJECT)
+            own = files.Holder.call(call.id, record.identity_id)
+            then.append(partial(files.add_holder, own, call.new_file_ids))
         # Nothing was sent and nobody said no, so a retry of the task may ask afresh.
         if call.committed_hold_id and record.state == "discarded" and not record.same_as:
             then.append(partial(call_writes.free_keys, call.id))

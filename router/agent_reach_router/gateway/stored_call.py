@@ -76,6 +76,7 @@ class StoredCall:
     digests: Set[str] = frozenset()  # of its large values in the journal
     is_released: bool = False  # a task that waited for its hold has ended, so that may be over
     fence: Fence | None = None  # until it is claimed
+    new_file_ids: Set[str] = frozenset()  # that it holds from its first commit
 
     @classmethod
     def of(cls, stored: WholeRow) -> "StoredCall":

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import outbox, quotas, task_writes, values
+from agent_reach_router.journal import files, outbox, quotas, task_writes, values
 from agent_reach_router.journal.quotas import OverQuota, Quota
 from agent_reach_router.journal.records import CALLS
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
@@ -150,6 +150,7 @@ def delete(call_ids: list[str]) -> Script[None]:
     for table in ("calls", "call_keys", "call_repeats", "side_effects"):
         yield Sql(f"DELETE FROM {table} WHERE call_id IN ?", [call_ids])
     yield from values.remove_all([*map(CALLS.subject, call_ids)])
+    yield from files.release([*map(CALLS.subject, call_ids)])
 
 
 def _revisions(call_ids: list[str]) -> Script[dict[str, int]]:

@@ -12,7 +12,7 @@ from agent_reach_router.journal.script import Script, Sql, SqlValues
 _ROWS_AT_ONCE = 200
 _PATIENCE_SEC = 600
 # These are about routers that run, and none may.
-_LEFT_BEHIND = {"migrations", "routers", "wakeups", "reservations"}
+_LEFT_BEHIND = {"migrations", "routers", "wakeups", "reservations", "file_stores"}
 
 
 async def copy(data_dir: Path, url: str) -> dict[str, int]:

@@ -312,6 +312,33 @@ CREATE TABLE reservations (
     PRIMARY KEY (account, request_id)
 ) WITHOUT ROWID;
 
+CREATE TABLE files (
+    file_id     TEXT PRIMARY KEY,
+    name        TEXT,
+    media_type  TEXT,
+    size        BIGINT,            -- null while it is being uploaded or removed
+    digest      TEXT,              -- of its owner, name, type and content
+    uploader_id TEXT,              -- null for a hop's upload, and for a reply
+    call_id     TEXT,              -- whose reply it is
+    due_at      DOUBLE PRECISION   -- when it is removed, unless something holds it then
+) WITHOUT ROWID;
+CREATE INDEX files_by_digest ON files (digest) WHERE digest IS NOT NULL;
+CREATE INDEX due_files ON files (due_at) WHERE due_at IS NOT NULL;
+
+CREATE TABLE file_holders (
+    holder      TEXT NOT NULL,  -- as in large_values
+    file_id     TEXT NOT NULL,
+    identity_id TEXT NOT NULL,
+    PRIMARY KEY (holder, file_id, identity_id)
+) WITHOUT ROWID;
+CREATE INDEX holders_by_file ON file_holders (file_id, identity_id);
+
+CREATE TABLE file_stores (
+    router_id    TEXT PRIMARY KEY,
+    store_id     TEXT NOT NULL,
+    announced_at DOUBLE PRECISION NOT NULL
+) WITHOUT ROWID;
+
 CREATE TABLE side_effects (
     scope         TEXT NOT NULL,
     call_id       TEXT NOT NULL,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import outbox, routers, values
+from agent_reach_router.journal import files, outbox, routers, values
 from agent_reach_router.journal.records import LAST_SEQ, TASKS
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
@@ -247,7 +247,7 @@ def amend(task_id: str, record: bytes, new_values: list[Row]) -> Script[None]:
 
 
 def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Script[None]:
-    """A tree's large values and signals go with the last of its tasks."""
+    """A tree's large values, signals and files go with the last of its tasks."""
     for table in ("tasks", "events", "note_totals", "task_usage", "operations", "outbox_records"):
         yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
     yield SqlValues(_REMOVE_LABELS, labels)
@@ -260,6 +260,7 @@ def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Sc
     yield Sql("DELETE FROM mailbox WHERE tree_id IN ?", [gone])
     yield Sql("DELETE FROM accounts WHERE account IN ?", [[*map(TASKS.subject, gone)]])
     yield from values.remove_all([*map(TASKS.subject, gone)])
+    yield from files.release([*map(TASKS.subject, gone)])
 
 
 def _is_marked(task_id: str, max_events: int, unsaved: list[Row]) -> Script[bool]:

@@ -13,7 +13,7 @@ from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Supervisor
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.place import PlacementRequest
-from agent_reach_router.tasks import decisions, hops, notes, requests, retries
+from agent_reach_router.tasks import decisions, files, hops, notes, requests, retries
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.store import TaskStore
@@ -70,6 +70,8 @@ class Engine(Supervisor[StoredTask]):
 
     async def submit(self, task: StoredTask) -> tuple[TaskRecord, bool]:
         """Commit a new task, or join the one that has its id. Also says whether it is new."""
+        if named := files.named_by(task):
+            await files.admit_to_new(self.store, task, named)
         try:
             return await self.start(task), True
         except (AlreadyExists, Unavailable) as refusal:

@@ -28,7 +28,7 @@ from agent_reach_router.placement.place import PlacementRequest
 from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
 from agent_reach_router.registry_watcher import RegistryWatcher
-from agent_reach_router.tasks import conversations, feedback, hops, queueing, routing
+from agent_reach_router.tasks import conversations, feedback, files, hops, queueing, routing
 from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.hops import FailureContext
 from agent_reach_router.tasks.notes import NoteBuffer
@@ -291,6 +291,7 @@ class HopRun(TaskRun):
                 return self._release()
         elif self.stored.execution.session:
             request.history = await retry_forever(self._store.history, self.stored)
+            await retry_forever(files.admit_history, request.history, self._store, self.stored)
         if taken_over and (active.at_most_once or self.conversation.remote_id):
             channel.fetch(request, self)
         else:
@@ -304,6 +305,7 @@ class HopRun(TaskRun):
                 ):
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
                 outcome = hops.checked(outcome, offer.skill, offer.output_schema)
+                outcome = await files.checked(outcome, self._store, self.stored)
                 outcome, now = await self._beside_models(outcome), time.monotonic()
                 feedback.learn(self._registry, offer, task_id, outcome, now - began, now)
                 await feedback.recall(self._store.journal, self._registry.fleet, offer)
@@ -336,11 +338,15 @@ class HopRun(TaskRun):
         return self._release()
 
     async def _recall_conversation(self, active: ActiveAttempt) -> bool:
-        """False if the agent's question has timed out, which ends the task."""
+        """False if the agent's question has timed out, or its files cannot be sent."""
         task, journal = self.stored, self._store.journal
         found = await retry_forever(lambda: journal.read(conversations.recall(task, active)))
         if found is not None:
-            self.conversation = found
+            sent = found.reply.answer if found.reply else task.payload_of(active)
+            if isinstance(enclosed := await files.enclosed(sent, self._store, task), Failed):
+                await self.commit(partial(hops.settle, enclosed))
+                return False
+            self.conversation = found._replace(files=enclosed)
         elif asked := task.execution.asked:
             self._channels.abandon(asked)
             await self.commit(partial(hops.settle, conversations.UNANSWERED))

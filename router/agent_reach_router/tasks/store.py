@@ -10,8 +10,11 @@ from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.operations import Turn
 from agent_reach.protocol.tasks import FINAL, TaskRecord
 from agent_reach.protocol.usage import UsageReport
+from agent_reach_hosting.config import Config
 from agent_reach_router.durable.store import Store
-from agent_reach_router.journal import task_reads, task_writes, usage, values
+from agent_reach_router.files.store import FileStore
+from agent_reach_router.journal import files, task_reads, task_writes, usage, values
+from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.pages import PAGE_BYTES, Position
 from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Script
@@ -78,6 +81,10 @@ def labels_of(record: TaskRecord) -> set[str]:
 
 class TaskStore(Store[StoredTask]):
     table = TASKS
+
+    def __init__(self, journal: Journal, config: Config, router_id: str) -> None:
+        super().__init__(journal, config, router_id)
+        self.files = FileStore(journal, config, router_id)
 
     def read(self, its_id: str) -> Script[StoredTask | None]:
         if (found := (yield from task_reads.one(its_id))) is None:
@@ -202,7 +209,7 @@ class TaskStore(Store[StoredTask]):
             ]
             roots = {row.tree_id or row.task_id for row in rows}
             script = task_writes.delete([row.task_id for row in rows], roots, labels)
-            await self.journal.write(script, "retention", *map(TASKS.subject, roots))
+            await self.journal.write(script, "retention", files.SUBJECT, *map(TASKS.subject, roots))
         return bool(rows)
 
     def _prepare(self, stored: StoredTask, now: float) -> Callable[[], Awaitable[bool]]:

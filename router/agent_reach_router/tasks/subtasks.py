@@ -21,7 +21,7 @@ from agent_reach_router.operations import side_effects
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.operations.side_effects import Level
-from agent_reach_router.tasks import budgets, requests, retries
+from agent_reach_router.tasks import budgets, files, requests, retries
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
 
@@ -38,6 +38,7 @@ class Subtasks:
     ) -> TaskRecord:
         """The sub-task once it has ended, or as it stands after `wait_sec`."""
         requests.check_id(asked.task.task_id, "/task/task_id")
+        await files.admit_from_hop(asked.task, self._store, parent)
         attempt = parent.record.attempts[-1]
         if parent.has_large_values:  # such as constraints that its sub-task inherits
             parent.record.request = (await self._store.load(parent.id)).record.request

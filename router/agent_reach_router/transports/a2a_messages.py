@@ -49,7 +49,13 @@ def to_request(
         task_id=attempt.remote_id,
         context_id=attempt.context_id,
         role=a2a.Role.ROLE_USER,
-        parts=[_to_part(reply.answer if reply else payload, takes_data)],
+        parts=[
+            _to_part(reply.answer if reply else payload, takes_data),
+            *(
+                a2a.Part(raw=content, filename=it.name, media_type=it.media_type)
+                for it, content in attempt.files
+            ),
+        ],
         metadata={"skill_id": name} | ({"intent": hop.intent} if hop.intent else {}),
     )
     return a2a.SendMessageRequest(message=message)

@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import aiohttp
@@ -11,6 +11,7 @@ from msgspec import Struct
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.files import File
 from agent_reach.protocol.hops import MAX_BODY_HEADER, Answer, HopRequest, Note
 from agent_reach.protocol.manifest import Runtime
 from agent_reach_hosting.config import Config
@@ -69,6 +70,7 @@ class Conversation(NamedTuple):
     remote_id: str | None = None
     context_id: str | None = None
     reply: Reply | None = None
+    files: Sequence[tuple[File, bytes]] = ()  # of the payload or the reply: it cannot download them
 
 
 Outcome = Answer | Asked | TransportError

@@ -2,10 +2,11 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from agent_reach.protocol.files import File
 from agent_reach.protocol.hops import HopRequest, Note
 from agent_reach.protocol.manifest import JsonSchema, Skill
 from agent_reach_hosting.config import Config
@@ -58,6 +59,7 @@ class RemoteAttempt:
     remote_id: str | None = None
     context_id: str | None = None
     reply: Reply | None = None
+    files: Sequence[tuple[File, bytes]] = ()
     is_named: asyncio.Event = field(default_factory=asyncio.Event)  # or never will be
 
 

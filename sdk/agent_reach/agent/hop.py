@@ -17,6 +17,7 @@ import msgspec
 from msgspec.structs import replace
 
 from agent_reach.agent import memory, waits
+from agent_reach.agent.file_methods import FileMethods
 from agent_reach.agent.memory import RunningStep, Steps, running_step
 from agent_reach.agent.polling import Poller
 from agent_reach.agent.suspension import Activity, Suspension
@@ -57,7 +58,7 @@ def current_hop() -> "Hop":
     return hop
 
 
-class Hop:
+class Hop(FileMethods):
     """One attempt at one hop. A handler gets it by having a parameter of this type.
 
     Its methods may be called from any thread.

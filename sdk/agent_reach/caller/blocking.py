@@ -4,12 +4,15 @@ So it also works where a loop is already running, as in a notebook.
 """
 
 import asyncio
+import os
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from functools import partial, wraps
-from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
+from pathlib import Path
+from typing import IO, Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from agent_reach.caller.client import RETRY_SEC, AsyncClient, OnEvent, OnFinal, frozen
+from agent_reach.caller.transfers import AnyFile, Destination
 from agent_reach.net.remote import Urls
 from agent_reach.net.threads import background, in_thread
 from agent_reach.net.tokens import Token
@@ -89,6 +92,20 @@ class Client:
         while event := background().call(_next(events)):
             yield event
 
+    @overload
+    def download(self, file: AnyFile, to: None = None) -> bytes: ...
+
+    @overload
+    def download(self, file: AnyFile, to: str | os.PathLike[str]) -> Path: ...
+
+    @overload
+    def download(self, file: AnyFile, to: IO[bytes]) -> None: ...
+
+    def download(self, file: AnyFile, to: Destination | None = None) -> Any:
+        """The file's bytes; or write them `to` a path, a folder or a stream, piece by piece."""
+        return background().call(self._client.download(file, to))
+
+    upload = _blocking(AsyncClient.upload)
     close = _blocking(AsyncClient.close)
     get_task = _blocking(AsyncClient.get_task)
     wait = _blocking(AsyncClient.wait)

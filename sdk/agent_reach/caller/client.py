@@ -13,6 +13,7 @@ from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from agent_reach.caller import event_stream, reach
+from agent_reach.caller.file_methods import FileMethods
 from agent_reach.caller.rejoin_hint import RejoinHint
 from agent_reach.net import tracing
 from agent_reach.net.express import Express
@@ -98,7 +99,7 @@ async def poll(
         await pace(began, wait_sec)
 
 
-class AsyncClient:
+class AsyncClient(FileMethods):
     """Submits tasks and follows them.
 
     `url` (one, or a list to fail over along) and `token` default to `AGENT_REACH_ROUTER` and

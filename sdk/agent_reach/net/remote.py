@@ -161,15 +161,18 @@ class Remote:
         accept: str,
         headers: Mapping[str, str] | None = None,
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        """One request. Raises the service's own error, or Unavailable if the network fails."""
-        base, data = self.url, None if body is None else encode(body)
+        """One request. Raises the service's own error, or Unavailable if the network fails.
+
+        A `body` that is a function gives the chunks of a stream, anew for each time it is sent.
+        """
+        base, data = self.url, body if body is None or callable(body) else encode(body)
         token, session = await self.tokens.get(), self._session()
 
         def send(token: str) -> Awaitable[aiohttp.ClientResponse]:
             return session.http.request(
                 method,
                 URL(base + target, encoded=True),
-                data=data,
+                data=data() if callable(data) else data,
                 headers={
                     **_headers(token),
                     "Accept": accept,

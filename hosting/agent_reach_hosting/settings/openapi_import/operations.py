@@ -7,7 +7,15 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Style
+from agent_reach_hosting.settings.layouts import (
+    BODY,
+    FILE_SCHEMA,
+    Encoding,
+    Layout,
+    Parameter,
+    ReplyForm,
+    Style,
+)
 from agent_reach_hosting.settings.openapi_import.document import Document, Inexpressible
 from agent_reach_hosting.settings.openapi_import.schemas import Schemas
 
@@ -29,7 +37,9 @@ _ENCODINGS: list[tuple[str, Encoding]] = [
     (r"multipart/form-data", "multipart"),
     (r".*[/+]json|(\*|application)/\*", "json"),
     (r"text/.*|.*[/+](xml|yaml|x-ndjson)", "json"),  # the caller gives the text
+    (r"(?!multipart/).*", "binary"),
 ]
+_BINARY_TYPE = re.compile(r"(image|audio|video|font)/.*|application/(octet-stream|pdf|g?zip|x-tar)")
 _CONSTRAINTS = {"anyOf", "oneOf", "not", "if", "minProperties", "maxProperties", "propertyNames"}
 _MAX_DESCRIPTION_CHARS = 1024
 _MAX_DEPTH = 8
@@ -42,6 +52,7 @@ class Operation(NamedTuple):
     schema: dict[str, Any]
     encoding: Encoding
     layout: Layout
+    reply: ReplyForm
 
 
 class _Fields(NamedTuple):
@@ -135,7 +146,23 @@ class _Importer:
             self._schemas.with_definitions(schema, used),
             encoding,
             Layout(tuple(parameters), **layout),
+            "file" if self._gives_a_file(operation) else "data",
         )
+
+    def _gives_a_file(self, operation: dict[str, Any]) -> bool:
+        """All that it answers a success with is binary."""
+        resolved = self._document.resolved
+        try:
+            replies = resolved(operation.get("responses"))
+            successes = [resolved(replies[it]) for it in replies if str(it).startswith("2")]
+            kinds = [each for it in successes for each in resolved(it.get("content")).items()]
+            return bool(kinds) and all(
+                _BINARY_TYPE.fullmatch(name)
+                or ("json" not in name and self._is_binary(resolved(media).get("schema")))
+                for name, media in kinds
+            )
+        except Inexpressible:  # a reply's schema is no reason to lose the operation
+            return False
 
     def _parameters(self, path: str, *owners: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """An operation's own replace its path's."""
@@ -181,6 +208,9 @@ class _Importer:
         media = self._document.resolved(content[name])
         layout: dict[str, Any] = {"is_body_required": is_required is True}
         layout["media_type"] = name if encoding == "json" and "*" not in name else None
+        if encoding == "binary":
+            layout |= {"body": "whole", "media_type": None if "*" in name else name}
+            return encoding, layout, _Fields({BODY: FILE_SCHEMA}, [BODY], False, True)
         is_text, schema = "json" not in name and "*" not in name, media.get("schema")
         if encoding == "json" and is_text:
             schema = {"type": "string", "description": f"The body, as {name}"}
@@ -201,7 +231,10 @@ class _Importer:
                 if isinstance(how, dict) and how.keys() & {"style", "explode"}
             }
         if encoding == "multipart":
-            layout["file_fields"] = tuple(self._file_fields(schema))
+            takes_many = dict(self._file_fields(schema))
+            layout["file_fields"] = tuple(takes_many)
+            for key in takes_many.keys() & fields.properties.keys():
+                fields.properties[key] = _with_files(fields.properties[key], takes_many[key])
         return encoding, layout | {"body": "fields"}, fields
 
     def _fields(self, schema: Any, used: list[str], depth: int = 0) -> _Fields | None:
@@ -234,14 +267,37 @@ class _Importer:
         properties |= {name: True for name in required if name not in properties}
         return _Fields(properties, [*dict.fromkeys(required)], is_open or not properties, is_exact)
 
-    def _file_fields(self, schema: Any) -> Iterator[str]:
-        for part in self._schemas.parts_of(schema):
+    def _file_fields(self, schema: Any) -> Iterator[tuple[str, bool]]:
+        """Each with whether it is a list of files."""
+        for part in self._branches(schema):
             for name, each in self._document.resolved(part.get("properties")).items():
-                each = self._document.resolved(each)
-                each = self._document.resolved(each.get("items", each))
-                marks = each.get("format"), each.get("contentEncoding")
-                if "binary" in marks or "contentMediaType" in each:
-                    yield name
+                if any(self._is_binary(it.get("items")) for it in self._branches(each)):
+                    yield name, True
+                elif self._is_binary(each):
+                    yield name, False
+
+    def _is_binary(self, schema: Any) -> bool:
+        return any(
+            "binary" in (it.get("format"), it.get("contentEncoding")) or "contentMediaType" in it
+            for it in self._branches(schema)
+        )
+
+    def _branches(self, schema: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
+        for part in self._schemas.parts_of(schema):
+            yield part
+            for listed in (part.get("anyOf"), part.get("oneOf")) if depth < 2 else ():
+                for each in listed if isinstance(listed, list) else ():
+                    yield from self._branches(each, depth + 1)
+
+
+def _with_files(schema: Any, takes_many: bool) -> dict[str, Any]:
+    """A file's content may still be given as text."""
+    many = {
+        "type": "array",
+        "items": {"anyOf": [FILE_SCHEMA, {"type": "string"}]},
+        "contains": FILE_SCHEMA,
+    }
+    return {"anyOf": [many if takes_many else FILE_SCHEMA, schema]}
 
 
 def _joined(keyword: str, schemas: list[Any]) -> Any:

@@ -24,6 +24,7 @@ from aiohttp import web
 from google.protobuf.json_format import MessageToDict  # type: ignore[import-untyped, unused-ignore]
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.files import BINARY
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_router.api.a2a.versions import VERSION_HEADER, VERSIONS
 from agent_reach_router.api.tool_catalog import Item
@@ -48,7 +49,7 @@ def document(exchange: Exchange, offered: dict[str, Item], *, with_old: bool) ->
         islice((each for each in offered.items() if each[1].kind != "target"), _MAX_SKILLS)
     )
     is_open = not exchange.settings.agents
-    url = f"{_own_url(exchange.request)}/a2a"
+    url = f"{own_url(exchange.request)}/a2a"
     made = AgentCard(
         name="Agent-Reach",
         description=_DESCRIPTION,
@@ -63,8 +64,8 @@ def document(exchange: Exchange, offered: dict[str, Item], *, with_old: bool) ->
             extensions=[_SCHEMAS],
             extended_agent_card=not is_open,
         ),
-        default_input_modes=_MODES,
-        default_output_modes=_MODES,
+        default_input_modes=[*_MODES, BINARY],
+        default_output_modes=[*_MODES, BINARY],
         skills=[_skill(name, item) for name, item in items.items()],
     )
     if not is_open:
@@ -110,7 +111,7 @@ def _skill(name: str, item: Item) -> AgentSkill:
     )
 
 
-def _own_url(request: web.Request) -> str:
+def own_url(request: web.Request) -> str:
     """As the client sees it. The card goes to that client alone, so its word will do."""
 
     def forwarded(name: str, default: str) -> str:

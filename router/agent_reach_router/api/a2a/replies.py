@@ -10,7 +10,8 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, InvalidRequest
 from agent_reach.protocol.tasks import Error, TaskRecord
 from agent_reach_hosting.exchange import Exchange
-from agent_reach_router.api.a2a import messages
+from agent_reach_hosting.schemas import Schema
+from agent_reach_router.api.a2a import files, messages
 from agent_reach_router.api.answers import question_of
 from agent_reach_router.api.submissions import Submissions
 from agent_reach_router.api.tasks import visible_task
@@ -38,7 +39,8 @@ async def deliver(
     if task.id.endswith(key):
         raise _reused("has started this task", task.id)
     reply, scope = messages.reply_of(message, params), receipts.scope_of(task.id)
-    content = codec.digest(reply)
+    attached = await files.take(message, exchange.identity, store.files)
+    content = codec.digest([reply, attached] if attached else reply)
 
     async def earlier() -> Operation | None:
         return await store.journal.read(operations.find(scope, key))
@@ -57,6 +59,10 @@ async def deliver(
     hold_id = known.ref if known else messages.hold_id_of(request) or _open_question(task.record)
     receipt = task.operation("receipt", key, Level(scope, 0), ref=hold_id, content=content)
     shown = task.record.hold
+    if attached:
+        asked = [Schema(it.pending["schema"]) for it in filter(None, [question_of(task.record)])]
+        given = ({"text": reply} if reply else {}) if isinstance(reply, str) else reply
+        reply = files.placed(attached, given, asked)
     try:
         record = await tasks.answer(
             task, hold_id, reply, exchange, replace(receipt, state="completed")

@@ -11,6 +11,7 @@ from agent_reach.protocol.tasks import Task, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings import allows
+from agent_reach_router.api.a2a import files
 from agent_reach_router.api.a2a.messages import identified
 from agent_reach_router.api.arguments import has_quoted, unquoted
 from agent_reach_router.api.submissions import Submissions
@@ -26,6 +27,10 @@ async def submit(
 ) -> tuple[TaskRecord, bool]:
     """Also says whether the task is new."""
     store, sender = tasks.engine.store, exchange.identity.id
+    if attached := await files.take(message, exchange.identity, store.files):
+        task = replace(task, payload={} if task.payload == {"text": ""} else task.payload)
+        schemas = await _input_schemas(task, tasks.engine, catalog, exchange, whoever_fits=True)
+        task = replace(task, payload=files.placed(attached, task.payload, schemas))
     if known := await store.find(identified(task, message, sender, task).task_id):
         return known.record, False  # it was first sent before the journal was upgraded
     task = identified(await _unquoted(task, tasks.engine, catalog, exchange), message, sender)
@@ -56,7 +61,12 @@ async def _unquoted(task: Task, engine: Engine, catalog: ToolCatalog, exchange: 
 
 
 async def _input_schemas(
-    task: Task, engine: Engine, catalog: ToolCatalog, exchange: Exchange
+    task: Task,
+    engine: Engine,
+    catalog: ToolCatalog,
+    exchange: Exchange,
+    *,
+    whoever_fits: bool = False,
 ) -> list[Schema]:
     """Where tags or words choose the skill, a trial placement shows which refuse the payload."""
     settings, may_use = exchange.settings, exchange.identity.may_use
@@ -69,5 +79,6 @@ async def _input_schemas(
         with contextlib.suppress(AgentReachError):  # then the task itself will say what is wrong
             decision = await engine.decide(routing.for_new(task, may_use, settings))
             skill_ids = {it.skill_id for it in decision.reasons if it.code == "schema_mismatch"}
+            skill_ids |= {decision.skill_id} if whoever_fits else set()
     usable = sorted(each for each in skill_ids if each and allows(may_use, each))
     return [schema for each in usable for schema in await catalog.skill_schemas(each)]

@@ -18,7 +18,7 @@ from agent_reach.protocol.errors import AgentReachError, Conflict, InvalidReques
 from agent_reach.protocol.tasks import AT_REST, FINAL, TaskRecord
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_router.api import json_rpc
-from agent_reach_router.api.a2a import card, messages, replies, sending, validation, views
+from agent_reach_router.api.a2a import card, files, messages, replies, sending, validation, views
 from agent_reach_router.api.a2a.versions import Result, Rpc, id_of, version_of
 from agent_reach_router.api.paging import cursor_of, position_of
 from agent_reach_router.api.submissions import Submissions
@@ -60,6 +60,7 @@ class A2aServer:
                 async with contextlib.aclosing(_HANDLERS[method](handler, request)) as results:
                     async for result in results:
                         reply.is_stream = rpc.is_streamed
+                        files.complete(result, card.own_url(exchange.request))
                         await reply.send(None if result is None else rpc.answer(result))
             except errors.A2AError as error:
                 await reply.send(rpc.refusal(error))

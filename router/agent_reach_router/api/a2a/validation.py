@@ -42,8 +42,8 @@ def _check_required(request: Any) -> None:
 def _check_part(part: types.Part, where: str) -> None:
     kind, media_type = part.WhichOneof("content"), part.media_type
     if kind is None:
-        raise InvalidParamsError(f"{where} needs text or data")
+        raise InvalidParamsError(f"{where} needs text, data or a file")
     if kind not in ("text", "data"):
-        raise ContentTypeNotSupportedError("only text and data parts are taken, not files")
+        return
     if media_type and not (media_type.lower().startswith("text") or is_json(media_type)):
         raise ContentTypeNotSupportedError(f"{where} is {media_type[:128]}, not text or JSON")

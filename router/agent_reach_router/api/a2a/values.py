@@ -6,6 +6,7 @@ from a2a.types import Part
 from google.protobuf.json_format import ParseDict  # type: ignore[import-untyped, unused-ignore]
 
 from agent_reach.protocol import codec
+from agent_reach_router.api.a2a.files import parts_in
 from agent_reach_router.api.content import content_of
 from agent_reach_router.transports.a2a_numbers import fits_data_part
 
@@ -15,13 +16,13 @@ _MAX_DEPTH = 28
 
 def parts_of(output: Any) -> list[Part]:
     if not (content := content_of(output)):
-        return [part_of(output)]
+        return [part_of(output), *parts_in(output)]
     files = (
         Part(filename=it.name, media_type=it.media_type, raw=it.raw, url=it.url, text=it.text)
         for it in content.files
     )
     text = [Part(text=content.text)] if content.text else []
-    return [*text, *map(part_of, content.data), *files]
+    return [*text, *map(part_of, content.data), *files, *parts_in(output)]
 
 
 def part_of(value: Any) -> Part:

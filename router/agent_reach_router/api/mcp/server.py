@@ -40,7 +40,7 @@ from agent_reach_hosting.settings import Identity
 from agent_reach_router.api import input_schemas, json_rpc
 from agent_reach_router.api.arguments import unquoted
 from agent_reach_router.api.hop_access import HOP
-from agent_reach_router.api.mcp import asgi, elicitation, tools
+from agent_reach_router.api.mcp import asgi, elicitation, resources, tools
 from agent_reach_router.api.mcp.hop_tools import HopTools
 from agent_reach_router.api.mcp.task_calls import Context, Result, TaskCall
 from agent_reach_router.api.submissions import Submissions
@@ -66,6 +66,9 @@ class McpServer:
             version=version("agent-reach"),
             on_list_tools=self._list_tools,
             on_call_tool=self._call_tool,
+            on_list_resources=_list_resources,
+            on_list_resource_templates=_list_resource_templates,
+            on_read_resource=self._read_resource,
             # No argument is mirrored in a header, so the SDK need not list all tools to find out.
             get_tool_input_schema=lambda name: None,
         )
@@ -138,6 +141,11 @@ class McpServer:
         raise MCPError(
             types.INVALID_PARAMS, f"{exchange.identity.id} has no tool {params.name[:128]!r}"
         )
+
+    async def _read_resource(
+        self, context: Context, params: types.ReadResourceRequestParams
+    ) -> types.ReadResourceResult:
+        return await resources.read(params.uri, _exchange(context), self._tasks.engine.store.files)
 
     async def _run_task(
         self, context: Context, item: Item, params: types.CallToolRequestParams
@@ -238,6 +246,16 @@ class McpServer:
         if (task := request.get(HOP)) is None:
             return None
         return HopTools(self._tasks.engine, self._gateway, task, bearer_token(request))
+
+
+async def _list_resources(context: Context, params: object) -> types.ListResourcesResult:
+    return types.ListResourcesResult(resources=[])
+
+
+async def _list_resource_templates(
+    context: Context, params: object
+) -> types.ListResourceTemplatesResult:
+    return types.ListResourceTemplatesResult(resource_templates=[resources.TEMPLATE])
 
 
 def _user_of_tools(exchange: Exchange) -> Identity:

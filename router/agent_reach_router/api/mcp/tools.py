@@ -18,7 +18,7 @@ from agent_reach_router.api import input_schemas
 from agent_reach_router.api.answers import question_of
 from agent_reach_router.api.content import File, content_of, without_files
 from agent_reach_router.api.json_rpc import as_text
-from agent_reach_router.api.mcp import outputs
+from agent_reach_router.api.mcp import outputs, resources
 from agent_reach_router.api.submissions import status_data, status_text
 from agent_reach_router.api.tool_catalog import ANSWER, WAIT, Item
 
@@ -182,14 +182,15 @@ def _success(
     value: Any, brief: dict[str, Any], *, has_schema: bool = False
 ) -> types.CallToolResult:
     result = types.CallToolResult(content=[], _meta={_META_KEY: msgspec.to_builtins(brief)})
+    links = resources.links_in(value)
     if content := content_of(value):
         texts = filter(None, map(as_text, [content.text, *content.data]))
-        result.content = [*map(_text, texts), *map(_file, content.files)]
+        result.content = [*map(_text, texts), *map(_file, content.files), *links]
         if not has_schema and ATTACHED not in value:
             return result  # some clients show a model nothing else if there is structured content
         value = without_files(value)
     else:
-        result.content = [_text(as_text(value))]
+        result.content = [_text(as_text(value)), *links]
     result.structured_content = outputs.structured(value)
     return result
 

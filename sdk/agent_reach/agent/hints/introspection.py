@@ -22,6 +22,8 @@ from typing import (
 import msgspec
 from msgspec import NODEFAULT, UNSET
 
+from agent_reach.protocol.files import File
+
 FIELD_SPECIFIERS = type(msgspec.field()), dataclasses.Field
 _ABSENT = NODEFAULT, dataclasses.MISSING, inspect.Parameter.empty
 # By name, because `typing_extensions` has its own.
@@ -94,9 +96,13 @@ def is_pydantic(thing: Any) -> bool:
     """Whether a type, or an item of metadata, is for pydantic to interpret."""
     thing = get_origin(thing) or thing
     hooks = "get_pydantic_core_schema", "get_pydantic_json_schema", "pydantic_validator"
-    return "pydantic" in sys.modules and (
-        str(getattr(thing, "__module__", "")).partition(".")[0] in ("pydantic", "pydantic_core")
-        or any(hasattr(thing, f"__{hook}__") for hook in (*hooks, "pydantic_config"))
+    return (
+        "pydantic" in sys.modules
+        and thing is not File
+        and (
+            str(getattr(thing, "__module__", "")).partition(".")[0] in ("pydantic", "pydantic_core")
+            or any(hasattr(thing, f"__{hook}__") for hook in (*hooks, "pydantic_config"))
+        )
     )
 
 
