@@ -3,22 +3,16 @@
 import contextlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import IO, Any, TypeVar, overload
+from typing import IO, Any, overload
 
+from agent_reach.agent.attempt import Attempt
 from agent_reach.caller.client import RETRY_SEC
 from agent_reach.caller.transfers import AnyFile, Destination, Source, Transfers
-from agent_reach.net.remote import Remote
 from agent_reach.protocol.files import File
 
-T = TypeVar("T")
 
-
-class FileMethods(ABC):
-    hop_token: str
-    _router: Remote
-
+class FileMethods(Attempt, ABC):
     def upload(
         self, source: Source, *, name: str | None = None, media_type: str | None = None
     ) -> File:
@@ -66,6 +60,3 @@ class FileMethods(ABC):
 
     @abstractmethod
     async def _acting(self) -> contextlib.AbstractContextManager[None]: ...
-
-    @abstractmethod
-    def _block_on(self, twin: str, work: Callable[[], Coroutine[Any, Any, T]]) -> T: ...

@@ -35,8 +35,8 @@ class Pipe(io.BytesIO):
 def begin_upload(site, size):
     url = urlsplit(site.router_url)
     connection = socket.create_connection((url.hostname, url.port), timeout=20)
-    head = f"POST /v1/files HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer alice\r\nContent-Length: {size}"
-    connection.sendall(f"{head}\r\n\r\n".encode())
+    head = "POST /v1/files HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer alice"
+    connection.sendall(f"{head}\r\nContent-Length: {size}\r\n\r\n".encode())
     return connection
 
 

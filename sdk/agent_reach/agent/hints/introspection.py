@@ -159,7 +159,7 @@ def parts_of(hint: Any, *, into_models: bool = False) -> Iterator[tuple[Any, lis
     while pending:
         bare, metadata = unwrap(pending.pop())
         yield bare, metadata
-        if bare in seen or get_origin(bare) is Literal:
+        if bare in seen or bare is File or get_origin(bare) is Literal:
             continue
         seen.append(bare)
         if not is_pydantic(bare):
