@@ -9,11 +9,13 @@ loopback as the only network.
 import argparse
 import contextlib
 import hashlib
+import json
 import os
+import socket
+import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
 from aiohttp import web
@@ -56,20 +58,28 @@ def agent():
 
 @contextlib.contextmanager
 def seaweed(program):
-    """Gives `router.files`. With no identities of its own, the server takes any keys."""
+    """Gives `router.files`."""
     require_loopback_only("docs/performance.md")
     with tempfile.TemporaryDirectory() as folder:
         options = "-ip=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=1024"
+        keys = {"accessKey": KEYS["access_key_id"], "secretKey": KEYS["secret_access_key"]}
+        identity = {"name": "benchmark", "credentials": [keys], "actions": ["Admin"]}
+        (config := Path(folder, "s3.json")).write_text(json.dumps({"identities": [identity]}))
+        options += (f"-s3.config={config}",)
         command = [program, "server", "-s3", f"-dir={folder}", "-volume.max=20", *options]
         server, url = Process(command, Path(folder, "log"), None).start(), "http://127.0.0.1:8333"
 
-        def make_bucket():
-            request = urllib.request.Request(f"{url}/files", method="PUT")
-            with contextlib.suppress(OSError), urllib.request.urlopen(request, timeout=5):
+        def is_listening():
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", 8333)):
                 return True
 
         try:
-            wait_until(make_bucket, timeout=90, every=0.5)
+            wait_until(is_listening, timeout=90, every=0.5)
+            shell, order = (
+                [program, "shell", "-master=127.0.0.1:9333"],
+                b"s3.bucket.create -name files",
+            )
+            subprocess.run(shell, input=order + b"\n", capture_output=True, check=True, timeout=60)
             yield {"store": "s3://files/benchmark", "options": {"endpoint": url, **KEYS}}
         finally:
             server.kill()

@@ -17,7 +17,7 @@ from aiohttp import web
 
 from agent_reach.net.http import REQUEST_HEADER_LIMITS
 from agent_reach.net.jobs import Jobs
-from agent_reach.net.stalls import OnProgress, in_steps
+from agent_reach.net.stalls import in_steps
 from agent_reach.protocol.errors import Unavailable
 from agent_reach_hosting import log, problems
 from agent_reach_hosting.config import Config
@@ -27,15 +27,21 @@ BACKLOG = 4096
 _CLIENTS_SHARE = 0.75
 _SWEEPS_PER_TIMEOUT = 4
 _SWEEPS = web.RequestKey("sweeps", int)  # that have seen a request
+_IS_HELD_UP = web.RequestKey("is_held_up", bool)
 
 
 class BodyStalled(TimeoutError):
     """A TimeoutError, so that aiohttp stops waiting for the rest too."""
 
 
-def progress_of(request: web.Request) -> OnProgress:
-    """For a handler that reads a long body, which then has time for as long as it moves."""
-    return in_steps(lambda: request.__setitem__(_SWEEPS, 0))
+async def long_body(request: web.Request) -> AsyncIterator[bytes]:
+    """It has time for as long as it moves. A wait for its reader is not the client's fault."""
+    on_progress = in_steps(lambda: request.__setitem__(_SWEEPS, 0))
+    async for chunk in request.content.iter_any():
+        on_progress(len(chunk))
+        request[_IS_HELD_UP] = True
+        yield chunk
+        request[_IS_HELD_UP] = False
 
 
 class Connections:
@@ -86,7 +92,7 @@ class Connections:
 
     def _end_stalled_requests(self) -> None:
         for request in self.requests.values():
-            sweeps = request[_SWEEPS] = request.get(_SWEEPS, 0) + 1
+            sweeps = request[_SWEEPS] = request.get(_SWEEPS, 0) + (not request.get(_IS_HELD_UP))
             if request.transport is None and request.method == "GET":
                 request.task.cancel()  # a long poll; what other methods began must go on
             elif sweeps > _SWEEPS_PER_TIMEOUT and not request.content.is_eof():

@@ -18,6 +18,7 @@ OPTIONAL = {
     "agent/hints/pydantic_schema.py": {"pydantic", "pydantic_core"},
     "agent/hints/pydantic_shape.py": {"pydantic", "pydantic_core"},
     "net/spans.py": {"opentelemetry"},
+    "protocol/files.py": {"pydantic_core"},
     "server.py": {"agent_reach_cli"},
     "testing.py": {"agent_reach_cli"},
 }

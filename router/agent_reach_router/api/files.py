@@ -105,10 +105,8 @@ def _media_type(given: str, name: str) -> str:
 
 
 async def _body(request: web.Request) -> AsyncIterator[bytes]:
-    on_progress = connections.progress_of(request)
     try:
-        async for chunk in request.content.iter_any():
-            on_progress(len(chunk))
+        async for chunk in connections.long_body(request):
             yield chunk
     except (web.RequestPayloadError, ConnectionError) as error:
         detail = f"the body cannot be read: {' '.join(describe(error).split())}"

@@ -185,3 +185,20 @@ async def test_imported_operations_take_and_give_files(site, outside, tmp_path):
         "application/octet-stream",
     )
     assert await alice.download(answer.data) == b"png"
+
+
+async def test_a_transfer_may_outlast_the_targets_timeout_while_it_moves(site, outside):
+    async def slowly(request):
+        response = web.StreamResponse()
+        await response.prepare(request)
+        for _ in range(15):
+            await response.write(bytes(2**17))
+            await asyncio.sleep(0.1)
+        return response
+
+    docs = await outside(slowly)
+    site = site(
+        targets=[docs.target("docs", actions=ACTIONS, timeout_ms=500, connect_timeout_ms=300)]
+    )
+
+    assert (await site.async_client("alice").reach("docs", "export")).data["size"] == 15 * 2**17

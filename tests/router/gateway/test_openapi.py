@@ -102,7 +102,7 @@ def test_parameters_and_fields_are_one_object_and_go_to_their_places(imported):
 
     assert (made.method, str(made.url)) == ("PATCH", "http://shop/v2/pets/a%20b")
     assert (made.body, made.headers) == (fields, {"X-Reason": "why"})
-    assert bodies.payload_of(made).content_type == "application/merge-patch+json"
+    assert bodies.payload_of(made, None, None).content_type == "application/merge-patch+json"
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_a_body_that_is_a_list_or_a_form(imported):
     settings = imported()
     given = {"card": "4&2", "meta": {"a": [{"b": 1}]}, "extra": {"c": True}, "to": [1, 2]}
 
-    sent = bodies.payload_of(plan(settings, "pay", given)).decode()
+    sent = bodies.payload_of(plan(settings, "pay", given), None, None).decode()
 
     assert unquote(sent) == 'card=4&2&meta[a][0][b]=1&extra={"c":true}&to=1&to=2'
     assert sent.count("&") == 4
