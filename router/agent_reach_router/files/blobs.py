@@ -65,7 +65,10 @@ class Blobs:
         return own
 
     async def put(self, file_id: str, chunks: AsyncIterable[bytes], max_bytes: int) -> None:
-        """What `chunks` raises is raised as it is."""
+        """What `chunks` raises is raised once the bytes so far are an object, to be removed.
+
+        obstore would leave the parts of a broken upload in the bucket, where no listing shows them.
+        """
         raised: list[Exception] = []
 
         async def until_fault() -> AsyncIterator[bytes]:
@@ -74,7 +77,6 @@ class Blobs:
                     yield chunk
             except Exception as error:
                 raised.append(error)
-                raise
 
         part_bytes = max(_PART_BYTES, max_bytes // _MAX_PARTS + 1)
         with self._faults():
