@@ -11,16 +11,19 @@ from agent_reach.protocol.hops import Failed
 from agent_reach.protocol.operations import WaitRequest
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.settings import Settings
+from agent_reach_router.durable.store import retry_forever
 from agent_reach_router.journal.script import Script
 from agent_reach_router.operations import table as operations
+from agent_reach_router.tasks import files
 from agent_reach_router.tasks.execution import ActiveAttempt
+from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
 from agent_reach_router.tasks.waits import DurableWaits
 from agent_reach_router.transports.channel import Asked, Conversation, Reply
 
 _REMOTE = "remote task"
 
-UNANSWERED = Failed(Error("wait_timeout", "nobody answered the agent's question in time"))
+_UNANSWERED = Failed(Error("wait_timeout", "nobody answered the agent's question in time"))
 
 
 def remember(named: Conversation, task: StoredTask, settings: Settings, now: float) -> None:
@@ -36,7 +39,18 @@ def remember(named: Conversation, task: StoredTask, settings: Settings, now: flo
         task.put(replace(known, scope=task.execution.session, result=named.context_id))
 
 
-def recall(task: StoredTask, active: ActiveAttempt) -> Script[Conversation | None]:
+async def resume(
+    store: TaskStore, task: StoredTask, active: ActiveAttempt
+) -> Conversation | Failed:
+    """It fails if the agent's question has timed out, or the files for it cannot be sent."""
+    if (found := await retry_forever(lambda: store.journal.read(_recall(task, active)))) is None:
+        return _UNANSWERED
+    sent = found.reply.answer if found.reply else task.payload_of(active)
+    enclosed = await files.enclosed(sent, store, task)
+    return enclosed if isinstance(enclosed, Failed) else found._replace(files=enclosed)
+
+
+def _recall(task: StoredTask, active: ActiveAttempt) -> Script[Conversation | None]:
     """Where the attempt goes on from. None if that is a question that has timed out."""
     if asked := task.execution.asked:
         wait = yield from operations.find(task.scope_of(task.execution.hop), asked.wait_key)

@@ -347,19 +347,15 @@ class HopRun(TaskRun):
         return self._release()
 
     async def _recall_conversation(self, active: ActiveAttempt) -> bool:
-        """False if the agent's question has timed out, or its files cannot be sent."""
-        task, journal = self.stored, self._store.journal
-        found = await retry_forever(lambda: journal.read(conversations.recall(task, active)))
-        if found is not None:
-            sent = found.reply.answer if found.reply else task.payload_of(active)
-            if not isinstance(enclosed := await files.enclosed(sent, self._store, task), list):
-                await self.commit(partial(outcomes.settle, enclosed))
-                return False
-            self.conversation = found._replace(files=enclosed)
-        elif asked := task.execution.asked:
+        """False if the attempt has failed before it was sent."""
+        found = await conversations.resume(self._store, self.stored, active)
+        if isinstance(found, Conversation):
+            self.conversation = found
+            return True
+        if asked := self.stored.execution.asked:
             self._channels.abandon(asked)
-            await self.commit(partial(outcomes.settle, conversations.UNANSWERED))
-        return found is not None
+        await self.commit(partial(outcomes.settle, found))
+        return False
 
     async def _find_again(self) -> Slot | None:
         attempt, registry = self.stored.record.attempts[-1], self._registry
