@@ -18,7 +18,8 @@ class Facts(NamedTuple):
 
 # Any other braces are text, as in a header that holds JSON.
 _PLACEHOLDER = re.compile(rf"\{{({'|'.join(Facts._fields)})\}}")
-_SAFE = string.punctuation.replace("%", "")
+_SAFE_ALONE = string.punctuation.replace("%", "")
+_SAFE_IN_TEXT = "@:+|/"  # no quote or separator, with which a value could add a field
 
 
 def is_template(value: str) -> bool:
@@ -36,7 +37,12 @@ def meant_by(word: str) -> str | None:
 def filled(templates: Mapping[str, str], facts: Facts) -> dict[str, str]:
     """A header is left out if a value is unknown. Values are percent-encoded where need be."""
     return {
-        name: _PLACEHOLDER.sub(lambda it: quote(getattr(facts, it[1]), _SAFE), template)
+        name: _PLACEHOLDER.sub(lambda it: _encoded(it, facts), template)
         for name, template in templates.items()
         if all(getattr(facts, each) for each in _PLACEHOLDER.findall(template))
     }
+
+
+def _encoded(placeholder: re.Match[str], facts: Facts) -> str:
+    safe = _SAFE_ALONE if placeholder[0] == placeholder.string else _SAFE_IN_TEXT
+    return quote(getattr(facts, placeholder[1]), safe)

@@ -30,6 +30,8 @@ LARGE = "amount > `100`"
         ("contains(['RUB'], currency)", {"currency": "EUR"}, False),
         ("contains(['RUB'], currency)", {"currency": ["RUB"]}, None),
         ("contains(keys(@), 'discount')", {}, False),
+        ("contains(keys(@), 'discount')", {"Discount": 5}, None),
+        ("contains(keys(@), 'discount')", {"discount[percent]": 5}, None),
         ("not_null(amount, `0`) > `100`", {}, None),
         ("to_number(amount) > `100`", {"amount": "nan"}, None),
         ("abs(amount) > `100`", {"amount": "5"}, None),

@@ -6,6 +6,7 @@ operand makes the whole condition undecidable, even in a branch that the answer 
 """
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 import jmespath
@@ -39,6 +40,12 @@ def is_met(condition: str, scope: Any) -> bool:
         return _boolean(_Strict().visit(jmespath.compile(condition).parsed, scope))
     except (JMESPathError, TypeError, ValueError, ArithmeticError, RecursionError):
         raise Undecidable("a function cannot take what it is given") from None
+
+
+def has_rival(name: str, names: Iterable[str]) -> bool:
+    """Some servers would read `Amount`, or `amount[0]`, in place of `amount`."""
+    folded = name.casefold()
+    return any(each != name and f"{each.casefold()}[".startswith(f"{folded}[") for each in names)
 
 
 def names_read(condition: str) -> list[str]:
@@ -77,12 +84,11 @@ class _Strict(TreeInterpreter):
         return value
 
     def visit_field(self, node: _Node, value: Any) -> Any:
-        """Some servers ignore the case of names, and would read `Amount` in place of `amount`."""
         name = node["value"]
         if not isinstance(value, dict):
             return None
-        if any(each != name and each.casefold() == name.casefold() for each in value):
-            raise Undecidable(f"{name} is given in another letter case")
+        if has_rival(name, value):
+            raise Undecidable(f"{name} is given in another spelling")
         return value.get(name)
 
     def visit_comparator(self, node: _Node, value: Any) -> Any:
@@ -112,6 +118,9 @@ class _Strict(TreeInterpreter):
         match node["value"], arguments:
             case "contains", [list(items), item] if {*map(_type_of, items)} - {_type_of(item)}:
                 raise Undecidable("a value has the wrong type for contains()")
+            case "contains", [list(names), str(name)] if node["children"][0].get("value") == "keys":
+                if has_rival(name, names):
+                    raise Undecidable("a name is given in another spelling")
         return Functions().call_function(node["value"], arguments)
 
     def _operands(self, node: _Node, value: Any) -> list[bool]:

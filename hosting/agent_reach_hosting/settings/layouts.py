@@ -8,7 +8,7 @@ from msgspec import Struct
 from agent_reach_hosting.schemas import Schema
 
 Encoding = Literal["json", "form", "multipart"]
-Place = Literal["path", "query", "header"]
+Place = Literal["path", "query", "header", "form"]
 
 # The parameter for a body that is not an object.
 BODY = "body"

@@ -42,12 +42,23 @@ def with_terms(pending: dict[str, Any], record: CallRecord, settings: Settings) 
     shown = {key: value for key, value in pending.items() if key not in _TERMS}
     if action and action.approval:
         schema = action.params_schema if isinstance(action.params_schema, dict) else {}
-        fields = schema.get("properties", {})
         if action.approval.by and "may_repeat" not in pending:
             shown["by"] = list(action.approval.by)
         if action.approval.editable:
-            shown["editable"] = {name: fields.get(name, {}) for name in action.approval.editable}
+            shown["editable"] = {
+                name: _schema_of(name, schema) for name in action.approval.editable
+            }
     return shown
+
+
+def _schema_of(name: str, root: dict[str, Any]) -> Any:
+    """It is shown without the definitions, so it takes in the one that it refers to."""
+    field = root.get("properties", {}).get(name, {})
+    if not isinstance(field, dict) or "$ref" not in field:
+        return field
+    meant = root.get("$defs", {}).get(field["$ref"].removeprefix("#/$defs/"))
+    beside = {key: value for key, value in field.items() if key != "$ref"}
+    return meant | beside if isinstance(meant, dict) else beside
 
 
 def actions_of(approver_ids: Collection[str], settings: Settings) -> list[str]:
@@ -120,6 +131,9 @@ def _changes(
         where = codec.pointer(["params", name])
         if name not in editable:
             detail = f"may not be changed; the editable fields are: {', '.join(editable) or 'none'}"
+            raise invalid_field(where, detail, "not_editable")
+        if conditions.has_rival(name, params):
+            detail = "is also given in another spelling, which the target may read instead"
             raise invalid_field(where, detail, "not_editable")
         if REDACTED.encode() in codec.to_json(value):
             raise invalid_field(where, f"would be sent with {REDACTED} in it", "not_editable")

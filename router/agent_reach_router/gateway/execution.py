@@ -145,16 +145,19 @@ class Pool:
             return await self._send(plan, headers, max_nesting)
         try:
             token = await self._tokens.current()
-            outcome = await self._send(plan, headers | _bearer(token), max_nesting)
-            if outcome.status != 401 or outcome.effect != "refused":
+            outcome = await self._send(plan, headers, max_nesting, token)
+            if outcome.status != 401:
                 return outcome
             token = await self._tokens.replace(token)
         except NoToken as error:
             detail = f"the token_url of {self.target.id} gave no token: {error}"
             return Outcome("not_applied", Error("token_failed", detail))
-        return await self._send(plan, headers | _bearer(token), max_nesting)
+        return await self._send(plan, headers, max_nesting, token)
 
-    async def _send(self, plan: Plan, headers: dict[str, str], max_nesting: int) -> Outcome:
+    async def _send(
+        self, plan: Plan, headers: dict[str, str], max_nesting: int, token: str | None = None
+    ) -> Outcome:
+        headers = headers | {"Authorization": f"Bearer {token}"} if token else headers
         target, data = self.target, bodies.payload_of(plan)
         try:
             async with self.request(plan.method, plan.url, data, headers) as response:
@@ -169,28 +172,31 @@ class Pool:
             has_retry_after=pause_sec is not None,
             retry_statuses=target.retry.statuses,
         )
-        secrets, given = self._secrets, response.headers
+        secrets, given = self._secrets(token), response.headers
         shown = {it: _text(", ".join(given.getall(it))) for it in self._exposed if it in given}
         data = _data(body, response, max_nesting, secrets)
         result = Result(response.status, data, without_texts(shown, secrets))
-        return Outcome(effect, self._error_of(response, effect), result, pause_sec)
+        return Outcome(effect, self._error_of(response, effect, secrets), result, pause_sec)
 
     async def close(self) -> None:
         if self._tokens:
             self._tokens.close()
         await self._session.close()
 
-    @property
-    def _secrets(self) -> list[str]:
-        own = self.target.secrets
-        return [*own, *credentials.to_redact(self._tokens.recent)] if self._tokens else own
+    def _secrets(self, token: str | None) -> list[str]:
+        """By the time of a slow reply, its request's token may be no recent one."""
+        if not (token and self._tokens):
+            return self.target.secrets
+        return [*self.target.secrets, *credentials.to_redact([token, *self._tokens.recent])]
 
-    def _error_of(self, response: aiohttp.ClientResponse, effect: Effect) -> Error | None:
+    def _error_of(
+        self, response: aiohttp.ClientResponse, effect: Effect, secrets: list[str]
+    ) -> Error | None:
         """A 4xx is the target's answer, and its body says the rest."""
         detail = f"{self.target.id} answered HTTP {response.status}"
         if effect != "applied" and is_redirect(response.status):
             location = _text(response.headers.get("Location", "nowhere"))
-            location = without_texts(location, self._secrets)[:_MAX_LOCATION_CHARS]
+            location = without_texts(location, secrets)[:_MAX_LOCATION_CHARS]
             return Error("redirected", f"{detail}, a redirect to {location}, which is not followed")
         return None if effect in ("applied", "refused") else Error("target_error", detail)
 
@@ -265,10 +271,6 @@ class Pools:
     async def close(self) -> None:
         for pool in (*self._current.values(), *self._outdated):
             await pool.close()
-
-
-def _bearer(token: str) -> dict[str, str]:
-    return {"Authorization": f"Bearer {token}"}
 
 
 def _text(header: str) -> str:

@@ -12,7 +12,7 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest
 from agent_reach.protocol.errors import FieldError, InvalidRequest, NotFound, invalid_field
 from agent_reach_hosting.schemas import Schema
-from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Style
+from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Place, Style
 from agent_reach_hosting.settings.targets import (
     IN_QUERY,
     PLACEHOLDER,
@@ -20,7 +20,7 @@ from agent_reach_hosting.settings.targets import (
     ImportedAction,
     Target,
 )
-from agent_reach_router.gateway import styles
+from agent_reach_router.gateway import collisions, styles
 from agent_reach_router.gateway.styles import Pair
 
 _KEPT_IN_PATHS = "/%:@!$&'()*+,;="
@@ -65,7 +65,11 @@ def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) ->
     rest = {name: value for name, value in named.items() if name not in taken}
     given = [(each, named[each.key]) for each in parameters if named.get(each.key) is not None]
     pairs = [(it.key, styles.pairs(it.name, v, it.style)) for it, v in given if it.place == "query"]
-    if layout.body if layout else action.method not in ("GET", "DELETE"):
+    has_body = layout.body if layout else action.method not in ("GET", "DELETE")
+    if checks_schema:
+        flat = [(it, value) for it, value in given if it.place == "query"]
+        _check_names(action, flat + _flat_fields(action, layout, rest, bool(has_body)), layout)
+    if has_body:
         sent = _body(action, layout, rest, bool(taken)) if params is named else params
     else:
         sent = None
@@ -93,6 +97,28 @@ def _check(schema: Schema | None, value: Any) -> None:
     if schema and not schema.accepts(value):
         errors = [FieldError(f"/params{it.pointer}", it.detail) for it in schema.errors(value)]
         raise InvalidRequest("invalid_params", "; ".join(map(str, errors)), errors=errors)
+
+
+def _flat_fields(
+    action: Action, layout: Layout | None, rest: dict[str, Any], has_body: bool
+) -> list[tuple[Parameter, Any]]:
+    """Of the parameters that have no place of their own, those that go in a query or a form."""
+    if has_body and action.encoding == "json":
+        return []
+    place: Place = "form" if has_body else "query"
+    is_form = has_body and action.encoding == "form"
+    own = layout.field_styles if layout and is_form else {}
+    usual = styles.BRACKETS if is_form and not layout else styles.PLAIN
+    return [(Parameter(key, key, place, own.get(key, usual)), rest[key]) for key in rest]
+
+
+def _check_names(action: Action, flat: list[tuple[Parameter, Any]], layout: Layout | None) -> None:
+    if flat:
+        schema = action.params_schema if isinstance(action.params_schema, dict) else {}
+        described = {*schema.get("properties", ())}
+        described.update(each.name for each in (layout.parameters if layout else ()))
+        if collision := collisions.first_in(flat, described):
+            raise _refusal(*collision)
 
 
 def _takes_a_list(action: Action) -> bool:

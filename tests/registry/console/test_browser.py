@@ -251,7 +251,7 @@ def test_on_a_phone_an_approver_lowers_a_refund_and_can_open_nothing_else(tab):
 
         tab.set_viewport_size({"width": 375, "height": 667})
         tab.goto(f"{url}/tasks")
-        tab.get_by_label("Token").fill(approvers.DANA)
+        tab.get_by_label("Token").fill(approvers.dana_token())
         tab.keyboard.press("Enter")
         expect(tab).to_have_url(f"{url}/inbox")
         expect(tab.locator("article h3")).to_have_text(["tickets:refund"])
@@ -259,7 +259,6 @@ def test_on_a_phone_an_approver_lowers_a_refund_and_can_open_nothing_else(tab):
         assert tab.evaluate("document.documentElement.scrollWidth") <= 375
         amount, approve = tab.get_by_label("amount"), tab.get_by_role("button", name="Approve")
         expect(amount).to_have_value("120")
-        tab.screenshot(path="/tmp/approvers_phone.png", full_page=True)  # TEMP
 
         amount.fill("900")
         approve.click()

@@ -14,7 +14,10 @@ from tests.router.tasks.stage import identities
 KEY = "a shared key of more than thirty-two characters"
 ACTIONS = {
     "refund": {
-        "params_schema": {"properties": {"amount": {"type": "number", "maximum": 500}}},
+        "params_schema": {
+            "properties": {"amount": {"$ref": "#/$defs/Amount"}},
+            "$defs": {"Amount": {"type": "number", "maximum": 500}},
+        },
         "approval": {"when": "amount > `100`", "by": ["finance"], "editable": ["amount"]},
     },
     "erase": {"approval": {"by": ["legal"]}},
@@ -43,7 +46,8 @@ def member(name, *groups):
     return jwt.encode(claims | {"groups": groups}, KEY)
 
 
-DANA = member("dana", "staff", "finance")
+def dana_token():
+    return member("dana", "staff", "finance")
 
 
 @pytest.fixture
@@ -55,7 +59,7 @@ async def api(gateway, outside):
 
 
 async def test_an_approver_sees_and_decides_only_the_holds_that_name_them(api):
-    a, dana = api.as_("a"), api.as_(DANA)
+    a, dana = api.as_("a"), api.as_(dana_token())
     small = await a.reach("refund", {"amount": 100})
     large, erase = await a.reach("refund", {"amount": 101}, task_id="t"), await a.reach("erase")
     unclear, pay = await a.reach("refund"), await a.reach("pay")
@@ -75,23 +79,27 @@ async def test_an_approver_sees_and_decides_only_the_holds_that_name_them(api):
         assert (await dana.act(other, "deny", hold_id=hold_id)).status == 404
 
     done = await dana.decide(large, "approve")
-    assert (done["task_id"], done["result"]) == (None, {"status": 200, "data": None})
+    assert done["task_id"] is None
+    assert done["result"] == {"status": 200, "data": None, "headers": {}}
     assert "requested_params" not in done
     assert (await dana.decide(unclear, "deny"))["error"]["detail"] == "denied by dana"
     assert (await api.as_("boss").decide(erase, "approve"))["state"] == "delivered"
 
 
 async def test_an_edit_is_checked_sent_once_and_kept_beside_the_request(api):
-    a, dana = api.as_("a"), api.as_(DANA)
+    a, dana = api.as_("a"), api.as_(dana_token())
     asked = {"amount": 120, "order": "A-1", "card": "4242"}
     held = await a.reach("refund", asked, request_id="r")
 
+    assert held["hold"]["pending"]["editable"] == {"amount": {"type": "number", "maximum": 500}}
     for wrong, code in [
         ({"order": "A-2"}, "not_editable"),
         ({"card": "4242"}, "not_editable"),
         ({"amount": 900}, "invalid_params"),
     ]:
         assert (await dana.decide(held, "approve", params=wrong)).problem == (422, code)
+    twin = await a.reach("refund", asked | {"Amount": 120})
+    assert (await dana.decide(twin, "approve", params={"amount": 80})).status == 422
     edited = held["params"] | {"amount": 80}
     clicks = await asyncio.gather(*(dana.decide(held, "approve", params=edited) for _ in "12"))
     again = await a.reach("refund", asked, request_id="r")
@@ -109,15 +117,16 @@ async def test_a_retried_handler_gets_the_edited_call_and_a_flow_is_held_too(api
             raise RuntimeError("after acting")
         return [call.requested_params["amount"], call.params["amount"]]
 
+    token = dana_token()
     await asyncio.to_thread(lambda: api.cluster.agent("a", token="a").skill(refund))
-    async with api.cluster.async_client("a") as caller, api.cluster.async_client(DANA) as dana:
+    async with api.cluster.async_client("a") as caller, api.cluster.async_client(token) as dana:
         task = await caller.submit_task(Task(skill_id="refund"))
         [held] = await dana.list_calls()
         await dana.approve_call(held.call_id, held.hold.hold_id, params={"amount": 80})
         assert (await caller.wait(task.task_id)).output == [120, 80]
 
         flow = await caller.submit_task(Task(flow="back", payload={"amount": 300}))
-        env = api.cluster.env | {"AGENT_REACH_TOKEN": DANA}
+        env = api.cluster.env | {"AGENT_REACH_TOKEN": token}
         inbox = await asyncio.to_thread(run, "inbox", "--json", env=env)
         [held] = json.loads(inbox.stdout)["call_approvals"]
         ids = held["call_id"], held["hold"]["hold_id"]
@@ -134,7 +143,7 @@ async def test_an_mcp_client_is_told_of_the_approval_and_of_the_edit(api):
             return await reply.text()
 
     held = await api.as_("a").reach("refund", {"amount": 120})
-    await api.as_(DANA).decide(held, "approve", params={"amount": 80})
+    await api.as_(dana_token()).decide(held, "approve", params={"amount": 80})
 
     assert "Some uses wait for a person's approval" in await rpc("tools/list")
     told = await rpc("tools/call", name="wait_for_result", arguments={"id": held["call_id"]})

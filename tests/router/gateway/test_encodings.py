@@ -5,9 +5,11 @@ from urllib.parse import parse_qsl
 
 import pytest
 
-from agent_reach import Hop, Task
+from agent_reach import Hop, InvalidRequest, Task
 from agent_reach_cli.launcher import settings_from
+from agent_reach_hosting.header_templates import Facts, filled
 from agent_reach_hosting.settings_file import SettingsError
+from agent_reach_router.gateway import rules
 from tests.router.gateway.stage import reply
 
 pytestmark = pytest.mark.journals("sqlite")
@@ -49,6 +51,35 @@ async def test_forms_multipart_and_lists(outside, gateway):
         ("odd%22%0D%0Aname[0]", b"x"),
     ]
     assert (whole.json, beside.path, beside.json) == ([1, 2], "/batch/7", [3])
+
+
+@pytest.mark.parametrize(
+    ("action", "params"),
+    [
+        ({"encoding": "form"}, {"refund": {"amount": 5}, "refund[amount]": 900}),
+        ({"encoding": "form"}, {"lines": [{"price": 5}], "Lines[1][price]": 900}),
+        ({"encoding": "form"}, {"a": {"b": {"amount": 5}, "b][amount": 900}}),
+        ({"encoding": "multipart"}, {"to": ["me"], "to[1]": "you"}),
+        ({"method": "DELETE", "path": "/all?count={most}"}, {"most": 5, "count": 900}),
+    ],
+)
+def test_no_parameter_can_pass_for_another_that_a_condition_has_read(action, params):
+    given = {"id": "a", "base_url": "http://a.test", "actions": {"do": action}}
+    [target] = settings_from({"targets": [given]}).targets
+
+    rules.plan(target, {"action": "do", "params": {"page[size]": 1, "page[number]": 2}})
+    with pytest.raises(InvalidRequest, match="could be read as"):
+        rules.plan(target, {"action": "do", "params": params})
+
+
+def test_a_value_cannot_add_to_the_header_that_it_stands_in():
+    facts = Facts('a@b","admin":"1;x=y', None, None, None, None)
+    templates = {"Part": '{"user":"{on_behalf_of}"}', "Whole": "{on_behalf_of}"}
+
+    assert filled(templates, facts) == {
+        "Part": '{"user":"a@b%22%2C%22admin%22:%221%3Bx%3Dy"}',
+        "Whole": facts.on_behalf_of,
+    }
 
 
 async def test_a_reply_shows_some_of_its_headers_and_no_secret(outside, gateway):

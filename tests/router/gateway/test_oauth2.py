@@ -51,13 +51,13 @@ class Issuer(RequestValidator):
 
 @pytest.fixture
 def protected(outside, gateway):
-    async def start(life_sec=3600, **oauth2):
+    async def start(life_sec=3600, retry=QUICK, **oauth2):
         issuer = Issuer(life_sec)
         idp = await outside(lambda request: issuer.token(idp.seen[-1]))
         api = await outside(issuer.resource)
         given = {"token_url": idp.url, "client_id": "reach", "client_secret": SECRET}
         given |= {"scopes": ["refunds", "read"], **oauth2}
-        return issuer, idp, api, await gateway(api.target(oauth2=given, retry=QUICK))
+        return issuer, idp, api, await gateway(api.target(oauth2=given, retry=retry))
 
     return start
 
@@ -78,6 +78,33 @@ async def test_two_hundred_calls_across_an_expiry_ask_for_one_token(protected, c
     assert len(idp.seen) == 2
     shown = json.dumps([replies, await calls.log()]) + caplog.text
     assert [each for each in issuer.issued if each in shown] == []
+
+
+async def test_a_token_is_replaced_even_if_401_is_a_status_to_retry(protected):
+    issuer, _, _, calls = await protected(retry=QUICK | {"statuses": [401]})
+    await calls.reach()
+    issuer.issued.clear()
+
+    assert (await calls.reach())["effect"] == "applied"
+
+
+async def test_a_slow_reply_is_scrubbed_of_a_token_that_was_replaced_long_ago(protected):
+    issuer, _, api, calls = await protected(life_sec=0.001)
+    arrived, may_answer = asyncio.Event(), asyncio.Event()
+
+    async def slow(request):
+        arrived.set()
+        await may_answer.wait()
+        return web.json_response({"you": request.headers["Authorization"]})
+
+    api.answers = [slow, status(200)]
+    first = asyncio.create_task(calls.reach())
+    await arrived.wait()
+    while len(issuer.issued) < 6:
+        await calls.reach()
+    may_answer.set()
+
+    assert (await first)["result"]["data"] == {"you": "Bearer [redacted]"}
 
 
 async def test_a_revoked_token_is_replaced_once_for_all(protected):

@@ -159,6 +159,73 @@ def test_styles(imported, place, style, explode, of_list, of_object):
     assert [each.raw_path_qs.removeprefix("/v2/") for each in made] == [of_list, of_object]
 
 
+def described(body, schemas=None, path="/do", parameters=(), version="3.1.0"):
+    content = {"application/json": {"schema": body}}
+    operation = {"operationId": "do", "parameters": parameters, "requestBody": {"content": content}}
+    paths, components = {path: {"post": operation}}, {"schemas": schemas}
+    return json.dumps({"openapi": version, "paths": paths, "components": components})
+
+
+def ref(name):
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+BASE = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        ref("Base") | {"properties": {"b": {}}},
+        {"anyOf": [{"allOf": [ref("Base"), {"properties": {"b": {}}}]}, {"type": "null"}]},
+        ref("Loop"),
+    ],
+)
+def test_a_body_has_the_fields_of_all_its_parts(imported, body):
+    loop = {"allOf": [*[ref("Loop")] * 5, ref("Base")], "properties": {"b": {}}}
+    settings = imported(described(body, {"Base": BASE, "Loop": loop}))
+
+    assert plan(settings, "do", {"a": 1, "b": 2}).body == {"a": 1, "b": 2}
+    assert pointers(settings, "do", {"b": 2})
+
+
+@pytest.mark.parametrize("body", ["Pet", "Kind3"])
+def test_a_parent_may_list_the_children_that_extend_it(imported, body):
+    kinds = {
+        f"Kind{n}": {"allOf": [ref("Pet"), {"properties": {"a": {"const": n}, f"own{n}": {}}}]}
+        for n in range(12)
+    }
+    pet = BASE | {"oneOf": [*map(ref, kinds)], "discriminator": {"propertyName": "a"}}
+    settings = imported(described(ref(body), kinds | {"Pet": pet}))
+
+    assert plan(settings, "do", {"a": 3, "own3": 1}).body == {"a": 3, "own3": 1}
+    assert pointers(settings, "do", {"a": 99})
+
+
+def test_what_published_files_put_in_their_paths_and_parameters(imported):
+    parameters = [
+        {"name": "", "in": "header"},
+        {"name": "beta", "in": "query", "required": True},
+        {"name": "q", "in": "query", "required": True},
+        {"name": "odd", "in": "query", "content": {"application/json": "text"}},
+    ]
+    body = {"items": {}, "oneOf": 1}
+    settings = imported(described(body, None, "/do?beta=true&q={q}#copy", parameters))
+
+    made = plan(settings, "do", {"q": "x", "body": [1]})
+
+    assert (made.url.raw_path_qs, made.body) == ("/v2/do?beta=true&q=x", [1])
+
+
+@pytest.mark.parametrize("name", ["limit", "Limit", "a", "limit[]"])
+def test_an_exploded_object_cannot_set_another_parameter(imported, name):
+    parameters = [{"name": each, "in": "query"} for each in ("limit", "filter")]
+    settings = imported(described(BASE, parameters=parameters))
+
+    assert plan(settings, "do", {"a": 1, "filter": {"filter": 2}}).url.query_string == "filter=2"
+    assert pointers(settings, "do", {"a": 1, "filter": {name: 900}}) == ["/params/filter"]
+
+
 def test_an_amendment_keeps_the_rest_and_is_a_tool(imported):
     amended = {"pets/rename": {"approval_required": True}, "ping": {"path": "/ping"}}
     settings = imported(only=["pets/rename"], actions=amended, headers={"x-reason": "ours"})

@@ -2,10 +2,11 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import parse_qs
 
 from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Style
 from agent_reach_hosting.settings.openapi_import.document import Document, Inexpressible
@@ -32,7 +33,6 @@ _ENCODINGS: list[tuple[str, Encoding]] = [
 ]
 _CONSTRAINTS = {"anyOf", "oneOf", "not", "if", "minProperties", "maxProperties", "propertyNames"}
 _MAX_DESCRIPTION_CHARS = 1024
-_MAX_DEPTH = 8
 
 
 class Operation(NamedTuple):
@@ -56,14 +56,22 @@ def load(path: str, only: tuple[str, ...], fixed: frozenset[str]) -> dict[str, O
 
     `fixed` has the target's own, such as `header x-api-key`. Raises OSError or ValueError.
     """
-    status = os.stat(path)
-    return _load(path, (status.st_ino, status.st_size, status.st_ctime_ns), only, fixed)
+    status, latest = os.stat(path), _latest(path, only, fixed)
+    version = status.st_ino, status.st_size, status.st_ctime_ns
+    if (found := latest.get(version)) is None:
+        found = _load(path, only, fixed)
+        latest.clear()
+        latest[version] = found
+    return found
 
 
 @lru_cache(maxsize=64)
-def _load(
-    path: str, version: object, only: tuple[str, ...], fixed: frozenset[str]
-) -> dict[str, Operation | str]:
+def _latest(*source: object) -> dict[object, dict[str, Operation | str]]:
+    """Only the last version of a file is kept, as each may take tens of megabytes."""
+    return {}
+
+
+def _load(path: str, only: tuple[str, ...], fixed: frozenset[str]) -> dict[str, Operation | str]:
     document = Document(Path(path).read_bytes())
     importer, found = _Importer(document, fixed), dict[str, Operation | str]()
     for name, method, template, item in _operations(document):
@@ -103,6 +111,7 @@ class _Importer:
 
     def operation(self, method: str, path: str, item: dict[str, Any]) -> Operation:
         item = self._document.resolved(item)
+        path = path.partition("#")[0]  # which only tells operations on one path apart
         if method not in _METHODS:
             raise Inexpressible(f"the gateway sends no {method.upper()}")
         operation, used = self._document.resolved(item[method]), list[str]()
@@ -113,12 +122,13 @@ class _Importer:
             while key in properties or key in fields.properties:
                 key = f"{given['in']}_{key}"
             content = next(iter(self._document.resolved(given.get("content")).values()), None)
-            schema = self._schemas.convert((content or given).get("schema"), used)
+            written = content if isinstance(content, dict) else given
+            schema = self._schemas.convert(written.get("schema"), used)
             if isinstance(schema, dict) and isinstance(given.get("description"), str):
                 schema["description"] = given["description"]
             properties[key] = schema
             required += [key] if given.get("required") is True or given["in"] == "path" else []
-            style = Style("json") if content else _style(given, given["in"])
+            style = Style("json") if content is not None else _style(given, given["in"])
             parameters.append(Parameter(key, name, given["in"], style))
         schema = {
             "type": "object",
@@ -140,6 +150,8 @@ class _Importer:
     def _parameters(self, path: str, *owners: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """An operation's own replace its path's."""
         in_path = re.findall(r"\{([^{}/]+)\}", path)
+        in_query = parse_qs(path.partition("?")[2], keep_blank_values=True)
+        fixed = self._fixed | {f"query {name}" for name in in_query}
         found: dict[tuple[str, str], dict[str, Any]] = {
             ("path", name): {"schema": {"type": "string"}} for name in in_path
         }
@@ -152,9 +164,10 @@ class _Importer:
                 if given.get("required") and "header cookie" not in self._fixed:
                     raise Inexpressible(f"it needs the parameter {name} in {place}")
             elif place == "header" and not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-                raise Inexpressible(f"{name!r} is not a header's name")
+                if given.get("required"):
+                    raise Inexpressible(f"{name!r} is not a header's name")
             elif not (
-                f"{place} {name.lower() if place == 'header' else name}" in self._fixed
+                f"{place} {name.lower() if place == 'header' else name}" in fixed
                 or (place == "header" and _NOT_THE_CALLERS.fullmatch(name.lower()))
                 or (place == "path" and name not in in_path)
             ):
@@ -204,11 +217,14 @@ class _Importer:
             layout["file_fields"] = tuple(self._file_fields(schema))
         return encoding, layout | {"body": "fields"}, fields
 
-    def _fields(self, schema: Any, used: list[str], depth: int = 0) -> _Fields | None:
+    def _fields(
+        self, schema: Any, used: list[str], within: Set[int] = frozenset()
+    ) -> _Fields | None:
         """Those of all its parts and branches. None unless it is always an object."""
         parts, read_only = self._schemas.parts_of(schema), self._schemas.read_only_in(schema)
         types = [each["type"] for each in parts if "type" in each]
-        if depth > _MAX_DEPTH or not all("object" in str(each) for each in types):
+        is_list = not types and any("items" in each for each in parts)
+        if is_list or not all("object" in str(each) for each in types):
             return None
         found: dict[str, list[Any]] = {}
         required: list[str] = []
@@ -222,8 +238,8 @@ class _Importer:
                 found.setdefault(name, []).append(each)
             required += own.get("required", [])
         properties = {name: _joined("allOf", each) for name, each in found.items()}
-        for branches in (each[key] for each in parts for key in ("anyOf", "oneOf") if key in each):
-            inner = [self._fields(each, used, depth + 1) for each in branches or ()]
+        for branches in self._choices(parts, within):
+            inner = [self._fields(each, used, within | {*map(id, parts)}) for each in branches]
             objects = [each for each in inner if each is not None]
             if len(objects) < len(inner) and not types:
                 return None
@@ -233,6 +249,22 @@ class _Importer:
             is_open |= any(each.is_open and each.properties for each in objects)
         properties |= {name: True for name in required if name not in properties}
         return _Fields(properties, [*dict.fromkeys(required)], is_open or not properties, is_exact)
+
+    def _choices(self, parts: list[dict[str, Any]], within: Set[int]) -> Iterator[list[Any]]:
+        """The branches of each `anyOf` and `oneOf`, but for null, which is no body at all.
+
+        A parent may list the children that extend it. For a child, that choice has been made.
+        """
+        own = {*map(id, parts)}
+        for part in (each for each in parts if id(each) not in within):
+            for listed in (part.get("anyOf"), part.get("oneOf")):
+                branches = [
+                    self._document.at(each["$ref"]) if [*each] == ["$ref"] else each
+                    for each in (listed if isinstance(listed, list) else ())
+                    if isinstance(each, dict) and each.get("type") != "null"
+                ]
+                if branches and own.isdisjoint(map(id, branches)):
+                    yield branches
 
     def _file_fields(self, schema: Any) -> Iterator[str]:
         for part in self._schemas.parts_of(schema):

@@ -21,7 +21,6 @@ _ONE = "items", "additionalProperties", "propertyNames", "contains", "not", "if"
 _MANY = "allOf", "anyOf", "oneOf", "prefixItems"
 # Past these, the nearest first, a definition accepts anything. In some files all refer to all.
 _MAX_DEFINITIONS = 200
-_MAX_DEPTH = 16
 
 
 class Schemas:
@@ -74,11 +73,16 @@ class Schemas:
                 queue += more
         return schema | {"$defs": found} if found else schema
 
-    def parts_of(self, schema: Any, depth: int = 0) -> list[dict[str, Any]]:
+    def parts_of(self, schema: Any) -> list[dict[str, Any]]:
         """The schema and all that it takes in by `allOf` or a reference, as they are written."""
-        own = self._document.resolved(schema)
-        parts = _as_list(own.get("allOf", [])) if depth < _MAX_DEPTH else []
-        return [own, *(inner for each in parts for inner in self.parts_of(each, depth + 1))]
+        found: dict[int, dict[str, Any]] = {}
+        stack = [schema]
+        while stack:
+            if isinstance(part := stack.pop(), dict) and id(part) not in found:
+                found[id(part)] = part
+                stack += reversed(_as_list(part.get("allOf", [])))
+                stack += [self._document.at(part["$ref"])] if "$ref" in part else []
+        return [*found.values()]
 
     def read_only_in(self, schema: Any) -> set[str]:
         return {
