@@ -28,10 +28,13 @@ class Document:
         if not version.startswith("3."):
             raise ValueError(f"it is OpenAPI {version}; convert it to 3.0 or 3.1")
         self.is_3_0 = version.startswith("3.0")
+        self._found: dict[str, Any] = {}  # by reference
 
     def at(self, reference: Any) -> Any:
         if not isinstance(reference, str) or not reference.startswith("#/"):
             raise Inexpressible(f"the reference {reference!r} does not point into this file")
+        if reference in self._found:
+            return self._found[reference]
         node = self.root
         for step in unquote(reference[2:]).split("/"):
             step = step.replace("~1", "/").replace("~0", "~")
@@ -39,6 +42,7 @@ class Document:
                 node = node[int(step) if isinstance(node, list) else step]
             except (LookupError, TypeError, ValueError):
                 raise Inexpressible(f"the reference {reference} leads nowhere") from None
+        self._found[reference] = node
         return node
 
     def resolved(self, node: Any) -> dict[str, Any]:

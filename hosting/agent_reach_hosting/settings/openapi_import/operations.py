@@ -1,7 +1,11 @@
 """Each operation as a method, a path, one object of parameters, and where those go."""
 
+import contextlib
+import gc
 import os
 import re
+import sys
+import threading
 from collections.abc import Iterator, Set
 from functools import lru_cache
 from pathlib import Path
@@ -33,6 +37,8 @@ _ENCODINGS: list[tuple[str, Encoding]] = [
 ]
 _CONSTRAINTS = {"anyOf", "oneOf", "not", "if", "minProperties", "maxProperties", "propertyNames"}
 _MAX_DESCRIPTION_CHARS = 1024
+_SWITCH_INTERVAL_SEC = 0.0005
+_LOADING = threading.Lock()
 
 
 class Operation(NamedTuple):
@@ -56,13 +62,31 @@ def load(path: str, only: tuple[str, ...], fixed: frozenset[str]) -> dict[str, O
 
     `fixed` has the target's own, such as `header x-api-key`. Raises OSError or ValueError.
     """
-    status, latest = os.stat(path), _latest(path, only, fixed)
-    version = status.st_ino, status.st_size, status.st_ctime_ns
-    if (found := latest.get(version)) is None:
-        found = _load(path, only, fixed)
-        latest.clear()
-        latest[version] = found
-    return found
+    with _LOADING:  # so that services in one process share the work
+        status, latest = os.stat(path), _latest(path, only, fixed)
+        version = status.st_ino, status.st_size, status.st_ctime_ns
+        if version not in latest:
+            latest.clear()
+            with _sparing_other_threads():
+                latest[version] = _load(path, only, fixed)
+        return latest[version]
+
+
+@contextlib.contextmanager
+def _sparing_other_threads() -> Iterator[None]:
+    """During a reload, the event loop waits for the GIL after each system call.
+
+    It also waits for each garbage collection, which would walk the whole description in vain.
+    """
+    interval_sec, was_collecting = sys.getswitchinterval(), gc.isenabled()
+    sys.setswitchinterval(_SWITCH_INTERVAL_SEC)
+    gc.disable()
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval_sec)
+        if was_collecting:
+            gc.enable()
 
 
 @lru_cache(maxsize=64)

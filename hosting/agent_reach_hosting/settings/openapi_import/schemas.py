@@ -130,7 +130,9 @@ def _plain_keywords(schema: dict[str, Any]) -> dict[str, Any]:
     out: dict[str, Any] = {}
     for key, value in schema.items():
         if key == "type":
-            if types := [each for each in _TYPES if each in _as_list(value)]:
+            if value in _TYPES:
+                out[key] = value
+            elif types := [each for each in _TYPES if each in _as_list(value)]:
                 out[key] = types if types[1:] else types[0]
         elif key in _BOUNDS and _is_number(value):  # in 3.0, a flag says that it is exclusive
             out[_BOUNDS[key] if schema.get(_BOUNDS[key]) is True else key] = value
