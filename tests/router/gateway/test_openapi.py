@@ -11,6 +11,7 @@ from agent_reach_cli.launcher import settings_from
 from agent_reach_hosting.settings_file import SettingsError
 from agent_reach_router.api.tool_catalog import _declared
 from agent_reach_router.gateway import bodies, rules
+from tests.cli.conftest import run
 
 SHOP = """
 openapi: 3.0.3
@@ -93,6 +94,21 @@ def test_what_cannot_be_an_action_is_named_with_the_reason(imported, encoding):
         "probe": "the gateway sends no HEAD",
         "remote": "the reference 'https://elsewhere.invalid/body' does not point into this file",
     }
+
+
+def test_check_lists_the_actions_and_what_was_left_out(tmp_path):
+    (tmp_path / "shop.yaml").write_text(SHOP)
+    target = {
+        "id": "shop",
+        "base_url": "http://shop",
+        "openapi": {"file": "shop.yaml", "only": "*"},
+    }
+    (file := tmp_path / "server.yaml").write_text(yaml.dump({"targets": [target]}))
+
+    result = run("check", file, "--only", "registry")
+
+    assert all(each in result.stdout for each in ("pets/rename", "delete_pets_name", "/pay"))
+    assert "shop:probe was not imported: the gateway sends no HEAD" in result.stderr
 
 
 def test_parameters_and_fields_are_one_object_and_go_to_their_places(imported):
