@@ -48,6 +48,7 @@ class Config:
         self._path = path
         self._tried = self._content()  # what the file held when it was last loaded
         self._taken = self._tried  # and when that last worked
+        self._described = self._descriptions()  # likewise, the versions of the files that it names
         self._verifier: Verifier | None = None
         self._reloading = asyncio.Lock()
         self._check(settings)
@@ -69,7 +70,7 @@ class Config:
             await self._reload(self._path, by)
 
     async def _reload(self, path: Path, by: str) -> None:
-        self._tried = self._content()
+        self._tried, self._described = self._content(), self._descriptions()
         try:  # in a thread, since an OpenAPI description can take seconds
             settings = await asyncio.to_thread(settings_file.load, path, may_be_empty=False)
             self._check(settings)
@@ -80,6 +81,7 @@ class Config:
             raise
         self.omissions.note(settings, time.time())
         self.current, self._taken = self.omissions.in_force(time.time()), self._tried
+        self._described = self._descriptions() | self._described
         log.info("reloaded", by=by)
         self._changed()
 
@@ -90,7 +92,7 @@ class Config:
 
     async def keep_current(self) -> None:
         """Looking at the content, unlike a file watcher, also follows symlinks that are swapped."""
-        seen, due_at = None, 0.0
+        seen, due_at, seen_described = None, 0.0, self._described
         while self._path is not None:
             content = await asyncio.to_thread(self._content)
             if content and content != self._tried:
@@ -98,6 +100,13 @@ class Config:
                     due_at = time.monotonic() + await self._reload_delay_sec(content)
                 elif time.monotonic() >= due_at:
                     await self.try_reload("a change of the file")
+            described = await asyncio.to_thread(self._descriptions)
+            is_new = (
+                described == seen_described and not described.items() <= self._described.items()
+            )
+            if is_new and content == self._tried:
+                await self.try_reload("a change of an OpenAPI description")
+            seen_described = described
             seen, self.current = content, self.omissions.in_force(time.time())
             await asyncio.sleep(_POLL_EVERY_SEC)
 
@@ -117,6 +126,14 @@ class Config:
             return self._path.read_bytes() if self._path else None
         except OSError:
             return None  # an editor is replacing it
+
+    def _descriptions(self) -> dict[str, tuple[int, ...]]:
+        found: dict[str, tuple[int, ...]] = {}
+        for name in (each.openapi.file for each in self.current.targets if each.openapi):
+            with contextlib.suppress(OSError):
+                status = Path(name).stat()
+                found[name] = status.st_ino, status.st_size, status.st_ctime_ns
+        return found
 
     def _check(self, settings: Settings) -> None:
         if self.current.agents and not settings.agents:

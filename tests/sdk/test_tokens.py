@@ -61,3 +61,13 @@ async def test_a_token_file_is_read_again_for_each_request(tmp_path, monkeypatch
         await client.close()
 
     assert senders == ["old", "new", "new"]
+
+
+async def test_a_token_that_is_renewed_late_is_waited_for():
+    given = iter(["good", *["lapsed"] * 5, "good"])
+    async with Cluster({"agents": identities(good={})}) as cluster:
+        async with cluster.async_client(lambda: next(given)) as client:
+            assert await client.list_tasks() == await client.list_tasks() == []
+        async with cluster.async_client(lambda: "never good") as client:
+            with pytest.raises(AgentReachError, match="token"):
+                await client.list_tasks()

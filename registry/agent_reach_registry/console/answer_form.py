@@ -5,6 +5,7 @@ so the form cannot disagree with the schema, and what has no control of its own 
 """
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -21,6 +22,7 @@ Kind = Literal["text", "number", "choice", "json"]
 
 _MAX_CONTROLS = 24  # fewer than the fields that a form may post
 _MAX_CHOICES = 200
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d00")  # as much of the world writes them
 _KINDS: dict[str, Kind] = {"string": "text", "integer": "number", "number": "number"}
 _NOT_FLAT = {"anyOf", "oneOf", "allOf", "enum", "const", "patternProperties"}
 
@@ -52,13 +54,16 @@ class Control:
             raise self._refusal(error.detail.removeprefix("the body ")) from None
 
     def _number(self, typed: str) -> float:
+        if typed != self.initial and _MAYBE_THOUSANDS.fullmatch(typed.strip()):
+            whole, decimal = typed.strip().replace(".", ""), f"{typed.strip()}0"
+            raise self._refusal(f"could mean two things; write {whole} or {decimal}")
         for kind in (int, float):  # a float would round a long integer
             try:
                 if abs(number := kind(typed)) < math.inf:
                     return number
             except ValueError:
                 continue
-        raise self._refusal("is not a number")
+        raise self._refusal("is not a number; write it as in 1234.5")
 
     def _refusal(self, fault: str) -> InvalidRequest:
         return InvalidRequest("invalid_answer", f"“{self.label}” {fault}")

@@ -113,7 +113,8 @@ async def decide_call(page_request: PageRequest) -> web.Response:
         return page_request.go_back("held" if call.hold else "referred")
     if call.state in OPEN:
         return page_request.go_back("running")
-    return page_request.go_back(call.effect)
+    is_as_edited = "params" in body and call.effect == "applied"
+    return page_request.go_back("applied_as_edited" if is_as_edited else call.effect)
 
 
 async def _edits(page_request: PageRequest) -> dict[str, Any]:
@@ -122,7 +123,9 @@ async def _edits(page_request: PageRequest) -> dict[str, Any]:
         return {}
     hold = (await page_request.get(CallRecord, "calls", page_request.subject)).hold
     if hold is None or hold.hold_id != form.get("hold_id"):
-        raise Conflict("hold_over", "this hold has been decided, or has expired")
+        raise Conflict(
+            "hold_over", "this hold has been decided, or has expired; your changes were not used"
+        )
     return changes_in(form, hold, page_request.settings.limits.max_nesting)
 
 

@@ -46,6 +46,7 @@ _NOTICES = {
     "drain": "Drained. Running hops finish, and no new ones are sent.",
     "undrain": "Taking hops again.",
     "applied": "Sent, and the target took it.",
+    "applied_as_edited": "Sent with your changes, and the target took it.",
     "refused": "Sent, and the target refused it.",
     "perhaps_applied": "It is not known whether the target has acted.",
     "held": "Nothing was sent: the call is held again, and its card says why.",

@@ -173,6 +173,8 @@ def _by_key(asked: Claim, seen_from: list[ResolvedLevel]) -> Script[Found | None
         first = named
         while first.record.same_as and (earlier := (yield from load(first.record.same_as))):
             first = earlier
+        if repeats.has_lapsed(key, first):
+            continue
         stands_for_it = key == asked.wording or named.delivery.content == asked.content
         if not stands_for_it and seen_from:
             own = seen_from[-1]

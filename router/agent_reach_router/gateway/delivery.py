@@ -181,7 +181,7 @@ class Delivery(Run[StoredCall]):
                 )
             except AgentReachError as refusal:  # by a fallback's rules, or by reloaded ones
                 detail = (
-                    f"the rules of {call.target_id} refuse this call"
+                    f"the rules of {call.target_id} refuse this call's parameters"
                     if refusal.errors
                     else refusal.detail
                 )

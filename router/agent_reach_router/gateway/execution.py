@@ -164,7 +164,7 @@ class Pool:
             token = await self._tokens.replace(token)
         except NoToken as error:
             detail = f"the token_url of {self.target.id} gave no token: {error}"
-            return Outcome("not_applied", Error("token_failed", detail))
+            return Outcome("not_applied", Error("token_failed", detail), None, error.pause_sec)
         return await self._send(plan, headers, files, max_nesting, token)
 
     async def _send(

@@ -90,7 +90,7 @@ class Gateway:
             await files.admit(call, identity, self._tasks)
             call.delivery.is_write = not plan.is_read
             call.delivery.shown_under = place.shown_under
-            keys = repeats.keys(call, plan)
+            keys = repeats.keys(call, plan, may_name=asked.may_name)
             claim = Claim(
                 place.origin,
                 call.delivery.content,

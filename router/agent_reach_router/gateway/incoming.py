@@ -26,6 +26,7 @@ class IncomingCall(NamedTuple):
     body: dict[str, Any]
     idempotency_key: str | None
     traceparent: str
+    may_name: bool = True  # an MCP client has no way to give a `request_id`
 
 
 class CallContext(NamedTuple):

@@ -16,13 +16,15 @@ import aiohttp
 import msgspec
 from yarl import URL
 
-from agent_reach.net.http import TooLarge, describe, read_bounded
+from agent_reach.net.http import TooLarge, describe, read_bounded, retry_after_sec
+from agent_reach.protocol.effects import THROTTLED
 from agent_reach_hosting.settings.oauth2 import OAuth2
 
 _RENEW_AFTER, _USE_FOR = 0.75, 0.9  # of its life
 _MAX_REPLY_BYTES = 2**20
 # After a failure in the background, and while the target refuses every new token too.
 _PAUSE_SEC = 1
+_LONGEST_PAUSE_SEC = 300
 
 Request = Callable[
     [str, URL, bytes, dict[str, str]],
@@ -32,6 +34,10 @@ Request = Callable[
 
 class NoToken(Exception):
     """Its words hold nothing of the server's reply but an error's code."""
+
+    def __init__(self, detail: str, pause_sec: float | None = None) -> None:
+        super().__init__(detail)
+        self.pause_sec = pause_sec  # if the server has said "not now"
 
 
 class _Reply(msgspec.Struct):
@@ -46,16 +52,19 @@ class Tokens:
         self._settings = settings
         self._request = request
         self._renew_at = self._use_until = self._replace_at = -math.inf  # monotonic
+        self._quiet_until = -math.inf
         self._fetching: asyncio.Task[str | NoToken] | None = None
 
     async def current(self) -> str:
         now = time.monotonic()
-        if now >= self._renew_at or now >= self._use_until:
+        if self._use_until <= now < self._quiet_until:
+            raise NoToken("it has asked for a pause", self._quiet_until - now)
+        if now >= max(min(self._renew_at, self._use_until), self._quiet_until):
             self._fetching = self._fetching or asyncio.create_task(self._fetch())
         if self._fetching is None or now < self._use_until:
             return self.recent[-1]
         if isinstance(token := await asyncio.shield(self._fetching), NoToken):
-            raise NoToken(*token.args)
+            raise NoToken(str(token), token.pause_sec)
         return token
 
     async def replace(self, refused: str) -> str:
@@ -77,7 +86,9 @@ class Tokens:
             reply = await self._ask()
         except (NoToken, aiohttp.ClientError, TimeoutError, TooLarge) as error:
             self._renew_at = time.monotonic() + _PAUSE_SEC
-            return NoToken(describe(error))
+            pause_sec = error.pause_sec if isinstance(error, NoToken) else None
+            self._quiet_until = time.monotonic() + min(pause_sec or 0, _LONGEST_PAUSE_SEC)
+            return NoToken(describe(error), pause_sec)
         finally:
             self._fetching = None
         life_sec = reply.expires_in or math.inf  # then until the target refuses it
@@ -107,4 +118,6 @@ class Tokens:
         if got.status == 200 and re.fullmatch("[!-~]+", reply.access_token):
             return reply
         code = f" ({reply.error})" if re.fullmatch("(in|un)[a-z_]{5,40}", str(reply.error)) else ""
-        raise NoToken(f"it answered HTTP {got.status}{code}, with no token")
+        pause_sec = retry_after_sec(got.headers.get("Retry-After")) or 0
+        detail = f"it answered HTTP {got.status}{code}, with no token"
+        raise NoToken(detail, pause_sec if got.status in THROTTLED else None)

@@ -8,13 +8,17 @@ from collections.abc import Sequence
 from typing import Literal
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.calls import OPEN
+from agent_reach.protocol.names import YEAR_SEC
 from agent_reach_router.gateway.rules import Plan
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal.call_writes import Key
 from agent_reach_router.operations.side_effects import EarlierCall, SideEffect
 
+_UNSETTLED = "unsettled"
 
-def keys(call: StoredCall, plan: Plan) -> list[Key]:
+
+def keys(call: StoredCall, plan: Plan, *, may_name: bool = True) -> list[Key]:
     """A read without a name has none, so that polling sees fresh data."""
     own = own_key(call)
     found = [own] if own and (call.record.request_id or not plan.is_read) else []
@@ -23,7 +27,16 @@ def keys(call: StoredCall, plan: Plan) -> list[Key]:
         what = record.target_id, call.delivery.content, *filter(None, [call.facts.on_behalf_of])
         recent = _key("", "recent", record.identity_id, *what)
         found.append(recent._replace(for_sec=plan.target.dedupe_window_ms / 1000))
+    if not may_name and plan.holds_repeats and not own:
+        same = call.record.identity_id, call.record.target_id, call.delivery.content
+        found.append(Key(f"{_UNSETTLED}:{codec.digest(same)}", YEAR_SEC))
     return found
+
+
+def has_lapsed(key: Key, first: StoredCall) -> bool:
+    """A caller that cannot name its calls means a second one, once the first has ended."""
+    is_settled = first.record.state not in (*OPEN, "unknown")
+    return is_settled and key.for_sec is not None and key.text.startswith(_UNSETTLED)
 
 
 def own_key(call: StoredCall) -> Key | None:

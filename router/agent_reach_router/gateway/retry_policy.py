@@ -8,6 +8,7 @@ fallback does not know the first target's Idempotency-Key.
 from random import Random
 
 from msgspec import UNSET
+from msgspec.structs import replace
 
 from agent_reach.protocol.calls import CallAttempt, Result
 from agent_reach.protocol.effects import Effect, is_redirect
@@ -89,6 +90,8 @@ def _add_attempt(call: StoredCall, outcome: Outcome, now: float) -> None:
     attempt = CallAttempt(
         call.target_id, moment(began), took_ms, outcome.status, outcome.error, outcome.effect
     )
+    if outcome.effect == "not_applied" and outcome.retry_after_sec is not None:
+        attempt = replace(attempt, retry_after_sec=outcome.retry_after_sec)
     record.attempts = [*record.attempts[1 - MAX_HISTORY :], attempt]
     record.result = outcome.result
     if outcome.was_tried:

@@ -11,7 +11,7 @@ from yarl import URL
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest
 from agent_reach.protocol.errors import FieldError, InvalidRequest, NotFound, invalid_field
-from agent_reach.protocol.files import FILE_KEY, is_reference, references_in
+from agent_reach.protocol.files import FILE_ID, FILE_KEY, is_reference, references_in
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings.layouts import (
     BODY,
@@ -33,6 +33,7 @@ from agent_reach_router.gateway import collisions, styles
 from agent_reach_router.gateway.styles import Pair
 
 _KEPT_IN_PATHS = "/%:@!$&'()*+,;="
+_MAX_REFERENCE_CHARS = 512
 _MAX_URL_BYTES = 16 * 1024
 _MAX_ACTIONS_IN_AN_ERROR = 20
 _SIMPLE = Style("simple")
@@ -87,7 +88,7 @@ def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) ->
     if checks_schema and layout and sent is not None:
         _check(layout.body_validator, _as_described(sent, layout))
     if action.encoding in ("form", "multipart") and isinstance(sent, dict):
-        _check_files(sent, action.encoding)
+        _check_files(sent, action.encoding, layout.file_fields if layout else ())
     path = _fill(template, {it.name: it for it in parameters if it.place == "path"}, named, layout)
     in_query = [(key, pair) for key, found in pairs for pair in found]
     is_safe = action.is_read or action.idempotent or target.idempotent
@@ -125,12 +126,15 @@ def _as_described(body: Any, layout: Layout) -> Any:
     return body | {name: text(body[name]) for name in layout.file_fields if name in body}
 
 
-def _check_files(body: dict[str, Any], encoding: Encoding) -> None:
+def _check_files(body: dict[str, Any], encoding: Encoding, file_fields: tuple[str, ...]) -> None:
     """Where its bytes cannot go, the target would get a file's reference in their place."""
     for name, value in body.items():
         for each in value if isinstance(value, list) else [value]:
             if references_in(each) and not (encoding == "multipart" and is_reference(each)):
                 raise _refusal(name, "a file can only be a whole field of a multipart body")
+            is_short_text = isinstance(each, str) and len(each) < _MAX_REFERENCE_CHARS
+            if name in file_fields and is_short_text and FILE_ID.search(each):
+                raise _refusal(name, "text is sent as the content; give the file's JSON object")
 
 
 def _flat_fields(

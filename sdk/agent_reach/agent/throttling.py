@@ -21,7 +21,8 @@ def requested_delay_sec(error: BaseException | None, causes: int = _MAX_CAUSES) 
         return None if None in pauses else max(each or 0.0 for each in pauses)
     if isinstance(error, CallError):
         is_throttled = error.call.was_throttled if error.call else error.status == 429
-        return 0.0 if is_throttled and error.may_pass else None
+        asked_sec = error.call.attempts[-1].retry_after_sec if error.call and is_throttled else 0
+        return min(asked_sec or 0.0, _LONGEST_SEC) if is_throttled and error.may_pass else None
     for holder in (error, getattr(error, "response", None)):
         statuses = (getattr(holder, name, None) for name in _STATUS_NAMES)
         if any(isinstance(each, int) and each in THROTTLED for each in statuses):

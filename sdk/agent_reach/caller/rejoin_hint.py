@@ -46,4 +46,6 @@ class RejoinHint:
 def _is_refusal(error: AgentReachError) -> bool:
     """Whether an earlier try would have met the same. A token may have been revoked since."""
     is_about_target = error.code in ("unknown_target", "unknown_action", "target_not_allowed")
-    return is_about_target or error.status in (400, 409, 413, 422, 429)
+    return (
+        is_about_target or error.code == "unknown_file" or error.status in (400, 409, 413, 422, 429)
+    )

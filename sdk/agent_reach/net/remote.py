@@ -84,6 +84,7 @@ class Remote:
         self._trust = trust or (tls.trusting(ca_file) if ca_file else None)
         self._exists = exists
         self._is_known = False
+        self._was_let_in = False
 
     @property
     def url(self) -> str:
@@ -108,9 +109,10 @@ class Remote:
                 async with self.open(
                     method, target, body, timeout_sec, accept, headers
                 ) as response:
+                    self._was_let_in = True
                     return await response.read()
-            except Unavailable as error:
-                if not error.is_outage or (pause := next(pauses, None)) is None:
+            except AgentReachError as error:
+                if not self._may_pass(error) or (pause := next(pauses, None)) is None:
                     raise
                 await asyncio.sleep(pause)
 
@@ -251,6 +253,12 @@ class Remote:
             return response
         response.close()
         return await send(renewed)
+
+    def _may_pass(self, error: AgentReachError) -> bool:
+        """A token that has worked, and can be renewed, may only be a little late."""
+        if error.status == 401:
+            return self.tokens.is_renewable and self._was_let_in
+        return isinstance(error, Unavailable) and error.is_outage
 
     def _session(self) -> sessions.SharedSession:
         return sessions.hold(self, _KEEPALIVE_SEC[self._service], self._trust)

@@ -24,6 +24,10 @@ class TokenSource:
         elif token is None:
             self._last = os.environ.get("AGENT_REACH_TOKEN", "").strip()
 
+    @property
+    def is_renewable(self) -> bool:
+        return bool(self._function or self._file)
+
     async def get(self) -> str:
         """Empty if there is none to send."""
         if self._function is not None:

@@ -4,7 +4,7 @@ from collections.abc import Collection
 from datetime import datetime
 from typing import Annotated, Any, Literal, get_args
 
-from msgspec import UNSET, Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from agent_reach.protocol.effects import THROTTLED, Effect, classify
 from agent_reach.protocol.errors import AgentReachError
@@ -55,6 +55,7 @@ class CallAttempt(Struct, frozen=True):
     status: int | None
     error: Error | None
     effect: Effect | None = None
+    retry_after_sec: float | UnsetType = UNSET  # the pause that the target asked for
 
 
 class Intervention(Struct, frozen=True):
@@ -121,7 +122,8 @@ class CallRecord(Struct, kw_only=True):
     def was_throttled(self) -> bool:
         """It has failed only because its target said "not now"."""
         statuses = [each.status for each in self.attempts if each.status]
-        return self.state == "failed" and any(each in THROTTLED for each in statuses[-1:])
+        has_asked = any(each.retry_after_sec is not UNSET for each in self.attempts[-1:])
+        return self.state == "failed" and (has_asked or any(s in THROTTLED for s in statuses[-1:]))
 
     @property
     def failure(self) -> Error | None:

@@ -263,9 +263,13 @@ def test_on_a_phone_an_approver_lowers_a_refund_and_can_open_nothing_else(tab):
         amount.fill("900")
         approve.click()
         expect(tab.locator(".problem")).to_contain_text("maximum of 500")
+        amount.fill("1.000")
+        approve.click()
+        expect(tab.locator(".problem")).to_contain_text("write 1000 or")
         amount.fill("80")
         approve.dblclick()
-        expect(tab.locator("#notice")).to_have_text("Sent, and the target took it.")
+        expect(tab.locator("#notice")).to_contain_text("Sent with your changes")
+        expect(amount).to_have_value("80")
 
         call = agent.get_call(held.call_id)
         assert received == [{"order": "A-1", "amount": 80}]

@@ -174,6 +174,8 @@ async def test_imported_operations_take_and_give_files(site, outside, tmp_path):
 
     await alice.reach("docs", "form", {"one": scan, "many": [scan, "text"]})
     answer = await alice.reach("docs", "raw", {"body": scan})
+    with pytest.raises(CallError, match="JSON object"):
+        await alice.reach("docs", "form", {"one": f"agent-reach://files/{scan.id}"})
 
     assert [part[::3] for part in parts_of(docs.seen[0])] == [
         ("one", b"scan"),

@@ -148,3 +148,18 @@ async def test_an_mcp_client_is_told_of_the_approval_and_of_the_edit(api):
     assert "Some uses wait for a person's approval" in await rpc("tools/list")
     told = await rpc("tools/call", name="wait_for_result", arguments={"id": held["call_id"]})
     assert "An approver changed the arguments" in told
+
+
+async def test_an_mcp_clients_repeat_joins_a_call_until_that_has_ended(api):
+    accept = {"Accept": "application/json, text/event-stream", "Authorization": "Bearer a"}
+    params = {"name": "tickets__refund", "arguments": {"amount": 120}}
+    body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params}
+
+    for _ in range(2):
+        for _ in range(3):
+            async with api.session.post(f"{api.url}/mcp", json=body, headers=accept) as reply:
+                await reply.read()
+        [held] = await api.as_(dana_token()).log(state="awaiting_approval")
+        await api.as_(dana_token()).decide(held, "approve")
+
+    assert len(api.system.seen) == 2

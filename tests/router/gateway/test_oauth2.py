@@ -11,6 +11,10 @@ import pytest
 from aiohttp import web
 from oauthlib.oauth2 import BackendApplicationServer, RequestValidator
 
+from agent_reach import CallError, CallRecord
+from agent_reach.agent.handler import failure
+from agent_reach.caller.reach import checked
+from agent_reach.protocol import codec
 from tests.router.gateway.stage import QUICK, status
 
 pytestmark = pytest.mark.journals("sqlite")
@@ -127,3 +131,15 @@ async def test_without_a_token_nothing_is_sent(protected):
 
     assert (call["state"], call["error"]["code"], api.seen) == ("failed", "token_failed", [])
     assert "HTTP 401 (invalid_client)" in call["error"]["detail"]
+
+
+async def test_a_token_servers_retry_after_is_obeyed_by_calls_and_by_their_task(protected):
+    _, idp, _, calls = await protected()
+    idp.answers = [lambda _: web.Response(status=429, headers={"Retry-After": "200"})]
+
+    first, second = await calls.reach(), await calls.reach()
+
+    assert (first["state"], second["state"], len(idp.seen)) == ("failed", "failed", 1)
+    with pytest.raises(CallError) as raised:
+        checked(codec.read(dict(second), CallRecord))
+    assert failure(raised.value).retry_after_sec == 60

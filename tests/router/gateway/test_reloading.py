@@ -367,3 +367,25 @@ async def test_a_reload_hands_open_holds_to_the_new_approvers_and_releases_none(
     assert shown["hold"]["pending"]["editable"] == {"amount": {}}
     await new.decide(held, "approve", params={"amount": 4})
     assert [each.json for each in system.seen] == [{"amount": 4}]
+
+
+async def test_an_edit_of_a_description_alone_is_reloaded(site, http, outside, tmp_path):
+    system, file, boss = (
+        await outside(),
+        tmp_path / "api.yaml",
+        Calls(http, site.router.url, "boss"),
+    )
+
+    def describe(name):
+        paths = {"/it": {"post": {"operationId": name}}}
+        file.write_text(yaml.safe_dump({"openapi": "3.1.0", "paths": paths}))
+
+    async def has_the_new_action():
+        return (await boss.reach("new", {}, to="api")).status == 200
+
+    describe("old")
+    target = system.plain_target("api", openapi={"file": str(file), "only": "*"})
+    assert (await reload(http, site.router, text_of(site.router, targets=[target]))).status == 200
+    assert not await has_the_new_action()
+    describe("new")
+    await until(has_the_new_action)

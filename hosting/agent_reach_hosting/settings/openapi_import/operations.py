@@ -353,7 +353,8 @@ def _with_files(schema: Any, takes_many: bool) -> dict[str, Any]:
         "items": {"anyOf": [FILE_SCHEMA, {"type": "string"}]},
         "contains": FILE_SCHEMA,
     }
-    return {"anyOf": [many if takes_many else FILE_SCHEMA, schema]}
+    hint = "A file as its JSON object, or the content itself as text. Never a path, an id or a URL."
+    return {"anyOf": [many if takes_many else FILE_SCHEMA, schema], "description": hint}
 
 
 def _joined(keyword: str, schemas: list[Any]) -> Any:

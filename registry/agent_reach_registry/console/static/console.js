@@ -309,7 +309,8 @@ function showDone(form, page) {
   const card = cardOf(form);
   const outcome = page.getElementById("notice").textContent;
   const hadFocus = card.contains(document.activeElement);
-  form.reset();
+  // A card that is done with goes on showing what was typed and sent.
+  if (!card.id || page.getElementById(card.id)) form.reset();
   show(page);
   announce(outcome);
   const isGone = card.hasAttribute("data-gone");

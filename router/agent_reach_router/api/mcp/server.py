@@ -188,7 +188,7 @@ class McpServer:
                 call = await hop.call(asked)
             return await hop.call_result(call)
         with anyio.CancelScope(shield=True):
-            call, _ = await self._gateway.reach(asked, exchange.settings)
+            call, _ = await self._gateway.reach(asked._replace(may_name=False), exchange.settings)
         return tools.call_result((await self._gateway.wait(call, ["running"], None)).record)
 
     async def _record_refusal(
