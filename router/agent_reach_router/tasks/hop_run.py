@@ -26,6 +26,7 @@ from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks import (
+    admission,
     budgets,
     conversations,
     feedback,
@@ -128,7 +129,7 @@ class HopRun(TaskRun):
         if task.remaining_sec(time.time()) <= 0:
             return await self.commit(hops.time_out)
         if task.execution.gate == "turn" and not task.revision:
-            self._check_room_for_turn(settings)
+            admission.check_room_for_turn(task, self._placer, settings)
         if task.execution.pause_requested or task.execution.gate:
             return await self.commit(hops.advance)
         try:
@@ -168,7 +169,7 @@ class HopRun(TaskRun):
         self._matching = matching = asyncio.create_task(placer.choose(alternatives))
         await asyncio.wait([matching], timeout=_QUICK_MATCH_SEC)
         if not matching.done():
-            self._check_room(placer.intents.waiting - 1)
+            admission.check_room(self.stored, placer, self._config.current, is_matching=True)
             matching.add_done_callback(lambda _: self._wakeup.set())
             await self._say_why(Wait("matching"))
         return None
@@ -201,7 +202,7 @@ class HopRun(TaskRun):
         self, alternatives: list[PlacementRequest], candidates: Sequence[Offer] | None, wait: Wait
     ) -> None:
         task = self.stored
-        self._check_room(self._placer.intents.waiting)
+        admission.check_room(task, self._placer, self._config.current)
         wanted = queueing.wanted_in_words(task, wait.offer)
         who, rank = task.record.identity_id, queueing.rank(task)
         entry = QueueEntry(
@@ -230,26 +231,6 @@ class HopRun(TaskRun):
             moment(self.stored.execution.not_before) if is_timed else None,
         )
         await self.commit(partial(hops.wait, told, wait.offer if has_fitted else None))
-
-    def _check_room(self, others_matching: int) -> None:
-        """Only a new tree is turned away."""
-        record, limit = self.stored.record, self._config.current.limits.max_queued_tasks
-        if self.stored.revision or record.parent_task_id:
-            return
-        if not self._slots.has_room_for(record.identity_id, limit - others_matching):
-            detail = f"this router's queue holds limits.max_queued_tasks ({limit}) tasks already"
-            raise Unavailable("queue_full", detail, status=429)
-
-    def _check_room_for_turn(self, settings: Settings) -> None:
-        """A turn is committed before it is placed, and after that it cannot be turned away."""
-        try:
-            self._check_room(self._placer.intents.waiting)
-        except Unavailable:
-            with contextlib.suppress(PolicyFailed):
-                choice = self._placer.at_once(routing.placement_requests(self.stored, settings))
-                if isinstance(choice, tuple) and not choice[1].busy:
-                    return
-            raise
 
     async def _wait_in_queue(self, entry: QueueEntry) -> None:
         if entry.waiting and entry.reason != self._wait.reason:
