@@ -281,3 +281,25 @@ def test_on_a_phone_an_approver_lowers_a_refund_and_can_open_nothing_else(tab):
         operator.sign_in("boss")
         shown = operator.get(f"/calls/{held.call_id}").text
         assert all(each in shown for each in ('"amount": 80', '"amount": 120', "dana chose to"))
+
+
+def test_an_uploaded_page_or_script_never_runs_under_the_pages_origin(page, office, complaints):
+    script, operator = b"localStorage.ran = 'yes'", office.cluster.client(OPERATOR)
+    svg = b'<svg xmlns="http://www.w3.org/2000/svg"><script>%b</script></svg>'
+    visit(page, office, "/tasks")
+    start = page.url
+
+    for name, content in ("a.html", b"<script>%b</script>" % script), ("a.svg", svg % script):
+        link = f"files/{operator.upload(content, name=name).id}"
+        with page.expect_download() as saved:
+            page.evaluate("link => { location = link }", link)
+        assert (saved.value.suggested_filename, page.url) == (name, start)
+        assert saved.value.path().read_bytes() == content
+
+    load = """src => new Promise(done => document.head.append(Object.assign(
+        document.createElement("script"),
+        {src, onload: () => done("loaded"), onerror: () => done("refused")})))"""
+    assert page.evaluate(load, f"files/{operator.upload(script, name='a.js').id}") == "refused"
+    assert page.evaluate("localStorage.ran") is None
+    assert any("MIME type" in each for each in complaints)  # the page's own policy allows it
+    complaints.clear()

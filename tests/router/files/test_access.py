@@ -9,6 +9,7 @@ import pytest
 
 from agent_reach import Fail, File, Handoff, Hop, InvalidRequest, NotFound, Task
 from agent_reach.protocol.tasks import FINAL
+from tests.router.tasks.stage import bearer
 
 on_both = pytest.mark.journals("sqlite", "postgres")
 
@@ -165,7 +166,28 @@ def test_a_retry_keeps_the_files_and_a_turn_reads_those_of_its_history(site):
     payload = {"scan": site.alice.upload(b"a")}
     failed = site.alice.submit_task(Task(skill_id="draft", payload=payload, session_id="s"))
 
-    assert site.alice.retry(failed.task_id).state == "succeeded"
+    assert site.client("admin").retry(failed.task_id).state == "succeeded"
     assert uploads[0] == uploads[1] and len(site.stored()) == 2
     assert site.alice.submit_task(Task(skill_id="recall", session_id="s")).output == ["a", "aa"]
     assert site.alice.submit_task(Task(skill_id="guess", session_id="other")).output is False
+
+
+async def test_no_spelling_of_a_reference_and_no_borrowed_task_id_opens_a_file(site, http):
+    site = site(targets=[{"id": "api", "base_url": "http://127.0.0.1:1"}])
+
+    @site.worker.skill
+    def look(scan: File) -> int:
+        return scan.size
+
+    alice = site.async_client("alice")
+    secret = await alice.upload(b"secret")
+    seen = await alice.submit_task(Task(skill_id="look", payload={"scan": secret}))
+    task = {"skill_id": "look", "payload": {"scan": msgspec.to_builtins(secret)}}
+    escaped = msgspec.json.encode(task).replace(b"$file", rb"\u0024fil\u0065")
+
+    for kind, body in ("json", escaped), ("msgpack", msgspec.msgpack.encode(task)):
+        headers = bearer("bob") | {"Content-Type": f"application/{kind}"}
+        async with http.post(f"{site.router_url}/v1/tasks", data=body, headers=headers) as reply:
+            assert (await reply.json())["code"] == "unknown_file"
+    with pytest.raises(Exception, match=secret.id):  # its agent, once the hop is over
+        await site.async_client("worker").reach("api", params={"x": secret}, task_id=seen.task_id)
