@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord, CallRequest, Result
 from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.files import FILE_KEY, is_reference
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.tasks import Error
 from agent_reach_hosting.settings import Settings
@@ -153,6 +154,8 @@ def _masked_reply(data: Any, mask: Mask) -> Any:
     match data:
         case {"content_type": str(kind), "base64": str()} if "json" in kind or "text/" in kind:
             return data | {"base64": REDACTED}  # no field can be found in it
-        case {"$file": str(), "media_type": str(kind)} if "json" in kind or "text/" in kind:
-            data = data | {"$file": REDACTED}
+        case {"media_type": str(kind)} if is_reference(data) and (
+            "json" in kind or "text/" in kind
+        ):
+            data = data | {FILE_KEY: REDACTED}
     return mask.apply(data)

@@ -99,6 +99,16 @@ async def test_an_approver_reads_the_file_that_would_be_sent_and_no_other(
     assert (ended.state, ended.error.code, len(docs.seen)) == ("failed", "file_missing", 1)
 
 
+async def test_a_reply_that_only_has_the_key_of_a_file_is_plain_data(site, outside):
+    data = {"$file": "notes.txt", "media_type": "text/plain"}
+    docs = await outside(reply(json.dumps(data).encode(), "application/json"))
+    site = site(targets=[docs.target("docs", redact=["pin"])])
+
+    call = await site.async_client("alice").reach("docs", "create", {"pin": "1234"})
+
+    assert (await site.async_client("admin").get_call(call.call_id)).result.data == data
+
+
 @pytest.mark.journals("sqlite", "postgres")
 async def test_a_reply_becomes_a_file_if_it_is_asked_to_or_is_large_and_binary(site, outside):
     async def in_pieces(request):
