@@ -185,6 +185,7 @@ class Tls(Section, frozen=True, dict=True):
 class Limits(Section, frozen=True):
     max_body_bytes: Positive = 4 * 1024 * 1024
     max_file_bytes: Positive = 1024 * 1024 * 1024
+    max_uploads: Positive = 16
     # The schema validator and the encoders recurse, and give out not far past this ceiling.
     max_nesting: Annotated[int, Meta(ge=8, le=240)] = 128
     max_skills: Positive = 1000

@@ -18,11 +18,13 @@ from agent_reach.protocol.files import FILE_KEY, File, references_in
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.settings import Identity
 from agent_reach_router.files.blobs import Blobs
+from agent_reach_router.files.upload_slots import UploadSlots
 from agent_reach_router.journal import files as index
 from agent_reach_router.journal.files import SUBJECT, Holder, Owner, Reader
 from agent_reach_router.journal.journal import Journal
 
 _DAY_SEC = 86400  # for an upload to finish, and then to be used
+_SMALL_BYTES = 256 * 1024  # an upload of no more needs no slot
 _SWEEP_SEC, _BUSY_SWEEP_SEC = (0.5, 60), 0.01
 
 
@@ -37,6 +39,7 @@ def unknown(file_id: str) -> NotFound:
 class FileStore:
     def __init__(self, journal: Journal, config: Config, router_id: str) -> None:
         self.blobs = Blobs(config.current)
+        self._slots = UploadSlots(config)
         self._journal, self._config, self._router_id = journal, config, router_id
         self._may_differ = config.current.router.journal != "sqlite"  # else data_dir is shared
 
@@ -60,6 +63,25 @@ class FileStore:
         self, chunks: AsyncIterable[bytes], name: str, media_type: str, owner: Owner
     ) -> File:
         """The same again for the same owner is the same file, so a repeat changes no payload."""
+        if owner.call_id:  # a reply cannot wait, and its target's max_connections is the bound
+            return await self._add(chunks, name, media_type, owner)
+        rest, start = aiter(chunks), bytearray()
+        while len(start) <= _SMALL_BYTES and (chunk := await anext(rest, None)) is not None:
+            start += chunk
+            self._check_size(len(start))
+
+        async def whole() -> AsyncIterator[bytes]:
+            yield bytes(start)
+            async for chunk in rest:
+                yield chunk
+
+        is_large = len(start) > _SMALL_BYTES
+        async with self._slots.one_for(owner.identity_id) if is_large else contextlib.nullcontext():
+            return await self._add(whole(), name, media_type, owner)
+
+    async def _add(
+        self, chunks: AsyncIterable[bytes], name: str, media_type: str, owner: Owner
+    ) -> File:
         file_id, content, size = f"file-{secrets.token_hex(16)}", hashlib.sha256(), 0
 
         async def measured() -> AsyncIterator[bytes]:
@@ -118,6 +140,9 @@ class FileStore:
         journal, now = self._journal, time.time()
         if not (due := await journal.read(index.due(now))) or await self._is_split():
             return min(max(self._unused_sec / 2, _SWEEP_SEC[0]), _SWEEP_SEC[1])
+        if scheduled := [*self._scheduled_ids().intersection(due)]:
+            until = now + max(self._unused_sec, _SWEEP_SEC[0])
+            await journal.write(index.postpone(scheduled, until), SUBJECT)
         ended = await journal.write(index.end_unheld(due, now), SUBJECT)
         try:
             for file_id in ended:
@@ -126,6 +151,11 @@ class FileStore:
             return _SWEEP_SEC[1]
         await journal.write(index.forget(ended), SUBJECT)
         return _BUSY_SWEEP_SEC
+
+    def _scheduled_ids(self) -> set[str]:
+        """No tree holds them before a schedule's first firing, or long after its last."""
+        tasks = [each.task for each in self._config.current.schedules]
+        return {each[FILE_KEY] for each in references_in(tasks)}
 
     @property
     def _unused_sec(self) -> float:

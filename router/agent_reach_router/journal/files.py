@@ -48,6 +48,10 @@ class Owner(NamedTuple):
     holder: Holder | None = None
     call_id: str | None = None  # whose reply it is
 
+    @property
+    def identity_id(self) -> str:
+        return self.holder.identity_id if self.holder else self.uploader_id or ""
+
 
 def begin(file_id: str, give_up_at: float) -> Script[None]:
     yield Sql("INSERT INTO files (file_id, due_at) VALUES (?, ?)", (file_id, give_up_at))
@@ -134,9 +138,26 @@ def due(now: float) -> Script[list[str]]:
     return [row[0] for row in rows]
 
 
+def postpone(file_ids: list[str], until: float) -> Script[None]:
+    yield Sql(
+        """UPDATE files SET due_at = ?
+           WHERE file_id IN ? AND size IS NOT NULL AND due_at IS NOT NULL""",
+        (until, file_ids),
+    )
+
+
 def end_unheld(file_ids: list[str], now: float) -> Script[list[str]]:
     """Those that are due, and that nothing holds. Nobody can read or name them after this."""
     due_now = "file_id IN ? AND due_at <= ?"
+    yield Sql(  # a reply passes to the other trees that have asked for its call
+        f"""INSERT INTO file_holders
+            SELECT '{TASKS.subject("")}' || operations.tree_id, file_id, identity_id
+            FROM files CROSS JOIN operations CROSS JOIN tasks
+            WHERE file_id IN ? AND size IS NOT NULL AND ref = files.call_id
+            AND operations.tree_id IS NOT NULL AND tasks.task_id = operations.task_id
+            ON CONFLICT DO NOTHING""",
+        [file_ids],
+    )
     yield Sql(f"UPDATE files SET due_at = NULL WHERE {due_now} AND {_IS_HELD}", (file_ids, now))
     rows = yield Sql(
         f"""UPDATE files SET size = NULL, digest = NULL, due_at = 0 WHERE {due_now}
@@ -147,10 +168,12 @@ def end_unheld(file_ids: list[str], now: float) -> Script[list[str]]:
 
 
 def give_up(file_id: str) -> Script[list[Row]]:
-    """Ends an upload, unless it has been finished after all."""
+    """Ends an upload, unless it has been finished after all. The sweep may have forgotten it."""
     return (
         yield Sql(
-            "UPDATE files SET due_at = 0 WHERE file_id = ? AND size IS NULL RETURNING file_id",
+            """INSERT INTO files (file_id, due_at) VALUES (?, 0)
+               ON CONFLICT (file_id) DO UPDATE SET due_at = 0 WHERE files.size IS NULL
+               RETURNING file_id""",
             (file_id,),
         )
     )

@@ -1,12 +1,15 @@
 """Limits, clean-up and stores."""
 
 import asyncio
+import contextlib
 import io
 import os
+import select
 import socket
 import time
 from urllib.parse import urlsplit
 
+import msgspec
 import pytest
 from aiohttp import web
 
@@ -20,11 +23,15 @@ from agent_reach import (
     Task,
 )
 from agent_reach.testing import Cluster
+from agent_reach_router.files import store as file_store
+from agent_reach_router.files import upload_slots
 from benchmarks.processes import wait_until
 from tests.router.files.test_access import can_read
+from tests.router.gateway.stage import reply
 from tests.router.tasks.stage import bearer
 
 MIB = 2**20
+KEYS = {"access_key_id": "reach", "secret_access_key": "hush-hush", "region": "us-east-1"}
 
 
 class Pipe(io.BytesIO):
@@ -32,10 +39,10 @@ class Pipe(io.BytesIO):
         return False
 
 
-def begin_upload(site, size):
+def begin_upload(site, size, who="alice"):
     url = urlsplit(site.router_url)
     connection = socket.create_connection((url.hostname, url.port), timeout=20)
-    head = "POST /v1/files HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer alice"
+    head = f"POST /v1/files HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {who}"
     connection.sendall(f"{head}\r\nContent-Length: {size}\r\n\r\n".encode())
     return connection
 
@@ -92,6 +99,106 @@ def test_files_go_with_their_last_tree_and_unused_ones_by_themselves(site):
     wait_until(lambda: not site.stored())
 
 
+@pytest.mark.journals("sqlite", "postgres")
+async def test_a_reply_stays_for_a_tree_that_joined_another_trees_call(site, outside):
+    docs = await outside(reply(b"report", "application/pdf"))
+    target = docs.target(
+        "docs", actions={"export": {"path": "/export", "reply": "file"}}, dedupe_window_ms=60_000
+    )
+    site = site({"retention_days": {"tasks": 0.5 / 86400}}, targets=[target])
+
+    @site.worker.skill
+    def fetch(hop: Hop) -> str:
+        file = hop.step("export", lambda: hop.reach("docs", "export").data)
+        hop.ask("Go on?")
+        return hop.download(file).decode()
+
+    def use_both():
+        first, second = (site.alice.submit_task(Task(skill_id="fetch")) for _ in "12")
+        site.alice.cancel(first.task_id)
+        wait_until(lambda: len(site.alice.list_tasks()) == 1)
+        unused = site.alice.upload(b"goes in a later sweep")
+        wait_until(lambda: unused.id not in site.stored())
+        site.alice.answer(second.task_id, second.hold.hold_id, "yes")
+        assert (site.alice.wait(second.task_id).output, len(docs.seen)) == ("report", 1)
+        wait_until(lambda: not site.stored())
+
+    await asyncio.to_thread(use_both)
+
+
+def test_a_file_stays_while_a_schedule_names_it(tmp_path):
+    settings = {"data_dir": str(tmp_path), "router": {"retention_days": {"tasks": 1 / 86400}}}
+    with Cluster({"data_dir": str(tmp_path)}) as cluster:
+        form = cluster.client().upload(b"form")
+    task = {"skill_id": "fill", "payload": {"form": msgspec.to_builtins(form)}}
+    yearly = {"id": "yearly", "cron": "0 0 1 1 *", "task": task}
+
+    with Cluster(settings | {"schedules": [yearly]}) as cluster:
+        client = cluster.client()
+        assert client.upload(b"form") == form  # which brings it under the short retention
+        unused = client.upload(b"unused")
+        wait_until(lambda: not can_read(client, unused))
+        assert can_read(client, form)
+    with Cluster(settings):
+        wait_until(lambda: not [*tmp_path.rglob("file-*")])
+
+
+@pytest.mark.journals("sqlite", "postgres")
+async def test_an_upload_that_ends_after_it_was_given_up_leaves_nothing(site, outside, monkeypatch):
+    changes = []
+
+    def bucket(request):
+        if request.method == "DELETE" or "delete" in request.query:
+            changes.append("removed")
+            return web.Response(text="<DeleteResult><Deleted><Key>k</Key></Deleted></DeleteResult>")
+        if request.method == "POST" and "uploadId" in request.query:
+            changes.append("made")
+        text = "<Result><UploadId>1</UploadId><ETag>1</ETag></Result>"
+        return web.Response(text=text, headers={"ETag": "1"})
+
+    monkeypatch.setattr(file_store, "_DAY_SEC", 0.1)
+    options = {"endpoint": (await outside(bucket)).url, **KEYS}
+    site = site({"files": {"store": "s3://files", "options": options}})
+
+    def upload_late():
+        with begin_upload(site, MIB) as late:
+            late.sendall(bytes(MIB - 1))
+            wait_until(lambda: changes)
+            time.sleep(0.2)  # for the sweep to forget it
+            late.sendall(b"!")
+            return late.recv(100)
+
+    assert b" 409 " in await asyncio.to_thread(upload_late)
+    assert changes == ["removed", "made", "removed"]
+
+
+def test_large_uploads_take_turns_and_one_identity_cannot_have_them_all(site, monkeypatch):
+    monkeypatch.setattr(upload_slots, "_WAITING_PER_SLOT", 1)
+    site = site(limits={"max_uploads": 2})
+
+    def is_answered(*connections, within=0.3):
+        return select.select(connections, [], [], within)[0]
+
+    with contextlib.ExitStack() as stack:
+
+        def send(size, missing=0):
+            connection = stack.enter_context(begin_upload(site, size))
+            connection.sendall(bytes(size - missing))
+            return connection
+
+        slow = send(6 * MIB, missing=1)
+        wait_until(site.stored)
+        others = [send(300_000) for _ in "123"]
+        [refused] = is_answered(*others, within=20)
+        assert b" 503 " in refused.recv(100)
+        others.remove(refused)
+        assert site.alice.upload(b"small") and site.bob.upload(bytes(MIB))
+        assert not is_answered(*others)
+
+        slow.close()
+        assert all(b" 201 " in each.recv(100) for each in others)
+
+
 @pytest.mark.journals("postgres")
 def test_routers_of_one_journal_take_files_only_while_they_share_a_store(site):
     first, second = site(), site()
@@ -108,8 +215,7 @@ def test_routers_of_one_journal_take_files_only_while_they_share_a_store(site):
 
 async def test_an_object_store_that_refuses_is_an_outage_that_shows_no_key(site, outside, http):
     store = await outside(lambda request: web.Response(status=403))
-    keys = {"access_key_id": "reach", "secret_access_key": "hush-hush", "region": "us-east-1"}
-    site = site({"files": {"store": "s3://files/a", "options": {"endpoint": store.url, **keys}}})
+    site = site({"files": {"store": "s3://files/a", "options": {"endpoint": store.url, **KEYS}}})
 
     async with http.post(
         f"{site.router_url}/v1/files", data=b"x", headers=bearer("alice")
