@@ -11,7 +11,7 @@ from agent_reach_hosting.schemas import Schema
 Encoding = Literal["json", "form", "multipart", "binary"]
 # What a reply becomes. `data` is a file too, if it is binary and past `max_reply_bytes`.
 ReplyForm = Literal["data", "file"]
-Place = Literal["path", "query", "header"]
+Place = Literal["path", "query", "header", "form"]
 
 # The parameter for a body that is not an object.
 BODY = "body"

@@ -1,11 +1,16 @@
 """Each operation as a method, a path, one object of parameters, and where those go."""
 
+import contextlib
+import gc
 import os
 import re
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Iterator, Set
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import parse_qs
 
 from agent_reach_hosting.settings.layouts import (
     BODY,
@@ -42,7 +47,8 @@ _ENCODINGS: list[tuple[str, Encoding]] = [
 _BINARY_TYPE = re.compile(r"(image|audio|video|font)/.*|application/(octet-stream|pdf|g?zip|x-tar)")
 _CONSTRAINTS = {"anyOf", "oneOf", "not", "if", "minProperties", "maxProperties", "propertyNames"}
 _MAX_DESCRIPTION_CHARS = 1024
-_MAX_DEPTH = 8
+_SWITCH_INTERVAL_SEC = 0.0005
+_LOADING = threading.Lock()
 
 
 class Operation(NamedTuple):
@@ -67,14 +73,40 @@ def load(path: str, only: tuple[str, ...], fixed: frozenset[str]) -> dict[str, O
 
     `fixed` has the target's own, such as `header x-api-key`. Raises OSError or ValueError.
     """
-    status = os.stat(path)
-    return _load(path, (status.st_ino, status.st_size, status.st_ctime_ns), only, fixed)
+    with _LOADING:  # so that services in one process share the work
+        status, latest = os.stat(path), _latest(path, only, fixed)
+        version = status.st_ino, status.st_size, status.st_ctime_ns
+        if version not in latest:
+            latest.clear()
+            with _sparing_other_threads():
+                latest[version] = _load(path, only, fixed)
+        return latest[version]
+
+
+@contextlib.contextmanager
+def _sparing_other_threads() -> Iterator[None]:
+    """During a reload, the event loop waits for the GIL after each system call.
+
+    It also waits for each garbage collection, which would walk the whole description in vain.
+    """
+    interval_sec, was_collecting = sys.getswitchinterval(), gc.isenabled()
+    sys.setswitchinterval(_SWITCH_INTERVAL_SEC)
+    gc.disable()
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval_sec)
+        if was_collecting:
+            gc.enable()
 
 
 @lru_cache(maxsize=64)
-def _load(
-    path: str, version: object, only: tuple[str, ...], fixed: frozenset[str]
-) -> dict[str, Operation | str]:
+def _latest(*source: object) -> dict[object, dict[str, Operation | str]]:
+    """Only the last version of a file is kept, as each may take tens of megabytes."""
+    return {}
+
+
+def _load(path: str, only: tuple[str, ...], fixed: frozenset[str]) -> dict[str, Operation | str]:
     document = Document(Path(path).read_bytes())
     importer, found = _Importer(document, fixed), dict[str, Operation | str]()
     for name, method, template, item in _operations(document):
@@ -114,6 +146,7 @@ class _Importer:
 
     def operation(self, method: str, path: str, item: dict[str, Any]) -> Operation:
         item = self._document.resolved(item)
+        path = path.partition("#")[0]  # which only tells operations on one path apart
         if method not in _METHODS:
             raise Inexpressible(f"the gateway sends no {method.upper()}")
         operation, used = self._document.resolved(item[method]), list[str]()
@@ -124,12 +157,13 @@ class _Importer:
             while key in properties or key in fields.properties:
                 key = f"{given['in']}_{key}"
             content = next(iter(self._document.resolved(given.get("content")).values()), None)
-            schema = self._schemas.convert((content or given).get("schema"), used)
+            written = content if isinstance(content, dict) else given
+            schema = self._schemas.convert(written.get("schema"), used)
             if isinstance(schema, dict) and isinstance(given.get("description"), str):
                 schema["description"] = given["description"]
             properties[key] = schema
             required += [key] if given.get("required") is True or given["in"] == "path" else []
-            style = Style("json") if content else _style(given, given["in"])
+            style = Style("json") if content is not None else _style(given, given["in"])
             parameters.append(Parameter(key, name, given["in"], style))
         schema = {
             "type": "object",
@@ -167,6 +201,8 @@ class _Importer:
     def _parameters(self, path: str, *owners: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """An operation's own replace its path's."""
         in_path = re.findall(r"\{([^{}/]+)\}", path)
+        in_query = parse_qs(path.partition("?")[2], keep_blank_values=True)
+        fixed = self._fixed | {f"query {name}" for name in in_query}
         found: dict[tuple[str, str], dict[str, Any]] = {
             ("path", name): {"schema": {"type": "string"}} for name in in_path
         }
@@ -179,9 +215,10 @@ class _Importer:
                 if given.get("required") and "header cookie" not in self._fixed:
                     raise Inexpressible(f"it needs the parameter {name} in {place}")
             elif place == "header" and not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-                raise Inexpressible(f"{name!r} is not a header's name")
+                if given.get("required"):
+                    raise Inexpressible(f"{name!r} is not a header's name")
             elif not (
-                f"{place} {name.lower() if place == 'header' else name}" in self._fixed
+                f"{place} {name.lower() if place == 'header' else name}" in fixed
                 or (place == "header" and _NOT_THE_CALLERS.fullmatch(name.lower()))
                 or (place == "path" and name not in in_path)
             ):
@@ -237,11 +274,14 @@ class _Importer:
                 fields.properties[key] = _with_files(fields.properties[key], takes_many[key])
         return encoding, layout | {"body": "fields"}, fields
 
-    def _fields(self, schema: Any, used: list[str], depth: int = 0) -> _Fields | None:
+    def _fields(
+        self, schema: Any, used: list[str], within: Set[int] = frozenset()
+    ) -> _Fields | None:
         """Those of all its parts and branches. None unless it is always an object."""
         parts, read_only = self._schemas.parts_of(schema), self._schemas.read_only_in(schema)
         types = [each["type"] for each in parts if "type" in each]
-        if depth > _MAX_DEPTH or not all("object" in str(each) for each in types):
+        is_list = not types and any("items" in each for each in parts)
+        if is_list or not all("object" in str(each) for each in types):
             return None
         found: dict[str, list[Any]] = {}
         required: list[str] = []
@@ -255,8 +295,8 @@ class _Importer:
                 found.setdefault(name, []).append(each)
             required += own.get("required", [])
         properties = {name: _joined("allOf", each) for name, each in found.items()}
-        for branches in (each[key] for each in parts for key in ("anyOf", "oneOf") if key in each):
-            inner = [self._fields(each, used, depth + 1) for each in branches or ()]
+        for branches in self._choices(parts, within):
+            inner = [self._fields(each, used, within | {*map(id, parts)}) for each in branches]
             objects = [each for each in inner if each is not None]
             if len(objects) < len(inner) and not types:
                 return None
@@ -266,6 +306,22 @@ class _Importer:
             is_open |= any(each.is_open and each.properties for each in objects)
         properties |= {name: True for name in required if name not in properties}
         return _Fields(properties, [*dict.fromkeys(required)], is_open or not properties, is_exact)
+
+    def _choices(self, parts: list[dict[str, Any]], within: Set[int]) -> Iterator[list[Any]]:
+        """The branches of each `anyOf` and `oneOf`, but for null, which is no body at all.
+
+        A parent may list the children that extend it. For a child, that choice has been made.
+        """
+        own = {*map(id, parts)}
+        for part in (each for each in parts if id(each) not in within):
+            for listed in (part.get("anyOf"), part.get("oneOf")):
+                branches = [
+                    self._document.at(each["$ref"]) if [*each] == ["$ref"] else each
+                    for each in (listed if isinstance(listed, list) else ())
+                    if isinstance(each, dict) and each.get("type") != "null"
+                ]
+                if branches and own.isdisjoint(map(id, branches)):
+                    yield branches
 
     def _file_fields(self, schema: Any) -> Iterator[tuple[str, bool]]:
         """Each with whether it is a list of files."""
