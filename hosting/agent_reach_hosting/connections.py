@@ -17,6 +17,7 @@ from aiohttp import web
 
 from agent_reach.net.http import REQUEST_HEADER_LIMITS
 from agent_reach.net.jobs import Jobs
+from agent_reach.net.stalls import in_steps
 from agent_reach.protocol.errors import Unavailable
 from agent_reach_hosting import log, problems
 from agent_reach_hosting.config import Config
@@ -26,10 +27,21 @@ BACKLOG = 4096
 _CLIENTS_SHARE = 0.75
 _SWEEPS_PER_TIMEOUT = 4
 _SWEEPS = web.RequestKey("sweeps", int)  # that have seen a request
+_IS_HELD_UP = web.RequestKey("is_held_up", bool)
 
 
 class BodyStalled(TimeoutError):
     """A TimeoutError, so that aiohttp stops waiting for the rest too."""
+
+
+async def long_body(request: web.Request) -> AsyncIterator[bytes]:
+    """It has time for as long as it moves. A wait for its reader is not the client's fault."""
+    on_progress = in_steps(lambda: request.__setitem__(_SWEEPS, 0))
+    async for chunk in request.content.iter_any():
+        on_progress(len(chunk))
+        request[_IS_HELD_UP] = True
+        yield chunk
+        request[_IS_HELD_UP] = False
 
 
 class Connections:
@@ -39,7 +51,7 @@ class Connections:
         self._timeout_sec = config.current.limits.client_timeout_sec
         self._max_descriptor = _descriptor_limit() * _CLIENTS_SHARE
         self._turned_away = 0
-        # The bytes that a client has yet to read, and for how many sweeps they have not shrunk.
+        # A count that falls as a client reads, and for how many sweeps it has not.
         self._unread: dict[asyncio.Transport, tuple[int, int]] = {}
 
     @contextlib.asynccontextmanager
@@ -80,7 +92,7 @@ class Connections:
 
     def _end_stalled_requests(self) -> None:
         for request in self.requests.values():
-            sweeps = request[_SWEEPS] = request.get(_SWEEPS, 0) + 1
+            sweeps = request[_SWEEPS] = request.get(_SWEEPS, 0) + (not request.get(_IS_HELD_UP))
             if request.transport is None and request.method == "GET":
                 request.task.cancel()  # a long poll; what other methods began must go on
             elif sweeps > _SWEEPS_PER_TIMEOUT and not request.content.is_eof():
@@ -89,8 +101,10 @@ class Connections:
     def _end_stalled_replies(self, server: web.Server) -> None:
         """aiohttp lets go of a transport as it closes it, which then waits to be read."""
         before, self._unread = self._unread, {}
+        written = {each.transport: each.writer.output_size for each in self.requests.values()}
         for transport in {*before, *(each.transport for each in server.connections)}:
             if transport and (size := transport.get_write_buffer_size()):
+                size -= written.get(transport, 0)  # a download fills the buffer as it empties
                 last_size, sweeps = before.get(transport, (math.inf, 0))
                 sweeps = 0 if size < last_size else sweeps + 1
                 if sweeps < _SWEEPS_PER_TIMEOUT:

@@ -11,8 +11,17 @@ from yarl import URL
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest
 from agent_reach.protocol.errors import FieldError, InvalidRequest, NotFound, invalid_field
+from agent_reach.protocol.files import FILE_ID, FILE_KEY, is_reference, references_in
 from agent_reach_hosting.schemas import Schema
-from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Style
+from agent_reach_hosting.settings.layouts import (
+    BODY,
+    Encoding,
+    Layout,
+    Parameter,
+    Place,
+    ReplyForm,
+    Style,
+)
 from agent_reach_hosting.settings.targets import (
     IN_QUERY,
     PLACEHOLDER,
@@ -20,10 +29,11 @@ from agent_reach_hosting.settings.targets import (
     ImportedAction,
     Target,
 )
-from agent_reach_router.gateway import styles
+from agent_reach_router.gateway import collisions, styles
 from agent_reach_router.gateway.styles import Pair
 
 _KEPT_IN_PATHS = "/%:@!$&'()*+,;="
+_MAX_REFERENCE_CHARS = 512
 _MAX_URL_BYTES = 16 * 1024
 _MAX_ACTIONS_IN_AN_ERROR = 20
 _SIMPLE = Style("simple")
@@ -40,6 +50,7 @@ class Plan(Struct, frozen=True):
     headers: dict[str, str] = {}  # from its parameters
     encoding: Encoding = "json"
     layout: Layout | None = None
+    reply: ReplyForm = "data"
 
 
 def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) -> Plan:
@@ -65,13 +76,19 @@ def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) ->
     rest = {name: value for name, value in named.items() if name not in taken}
     given = [(each, named[each.key]) for each in parameters if named.get(each.key) is not None]
     pairs = [(it.key, styles.pairs(it.name, v, it.style)) for it, v in given if it.place == "query"]
-    if layout.body if layout else action.method not in ("GET", "DELETE"):
+    has_body = layout.body if layout else action.method not in ("GET", "DELETE")
+    if checks_schema:
+        flat = [(it, value) for it, value in given if it.place == "query"]
+        _check_names(action, flat + _flat_fields(action, layout, rest, bool(has_body)), layout)
+    if has_body:
         sent = _body(action, layout, rest, bool(taken)) if params is named else params
     else:
         sent = None
         pairs += [(name, styles.pairs(name, value, styles.PLAIN)) for name, value in rest.items()]
     if checks_schema and layout and sent is not None:
-        _check(layout.body_validator, sent)
+        _check(layout.body_validator, _as_described(sent, layout))
+    if action.encoding in ("form", "multipart") and isinstance(sent, dict):
+        _check_files(sent, action.encoding, layout.file_fields if layout else ())
     path = _fill(template, {it.name: it for it in parameters if it.place == "path"}, named, layout)
     in_query = [(key, pair) for key, found in pairs for pair in found]
     is_safe = action.is_read or action.idempotent or target.idempotent
@@ -86,6 +103,7 @@ def plan(target: Target, body: dict[str, Any], *, checks_schema: bool = True) ->
         {it.name: _header(it, value) for it, value in given if it.place == "header"},
         action.encoding,
         layout,
+        action.reply or "data",
     )
 
 
@@ -93,6 +111,52 @@ def _check(schema: Schema | None, value: Any) -> None:
     if schema and not schema.accepts(value):
         errors = [FieldError(f"/params{it.pointer}", it.detail) for it in schema.errors(value)]
         raise InvalidRequest("invalid_params", "; ".join(map(str, errors)), errors=errors)
+
+
+def _as_described(body: Any, layout: Layout) -> Any:
+    """To an OpenAPI description, a file is a string."""
+
+    def text(value: Any) -> Any:
+        if isinstance(value, list):
+            return [*map(text, value)]
+        return value[FILE_KEY] if is_reference(value) else value
+
+    if not layout.file_fields:
+        return body
+    return body | {name: text(body[name]) for name in layout.file_fields if name in body}
+
+
+def _check_files(body: dict[str, Any], encoding: Encoding, file_fields: tuple[str, ...]) -> None:
+    """Where its bytes cannot go, the target would get a file's reference in their place."""
+    for name, value in body.items():
+        for each in value if isinstance(value, list) else [value]:
+            if references_in(each) and not (encoding == "multipart" and is_reference(each)):
+                raise _refusal(name, "a file can only be a whole field of a multipart body")
+            is_short_text = isinstance(each, str) and len(each) < _MAX_REFERENCE_CHARS
+            if name in file_fields and is_short_text and FILE_ID.search(each):
+                raise _refusal(name, "text is sent as the content; give the file's JSON object")
+
+
+def _flat_fields(
+    action: Action, layout: Layout | None, rest: dict[str, Any], has_body: bool
+) -> list[tuple[Parameter, Any]]:
+    """Of the parameters that have no place of their own, those that go in a query or a form."""
+    if has_body and action.encoding == "json":
+        return []
+    place: Place = "form" if has_body else "query"
+    is_form = has_body and action.encoding == "form"
+    own = layout.field_styles if layout and is_form else {}
+    usual = styles.BRACKETS if is_form and not layout else styles.PLAIN
+    return [(Parameter(key, key, place, own.get(key, usual)), rest[key]) for key in rest]
+
+
+def _check_names(action: Action, flat: list[tuple[Parameter, Any]], layout: Layout | None) -> None:
+    if flat:
+        schema = action.params_schema if isinstance(action.params_schema, dict) else {}
+        described = {*schema.get("properties", ())}
+        described.update(each.name for each in (layout.parameters if layout else ()))
+        if collision := collisions.first_in(flat, described):
+            raise _refusal(*collision)
 
 
 def _takes_a_list(action: Action) -> bool:
@@ -121,6 +185,12 @@ def _parameters(template: str, query: str, layout: Layout | None) -> list[Parame
 
 
 def _body(action: Action, layout: Layout | None, rest: dict[str, Any], has_others: bool) -> Any:
+    if action.encoding == "binary":
+        if rest.keys() != {BODY} or not is_reference(rest[BODY]):
+            raise _refusal(
+                BODY, "must be a file, and the only parameter that the path does not take"
+            )
+        return rest[BODY]
     if layout is None:
         is_list = has_others and len(rest) == 1 and isinstance(rest.get(BODY), list)
         return rest[BODY] if is_list and _may_send_a_list(action) else rest

@@ -26,9 +26,11 @@ from agent_reach_router.placement.policies import PolicyFailed
 from agent_reach_router.placement.skill_health import SkillHealth
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks import (
+    admission,
     budgets,
     conversations,
     feedback,
+    files,
     hops,
     outcomes,
     queueing,
@@ -127,7 +129,7 @@ class HopRun(TaskRun):
         if task.remaining_sec(time.time()) <= 0:
             return await self.commit(hops.time_out)
         if task.execution.gate == "turn" and not task.revision:
-            self._check_room_for_turn(settings)
+            admission.check_room_for_turn(task, self._placer, settings)
         if task.execution.pause_requested or task.execution.gate:
             return await self.commit(hops.advance)
         try:
@@ -167,7 +169,7 @@ class HopRun(TaskRun):
         self._matching = matching = asyncio.create_task(placer.choose(alternatives))
         await asyncio.wait([matching], timeout=_QUICK_MATCH_SEC)
         if not matching.done():
-            self._check_room(placer.intents.waiting - 1)
+            admission.check_room(self.stored, placer, self._config.current, is_matching=True)
             matching.add_done_callback(lambda _: self._wakeup.set())
             await self._say_why(Wait("matching"))
         return None
@@ -200,7 +202,7 @@ class HopRun(TaskRun):
         self, alternatives: list[PlacementRequest], candidates: Sequence[Offer] | None, wait: Wait
     ) -> None:
         task = self.stored
-        self._check_room(self._placer.intents.waiting)
+        admission.check_room(task, self._placer, self._config.current)
         wanted = queueing.wanted_in_words(task, wait.offer)
         who, rank = task.record.identity_id, queueing.rank(task)
         entry = QueueEntry(
@@ -229,26 +231,6 @@ class HopRun(TaskRun):
             moment(self.stored.execution.not_before) if is_timed else None,
         )
         await self.commit(partial(hops.wait, told, wait.offer if has_fitted else None))
-
-    def _check_room(self, others_matching: int) -> None:
-        """Only a new tree is turned away."""
-        record, limit = self.stored.record, self._config.current.limits.max_queued_tasks
-        if self.stored.revision or record.parent_task_id:
-            return
-        if not self._slots.has_room_for(record.identity_id, limit - others_matching):
-            detail = f"this router's queue holds limits.max_queued_tasks ({limit}) tasks already"
-            raise Unavailable("queue_full", detail, status=429)
-
-    def _check_room_for_turn(self, settings: Settings) -> None:
-        """A turn is committed before it is placed, and after that it cannot be turned away."""
-        try:
-            self._check_room(self._placer.intents.waiting)
-        except Unavailable:
-            with contextlib.suppress(PolicyFailed):
-                choice = self._placer.at_once(routing.placement_requests(self.stored, settings))
-                if isinstance(choice, tuple) and not choice[1].busy:
-                    return
-            raise
 
     async def _wait_in_queue(self, entry: QueueEntry) -> None:
         if entry.waiting and entry.reason != self._wait.reason:
@@ -296,6 +278,7 @@ class HopRun(TaskRun):
                 return self._release()
         elif self.stored.execution.session:
             request.history = await retry_forever(self._store.history, self.stored)
+            await retry_forever(files.admit_history, request.history, self._store, self.stored)
         if taken_over and (active.at_most_once or self.conversation.remote_id):
             channel.fetch(request, self)
         else:
@@ -309,6 +292,7 @@ class HopRun(TaskRun):
                 ):
                     outcome = outcome._replace(code="connection_lost")  # it may have been started
                 outcome = outcomes.checked(outcome, offer.skill, offer.output_schema)
+                outcome = await files.checked(outcome, self._store, self.stored)
                 outcome = await budgets.beside_models(self._store.journal, task_id, outcome)
                 now = time.monotonic()
                 feedback.learn(self._registry, offer, task_id, outcome, now - began, now)
@@ -344,15 +328,15 @@ class HopRun(TaskRun):
         return self._release()
 
     async def _recall_conversation(self, active: ActiveAttempt) -> bool:
-        """False if the agent's question has timed out, which ends the task."""
-        task, journal = self.stored, self._store.journal
-        found = await retry_forever(lambda: journal.read(conversations.recall(task, active)))
-        if found is not None:
+        """False if the attempt has failed before it was sent."""
+        found = await conversations.resume(self._store, self.stored, active)
+        if isinstance(found, Conversation):
             self.conversation = found
-        elif asked := task.execution.asked:
+            return True
+        if asked := self.stored.execution.asked:
             self._channels.abandon(asked)
-            await self.commit(partial(outcomes.settle, conversations.UNANSWERED))
-        return found is not None
+        await self.commit(partial(outcomes.settle, found))
+        return False
 
     async def _find_again(self) -> Slot | None:
         attempt, registry = self.stored.record.attempts[-1], self._registry

@@ -14,7 +14,7 @@ from urllib.parse import quote
 from msgspec.structs import replace
 
 from agent_reach.agent import keys, memory
-from agent_reach.agent.attempt import Attempt
+from agent_reach.agent.file_methods import FileMethods
 from agent_reach.agent.memory import RunningStep, Steps, running_step
 from agent_reach.agent.waits import Waits
 from agent_reach.caller import reach
@@ -46,7 +46,7 @@ def current_hop() -> "Hop":
     return hop
 
 
-class Hop(Attempt):
+class Hop(FileMethods):
     """One attempt at one hop. A handler gets it by having a parameter of this type.
 
     Its methods may be called from any thread.

@@ -251,7 +251,7 @@ def test_on_a_phone_an_approver_lowers_a_refund_and_can_open_nothing_else(tab):
 
         tab.set_viewport_size({"width": 375, "height": 667})
         tab.goto(f"{url}/tasks")
-        tab.get_by_label("Token").fill(approvers.DANA)
+        tab.get_by_label("Token").fill(approvers.dana_token())
         tab.keyboard.press("Enter")
         expect(tab).to_have_url(f"{url}/inbox")
         expect(tab.locator("article h3")).to_have_text(["tickets:refund"])
@@ -259,14 +259,17 @@ def test_on_a_phone_an_approver_lowers_a_refund_and_can_open_nothing_else(tab):
         assert tab.evaluate("document.documentElement.scrollWidth") <= 375
         amount, approve = tab.get_by_label("amount"), tab.get_by_role("button", name="Approve")
         expect(amount).to_have_value("120")
-        tab.screenshot(path="/tmp/approvers_phone.png", full_page=True)  # TEMP
 
         amount.fill("900")
         approve.click()
         expect(tab.locator(".problem")).to_contain_text("maximum of 500")
+        amount.fill("1.000")
+        approve.click()
+        expect(tab.locator(".problem")).to_contain_text("write 1000 or")
         amount.fill("80")
         approve.dblclick()
-        expect(tab.locator("#notice")).to_have_text("Sent, and the target took it.")
+        expect(tab.locator("#notice")).to_contain_text("Sent with your changes")
+        expect(amount).to_have_value("80")
 
         call = agent.get_call(held.call_id)
         assert received == [{"order": "A-1", "amount": 80}]
@@ -281,3 +284,25 @@ def test_on_a_phone_an_approver_lowers_a_refund_and_can_open_nothing_else(tab):
         operator.sign_in("boss")
         shown = operator.get(f"/calls/{held.call_id}").text
         assert all(each in shown for each in ('"amount": 80', '"amount": 120', "dana chose to"))
+
+
+def test_an_uploaded_page_or_script_never_runs_under_the_pages_origin(page, office, complaints):
+    script, operator = b"localStorage.ran = 'yes'", office.cluster.client(OPERATOR)
+    svg = b'<svg xmlns="http://www.w3.org/2000/svg"><script>%b</script></svg>'
+    visit(page, office, "/tasks")
+    start = page.url
+
+    for name, content in ("a.html", b"<script>%b</script>" % script), ("a.svg", svg % script):
+        link = f"files/{operator.upload(content, name=name).id}"
+        with page.expect_download() as saved:
+            page.evaluate("link => { location = link }", link)
+        assert (saved.value.suggested_filename, page.url) == (name, start)
+        assert saved.value.path().read_bytes() == content
+
+    load = """src => new Promise(done => document.head.append(Object.assign(
+        document.createElement("script"),
+        {src, onload: () => done("loaded"), onerror: () => done("refused")})))"""
+    assert page.evaluate(load, f"files/{operator.upload(script, name='a.js').id}") == "refused"
+    assert page.evaluate("localStorage.ran") is None
+    assert any("MIME type" in each for each in complaints)  # the page's own policy allows it
+    complaints.clear()

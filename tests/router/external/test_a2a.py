@@ -235,3 +235,20 @@ async def test_a_card_cannot_send_hops_to_another_origin(fleet, new_site):
     assert (await fleet.agent("planner"))["report"]["warnings"] == [
         f"its card names {elsewhere.url}, but hops go to {site.url}"
     ]
+
+
+async def test_an_agent_gets_the_bytes_of_the_files_in_its_payload(fleet, planner):
+    await fleet.add_router(planner.entry, limits={"max_body_bytes": 100_000})
+    small, large = [
+        await fleet.client.upload(it, name="map.png") for it in (b"PNG", bytes(100_001))
+    ]
+
+    sent, refused = [await fleet.run("plan", {"map": each}) for each in (small, large)]
+
+    [message] = planner.messages
+    assert (sent.state, message.parts[1].raw, message.parts[1].filename) == (
+        "succeeded",
+        b"PNG",
+        "map.png",
+    )
+    assert (refused.state, refused.error.code) == ("failed", "file_too_large")

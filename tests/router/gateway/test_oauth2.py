@@ -11,6 +11,10 @@ import pytest
 from aiohttp import web
 from oauthlib.oauth2 import BackendApplicationServer, RequestValidator
 
+from agent_reach import CallError, CallRecord
+from agent_reach.agent.handler import failure
+from agent_reach.caller.reach import checked
+from agent_reach.protocol import codec
 from tests.router.gateway.stage import QUICK, status
 
 pytestmark = pytest.mark.journals("sqlite")
@@ -51,13 +55,13 @@ class Issuer(RequestValidator):
 
 @pytest.fixture
 def protected(outside, gateway):
-    async def start(life_sec=3600, **oauth2):
+    async def start(life_sec=3600, retry=QUICK, **oauth2):
         issuer = Issuer(life_sec)
         idp = await outside(lambda request: issuer.token(idp.seen[-1]))
         api = await outside(issuer.resource)
         given = {"token_url": idp.url, "client_id": "reach", "client_secret": SECRET}
         given |= {"scopes": ["refunds", "read"], **oauth2}
-        return issuer, idp, api, await gateway(api.target(oauth2=given, retry=QUICK))
+        return issuer, idp, api, await gateway(api.target(oauth2=given, retry=retry))
 
     return start
 
@@ -80,6 +84,33 @@ async def test_two_hundred_calls_across_an_expiry_ask_for_one_token(protected, c
     assert [each for each in issuer.issued if each in shown] == []
 
 
+async def test_a_token_is_replaced_even_if_401_is_a_status_to_retry(protected):
+    issuer, _, _, calls = await protected(retry=QUICK | {"statuses": [401]})
+    await calls.reach()
+    issuer.issued.clear()
+
+    assert (await calls.reach())["effect"] == "applied"
+
+
+async def test_a_slow_reply_is_scrubbed_of_a_token_that_was_replaced_long_ago(protected):
+    issuer, _, api, calls = await protected(life_sec=0.001)
+    arrived, may_answer = asyncio.Event(), asyncio.Event()
+
+    async def slow(request):
+        arrived.set()
+        await may_answer.wait()
+        return web.json_response({"you": request.headers["Authorization"]})
+
+    api.answers = [slow, status(200)]
+    first = asyncio.create_task(calls.reach())
+    await arrived.wait()
+    while len(issuer.issued) < 6:
+        await calls.reach()
+    may_answer.set()
+
+    assert (await first)["result"]["data"] == {"you": "Bearer [redacted]"}
+
+
 async def test_a_revoked_token_is_replaced_once_for_all(protected):
     issuer, idp, api, calls = await protected(client_auth="post")
     await calls.reach()
@@ -100,3 +131,15 @@ async def test_without_a_token_nothing_is_sent(protected):
 
     assert (call["state"], call["error"]["code"], api.seen) == ("failed", "token_failed", [])
     assert "HTTP 401 (invalid_client)" in call["error"]["detail"]
+
+
+async def test_a_token_servers_retry_after_is_obeyed_by_calls_and_by_their_task(protected):
+    _, idp, _, calls = await protected()
+    idp.answers = [lambda _: web.Response(status=429, headers={"Retry-After": "200"})]
+
+    first, second = await calls.reach(), await calls.reach()
+
+    assert (first["state"], second["state"], len(idp.seen)) == ("failed", "failed", 1)
+    with pytest.raises(CallError) as raised:
+        checked(codec.read(dict(second), CallRecord))
+    assert failure(raised.value).retry_after_sec == 60

@@ -11,6 +11,7 @@ from agent_reach_cli.launcher import settings_from
 from agent_reach_hosting.settings_file import SettingsError
 from agent_reach_router.api.tool_catalog import _declared
 from agent_reach_router.gateway import bodies, rules
+from tests.cli.conftest import run
 
 SHOP = """
 openapi: 3.0.3
@@ -95,6 +96,21 @@ def test_what_cannot_be_an_action_is_named_with_the_reason(imported, encoding):
     }
 
 
+def test_check_lists_the_actions_and_what_was_left_out(tmp_path):
+    (tmp_path / "shop.yaml").write_text(SHOP)
+    target = {
+        "id": "shop",
+        "base_url": "http://shop",
+        "openapi": {"file": "shop.yaml", "only": "*"},
+    }
+    (file := tmp_path / "server.yaml").write_text(yaml.dump({"targets": [target]}))
+
+    result = run("check", file, "--only", "registry")
+
+    assert all(each in result.stdout for each in ("pets/rename", "delete_pets_name", "/pay"))
+    assert "shop:probe was not imported: the gateway sends no HEAD" in result.stderr
+
+
 def test_parameters_and_fields_are_one_object_and_go_to_their_places(imported):
     fields = {"name": "Rex", "country": "NO", "age": None, "friend": {"name": "Tom"}}
 
@@ -102,7 +118,7 @@ def test_parameters_and_fields_are_one_object_and_go_to_their_places(imported):
 
     assert (made.method, str(made.url)) == ("PATCH", "http://shop/v2/pets/a%20b")
     assert (made.body, made.headers) == (fields, {"X-Reason": "why"})
-    assert bodies.payload_of(made).content_type == "application/merge-patch+json"
+    assert bodies.payload_of(made, None, None).content_type == "application/merge-patch+json"
 
 
 @pytest.mark.parametrize(
@@ -124,7 +140,7 @@ def test_a_body_that_is_a_list_or_a_form(imported):
     settings = imported()
     given = {"card": "4&2", "meta": {"a": [{"b": 1}]}, "extra": {"c": True}, "to": [1, 2]}
 
-    sent = bodies.payload_of(plan(settings, "pay", given)).decode()
+    sent = bodies.payload_of(plan(settings, "pay", given), None, None).decode()
 
     assert unquote(sent) == 'card=4&2&meta[a][0][b]=1&extra={"c":true}&to=1&to=2'
     assert sent.count("&") == 4
@@ -157,6 +173,73 @@ def test_styles(imported, place, style, explode, of_list, of_object):
     made = [plan(settings, name, {"p": each}).url for each in (["a", "b"], {"x": 1, "y": 2})]
 
     assert [each.raw_path_qs.removeprefix("/v2/") for each in made] == [of_list, of_object]
+
+
+def described(body, schemas=None, path="/do", parameters=(), version="3.1.0"):
+    content = {"application/json": {"schema": body}}
+    operation = {"operationId": "do", "parameters": parameters, "requestBody": {"content": content}}
+    paths, components = {path: {"post": operation}}, {"schemas": schemas}
+    return json.dumps({"openapi": version, "paths": paths, "components": components})
+
+
+def ref(name):
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+BASE = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": ["a"]}
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        ref("Base") | {"properties": {"b": {}}},
+        {"anyOf": [{"allOf": [ref("Base"), {"properties": {"b": {}}}]}, {"type": "null"}]},
+        ref("Loop"),
+    ],
+)
+def test_a_body_has_the_fields_of_all_its_parts(imported, body):
+    loop = {"allOf": [*[ref("Loop")] * 5, ref("Base")], "properties": {"b": {}}}
+    settings = imported(described(body, {"Base": BASE, "Loop": loop}))
+
+    assert plan(settings, "do", {"a": 1, "b": 2}).body == {"a": 1, "b": 2}
+    assert pointers(settings, "do", {"b": 2})
+
+
+@pytest.mark.parametrize("body", ["Pet", "Kind3"])
+def test_a_parent_may_list_the_children_that_extend_it(imported, body):
+    kinds = {
+        f"Kind{n}": {"allOf": [ref("Pet"), {"properties": {"a": {"const": n}, f"own{n}": {}}}]}
+        for n in range(12)
+    }
+    pet = BASE | {"oneOf": [*map(ref, kinds)], "discriminator": {"propertyName": "a"}}
+    settings = imported(described(ref(body), kinds | {"Pet": pet}))
+
+    assert plan(settings, "do", {"a": 3, "own3": 1}).body == {"a": 3, "own3": 1}
+    assert pointers(settings, "do", {"a": 99})
+
+
+def test_what_published_files_put_in_their_paths_and_parameters(imported):
+    parameters = [
+        {"name": "", "in": "header"},
+        {"name": "beta", "in": "query", "required": True},
+        {"name": "q", "in": "query", "required": True},
+        {"name": "odd", "in": "query", "content": {"application/json": "text"}},
+    ]
+    body = {"items": {}, "oneOf": 1}
+    settings = imported(described(body, None, "/do?beta=true&q={q}#copy", parameters))
+
+    made = plan(settings, "do", {"q": "x", "body": [1]})
+
+    assert (made.url.raw_path_qs, made.body) == ("/v2/do?beta=true&q=x", [1])
+
+
+@pytest.mark.parametrize("name", ["limit", "Limit", "a", "limit[]"])
+def test_an_exploded_object_cannot_set_another_parameter(imported, name):
+    parameters = [{"name": each, "in": "query"} for each in ("limit", "filter")]
+    settings = imported(described(BASE, parameters=parameters))
+
+    assert plan(settings, "do", {"a": 1, "filter": {"filter": 2}}).url.query_string == "filter=2"
+    assert pointers(settings, "do", {"a": 1, "filter": {name: 900}}) == ["/params/filter"]
 
 
 def test_an_amendment_keeps_the_rest_and_is_a_tool(imported):

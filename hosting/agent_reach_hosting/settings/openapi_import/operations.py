@@ -1,13 +1,26 @@
 """Each operation as a method, a path, one object of parameters, and where those go."""
 
+import contextlib
+import gc
 import os
 import re
-from collections.abc import Iterator
+import sys
+import threading
+from collections.abc import Iterator, Set
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import parse_qs
 
-from agent_reach_hosting.settings.layouts import BODY, Encoding, Layout, Parameter, Style
+from agent_reach_hosting.settings.layouts import (
+    BODY,
+    FILE_SCHEMA,
+    Encoding,
+    Layout,
+    Parameter,
+    ReplyForm,
+    Style,
+)
 from agent_reach_hosting.settings.openapi_import.document import Document, Inexpressible
 from agent_reach_hosting.settings.openapi_import.schemas import Schemas
 
@@ -29,10 +42,13 @@ _ENCODINGS: list[tuple[str, Encoding]] = [
     (r"multipart/form-data", "multipart"),
     (r".*[/+]json|(\*|application)/\*", "json"),
     (r"text/.*|.*[/+](xml|yaml|x-ndjson)", "json"),  # the caller gives the text
+    (r"(?!multipart/).*", "binary"),
 ]
+_BINARY_TYPE = re.compile(r"(image|audio|video|font)/.*|application/(octet-stream|pdf|g?zip|x-tar)")
 _CONSTRAINTS = {"anyOf", "oneOf", "not", "if", "minProperties", "maxProperties", "propertyNames"}
 _MAX_DESCRIPTION_CHARS = 1024
-_MAX_DEPTH = 8
+_SWITCH_INTERVAL_SEC = 0.0005
+_LOADING = threading.Lock()
 
 
 class Operation(NamedTuple):
@@ -42,6 +58,7 @@ class Operation(NamedTuple):
     schema: dict[str, Any]
     encoding: Encoding
     layout: Layout
+    reply: ReplyForm
 
 
 class _Fields(NamedTuple):
@@ -56,14 +73,40 @@ def load(path: str, only: tuple[str, ...], fixed: frozenset[str]) -> dict[str, O
 
     `fixed` has the target's own, such as `header x-api-key`. Raises OSError or ValueError.
     """
-    status = os.stat(path)
-    return _load(path, (status.st_ino, status.st_size, status.st_ctime_ns), only, fixed)
+    with _LOADING:  # so that services in one process share the work
+        status, latest = os.stat(path), _latest(path, only, fixed)
+        version = status.st_ino, status.st_size, status.st_ctime_ns
+        if version not in latest:
+            latest.clear()
+            with _sparing_other_threads():
+                latest[version] = _load(path, only, fixed)
+        return latest[version]
+
+
+@contextlib.contextmanager
+def _sparing_other_threads() -> Iterator[None]:
+    """During a reload, the event loop waits for the GIL after each system call.
+
+    It also waits for each garbage collection, which would walk the whole description in vain.
+    """
+    interval_sec, was_collecting = sys.getswitchinterval(), gc.isenabled()
+    sys.setswitchinterval(_SWITCH_INTERVAL_SEC)
+    gc.disable()
+    try:
+        yield
+    finally:
+        sys.setswitchinterval(interval_sec)
+        if was_collecting:
+            gc.enable()
 
 
 @lru_cache(maxsize=64)
-def _load(
-    path: str, version: object, only: tuple[str, ...], fixed: frozenset[str]
-) -> dict[str, Operation | str]:
+def _latest(*source: object) -> dict[object, dict[str, Operation | str]]:
+    """Only the last version of a file is kept, as each may take tens of megabytes."""
+    return {}
+
+
+def _load(path: str, only: tuple[str, ...], fixed: frozenset[str]) -> dict[str, Operation | str]:
     document = Document(Path(path).read_bytes())
     importer, found = _Importer(document, fixed), dict[str, Operation | str]()
     for name, method, template, item in _operations(document):
@@ -103,6 +146,7 @@ class _Importer:
 
     def operation(self, method: str, path: str, item: dict[str, Any]) -> Operation:
         item = self._document.resolved(item)
+        path = path.partition("#")[0]  # which only tells operations on one path apart
         if method not in _METHODS:
             raise Inexpressible(f"the gateway sends no {method.upper()}")
         operation, used = self._document.resolved(item[method]), list[str]()
@@ -113,12 +157,13 @@ class _Importer:
             while key in properties or key in fields.properties:
                 key = f"{given['in']}_{key}"
             content = next(iter(self._document.resolved(given.get("content")).values()), None)
-            schema = self._schemas.convert((content or given).get("schema"), used)
+            written = content if isinstance(content, dict) else given
+            schema = self._schemas.convert(written.get("schema"), used)
             if isinstance(schema, dict) and isinstance(given.get("description"), str):
                 schema["description"] = given["description"]
             properties[key] = schema
             required += [key] if given.get("required") is True or given["in"] == "path" else []
-            style = Style("json") if content else _style(given, given["in"])
+            style = Style("json") if content is not None else _style(given, given["in"])
             parameters.append(Parameter(key, name, given["in"], style))
         schema = {
             "type": "object",
@@ -135,11 +180,29 @@ class _Importer:
             self._schemas.with_definitions(schema, used),
             encoding,
             Layout(tuple(parameters), **layout),
+            "file" if self._gives_a_file(operation) else "data",
         )
+
+    def _gives_a_file(self, operation: dict[str, Any]) -> bool:
+        """All that it answers a success with is binary."""
+        resolved = self._document.resolved
+        try:
+            replies = resolved(operation.get("responses"))
+            successes = [resolved(replies[it]) for it in replies if str(it).startswith("2")]
+            kinds = [each for it in successes for each in resolved(it.get("content")).items()]
+            return bool(kinds) and all(
+                _BINARY_TYPE.fullmatch(name)
+                or ("json" not in name and self._is_binary(resolved(media).get("schema")))
+                for name, media in kinds
+            )
+        except Inexpressible:  # a reply's schema is no reason to lose the operation
+            return False
 
     def _parameters(self, path: str, *owners: dict[str, Any]) -> Iterator[dict[str, Any]]:
         """An operation's own replace its path's."""
         in_path = re.findall(r"\{([^{}/]+)\}", path)
+        in_query = parse_qs(path.partition("?")[2], keep_blank_values=True)
+        fixed = self._fixed | {f"query {name}" for name in in_query}
         found: dict[tuple[str, str], dict[str, Any]] = {
             ("path", name): {"schema": {"type": "string"}} for name in in_path
         }
@@ -152,9 +215,10 @@ class _Importer:
                 if given.get("required") and "header cookie" not in self._fixed:
                     raise Inexpressible(f"it needs the parameter {name} in {place}")
             elif place == "header" and not re.fullmatch(r"[\w.-]+", name, re.ASCII):
-                raise Inexpressible(f"{name!r} is not a header's name")
+                if given.get("required"):
+                    raise Inexpressible(f"{name!r} is not a header's name")
             elif not (
-                f"{place} {name.lower() if place == 'header' else name}" in self._fixed
+                f"{place} {name.lower() if place == 'header' else name}" in fixed
                 or (place == "header" and _NOT_THE_CALLERS.fullmatch(name.lower()))
                 or (place == "path" and name not in in_path)
             ):
@@ -181,6 +245,9 @@ class _Importer:
         media = self._document.resolved(content[name])
         layout: dict[str, Any] = {"is_body_required": is_required is True}
         layout["media_type"] = name if encoding == "json" and "*" not in name else None
+        if encoding == "binary":
+            layout |= {"body": "whole", "media_type": None if "*" in name else name}
+            return encoding, layout, _Fields({BODY: FILE_SCHEMA}, [BODY], False, True)
         is_text, schema = "json" not in name and "*" not in name, media.get("schema")
         if encoding == "json" and is_text:
             schema = {"type": "string", "description": f"The body, as {name}"}
@@ -201,14 +268,20 @@ class _Importer:
                 if isinstance(how, dict) and how.keys() & {"style", "explode"}
             }
         if encoding == "multipart":
-            layout["file_fields"] = tuple(self._file_fields(schema))
+            takes_many = dict(self._file_fields(schema))
+            layout["file_fields"] = tuple(takes_many)
+            for key in takes_many.keys() & fields.properties.keys():
+                fields.properties[key] = _with_files(fields.properties[key], takes_many[key])
         return encoding, layout | {"body": "fields"}, fields
 
-    def _fields(self, schema: Any, used: list[str], depth: int = 0) -> _Fields | None:
+    def _fields(
+        self, schema: Any, used: list[str], within: Set[int] = frozenset()
+    ) -> _Fields | None:
         """Those of all its parts and branches. None unless it is always an object."""
         parts, read_only = self._schemas.parts_of(schema), self._schemas.read_only_in(schema)
         types = [each["type"] for each in parts if "type" in each]
-        if depth > _MAX_DEPTH or not all("object" in str(each) for each in types):
+        is_list = not types and any("items" in each for each in parts)
+        if is_list or not all("object" in str(each) for each in types):
             return None
         found: dict[str, list[Any]] = {}
         required: list[str] = []
@@ -222,8 +295,8 @@ class _Importer:
                 found.setdefault(name, []).append(each)
             required += own.get("required", [])
         properties = {name: _joined("allOf", each) for name, each in found.items()}
-        for branches in (each[key] for each in parts for key in ("anyOf", "oneOf") if key in each):
-            inner = [self._fields(each, used, depth + 1) for each in branches or ()]
+        for branches in self._choices(parts, within):
+            inner = [self._fields(each, used, within | {*map(id, parts)}) for each in branches]
             objects = [each for each in inner if each is not None]
             if len(objects) < len(inner) and not types:
                 return None
@@ -234,14 +307,54 @@ class _Importer:
         properties |= {name: True for name in required if name not in properties}
         return _Fields(properties, [*dict.fromkeys(required)], is_open or not properties, is_exact)
 
-    def _file_fields(self, schema: Any) -> Iterator[str]:
-        for part in self._schemas.parts_of(schema):
+    def _choices(self, parts: list[dict[str, Any]], within: Set[int]) -> Iterator[list[Any]]:
+        """The branches of each `anyOf` and `oneOf`, but for null, which is no body at all.
+
+        A parent may list the children that extend it. For a child, that choice has been made.
+        """
+        own = {*map(id, parts)}
+        for part in (each for each in parts if id(each) not in within):
+            for listed in (part.get("anyOf"), part.get("oneOf")):
+                branches = [
+                    self._document.at(each["$ref"]) if [*each] == ["$ref"] else each
+                    for each in (listed if isinstance(listed, list) else ())
+                    if isinstance(each, dict) and each.get("type") != "null"
+                ]
+                if branches and own.isdisjoint(map(id, branches)):
+                    yield branches
+
+    def _file_fields(self, schema: Any) -> Iterator[tuple[str, bool]]:
+        """Each with whether it is a list of files."""
+        for part in self._branches(schema):
             for name, each in self._document.resolved(part.get("properties")).items():
-                each = self._document.resolved(each)
-                each = self._document.resolved(each.get("items", each))
-                marks = each.get("format"), each.get("contentEncoding")
-                if "binary" in marks or "contentMediaType" in each:
-                    yield name
+                if any(self._is_binary(it.get("items")) for it in self._branches(each)):
+                    yield name, True
+                elif self._is_binary(each):
+                    yield name, False
+
+    def _is_binary(self, schema: Any) -> bool:
+        return any(
+            "binary" in (it.get("format"), it.get("contentEncoding")) or "contentMediaType" in it
+            for it in self._branches(schema)
+        )
+
+    def _branches(self, schema: Any, depth: int = 0) -> Iterator[dict[str, Any]]:
+        for part in self._schemas.parts_of(schema):
+            yield part
+            for listed in (part.get("anyOf"), part.get("oneOf")) if depth < 2 else ():
+                for each in listed if isinstance(listed, list) else ():
+                    yield from self._branches(each, depth + 1)
+
+
+def _with_files(schema: Any, takes_many: bool) -> dict[str, Any]:
+    """A file's content may still be given as text."""
+    many = {
+        "type": "array",
+        "items": {"anyOf": [FILE_SCHEMA, {"type": "string"}]},
+        "contains": FILE_SCHEMA,
+    }
+    hint = "A file as its JSON object, or the content itself as text. Never a path, an id or a URL."
+    return {"anyOf": [many if takes_many else FILE_SCHEMA, schema], "description": hint}
 
 
 def _joined(keyword: str, schemas: list[Any]) -> Any:
