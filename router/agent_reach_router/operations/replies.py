@@ -153,7 +153,7 @@ def waited_for_in_vain(task_ids: dict[str, str]) -> Script[dict[str, float]]:
         [[*task_ids.values()]],
     )
     ended = {row[0] for row in rows}
-    found = {ref: since for ref, since in joined}
+    found = {row[0]: row[1] for row in joined}
     return found | {ref: math.inf for ref, task_id in task_ids.items() if task_id in ended}
 
 
