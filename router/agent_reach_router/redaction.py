@@ -72,6 +72,8 @@ def without_texts(
     value: Any, texts: Collection[str], in_keys: Collection[str] | None = None
 ) -> Any:
     """Blank the texts wherever they stand. With `in_keys`, only those are blanked in keys."""
+    if not texts:
+        return value
     longest_first = sorted(texts, key=len, reverse=True)  # one may be a part of another
     for_keys = [text for text in longest_first if in_keys is None or text in in_keys]
 
@@ -87,7 +89,7 @@ def without_texts(
                 value = value.replace(text, REDACTED)
         return REDACTED if type(value) is int and str(value) in texts else value
 
-    return walk(value) if texts else value
+    return walk(value)
 
 
 def _values_under(value: Any, names: Collection[str], is_under: bool = False) -> Iterator[str]:

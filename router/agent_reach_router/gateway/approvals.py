@@ -25,9 +25,9 @@ _TERMS = "by", "editable"
 
 def reason_to_hold(call: StoredCall, settings: Settings) -> str | None:
     """A reload may have parted a call's target from the fallback that has its turn."""
-    reason = f"the action {call.record.name} asks for approval"
     for target_id in dict.fromkeys([call.record.target_id, call.target_id]):
         if approval := approval_of(_action(target_id, call.record.action, settings)):
+            reason = f"the action {call.record.name} asks for approval"
             try:
                 if not approval.when or conditions.is_met(approval.when, _params(call)):
                     return reason

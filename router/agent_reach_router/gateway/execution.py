@@ -215,10 +215,13 @@ class Pool:
     ) -> bytes | File:
         """Only a success becomes a file. Text never does unasked, as its reader expects a value."""
         content, start = response.content, bytearray()
+        read_by = asyncio.get_running_loop().time() + self._read_sec
         is_success = 200 <= response.status < 300 and response.status != 204
         if not (is_success and plan.reply == "file"):
-            async with asyncio.timeout(None if content.is_eof() else self._read_sec):
-                while not content.at_eof() and len(start) <= self.target.max_reply_bytes:
+            if content.is_eof():  # as most are, so no timer is needed
+                start += content.read_nowait()
+            while not content.at_eof() and len(start) <= self.target.max_reply_bytes:
+                async with asyncio.timeout_at(read_by):
                     start += await content.readany()
             if len(start) <= self.target.max_reply_bytes:
                 return bytes(start)

@@ -273,7 +273,8 @@ class TaskStore(Store[StoredTask]):
 
     def _add_consequences(self, task: StoredTask, change: TaskChange, now: float) -> None:
         record, was, settings = task.record, task.committed, self.config.current
-        consequences = change.consequences = list[Callable[[], Script[None]]]()
+        consequences: list[Callable[[], Script[None]]] = []
+        change.consequences = consequences
         if task.changed_operations:
             changed, task.changed_operations = task.changed_operations, {}
             rows = [operations.row_of(each, task.values) for each in changed.values()]

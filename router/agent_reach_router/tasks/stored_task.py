@@ -185,7 +185,8 @@ class StoredTask:
 
     @property
     def subjects(self) -> list[str]:
-        return [*map(TASKS.subject, {self.id, self.tree_id, self.execution.session or self.id})]
+        own = self.record.task_id
+        return [*map(TASKS.subject, {own, self.tree_id, self.execution.session or own})]
 
     @property
     def is_repeat(self) -> bool:
