@@ -199,12 +199,15 @@ class Endpoint:
         while True:
             await asyncio.sleep(_CHECK_EVERY_SEC)
             self._executions.forget_old_answers()
-            for execution in list(self._executions.running.values()):
-                hop = execution.hop
-                if execution.sinks or hop.cancelled:
-                    continue
-                if not await self._notify_router(hop.task_id, PostedNote(hop.hop_token, "ping")):
-                    break
+            await self._ask_about_unheard_hops()
+
+    async def _ask_about_unheard_hops(self) -> None:
+        for execution in list(self._executions.running.values()):
+            hop = execution.hop
+            if execution.sinks or hop.cancelled:
+                continue
+            if not await self._notify_router(hop.task_id, PostedNote(hop.hop_token, "ping")):
+                break
 
     async def _notify_router(self, task_id: str, note: PostedNote) -> bool:
         """Says whether a router answered."""

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import msgspec
 from msgspec import UNSET
@@ -63,14 +64,15 @@ class Handler:
             self.suspends_for_any_wait = given is not UNSET
 
     async def answer(self, hop: Hop) -> Answer:
-        running_hop.set(hop)
+        running_hop.set(ref(hop))
         keys.begin_handler()
         with tracing.span(
             f"run {hop.skill_id}", "server", {"task_id": hop.task_id}, hop.traceparent
         ):
             answer = await self._answer(hop)
-            with contextlib.suppress(AgentReachError):  # then its calls count as not asked for
-                await hop._acting()
+            if hop._has_steps:
+                with contextlib.suppress(AgentReachError):  # then its calls count as not asked for
+                    await hop._acting()
             if type(answer) is Failed:
                 tracing.mark_failed(answer.error.code)
             return answer

@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
 from urllib.parse import quote
+from weakref import ref
 
 from msgspec.structs import replace
 
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-running_hop: ContextVar["Hop | None"] = ContextVar("running_hop", default=None)
+# Weak, since a pooled connection keeps the context of the handler that opened it.
+running_hop: ContextVar["ref[Hop] | None"] = ContextVar("running_hop", default=None)
 
 _MAX_RATE_LIMIT_WAIT_SEC = 10
 
@@ -41,7 +43,8 @@ def current_hop() -> "Hop":
 
     Raises LookupError outside a handler, and in a thread that was not given the handler's context.
     """
-    if (hop := running_hop.get()) is None:
+    found = running_hop.get()
+    if (hop := found() if found else None) is None:
         raise LookupError("no handler is running in this context")
     return hop
 
@@ -304,6 +307,10 @@ class Hop(FileMethods):
     def _steps(self) -> Steps:
         return Steps(self._request, self._router, self._express)
 
+    @property
+    def _has_steps(self) -> bool:
+        return "_steps" in self.__dict__
+
     @cached_property
     def _keys(self) -> keys.Keys:
         return keys.Keys()
@@ -317,7 +324,7 @@ class Hop(FileMethods):
         """Before anything is asked of the router. The block may not be suspended."""
         if self._activity.is_suspended:
             raise asyncio.CancelledError
-        if "_steps" in self.__dict__:
+        if self._has_steps:
             with self._activity.busy():
                 await self._steps.report_replays()
         return self._activity.busy()
