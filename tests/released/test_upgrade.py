@@ -100,7 +100,8 @@ async def test_each_open_thing_finishes_and_no_call_is_sent_again(
             calls, agents = Calls(http, cluster.router_url), PlainAgents(http, cluster.registry_url)
             api = calls.tasks
             for path, recorded in json.loads((tmp_path / "served.json").read_text()).items():
-                assert holds_all_of(await calls.send("GET", path), recorded), path
+                now = await calls.send("GET", path)
+                assert holds_all_of(now, recorded), f"{now}\nwas {recorded}"
 
             async def parent(request):
                 return done((await delegate(api, request, "guarded", task_id="child"))[1]["output"])

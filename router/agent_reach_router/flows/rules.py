@@ -5,6 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from agent_reach.protocol import codec
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error, Reason, StepRecord, StepState
 from agent_reach_hosting.access import ANYONE
@@ -132,7 +133,8 @@ def settle(
     took_effect = [index for index, each in enumerate(results) if each and each.took_effect]
     if step.compensate and took_effect:
         done = task.operation("step", f"step {step_id}", state="completed", ref=step_id)
-        task.put(replace(done, position=task.revision, result=took_effect))
+        last = max((each.position for each in state.to_undo(task)), default=0)
+        task.put(replace(done, position=last + 1, result=took_effect))
     if shown.error or not all(results):
         return _mark(task, shown, "failed" if shown.error else "cancelled", now)
     task.record.output = shown.output
@@ -158,14 +160,16 @@ def ask(
     settings: Settings,
     now: float,
 ) -> None:
-    """The same question keeps its hold, so being polled again costs the person nothing."""
-    before = task.operations.get(key := state.question_key(name))
-    if not state.answer_to(task, name) and not (
-        before and before.hold and before.hold.reason == reason
-    ):
+    """The same question keeps its hold, so being polled again costs the person nothing.
+
+    A migrated one has no `content`, since the words for a reason differ between versions.
+    """
+    before, content = task.operations.get(key := state.question_key(name)), codec.digest(reason)
+    is_same = before and before.hold and before.content in ("", content)
+    if not is_same and not state.answer_to(task, name):
         withdraw(name, task, settings, now)
         task.add_event("question", {"reason": reason}, now)
-        task.open_hold(key, "human", reason, pending, settings, now, ref=call_id)
+        task.open_hold(key, "human", reason, pending, settings, now, call_id, content)
 
 
 def withdraw(name: str, task: StoredTask, settings: Settings, now: float) -> None:

@@ -333,7 +333,7 @@ async def test_each_identity_has_its_own_tools_limits_and_results(gateway, outsi
         assert (on_record["action"], on_record["state"]) == ("create", "refused")
 
         greeted, held = [await app.call_tool(name, {}) for name in ("greet", "tickets__pay")]
-        assert "Try again in" in text_of(await app.call_tool("tickets__pay", {}))
+        assert "Try again in" in text_of(await app.call_tool("tickets__pay", {"again": True}))
         assert (brief_of(held)["state"], tickets.seen) == ("awaiting_approval", [])
         await calls.as_("boss").decide(brief_of(held), "approve")
 

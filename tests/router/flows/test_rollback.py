@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 from tests.router.flows.stage import call, requests, states, step, ticket
@@ -200,3 +202,19 @@ async def test_a_compensation_that_needs_approval_holds_the_run(site, outside):
 
     assert (await api.final(held["task_id"]))["state"] == "unrouted"
     assert requests(system) == [OPENED, "POST /payments"]
+
+
+async def test_steps_that_end_in_one_commit_are_each_undone_once(site, outside, faults):
+    system = await outside(*({"number": n} for n in (1, 2, 3)), status(404), {})
+    steps = [ticket(name) for name in "zyx"]
+    api = await site(*steps, step("nobody", *"zyx"), targets=[system.target()])
+
+    async def let_all_calls_end(_, access):  # before the run looks at any
+        if getattr(access, "__name__", "") == "pending" and system.seen:
+            await asyncio.sleep(0.1)
+
+    faults.before.append(let_all_calls_end)
+    await api.decide(held := await api.run(flow="plan"), "resolve", output=None)
+
+    assert [*states(await api.final(held["task_id"])).values()] == [*["compensated"] * 3, "failed"]
+    assert sorted(requests(system)[3:]) == [f"DELETE /tickets/{n}" for n in (1, 2, 3)]

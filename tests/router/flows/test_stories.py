@@ -182,7 +182,13 @@ async def test_each_effect_stands_in_a_run_that_succeeded_or_is_undone_once(
         task_id = await random.choice(routers).tasks.start(flow=flow["id"])
         for is_last in (False, True):
             run = await see_through(task_id, routers, world, random)
-            await check(flow, run, world.effects[flow["id"]], routers[0])
+            try:
+                await check(flow, run, world.effects[flow["id"]], routers[0])
+            except AssertionError as error:
+                events = await routers[0].tasks.events(task_id)
+                story = flow, world.effects[flow["id"]], *((e["type"], e["data"]) for e in events)
+                error.add_note("\n".join(map(str, story)))
+                raise
             if is_last or run["state"] == "succeeded":
                 return
             retry = await random.choice(routers).tasks.ok("POST", f"/{task_id}/retry", {}, wait=0)

@@ -388,14 +388,14 @@ async def test_a_hop_that_ends_badly_after_the_default_deadline_is_run_again(api
     assert (await api.run("work"))["state"] == "succeeded"
 
 
-@pytest.mark.settings({"router": {"task_timeout_sec": 1}})
+@pytest.mark.settings({"router": {"task_timeout_sec": 2.5}})
 @pytest.mark.journals("sqlite", "postgres")
 async def test_the_default_deadline_does_not_count_a_wait_for_sub_tasks(api, agents):
     async def parent(request):
         return done((await delegate(api, request, "work"))[1]["state"])
 
     async def briefly(request):
-        await asyncio.sleep(0.4)
+        await asyncio.sleep(0.7)
         return done()
 
     await agents.add("work", briefly, **one_at_a_time())
@@ -403,7 +403,7 @@ async def test_the_default_deadline_does_not_count_a_wait_for_sub_tasks(api, age
 
     records = await asyncio.gather(*(api.run("boss") for _ in range(5)))
 
-    assert [each["output"] for each in records] == ["succeeded"] * 5
+    assert [each["error"] or each["output"] for each in records] == ["succeeded"] * 5
 
 
 @pytest.mark.settings({"limits": {"max_events": 5, "max_note_bytes": 4000}})

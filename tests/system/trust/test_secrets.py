@@ -196,6 +196,7 @@ def look_everywhere(services):
         "agents": ids("registry", "agents", "agent_id"),
         "tasks": ids("router", "tasks", "task_id"),
         "calls": ids("router", "calls", "call_id"),
+        "files": ["none"],
     }
     with cluster_with_routes({}) as bare:
         routes = bare.routes
