@@ -72,6 +72,8 @@ class Postgres:
         self._writer_id = new_id()
         self._groups = 0
         self._pools: dict[_Use, asyncpg.Pool[Any]] = {}
+        # A pool lets newcomers pass those who wait, until one of those times out. These are fair.
+        self._turns = {use: asyncio.Semaphore(size) for use, size in _CONNECTIONS.items()}
         self._unsent_news: set[str] = set()
         self._has_news = Wakeup()
         # A router that freezes in mid-transaction loses its locks by the time it loses its lease.
@@ -196,7 +198,12 @@ class Postgres:
         """After any trouble, a connection is dropped, which also rolls its transaction back."""
         try:
             pool = self._pools.get(use) or await self._open_pool(use)
-            async with pool.acquire(timeout=self._connector.timeout_sec) as connection:
+            async with (
+                asyncio.timeout(self._connector.timeout_sec) as limit,
+                self._turns[use],
+                pool.acquire() as connection,
+            ):
+                limit.reschedule(None)  # statements have timeouts of their own
                 try:
                     yield connection
                 except BaseException:

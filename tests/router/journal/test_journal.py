@@ -266,3 +266,22 @@ async def test_of_writes_from_one_revision_at_many_routers_one_is_accepted(opene
             ]
             assert sum(await asyncio.gather(*writes)) == 3
         assert await seqs(journals[0]) == list(range(1, 8))
+
+
+@pytest.mark.journals("postgres")
+async def test_busy_readers_pass_nobody_who_waits_for_a_connection(journal):
+    waiting, passed = [], []
+
+    def query(reader):
+        passed.append(waiting.index(reader))
+        waiting.remove(reader)
+        yield Sql("SELECT 1")
+
+    async def keep_reading(reader):
+        for _ in range(20):
+            waiting.append(reader)
+            await journal.database.read(query(reader))
+
+    await asyncio.gather(*map(keep_reading, range(30)))
+
+    assert max(passed) < 5, "only those who have one of the other connections"
