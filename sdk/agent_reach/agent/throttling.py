@@ -25,7 +25,7 @@ def requested_delay_sec(error: BaseException | None, causes: int = _MAX_CAUSES) 
         return min(asked_sec or 0.0, _LONGEST_SEC) if is_throttled and error.may_pass else None
     for holder in (error, getattr(error, "response", None)):
         statuses = (getattr(holder, name, None) for name in _STATUS_NAMES)
-        if any(isinstance(each, int) and each in THROTTLED for each in statuses):
+        if next((each for each in statuses if isinstance(each, int)), None) in THROTTLED:
             return min(_retry_after_sec(error) or 0.0, _LONGEST_SEC)
     return requested_delay_sec(error.__cause__, causes - 1)
 
