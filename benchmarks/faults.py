@@ -23,6 +23,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 
+from msgspec.structs import replace
+
 from agent_reach import AgentRuntime, AsyncClient, Conflict, Handoff, Hop, Task, Unavailable
 from agent_reach.protocol.calls import OPEN
 from agent_reach.protocol.tasks import FINAL
@@ -146,10 +148,13 @@ def every_timeline_ends_once(evidence):
 
 
 def no_final_record_changes(evidence):
+    """But for the usage of one that was cut short, which counts what was then under way."""
     for task_id, records in evidence.seen.items():
+        now = evidence.records.get(task_id)
         for record in records:
-            if record != evidence.records.get(task_id):
-                yield f"{task_id} was {record}, and now is {evidence.records.get(task_id)}"
+            has_grown = now and record.state != "succeeded" and now.usage.tasks > record.usage.tasks
+            if (replace(record, usage=now.usage) if has_grown else record) != now:
+                yield f"{task_id} was {record}, and now is {now}"
 
 
 def a_success_did_each_step_once(evidence):
