@@ -6,7 +6,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 from weakref import ref
 
-from agent_reach.agent.memory import running_step
+from agent_reach.agent.memory import RunningStep, running_step
 from agent_reach.protocol import codec
 
 
@@ -17,6 +17,7 @@ class _Branch(NamedTuple):
 
     task: "ref[Any] | None"
     name: tuple[Any, ...]
+    step: RunningStep | None = None  # in which it was named
 
 
 _NONE = _Branch(None, ())
@@ -29,9 +30,15 @@ def begin_handler() -> None:
 
 def name_branch(*asked: Any) -> None:
     """Unless this asyncio task has asked for something before."""
-    outer, task = _branch.get(), ref(asyncio.current_task())
-    if outer.task != task:
-        _branch.set(_Branch(task, (*outer.name, asked)))
+    task = ref(asyncio.current_task())
+    if _branch.get().task != task:
+        _branch.set(_Branch(task, (*_branch_name(), asked), running_step.get()))
+
+
+def _branch_name() -> tuple[Any, ...]:
+    """A step has a name of its own, so it does not matter which branch runs it."""
+    branch = _branch.get()
+    return branch.name if branch.step is running_step.get() else ()
 
 
 class Keys:
@@ -47,7 +54,7 @@ class Keys:
             name = codec.digest([content[0], key])
             found = f"{name}-{self._counts[name]}"
         else:
-            found = self._counted([*_branch.get().name, content])
+            found = self._counted([*_branch_name(), content])
         name_branch(found)
         return found
 

@@ -42,6 +42,25 @@ def test_branches_that_ask_alike_keep_their_answers_in_another_order(skill, clie
     assert client.wait(task_id).output == ["for the flight", "for the hotel"]
 
 
+@pytest.mark.parametrize("first_in_a_branch", [True, False])
+def test_a_step_keeps_its_answer_in_a_branch_or_out_of_one(cluster, client, first_in_a_branch):
+    @cluster.agent().skill
+    async def work(hop: Hop):
+        async def choose():
+            plan = await hop.aask("Which plan?")
+            if hop.attempt == 1:
+                raise RuntimeError("the model is overloaded")
+            return plan
+
+        step = hop.astep("choose", choose)
+        is_branch = (hop.attempt == 1) == first_in_a_branch
+        return await (asyncio.create_task(step) if is_branch else step)
+
+    done = answer(client, begin(client), "team")
+
+    assert (done.output, len(done.attempts)) == ("team", 2)
+
+
 def test_a_key_in_a_loop_finds_each_round_again(skill, client):
     @skill
     def work(hop: Hop):
