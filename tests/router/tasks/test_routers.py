@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from agent_reach import Hop
+from agent_reach import AgentRuntime, Hop
 from agent_reach_router.journal import sqlite
 from agent_reach_router.journal.journal import open_database
 from benchmarks.ports import free_port
@@ -84,18 +84,21 @@ async def test_a_restart_sends_the_hop_again_with_the_same_key_and_keeps_the_que
 async def test_a_takeover_fetches_the_result_of_a_running_handler(cluster, router, at_most_once):
     starts, go_on = [], threading.Event()
 
-    @cluster.agent().skill(at_most_once=at_most_once)
     def work(hop: Hop) -> bool:
         starts.append(hop.attempt)
         return go_on.wait(30)
 
     async with router() as two:
-        async with router() as one:
-            await one.start("work", task_id="t")
-            await until(lambda: starts)
-        await until(lambda: two.events("t", "taken_over"))
-        go_on.set()
-        assert ((await two.final("t"))["output"], starts) == (True, [1])
+        # The cluster's own router has another journal, and would say that the attempt is over.
+        agent = AgentRuntime("worker", registry=cluster.registry_url, router=two.url)
+        agent.skill(at_most_once=at_most_once)(work)
+        with agent:
+            async with router() as one:
+                await one.start("work", task_id="t")
+                await until(lambda: starts)
+            await until(lambda: two.events("t", "taken_over"))
+            go_on.set()
+            assert ((await two.final("t"))["output"], starts) == (True, [1])
 
 
 async def test_an_at_most_once_hop_that_a_takeover_cannot_fetch_goes_to_a_person(router, agents):
