@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, overload
 
+from msgspec import UNSET, to_builtins
 from msgspec.structs import replace
 
 from agent_reach.agent import addresses
@@ -67,6 +68,7 @@ class AgentRuntime:
         *,
         tags: Sequence[str] = (),
         display_name: str | None = None,
+        version: str | None = None,
         max_concurrency: int = 64,
         zone: str | None = None,
         registry: Urls | None = None,
@@ -84,6 +86,7 @@ class AgentRuntime:
         self.agent_id = agent_id or f"agent-{self.instance_id[-6:]}"
         self._tags = tag_list(tags)
         self._display_name = display_name
+        self._version = version
         self._registry = Remote("registry", registry, token)
         self._router = Remote("router", router, token, exists=True)  # or no hop would come
         self._address = host, port, endpoint or os.environ.get("AGENT_REACH_ENDPOINT") or None
@@ -174,6 +177,12 @@ class AgentRuntime:
             return function
 
         return declare
+
+    def manifest(self) -> dict[str, Any]:
+        """What it registers, as plain JSON and without its secret. It need not be started."""
+        runtime = replace(self._runtime, auth_token=None)
+        shown: dict[str, Any] = to_builtins(replace(self._manifest(), runtime=runtime))
+        return shown
 
     def start(self) -> Self:
         """Serve on a thread of its own, until `stop` or the program's end.
@@ -323,7 +332,10 @@ class AgentRuntime:
 
     def _manifest(self) -> Manifest[JsonSchema]:
         skills = list(self._skills.values())
-        return Manifest(self.agent_id, self._runtime, skills, self._display_name, self._tags)
+        version = UNSET if self._version is None else self._version
+        return Manifest(
+            self.agent_id, self._runtime, skills, self._display_name, self._tags, version
+        )
 
 
 _runtimes: weakref.WeakSet[AgentRuntime] = weakref.WeakSet()

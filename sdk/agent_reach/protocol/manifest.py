@@ -13,6 +13,7 @@ HANDS_OFF = "x-handoff"
 S = TypeVar("S")
 
 Transport = Literal["http", "link", "a2a", "mcp"]
+Version = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+-]*$(?!\n)", max_length=64)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
 
@@ -52,6 +53,7 @@ class Manifest(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
     skills: list[Skill[S]] = []
     display_name: Annotated[str, Meta(max_length=256)] | None = None
     tags: Tags = []
+    version: Version | UnsetType = UNSET
 
     def tags_of(self, skill: Skill[S]) -> frozenset[str]:
         return frozenset(map(fold_tag, (*self.tags, *skill.tags, skill.skill_id)))

@@ -153,6 +153,7 @@ class Attempt(Struct):
     error: Error | None = None
     duration_ms: float | None = None
     counts: bool = True  # against `router.max_attempts`, if it has failed
+    version: str | None = None  # of the agent
 
 
 class StepRecord(Struct):
@@ -230,6 +231,7 @@ class Decision(Struct, frozen=True):
     matched_by: MatchedBy | None = None
     score: float | None = None  # of the intent's match if that decided, and otherwise of health
     reasons: list[Reason] = []
+    version: str | None = None
 
 
 class Candidate(Struct, frozen=True):
@@ -242,6 +244,7 @@ class Candidate(Struct, frozen=True):
     history_success_rate: float
     region: str
     zone: str | None
+    version: str | None = None
 
 
 class Verdict(Struct, forbid_unknown_fields=True):
