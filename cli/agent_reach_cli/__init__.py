@@ -17,6 +17,7 @@ _COMMANDS = {
     "Set up": [
         ("demo", "demo", "Watch three agents write a report"),
         ("serve", "serve", "Run the registry and the router"),
+        ("dev", "dev", "Run an agent, and restart it when its code changes"),
         ("check", "check", "Check server.yaml, or a manifest against recent tasks"),
         ("token", "token", "Make a token for an identity"),
         ("journal", "journal", "Copy an SQLite journal into PostgreSQL"),
@@ -28,6 +29,7 @@ _COMMANDS = {
         ("signal", "signal", "Send a task a signal"),
         ("files", "files", "Upload or download a file"),
         ("calls", "calls", "Read the audit log; retry or discard a dead letter"),
+        ("erase", "erase", "Erase a task's tree, or all of one end user's work"),
         ("usage", "usage", "Show what model calls have cost, by day, agent and more"),
         ("schedules", "schedules", "List schedules and their firings, or fire one"),
     ],
@@ -41,6 +43,7 @@ _COMMANDS = {
     "Fleet": [
         ("agents", "agents", "List the live agents, or describe one"),
         ("drain", "drain", "Send an agent or an instance no new hops, or undo that"),
+        ("traffic", "traffic", "Share an agent's new work among its versions"),
     ],
 }
 _MODULES = {name: module for rows in _COMMANDS.values() for name, module, _ in rows}

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from agent_reach.caller import event_stream
 from agent_reach.caller.call_client import CallClient
 from agent_reach.caller.file_methods import FileMethods
+from agent_reach.caller.operator_methods import OperatorMethods
 from agent_reach.caller.rejoin_hint import RejoinHint
 from agent_reach.net import tracing
 from agent_reach.net.express import Express
@@ -90,7 +91,7 @@ async def poll(
         await pace(began, wait_sec)
 
 
-class AsyncClient(CallClient, FileMethods):
+class AsyncClient(CallClient, FileMethods, OperatorMethods):
     """Submits tasks and follows them.
 
     `url` (one, or a list to fail over along) and `token` default to `AGENT_REACH_ROUTER` and
