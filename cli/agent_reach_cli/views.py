@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
+from msgspec import UNSET
+
 from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
 from agent_reach.protocol.tasks import Attempt, Event, Hold, Reason, StepRecord, TaskRecord
 from agent_reach_cli import render
 from agent_reach_cli.escapes import compact_json, exact_json
 from agent_reach_cli.screen import Screen, styled
 from agent_reach_hosting.protocol import holds, spending
+from agent_reach_hosting.protocol.interventions import TaskIntervention
 from agent_reach_hosting.protocol.waiting import awaited, when_due
 
 _MAX_DETAIL_CHARS = 300
@@ -60,6 +63,20 @@ def new_budget(screen: Screen, task: TaskRecord) -> None:
         options = [word for name in limited for word in (f"--budget-{name}", "TOTAL")]
         screen.gap()
         screen.command("tasks", "retry", task.task_id, options=options)
+
+
+def interventions(screen: Screen, done: Sequence[TaskIntervention], task_id: str) -> None:
+    """None of it is ever cut."""
+    if done:
+        screen.heading("Who did what")
+    for each in done:
+        where = each.retried_as or each.call_id or (each.task_id != task_id and each.task_id)
+        said = f"{each.by} {each.summary}" + (f" ({where})" if where else "")
+        screen.hanging([styled(f"  {render.local(each.at)}  ", "dim")], said)
+        if each.answer is not UNSET:
+            screen.hanging(["    answer: "], render.brief(each.answer))
+        if each.note:
+            screen.hanging(["    note: "], each.note)
 
 
 def attempts(screen: Screen, tried: Sequence[Attempt]) -> None:

@@ -21,6 +21,9 @@ from agent_reach_hosting.metrics import CONTENT_TYPE, Metrics
 from agent_reach_hosting.routes import Reply, Route, Signature
 from agent_reach_hosting.settings import Address
 
+# For a service that has pages: what a browser gets at a mistyped address.
+NOT_FOUND_PAGE = web.AppKey[Handler]("not_found_page")
+
 
 class Service(Protocol):
     app: web.Application
@@ -144,11 +147,18 @@ def _guarded(route: Route, config: Config, metrics: Metrics, connections: Connec
     return handle
 
 
-async def _no_route(request: web.Request) -> web.Response:
+def _is_browsing(request: web.Request) -> bool:
+    wants_page = request.method == "GET" and "text/html" in request.headers.get("Accept", "")
+    return wants_page and not request.path.startswith("/v1/")
+
+
+async def _no_route(request: web.Request) -> web.StreamResponse:
     allowed: set[str] = set()
     for resource in request.app.router.resources():
         if resource is not request.match_info.route.resource:
             allowed |= (await resource.resolve(request))[1]
+    if (page := request.app.get(NOT_FOUND_PAGE)) and _is_browsing(request):
+        return await page(request)
     detail = f"there is no route {request.method} {request.rel_url.raw_path}"
     if not allowed:
         return problems.response(NotFound("not_found", detail))

@@ -40,14 +40,16 @@ def due_between(schedule: Schedule, after: float, until: float) -> list[float]:
         span_sec *= 4
 
 
-def decide(schedule: Schedule, times: list[float], is_busy: bool, now: float) -> list[FiringRow]:
+def decide(
+    schedule: Schedule, times: list[float], open_task_id: str | None, now: float
+) -> list[FiringRow]:
     """Of due times that have piled up, only the last may fire."""
     why = "no router could fire it in time"
     rows = [FiringRow(schedule.id, at, "missed", why, None) for at in times]
     if times and (schedule.misfire == "run_once" or now - times[-1] <= schedule.misfire_after_sec):
         why = "the task of an earlier firing has not ended"
-        overlaps = is_busy and schedule.overlap == "skip"
-        skipped = FiringRow(schedule.id, times[-1], "skipped", why, None)
+        overlaps = open_task_id and schedule.overlap == "skip"
+        skipped = FiringRow(schedule.id, times[-1], "skipped", why, open_task_id)
         rows[-1] = skipped if overlaps else _to_fire(schedule, times[-1])
     return rows
 
@@ -89,12 +91,12 @@ class Scheduler:
                 await self._submit(firing, settings, now)
         return min([_LOOK_EVERY_SEC, *(look.next_due_at - now for look in self._looks.values())])
 
-    async def fire_now(self, schedule: Schedule, now: float) -> TaskRecord:
+    async def fire_now(self, schedule: Schedule, by: str, now: float) -> TaskRecord:
         """Whatever is running, and even if the schedule is switched off."""
         self._engine.check_ready()
         firing = _to_fire(schedule, round(now, 3))
-        await self._start(firing, self._config.current, now)
-        script = firings.add(schedule.id, [firing._replace(outcome="fired")])
+        await self._start(firing, self._config.current, now, by)
+        script = firings.add(schedule.id, [firing._replace(outcome="fired", reason=f"run by {by}")])
         await self._journal.write(script, firings.subject(schedule.id))
         return (await self._engine.store.load(firing.task_id or "")).record
 
@@ -112,7 +114,9 @@ class Scheduler:
                 log.warning("firing_refused", schedule_id=firing.schedule_id, detail=refusal.detail)
         await self._journal.write(firings.settle(firing), firings.subject(firing.schedule_id))
 
-    async def _start(self, firing: FiringRow, settings: Settings, now: float) -> None:
+    async def _start(
+        self, firing: FiringRow, settings: Settings, now: float, by: str | None = None
+    ) -> None:
         schedule = settings.schedules_by_id[firing.schedule_id]
         if schedule.run_as and not settings.identities[schedule.run_as].enabled:
             detail = f"the identity {schedule.run_as} is switched off"
@@ -122,6 +126,8 @@ class Scheduler:
         identity_id = schedule.run_as or _IDENTITY_WITHOUT_RUN_AS
         task = requests.new_task(request, identity_id, tracing.continued(None), settings, now)
         task.record.schedule_id, task.execution.acting_id = schedule.id, schedule.run_as
+        if by:
+            task.add_event("run_requested", {"by": by, "subject": schedule.id}, now)
         await self._engine.submit(task)
 
 
@@ -132,8 +138,8 @@ def _catch_up(schedule: Schedule, looked_at: float, now: float) -> Script[None]:
         handled_until = now
         yield from firings.forget_after(schedule.id, now)
     if times := due_between(schedule, handled_until, now):
-        is_busy = yield from firings.any_is_open(schedule.id)
-        yield from firings.add(schedule.id, decide(schedule, times, is_busy, now))
+        open_task_id = yield from firings.open_task_id(schedule.id)
+        yield from firings.add(schedule.id, decide(schedule, times, open_task_id, now))
     yield from firings.move_cursor(schedule.id, _timing(schedule), max(handled_until, now))
 
 

@@ -78,12 +78,13 @@ def _describe(screen: Screen, schedule: ScheduleRecord) -> None:
         return screen.line("It has not fired yet.")
     return screen.table(
         ["due", "result", "task, or why not"],
-        (
-            (render.local(f.due_at), _result(f), f.task_id or f.reason or "")
-            for f in schedule.firings
-        ),
+        ((render.local(f.due_at), _result(f), _story(f)) for f in schedule.firings),
         cut=False,
     )
+
+
+def _story(firing: Firing) -> str:
+    return ": ".join(filter(None, (firing.task_id, firing.reason, firing.blocked_by)))
 
 
 def _result(firing: Firing) -> Cell:

@@ -1,5 +1,6 @@
 """The whole at a glance, for operators."""
 
+from datetime import datetime
 from typing import Literal
 
 from msgspec import Struct
@@ -16,11 +17,15 @@ class TargetStatus(Struct):
     max_connections: int
     max_queued: int
     # These two are of the router that answers: each has its own breakers and pools.
-    breaker: Literal["none", "closed", "open"]
+    breaker: Literal["none", "closed", "open", "half_open"]
     calls_in_flight: int
-    # Of the latest calls that have ended, on any router: how many, and how many were not delivered.
+    # Of the latest calls that have tried it, on any router: how many, and how many it failed.
     recent_calls: int
     recent_errors: int
+    recent_refusals: int = 0  # a 4xx that is about the request, and so no error
+    is_failing: bool = False  # the latest of those calls was an error
+    last_error: Error | None = None
+    last_error_at: datetime | None = None
     # Of a target that serves models. Its requests count as usage, and not among the calls above.
     api: str | None = None
     models: list[str] | None = None

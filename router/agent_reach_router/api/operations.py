@@ -175,7 +175,7 @@ class OperationApi:
     async def signal(self, exchange: Exchange, body: Signal) -> None:
         task = await visible_task(self._engine, exchange)
         await files.admit_from(exchange.identity, body.data, self._store, task)
-        await self._engine.waits.signal(task, body, exchange.identity.id)
+        await self._engine.waits.signal(task, body, exchange.actor)
 
     def _tally(self, task: StoredTask, level: Level) -> Tally:
         """A fresh retry forgets the steps, and so starts from nothing."""

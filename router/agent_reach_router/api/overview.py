@@ -15,6 +15,7 @@ from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.protocol.overview import Edge, EdgeKind, Queue, TargetStatus, TrafficMap
 from agent_reach_hosting.routes import Route
 from agent_reach_hosting.settings.targets import Target
+from agent_reach_router.gateway import target_health
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal import traffic
 from agent_reach_router.journal.script import Row
@@ -67,8 +68,8 @@ class OverviewApi:
 
     async def targets(self, exchange: Exchange) -> Page[TargetStatus]:
         targets = exchange.settings.targets_by_id
-        states = await self._journal.read(traffic.latest_states(list(targets)))
-        return Page([self._status(each, states[each.id]) for each in targets.values()])
+        health = await self._journal.read(target_health.read(targets))
+        return Page([self._status(each, health[each.id]) for each in targets.values()])
 
     async def queues(self, exchange: Exchange) -> Page[Queue]:
         failing = {each.skill_id: each for each in self._fleet.health.values() if each.is_failing}
@@ -98,9 +99,9 @@ class OverviewApi:
         first_skills = sorted({each.attempts[0].skill_id for each in began})
         return TrafficMap(len(records), len(calls), skills, flows, edges, first_skills)
 
-    def _status(self, target: Target, states: list[str]) -> TargetStatus:
-        pool, errors = self._pools.of(target.id), sum(each in _FAILED_CALLS for each in states)
-        is_open = pool is not None and pool.circuit.is_open(time.monotonic())
+    def _status(self, target: Target, health: target_health.TargetHealth) -> TargetStatus:
+        pool = self._pools.of(target.id)
+        breaker = pool.circuit.state(time.monotonic()) if pool else "closed"
         return TargetStatus(
             target_id=target.id,
             enabled=target.enabled,
@@ -109,10 +110,14 @@ class OverviewApi:
             rate_limit=target.rate_limit,
             max_connections=target.max_connections,
             max_queued=target.max_queued,
-            breaker="open" if is_open else "closed" if target.breaker else "none",
+            breaker=breaker if target.breaker else "none",
             calls_in_flight=pool.calls if pool else 0,
-            recent_calls=states.count("delivered") + errors,
-            recent_errors=errors,
+            recent_calls=health.calls,
+            recent_errors=health.errors,
+            recent_refusals=health.refusals,
+            is_failing=health.is_failing,
+            last_error=health.last_error,
+            last_error_at=health.last_error_at,
             api=target.api,
             models=None if target.models is None else list(target.models),
         )

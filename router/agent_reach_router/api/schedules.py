@@ -47,13 +47,13 @@ class ScheduleApi:
         schedule = exchange.settings.schedules_by_id.get(exchange.path("id"))
         if schedule is None:
             raise NotFound("unknown_schedule", f"there is no schedule {exchange.path('id')!r}")
-        record = await self._scheduler.fire_now(schedule, time.time())
+        record = await self._scheduler.fire_now(schedule, exchange.actor, time.time())
         record = await self._engine.wait(record, AT_REST, query.wait, fresh=False)
         return reply_with(await self._engine.store.shown(record))
 
     async def _record(self, schedule: Schedule) -> ScheduleRecord:
         latest = [
-            msgspec.convert({**row._asdict(), "due_at": moment(row.due_at), "state": state}, Firing)
+            _firing(row, state)
             for row, state in await self._engine.store.journal.read(firings.latest(schedule.id))
             if row.outcome != "due"
         ]
@@ -69,3 +69,10 @@ class ScheduleApi:
             next((each for each in latest if each.task_id), None),
             latest[: firings.KEPT],
         )
+
+
+def _firing(row: firings.FiringRow, state: str | None) -> Firing:
+    fields = row._asdict() | {"due_at": moment(row.due_at), "state": state}
+    if row.outcome == "skipped":
+        fields |= {"task_id": None, "state": None, "blocked_by": row.task_id}
+    return msgspec.convert(fields, Firing)

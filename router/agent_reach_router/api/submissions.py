@@ -78,8 +78,7 @@ class Submissions:
         return await self.engine.answer(task, held, reply, exchange.actor, receipt)
 
     async def cancel(self, task_id: str, exchange: Exchange, why: str = "") -> TaskRecord:
-        by = f"cancelled by {exchange.actor}"
-        rule = partial(decisions.cancel, f"{by}: {why}" if why else by)
+        rule = partial(decisions.cancel_as, exchange.actor, why=why)
         task = await visible_task(self.engine, exchange, task_id)
         return (await self.engine.change(task, rule)).record
 

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from aiohttp import web
 from msgspec import Meta
+from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable, invalid_field
@@ -14,11 +15,12 @@ from agent_reach.protocol.names import Page, moment
 from agent_reach.protocol.tasks import Event
 from agent_reach_hosting.access import AGENT, CALLER
 from agent_reach_hosting.exchange import Exchange, Limit, Query
+from agent_reach_hosting.protocol.interventions import TaskIntervention
 from agent_reach_hosting.routes import Route
 from agent_reach_router.api.tasks import own_attempt, visible_task
 from agent_reach_router.journal import task_reads
 from agent_reach_router.redaction import without_texts
-from agent_reach_router.tasks import masking
+from agent_reach_router.tasks import interventions, masking
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import TaskStore
 
@@ -30,7 +32,7 @@ STREAM_HEADERS = {
     "Cache-Control": "no-cache, no-transform",
     "X-Accel-Buffering": "no",
 }
-_DECISIONS = ("approved", "denied", "resolved")
+_DECISIONS = ("approved", "denied", "resolved", "call_decided")
 _WITH_VALUES = ("progress", "text", "log", "handoff", "answered")
 
 
@@ -38,6 +40,11 @@ class TimelineQuery(Query):
     limit: Limit = 1000
     cursor: Annotated[int, Meta(ge=0, le=2**53)] = 0  # the last `seq` already seen
     type: Annotated[list[str], Meta(max_length=32)] = []  # any of these; by default, all
+
+
+class InterventionsQuery(Query):
+    limit: Limit = 1000
+    cursor: str | None = None
 
 
 class TimelineApi:
@@ -55,6 +62,7 @@ class TimelineApi:
                 other_media=("text/event-stream",),
             ),
             Route("POST", "/v1/tasks/{id}/events", AGENT, self.add, "Add a note to the timeline"),
+            Route("GET", "/v1/tasks/{id}/interventions", CALLER, self.who_did_what, "Who did what"),
         ]
 
     async def read(
@@ -81,6 +89,16 @@ class TimelineApi:
                 async for events in pages:
                     await response.write(b"".join(map(_frame, events)) or b":\n\n")
         return response
+
+    async def who_did_what(
+        self, exchange: Exchange, query: InterventionsQuery
+    ) -> Page[TaskIntervention]:
+        record = (await visible_task(self._engine, exchange)).record
+        script = interventions.page(record, _place_of(query.cursor), query.limit)
+        found, last = await self._engine.store.journal.read(script)
+        if "operator" not in exchange.identity.roles:
+            found = [replace(each, note="") for each in found]
+        return Page(found, " ".join(map(str, last)) if last else None)
 
     async def add(self, exchange: Exchange, body: PostedNote) -> None:
         task = await own_attempt(self._engine, exchange, body.hop_token)
@@ -125,6 +143,16 @@ async def _page(
             data = mask.apply(data) if row.type in _WITH_VALUES else without_texts(data, mask.texts)
         events.append(Event(seq, moment(row.at), row.type, row.hop, row.attempt, data))
     return events, timeline
+
+
+def _place_of(cursor: str | None) -> interventions.Place | None:
+    if not cursor:
+        return None
+    with contextlib.suppress(ValueError):
+        at, task_id, seq = cursor.split(" ")
+        if task_id.isprintable() and 0 <= int(seq) < 2**53:
+            return float(at), task_id, int(seq)
+    raise invalid_field("/cursor", "is not the `next` of an earlier page")
 
 
 def _frame(event: Event) -> bytes:

@@ -59,7 +59,7 @@ class SubtaskExecutor(ItemExecutor):
             skill_id=None if self._tags else work.skill_id,
             intent=work.intent,
             fallback_tags=list(work.fallback_tags),
-            on_unrouted=asked.on_unrouted,
+            on_unrouted="needs_human" if self._tags else asked.on_unrouted,
             payload=self._content(),
             context=run.record.context | {"approval_required": False},
             timeout_sec=work.timeout_sec,

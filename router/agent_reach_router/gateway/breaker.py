@@ -1,6 +1,7 @@
 """A circuit breaker: after a run of failures, spare the target a while, then try one request."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from agent_reach_hosting.settings.targets import Breaker
 
@@ -13,9 +14,14 @@ class Circuit:
     failures: int = 0  # in a row
     open_until: float = 0.0
 
+    def state(self, now: float) -> Literal["closed", "open", "half_open"]:
+        """Only a success closes it. After the cooldown it is half open, until a request tells."""
+        if self.settings is None or self.failures < self.settings.failures:
+            return "closed"
+        return "open" if now < self.open_until else "half_open"
+
     def is_open(self, now: float) -> bool:
-        has_tripped = self.settings is not None and self.failures >= self.settings.failures
-        return has_tripped and now < self.open_until
+        return self.state(now) == "open"
 
     def lets_through(self, now: float) -> bool:
         if self.settings is None or self.failures < self.settings.failures:

@@ -154,10 +154,20 @@ def _sign(
     call: StoredCall,
     now: float,
 ) -> None:
-    earlier = call.record.interventions[1 - MAX_HISTORY :]
-    call.record.interventions = [*earlier, Intervention(moment(now), by, action, note)]
+    done = [*call.record.interventions, Intervention(moment(now), by, action, note)]
+    if len(done) > MAX_HISTORY:  # whoever approved it stays on record
+        done.remove(next((each for each in done if each.action == "retry"), done[0]))
+    call.record.interventions = done
+    _tell_task(action, by, note, call)
 
 
 def _add_finding(given: CallResolution, by: str, call: StoredCall, now: float) -> None:
     finding = Finding(moment(now), by, given.applied, given.same_as, given.note)
     call.record.findings = [*call.record.findings[1 - MAX_HISTORY :], finding]
+    found = "repeat" if given.same_as else "applied" if given.applied else "not_applied"
+    _tell_task(f"found_{found}", by, given.note, call)
+
+
+def _tell_task(action: str, by: str, note: str, call: StoredCall) -> None:
+    about = {"call_id": call.id, "subject": call.record.name}
+    call.decision = {"by": by, "action": action, **about, "note": note}

@@ -21,7 +21,7 @@ from agent_reach_router.durable.supervisor import INTERNAL_ERROR
 from agent_reach_router.gateway import audit, claims
 from agent_reach_router.gateway.claims import Claim
 from agent_reach_router.gateway.stored_call import Origin, StoredCall
-from agent_reach_router.journal import call_reads, call_writes, files, values
+from agent_reach_router.journal import call_reads, call_writes, files, task_writes, values
 from agent_reach_router.journal.call_writes import CallChange, CallRow, Key, WriteResult
 from agent_reach_router.journal.outbox import Message
 from agent_reach_router.journal.quotas import OverQuota, Quota
@@ -142,6 +142,12 @@ class CallStore(Store[StoredCall]):
             change.own_subjects += operations.subject(origin.tree), TASKS.subject(origin.task_id)
             if call.revision and (record.state, call.committed_state) != ("running", "running"):
                 then.append(partial(claims.report, call, change))
+            if call.decision:
+                told = EventRow(
+                    time.time(), "call_decided", None, None, codec.to_json(call.decision)
+                )
+                notes = self._tasks.notes(origin.task_id, [told])
+                then.append(partial(_add_notes, notes))
         settings = self.config.current
         if (hold := record.hold) and origin and (task_id := call.waiting_task_id):
             then.append(partial(call_writes.set_due_if_task_ended, call.id, task_id))
@@ -178,6 +184,7 @@ class CallStore(Store[StoredCall]):
         record, is_news = call.record, _is_news(call)
         call.committed_state, call.digests, call.fence = record.state, change.digests, None
         call.committed_hold_id = record.hold.hold_id if record.hold else None
+        call.decision = None
         if is_news:
             _measure(call, self.config.current)
             await self.announce(call, record)
@@ -235,6 +242,10 @@ def _is_news(call: StoredCall) -> bool:
     record = call.record
     is_new_hold = record.hold is not None and record.hold.hold_id != call.committed_hold_id
     return is_new_hold or record.state not in (call.committed_state, "running")
+
+
+def _add_notes(notes: task_writes.Notes) -> Script[None]:
+    yield from task_writes.add_notes([notes])
 
 
 def _row(call: StoredCall, encoder: Values) -> CallRow:

@@ -77,6 +77,7 @@ class StoredCall:
     is_released: bool = False  # a task that waited for its hold has ended, so that may be over
     fence: Fence | None = None  # until it is claimed
     new_file_ids: Set[str] = frozenset()  # that it holds from its first commit
+    decision: dict[str, str] | None = None  # a person's, for its task's timeline, until committed
 
     @classmethod
     def of(cls, stored: WholeRow) -> "StoredCall":

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
 KEPT = 100  # firings, for each schedule, and any older ones that are open
-_IS_OPEN = """(outcome = 'due' OR EXISTS (
+_IS_OPEN = """(outcome = 'due' OR outcome = 'fired' AND EXISTS (
     SELECT 1 FROM tasks WHERE tasks.task_id = firings.task_id AND finished_at IS NULL))"""
 
 
@@ -19,7 +19,7 @@ class FiringRow(NamedTuple):
     due_at: float
     outcome: str  # `due` from the decision to fire until the task is in the journal
     reason: str | None
-    task_id: str | None
+    task_id: str | None  # that it has started or, if it was skipped, that was in its way
 
 
 def subject(schedule_id: str) -> str:
@@ -44,11 +44,12 @@ def move_cursor(schedule_id: str, timing: str, to: float) -> Script[None]:
     )
 
 
-def any_is_open(schedule_id: str) -> Script[bool]:
+def open_task_id(schedule_id: str) -> Script[str | None]:
     rows = yield Sql(
-        f"SELECT 1 FROM firings WHERE schedule_id = ? AND {_IS_OPEN} LIMIT 1", (schedule_id,)
+        f"SELECT task_id FROM firings WHERE schedule_id = ? AND {_IS_OPEN} ORDER BY due_at LIMIT 1",
+        (schedule_id,),
     )
-    return bool(rows)
+    return rows[0][0] if rows else None
 
 
 def add(schedule_id: str, new: Sequence[FiringRow]) -> Script[None]:

@@ -32,15 +32,13 @@ def latest_calls() -> Script[list[Row]]:
     return rows
 
 
-def latest_states(target_ids: list[str]) -> Script[dict[str, list[str]]]:
-    states = {}
-    for target_id in target_ids:
-        rows = yield Sql(
-            "SELECT state FROM calls WHERE target_id = ? ORDER BY created_at DESC LIMIT ?",
-            (target_id, _SAMPLE_PER_TARGET),
-        )
-        states[target_id] = [row[0] for row in rows]
-    return states
+def latest_calls_to(target_id: str) -> Script[list[bytes]]:
+    """Their records, in outline."""
+    rows = yield Sql(
+        "SELECT record FROM calls WHERE target_id = ? ORDER BY created_at DESC LIMIT ?",
+        (target_id, _SAMPLE_PER_TARGET),
+    )
+    return [values.outline(row[0]) for row in rows]
 
 
 def backlog() -> Script[dict[str, int]]:

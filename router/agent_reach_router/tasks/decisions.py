@@ -4,7 +4,7 @@ from msgspec import UNSET
 
 from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.hops import Next
-from agent_reach.protocol.tasks import FINAL, Denial, Error, HoldKind, Resolution, Verdict
+from agent_reach.protocol.tasks import FINAL, Denial, Error, Hold, HoldKind, Resolution, Verdict
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.tasks.stored_task import PAUSE, StoredTask
@@ -18,6 +18,13 @@ def touch(task: StoredTask, settings: Settings, now: float) -> None:
 def cancel(why: str, task: StoredTask, settings: Settings, now: float) -> None:
     if task.record.state != "cancelled":
         task.stop("cancel", Error("cancelled", why), now)
+
+
+def cancel_as(by: str, task: StoredTask, settings: Settings, now: float, why: str = "") -> None:
+    """At someone's request, which goes on the record."""
+    if task.record.state not in FINAL and not task.execution.ending:
+        task.add_event("cancel_requested", {"by": by}, now)
+    cancel(f"cancelled by {by}: {why}" if why else f"cancelled by {by}", task, settings, now)
 
 
 def pause(by: str, task: StoredTask, settings: Settings, now: float) -> None:
@@ -70,6 +77,7 @@ def resolve(answer: Resolution, by: str, task: StoredTask, settings: Settings, n
         execution.round_start, execution.acting_id = len(record.attempts), by
         execution.suggestion, execution.visits, record.reasons = None, [], []
         execution.has_fitted, execution.not_before = False, 0.0
+        execution.rerouted_hop = execution.hop
     elif error := error_in(answer):
         execution.needs_manual_retry = True
         task.finish("fail", error, now)
@@ -81,8 +89,10 @@ def resolve(answer: Resolution, by: str, task: StoredTask, settings: Settings, n
 def call_settled(given: Verdict, by: str, task: StoredTask, settings: Settings, now: float) -> None:
     """The call has taken the decision already, and whoever waits for it goes on from there."""
     if task.record.state not in FINAL:
-        task.add_event("resolved", {"hold_id": given.hold_id, "by": by, "note": given.note}, now)
-        if held := task.operation_held_by(given.hold_id):
+        held = task.operation_held_by(given.hold_id)
+        data = {"hold_id": given.hold_id, "by": by, "note": given.note}
+        task.add_event("resolved", data | {"call_id": held and held.ref}, now)
+        if held:
             task.close_hold(held, "cancelled", now)
 
 
@@ -98,5 +108,14 @@ def decide(
         raise hold_over()
     if held.hold.kind != kind:
         raise Conflict("wrong_state", f"a hold of the kind {held.hold.kind} cannot be {event}")
-    task.add_event(event, {"hold_id": verdict.hold_id, "by": by, "note": verdict.note}, now)
+    data = {"hold_id": verdict.hold_id, "by": by, "note": verdict.note}
+    task.add_event(event, data | _particulars(verdict, held.hold), now)
     return held
+
+
+def _particulars(verdict: Verdict, hold: Hold) -> dict[str, str]:
+    if isinstance(verdict, Resolution) and verdict.tags:
+        return {"action": "route_again", "subject": ", ".join(verdict.tags)}
+    about = {"subject": f"step {hold.pending['step_id']}"} if "step_id" in hold.pending else {}
+    is_failure = isinstance(verdict, Resolution) and verdict.error is not None
+    return about | {"action": "fail"} if is_failure else about

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
-from agent_reach.protocol.errors import Conflict, Unavailable
+from agent_reach.protocol.errors import Conflict, Unavailable, invalid_field
 from agent_reach.protocol.hops import Note
 from agent_reach.protocol.tasks import Decision, Resolution, State, TaskRecord
 from agent_reach_hosting.settings import Settings
@@ -131,6 +131,15 @@ class Engine(Supervisor[StoredTask]):
             return Decision("routed", *who, request.matched_by, request.score_at(offer))
         self._registry.check_ready()
         return Decision("unrouted", reasons=explain(self._registry.fleet, chosen, time.monotonic()))
+
+    async def check_tags(self, tags: list[str] | None) -> None:
+        """A person's slip is refused while they can still mend it."""
+        if not tags:
+            return
+        decision = await self.decide([PlacementRequest(tags, None, None, "tags")])
+        for reason in decision.reasons:
+            if reason.code == "no_match":
+                raise invalid_field("/tags", reason.detail.partition("; one has left")[0])
 
     async def with_attempt(
         self, task_id: str, hop_token: str, *, lasting: bool = True

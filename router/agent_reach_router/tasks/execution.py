@@ -49,6 +49,7 @@ class ExecutionState(Struct, omit_defaults=True):
     # Attempts before this index count against no limit: they are of earlier hops, or a person has
     # since sent the task on.
     round_start: int = 0
+    rerouted_hop: int = 0  # a person chose its tags, and is asked again if nobody fits them
     has_fitted: bool = False  # a live skill has been found for this hop
     not_before: float = 0.0  # the next attempt
     visits: list[str] = []  # the skill and payload of each finished hop, to notice loops

@@ -1,7 +1,9 @@
 """Calls to outside systems, as agents and operators see them."""
 
+from bisect import bisect
 from collections.abc import Collection
 from datetime import datetime
+from itertools import groupby
 from typing import Annotated, Any, Literal, get_args
 
 from msgspec import UNSET, Meta, Struct, UnsetType, field
@@ -117,6 +119,20 @@ class CallRecord(Struct, kw_only=True):
     def was_edited(self) -> bool:
         """An approver has changed `params`, and `requested_params` has what was asked for."""
         return self.requested_params is not UNSET
+
+    @property
+    def took_ms(self) -> float | None:
+        """`duration_ms` without the time in which it waited for a person. None if that was all."""
+        if self.duration_ms is None or not self.attempts:
+            return None
+        if not self.interventions and not self.findings:
+            return self.duration_ms
+        decided, total_ms = [each.at for each in self.interventions], 0.0
+        for _, in_a_row in groupby(self.attempts, lambda each: bisect(decided, each.started_at)):
+            tried = list(in_a_row)
+            between = tried[-1].started_at - tried[0].started_at
+            total_ms += between.total_seconds() * 1000 + tried[-1].duration_ms
+        return total_ms
 
     @property
     def was_throttled(self) -> bool:

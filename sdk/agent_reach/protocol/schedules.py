@@ -13,12 +13,13 @@ TASK_ID_PREFIX = "schedule:"
 Outcome = Literal["fired", "skipped", "missed"]
 
 
-class Firing(Struct, frozen=True):
+class Firing(Struct, frozen=True, omit_defaults=True):
     due_at: datetime
     outcome: Outcome
-    reason: str | None  # why it was skipped or missed
+    reason: str | None  # why it was skipped or missed, or who ran it by hand
     task_id: str | None
     state: State | None  # of that task, while it is kept
+    blocked_by: str | None = None  # the task that had not ended, if it was skipped for that
 
 
 class ScheduleRecord(Struct, frozen=True):
