@@ -24,6 +24,7 @@ from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.express import ExpressApi
 from agent_reach_router.api.files import FileApi
+from agent_reach_router.api.inbox import InboxApi
 from agent_reach_router.api.models import ModelApi
 from agent_reach_router.api.operations import OperationApi
 from agent_reach_router.api.overview import OverviewApi
@@ -111,6 +112,7 @@ class RouterService:
             *ScheduleApi(self._engine, self._scheduler).routes(),
             *self._express.routes(),
             *TimelineApi(self._engine).routes(),
+            *InboxApi(self._engine.store.journal).routes(),
             *DiscoveryApi(self._engine, self._registry).routes(),
             *self._protocols.routes(),
             *ModelApi(self._models, self._engine.store).routes(),

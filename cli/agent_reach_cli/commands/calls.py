@@ -127,7 +127,7 @@ def _show(screen: Screen, call: CallRecord) -> None:
             ("task", call.task_id),
             ("request id", call.request_id),
             ("created", render.when(call.created_at)),
-            ("took", render.duration(call.duration_ms)),
+            ("took", render.duration(call.took_ms)),
             ("repeats", str(call.repeat_count or "")),
             *(
                 (each.action, f"by {each.by}, {render.when(each.at)} {each.note}")

@@ -12,6 +12,7 @@ from agent_reach_cli import following, history, inputs, render, views
 from agent_reach_cli.exits import Exit
 from agent_reach_cli.screen import Screen, print_json, styled
 from agent_reach_cli.session import Session, client_command
+from agent_reach_hosting.protocol.interventions import TaskIntervention
 from agent_reach_hosting.protocol.waiting import RETURNED, has_returned
 
 _MAX_EVENTS = 40
@@ -54,9 +55,11 @@ async def show(session: Session, task_id: str, full: bool) -> None:
     """Show a task's timeline, hops or steps, and tracebacks."""
     task = await session.get(TaskRecord, "tasks", task_id)
     events, screen = await history.events(session, task_id), session.out
+    done = await session.items(TaskIntervention, "tasks", task_id, "interventions")
     if session.as_json:
-        return print_json(msgspec.to_builtins(task) | {"events": events})
+        return print_json(msgspec.to_builtins(task) | {"events": events, "interventions": done})
     _facts(screen, task)
+    views.interventions(screen, done, task_id)
     views.value(screen, "Payload", task.request.payload, whole=full)
     if full:
         views.value(screen, "Context", task.context)

@@ -154,6 +154,7 @@ class TaskApi:
             runs.check_not_retried(old)
             last = retries.goes_on_from(chain, again=body.again)
             task = _retry_of(old, body, exchange)
+            task.add_event("retry_requested", {"by": exchange.actor}, time.time())
             self._engine.driver_of(last).carry_over(last, task, time.time())
             task.record.retry_of = old.record.task_id
             task.execution.budget = body.budget or last.execution.budget
@@ -201,8 +202,8 @@ class TaskApi:
         return Page(records, cursor_of(last))
 
     async def cancel(self, exchange: Exchange) -> TaskRecord:
-        why = f"cancelled by {exchange.actor}"
-        return await self._wound_up(await self._change(exchange, partial(decisions.cancel, why)))
+        rule = partial(decisions.cancel_as, exchange.actor)
+        return await self._wound_up(await self._change(exchange, rule))
 
     async def pause(self, exchange: Exchange) -> TaskRecord:
         return await self._change(exchange, partial(decisions.pause, exchange.actor))
@@ -238,6 +239,7 @@ class TaskApi:
             return await self._decide(exchange, held, partial(decisions.call_settled, body, by))
         if held.kind == "call":
             raise Conflict("wrong_state", "this call is waiting for approval; approve or deny it")
+        await self._engine.check_tags(None if call else body.tags)
 
         def resolve(task: StoredTask, settings: Settings, now: float) -> None:
             self._engine.driver_of(task).resolve(body, by, task, settings, now)

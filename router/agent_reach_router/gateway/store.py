@@ -21,7 +21,7 @@ from agent_reach_router.durable.supervisor import INTERNAL_ERROR
 from agent_reach_router.gateway import audit, claims
 from agent_reach_router.gateway.claims import Claim
 from agent_reach_router.gateway.stored_call import Origin, StoredCall
-from agent_reach_router.journal import call_reads, call_writes, files, task_writes, values
+from agent_reach_router.journal import call_reads, call_writes, erased, files, task_writes, values
 from agent_reach_router.journal.call_writes import CallChange, CallRow, Key, WriteResult
 from agent_reach_router.journal.outbox import Message
 from agent_reach_router.journal.quotas import OverQuota, Quota
@@ -148,6 +148,9 @@ class CallStore(Store[StoredCall]):
                 )
                 notes = self._tasks.notes(origin.task_id, [told])
                 then.append(partial(_add_notes, notes))
+        elif origin and not call.revision and not record.erased:  # no attempt fences it
+            change.own_subjects.append(TASKS.subject(origin.task_id))
+            change.precondition = partial(erased.is_intact, origin.task_id)
         settings = self.config.current
         if (hold := record.hold) and origin and (task_id := call.waiting_task_id):
             then.append(partial(call_writes.set_due_if_task_ended, call.id, task_id))
@@ -271,6 +274,8 @@ def _row(call: StoredCall, encoder: Values) -> CallRow:
         None if record.same_as else record.effect,
         hold.kind if hold else None,
         record.name if hold and hold.kind == "approval" else None,
+        call.delivery.origin.end_user if call.delivery.origin else None,
+        record.erased.at.timestamp() if record.erased else None,
     )
 
 

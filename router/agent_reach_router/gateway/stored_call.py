@@ -26,6 +26,8 @@ class Origin(Struct, frozen=True, omit_defaults=True):
     skill_id: str | None = None
     on_behalf_of: str | None = None
     session_id: str | None = None
+    identity_id: str | None = None  # whose task it is
+    end_user: str | None = None  # a digest of that and its end user, by which erasure finds it
     # The rest is only for a hop or a flow. `scope` and `tree` are the names under which its task
     # and its root or session, retried or not, keep calls.
     scope: str | None = None

@@ -31,6 +31,8 @@ class CallRow(NamedTuple):
     effect: str | None
     hold_kind: str | None
     held_action: str | None  # with its target, while it is held for approval
+    end_user: str | None = None  # as its origin has it
+    erased_at: float | None = None
 
 
 class Key(NamedTuple):
@@ -52,6 +54,7 @@ class CallChange(Struct):
     only_as_repeat: bool = False  # there is no room for a new call
     takes_keys_over: bool = False  # from whichever calls have them
     fence: Fence | None = None
+    precondition: Callable[[], Script[bool]] | None = None  # if False, it is `fenced` too
     consequences: list[Callable[[], Script[None]]] = []
     woken: set[str] = set()  # the tasks that its transaction has woken
 
@@ -95,7 +98,9 @@ def save(changes: list[CallChange]) -> Script[list[WriteResult]]:
             result = "known"
         elif revision != revisions.get(call_id, 0) + 1 or call_id in accepted:
             result = "stale"
-        elif change.fence and not (yield from task_writes.passes(change.fence)):
+        elif (change.fence and not (yield from task_writes.passes(change.fence))) or (
+            change.precondition and not (yield from change.precondition())
+        ):
             result = "fenced"
         elif change.only_as_repeat:
             result = "no_room"

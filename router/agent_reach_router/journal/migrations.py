@@ -164,6 +164,7 @@ ALTER TABLE tasks ADD COLUMN tree_id TEXT;
 ALTER TABLE tasks ADD COLUMN wake_count BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN value_bytes BIGINT NOT NULL DEFAULT 0;
 ALTER TABLE tasks ADD COLUMN mask BLOB NULL;
+ALTER TABLE tasks ADD COLUMN erased_at DOUBLE PRECISION;
 CREATE INDEX owned_tasks ON tasks (owner) WHERE owner IS NOT NULL;
 CREATE INDEX tasks_by_tree ON tasks (tree_id, finished_at) WHERE tree_id IS NOT NULL;
 
@@ -176,6 +177,10 @@ ALTER TABLE calls ADD COLUMN tree_id TEXT;
 ALTER TABLE calls ADD COLUMN effect TEXT;
 ALTER TABLE calls ADD COLUMN hold_kind TEXT;
 ALTER TABLE calls ADD COLUMN held_action TEXT;
+ALTER TABLE calls ADD COLUMN end_user TEXT;
+ALTER TABLE calls ADD COLUMN erased_at DOUBLE PRECISION;
+CREATE INDEX calls_by_end_user ON calls (end_user, call_id) WHERE end_user IS NOT NULL;
+CREATE INDEX calls_in_tree ON calls (tree_id, call_id) WHERE tree_id IS NOT NULL;
 CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_repeat';
 
 ALTER TABLE signals RENAME TO wakeups;
@@ -297,6 +302,33 @@ CREATE TABLE hourly_usage (
     estimated_calls BIGINT NOT NULL,
     PRIMARY KEY (hour, label_key, digest)
 );
+CREATE INDEX usage_by_user ON hourly_usage (identity_id, on_behalf_of, hour)
+    WHERE on_behalf_of IS NOT NULL;
+CREATE INDEX usage_by_label ON hourly_usage (identity_id, label_key, label_value, hour)
+    WHERE label_value IS NOT NULL;
+
+CREATE TABLE erasures (
+    erasure_id   TEXT PRIMARY KEY,
+    identity_id  TEXT NOT NULL,
+    task_id      TEXT,
+    on_behalf_of TEXT,  -- until nothing else has the name
+    asked_by     TEXT NOT NULL,
+    asked_at     DOUBLE PRECISION NOT NULL,
+    stage        TEXT NOT NULL,
+    tasks        BIGINT NOT NULL,
+    calls        BIGINT NOT NULL,
+    due_at       DOUBLE PRECISION,
+    finished_at  DOUBLE PRECISION
+);
+CREATE INDEX due_erasures ON erasures (due_at) WHERE due_at IS NOT NULL;
+CREATE INDEX finished_erasures ON erasures (finished_at) WHERE finished_at IS NOT NULL;
+
+-- The trees that an erasure has yet to finish.
+CREATE TABLE erasure_trees (
+    erasure_id TEXT NOT NULL,
+    tree_id    TEXT NOT NULL,
+    PRIMARY KEY (erasure_id, tree_id)
+) WITHOUT ROWID;
 
 CREATE TABLE accounts (
     account   TEXT PRIMARY KEY,  -- `task` and a tree's id, or `identity` and its id
@@ -333,6 +365,7 @@ CREATE TABLE file_holders (
     holder      TEXT NOT NULL,  -- as in large_values
     file_id     TEXT NOT NULL,
     identity_id TEXT NOT NULL,
+    is_borrowed BIGINT NOT NULL DEFAULT 0,  -- 1 if it has only seen the file in a session's history
     PRIMARY KEY (holder, file_id, identity_id)
 ) WITHOUT ROWID;
 CREATE INDEX holders_by_file ON file_holders (file_id, identity_id);

@@ -109,6 +109,7 @@ class Sqlite:
             _switch_to_wal(connection)
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
+            connection.execute("PRAGMA secure_delete = ON")  # or erased data stays in free pages
             connection.execute("PRAGMA temp_store = MEMORY")
             connection.execute("PRAGMA wal_autocheckpoint = 4000")
             connection.execute("PRAGMA journal_size_limit = 67108864")

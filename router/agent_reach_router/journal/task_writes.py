@@ -1,5 +1,6 @@
 """Writing tasks and their timelines, and waking them."""
 
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -106,6 +107,8 @@ _ADD_EVENTS = "INSERT INTO events {values}"
 _PUT_TOTALS = """INSERT INTO note_totals {values} ON CONFLICT (task_id)
                  DO UPDATE SET texts = excluded.texts, bytes = excluded.bytes"""
 _BYTES_PER_EVENT = 64  # beside its data
+_DECISIONS = "answered", "call_decided"
+_WARNING = re.compile(rb'"level":"(warn|error|critical)', re.IGNORECASE)
 _ADD_LABELS = "INSERT INTO task_labels {values} ON CONFLICT DO NOTHING"
 _REMOVE_LABELS = "DELETE FROM task_labels WHERE (label, created_at, task_id) = (?, ?, ?)"
 
@@ -202,7 +205,8 @@ def passing(fences: Sequence[Fence]) -> Script[list[bool]]:
 def add_notes(batch: list[Notes]) -> Script[list[None]]:
     """Nothing follows a task's last event. Notes past a limit give way to one marker.
 
-    Streamed text is bounded by its size alone, as it comes in many small pieces.
+    Streamed text is bounded by its size alone, as it comes in many small pieces. So are warnings,
+    or chatter would keep them out. What a person has decided is always kept.
     """
     task_ids = {notes.task_id for notes in batch}
     heads = yield from _heads(task_ids)
@@ -216,7 +220,11 @@ def add_notes(batch: list[Notes]) -> Script[list[None]]:
         kept, count = [], head.last_seq - texts
         is_marked = count > max_events and (yield from _is_marked(task_id, max_events, events))
         for event in given:
-            is_counted = event.type != "text"
+            if event.type in _DECISIONS:
+                kept.append(event)
+                continue
+            is_warning = event.type == "log" and _WARNING.search(event.data)
+            is_counted = event.type != "text" and not is_warning
             if size > max_bytes or (is_counted and is_marked):
                 continue
             count, size = count + is_counted, size + len(event.data) + _BYTES_PER_EVENT

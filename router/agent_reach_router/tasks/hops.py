@@ -138,7 +138,10 @@ def find_nobody(reasons: list[Reason], task: StoredTask, settings: Settings, now
         outcomes.ask_person("rejected, and no other candidate is left", task, settings, now)
     elif last and last.status != "handed_back" and last.counts:
         task.finish("fail", last.error, now)
-    elif task.record.request.on_unrouted == "needs_human":
+    elif (
+        task.record.request.on_unrouted == "needs_human"
+        or task.execution.rerouted_hop == task.execution.hop
+    ):
         outcomes.ask_person("no agent fits", task, settings, now)
     else:
         detail = f"no agent fits hop {task.execution.hop}"

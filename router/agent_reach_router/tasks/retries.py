@@ -1,14 +1,15 @@
 """Running a task again, as a new one that keeps what has succeeded."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
 from agent_reach.protocol.errors import AccessDenied, Conflict
 from agent_reach.protocol.tasks import FINAL
 from agent_reach_hosting.settings import Identity, allows
-from agent_reach_router.journal import task_writes
-from agent_reach_router.journal.records import TASKS
+from agent_reach_router.journal import erased, task_writes
+from agent_reach_router.journal.records import TASKS, Precondition
 from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.values import Values
 from agent_reach_router.tasks.stored_task import StoredTask
@@ -17,6 +18,8 @@ from agent_reach_router.tasks.stored_task import StoredTask
 def check_may_retry(old: StoredTask, by: Identity) -> None:
     """A sub-task runs on its parent's permissions and approvals, so only with its parent."""
     record = old.record
+    if record.erased:
+        raise Conflict("erased", "cannot retry a task that has been erased")
     if record.state not in FINAL or record.state == "succeeded":
         raise Conflict("wrong_state", f"cannot retry a task that is {record.state}")
     if record.parent_task_id:
@@ -63,6 +66,7 @@ def carry_over(old: StoredTask, task: StoredTask, now: float) -> None:
         execution.round_start = len(record.attempts)
     if not record.parent_task_id:
         execution.steps_since = before.steps_since
+        task.precondition = Precondition(partial(erased.is_intact, old.id), old.subjects)
     if record.attempts:
         execution.acting_id = record.attempts[-1].agent_id
     if old.approval:  # which was for one run of this hop

@@ -11,7 +11,7 @@ from msgspec import UNSET, Meta, Struct, UnsetType, field
 from agent_reach.protocol.effects import THROTTLED, Effect, classify
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import ActionName, Id
-from agent_reach.protocol.tasks import Error, Hold, Verdict, Words
+from agent_reach.protocol.tasks import Erased, Error, Hold, Verdict, Words
 
 CallState = Literal[
     "running",
@@ -105,6 +105,7 @@ class CallRecord(Struct, kw_only=True):
     attempts: list[CallAttempt] = []
     interventions: list[Intervention] = []
     findings: list[Finding] = []
+    erased: Erased | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         """A delivered call has an effect, though whoever wrote the record may not have named it."""

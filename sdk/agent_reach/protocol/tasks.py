@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from msgspec import UNSET, Meta, Struct, field
+from msgspec import UNSET, Meta, Struct, UnsetType, field
 
 from agent_reach.protocol.names import Id, Name, Seconds, Tags
 from agent_reach.protocol.usage import Budget, Usage
@@ -167,11 +167,19 @@ class StepRecord(Struct):
     error: Error | None = None
     started_at: datetime | None = None
     finished_at: datetime | None = None
+    reason: str | None = None  # why it was skipped
 
     @property
     def target_id(self) -> str | None:
         kind, _, name = self.work.partition(" ")
         return name.partition(":")[0] if kind == "call" else None
+
+
+class Erased(Struct, frozen=True):
+    """Who had a record's content erased, and when they asked."""
+
+    by: str
+    at: datetime
 
 
 class TaskRecord(Struct, kw_only=True):
@@ -198,6 +206,7 @@ class TaskRecord(Struct, kw_only=True):
     attempts: list[Attempt] = []
     steps: list[StepRecord] = []  # of a flow
     usage: Usage = Usage()  # its own, and that of all below it
+    erased: Erased | UnsetType = UNSET
 
     def __post_init__(self) -> None:
         if not self.root_task_id:
