@@ -1,11 +1,14 @@
 """One request and its reply, as a handler sees them."""
 
 import contextlib
+import re
 from datetime import datetime
-from typing import Annotated, Any, TypeVar
+from functools import cache
+from typing import Annotated, Any, TypeVar, cast
 
 import msgspec
 from aiohttp import web
+from msgspec import inspect
 
 from agent_reach.net import tracing
 from agent_reach.net.http import TooLarge, describe, read_bounded
@@ -19,11 +22,20 @@ T = TypeVar("T")
 Wait = Annotated[float, msgspec.Meta(ge=0, le=86400)]
 Limit = Annotated[int, msgspec.Meta(ge=1, le=1000)]
 
-_REPEATING = {"tag", "label", "type"}
-
 
 class Query(msgspec.Struct, forbid_unknown_fields=True):
     """A route's query parameters. A misspelt filter is refused, not ignored."""
+
+
+@cache
+def _lists_in(kind: type[msgspec.Struct]) -> set[str]:
+    info = cast(inspect.StructType, inspect.type_info(kind))
+    return {
+        field.name
+        for field in info.fields
+        for each in getattr(field.type, "types", [field.type])
+        if isinstance(each, inspect.ListType)
+    }
 
 
 class Exchange:
@@ -48,16 +60,17 @@ class Exchange:
         return tracing.continued(self.request.headers.get("traceparent"))
 
     def query(self, kind: type[T]) -> T:
-        """Parameters named `tag`, `label` or `type` may repeat, and come as a list."""
+        """A parameter whose type is a list may repeat."""
         if not self.request.rel_url.raw_query_string:
             return kind()
-        given = self.request.query
-        values = {key: given.getall(key) if key in _REPEATING else given[key] for key in given}
+        given, repeating = self.request.query, _lists_in(kind)  # type: ignore[arg-type]  # hashable
+        values = {key: given.getall(key) if key in repeating else given[key] for key in given}
         try:
             query = msgspec.convert(values, kind, strict=False)
         except msgspec.ValidationError as error:
-            raise codec.refusal(error) from None
-        for key in values.keys() - _REPEATING:  # msgspec also takes `null`, or a number as a time
+            [fault] = codec.refusal(error).errors  # a query has no indexes to point at
+            raise invalid_field(re.sub(r"(?<=.)/\d+$", "", fault.pointer), fault.detail) from None
+        for key in values.keys() - repeating:  # msgspec also takes `null`, or a number as a time
             value = getattr(query, key, "")
             if len(given.getall(key)) > 1 or value is None:
                 raise invalid_field(f"/{key}", "give it one value, or leave it out")

@@ -2,11 +2,9 @@
 
 import dataclasses
 import time
-from datetime import datetime
 from functools import partial
-from typing import Annotated, Any
+from typing import Any
 
-from msgspec import Meta
 from msgspec.structs import replace
 
 from agent_reach.protocol.calls import (
@@ -22,23 +20,21 @@ from agent_reach.protocol.calls import (
     Remark,
 )
 from agent_reach.protocol.errors import AgentReachError, Conflict
-from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import Denial, Verdict
-from agent_reach_hosting.access import ANY_ROLE, APPROVER, OPERATOR, Audience, identify
+from agent_reach_hosting.access import APPROVER, OPERATOR, identify
 from agent_reach_hosting.config import Config
-from agent_reach_hosting.exchange import Exchange, Limit, Query, Wait
-from agent_reach_hosting.grants import GRANT
+from agent_reach_hosting.exchange import Exchange, Query, Wait
 from agent_reach_hosting.routes import Reply, Route, Signature
-from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
+from agent_reach_router.api.call_listing import approver_ids, shown
+from agent_reach_router.api.paging import WaitQuery
+from agent_reach_router.api.search import CALL_READERS
 from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import approvals, audit, decisions, files
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.incoming import IncomingCall
 from agent_reach_router.gateway.stored_call import StoredCall
-from agent_reach_router.journal import call_reads
 from agent_reach_router.tasks.store import TaskStore
 
-_READERS: Audience = (*ANY_ROLE, "approver")
 _STATUSES: dict[CallState, int] = {
     "delivered": 200,
     "degraded": 200,
@@ -54,16 +50,6 @@ _STATUSES: dict[CallState, int] = {
 class ReadQuery(Query):
     wait: Wait = 0
     as_caller: bool = False  # with the result unredacted, as the call itself would have given it
-
-
-class CallQuery(Query):
-    state: CallState | None = None
-    identity_id: str | None = None
-    target_id: str | None = None
-    task_id: str | None = None
-    since: Annotated[datetime, Meta(tz=True)] | None = None
-    limit: Limit = 50
-    cursor: str | None = None
 
 
 class CallApi:
@@ -84,8 +70,7 @@ class CallApi:
                 tuple(sorted(set(_STATUSES.values()))),
                 shown=Signature(WaitQuery, CallRequest, CallRecord),
             ),
-            Route("GET", "/v1/calls", _READERS, self.list_calls, "The audit log"),
-            Route("GET", one, _READERS, self.read, "Read a call, or wait for its end"),
+            Route("GET", one, CALL_READERS, self.read, "Read a call, or wait for its end"),
             Route("POST", f"{one}/approve", APPROVER, self.approve, "Approve a held call"),
             Route("POST", f"{one}/deny", APPROVER, self.deny, "Deny a held call"),
             Route("POST", f"{one}/resolve", OPERATOR, self.resolve, "Say what became of a call"),
@@ -127,7 +112,7 @@ class CallApi:
             is_caller |= await self._gateway.is_for_attempt(call, hop_token, identity)
         if not is_caller and "operator" not in identity.roles:
             self._check_approver(exchange, call)
-            return _shown(exchange, await self._gateway.wait(call, OPEN, query.wait))
+            return shown(exchange, await self._gateway.wait(call, OPEN, query.wait))
         call = await self._gateway.wait(call, OPEN, query.wait)
         if hop_token and call.record.same_as and call.record.failure:
             call = await self._gateway.wait(
@@ -142,23 +127,6 @@ class CallApi:
             if "operator" in identity.roles and not hop_token
             else audit.without_notes(record)
         )
-
-    async def list_calls(self, exchange: Exchange, query: CallQuery) -> Page[CallRecord]:
-        identity = exchange.identity
-        equal = {
-            key: getattr(query, key) for key in ("state", "identity_id", "target_id", "task_id")
-        }
-        own_only, also = "operator" not in identity.roles, []
-        if own_only and (actions := _actions_to_list(exchange, query.state)):
-            also.append(call_reads.held_for(identity.id, actions))
-        elif own_only:
-            if query.identity_id not in (None, identity.id):
-                return Page([])
-            equal["identity_id"] = identity.id
-        since = query.since.timestamp() if query.since else None
-        script = call_reads.page(equal, since, position_of(query.cursor), query.limit, *also)
-        stored, last = await self._gateway.store.journal.read(script)
-        return Page([_shown(exchange, StoredCall.of(each)) for each in stored], cursor_of(last))
 
     async def approve(self, exchange: Exchange, query: WaitQuery, body: CallApproval) -> CallRecord:
         await self._check_may_decide(exchange, body)
@@ -203,7 +171,7 @@ class CallApi:
                 raise Conflict("hold_over", "this hold has been decided, or has expired")
 
     def _check_approver(self, exchange: Exchange, call: StoredCall) -> None:
-        if not approvals.is_put_to(_approver_ids(exchange), call, exchange.settings):
+        if not approvals.is_put_to(approver_ids(exchange), call, exchange.settings):
             raise self._gateway.store.not_found(call.id)
 
     async def _change(
@@ -217,24 +185,4 @@ class CallApi:
     ) -> CallRecord:
         """If the call has been enqueued, the answer waits for what comes of it."""
         call = await self._gateway.wait(call, ["running"], wait_sec)
-        return _shown(exchange, call)
-
-
-def _shown(exchange: Exchange, call: StoredCall) -> CallRecord:
-    identity, record = exchange.identity, audit.shown(call, exchange.settings)
-    if "operator" in identity.roles:
-        return record
-    record = audit.without_notes(record)
-    return record if record.identity_id == identity.id else approvals.for_approver(record)
-
-
-def _approver_ids(exchange: Exchange) -> list[str]:
-    return exchange.request[GRANT].approver_ids(exchange.settings)
-
-
-def _actions_to_list(exchange: Exchange, state: CallState | None) -> list[str]:
-    """Whose holds an approver gets. One who makes calls too must ask for that state."""
-    is_only_approver = set(exchange.identity.roles) == {"approver"}
-    if state == "awaiting_approval" or (state is None and is_only_approver):
-        return approvals.actions_of(_approver_ids(exchange), exchange.settings)
-    return []
+        return shown(exchange, call)

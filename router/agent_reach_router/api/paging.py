@@ -7,6 +7,8 @@ from agent_reach.protocol.errors import invalid_field
 from agent_reach_hosting.exchange import Query, Wait
 from agent_reach_router.journal.pages import Position
 
+BACKWARDS = "back_"  # starts the cursor of a previous page
+
 
 class WaitQuery(Query):
     wait: Wait | None = None

@@ -2,71 +2,46 @@
 
 import contextlib
 import time
-from datetime import datetime
 from functools import partial
-from typing import Annotated
 
-from msgspec import UNSET, Meta
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from agent_reach.protocol.calls import CallResolution
 from agent_reach.protocol.errors import Conflict, Unavailable, invalid_field
 from agent_reach.protocol.hops import Delegation
-from agent_reach.protocol.names import Page
 from agent_reach.protocol.tasks import (
     AT_REST,
     FINAL,
     Denial,
     Resolution,
     Retry,
-    State,
     Task,
     TaskRecord,
     Verdict,
 )
 from agent_reach_hosting.access import AGENT, CALLER, OPERATOR, check_acts_as
-from agent_reach_hosting.exchange import Exchange, Limit, Query
+from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.omissions import Omissions
 from agent_reach_hosting.routes import Reply, Route
 from agent_reach_hosting.settings import Settings
-from agent_reach_router.api.paging import WaitQuery, cursor_of, position_of
+from agent_reach_router.api.paging import WaitQuery
+from agent_reach_router.api.search import SearchApi
+from agent_reach_router.api.task_listing import may_read
 from agent_reach_router.durable.store import AlreadyExists
 from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import decisions as call_decisions
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal.records import TASKS, Precondition
-from agent_reach_router.journal.task_reads import TaskFilter
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.tasks import decisions, files, requests, retries
 from agent_reach_router.tasks.engine import Engine
-from agent_reach_router.tasks.store import (
-    agent_label,
-    request_labels,
-    schedule_label,
-    tag_label,
-    turn_label,
-)
 from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
 from agent_reach_router.tasks.subtasks import Subtasks
 
 _WIND_UP_SEC = 5
-
-
-class TaskQuery(Query):
-    state: State | None = None
-    agent_id: str | None = None
-    tag: Annotated[list[str], Meta(max_length=64)] = []
-    since: Annotated[datetime, Meta(tz=True)] | None = None
-    parent_task_id: str | None = None
-    schedule_id: str | None = None
-    label: Annotated[list[str], Meta(max_length=16)] = []  # each as key:value
-    on_behalf_of: str | None = None
-    session_id: str | None = None
-    session_of: str | None = None  # a task's id: the turns of the very session that it is in
-    limit: Limit = 50
-    cursor: str | None = None
 
 
 async def visible_task(
@@ -74,10 +49,7 @@ async def visible_task(
 ) -> StoredTask:
     """By default, the task in the path. To a caller, someone else's task does not exist."""
     task = await engine.store.load(exchange.path("id") if task_id is None else task_id)
-    if (
-        "operator" not in exchange.identity.roles
-        and task.record.identity_id != exchange.identity.id
-    ):
+    if not may_read(exchange.identity, task.record):
         raise engine.store.not_found(task.id)
     return task
 
@@ -109,7 +81,7 @@ class TaskApi:
         one, waits = "/v1/tasks/{id}", (200, 202)
         return [
             Route("POST", "/v1/tasks", CALLER, self.submit, "Submit a task, and wait", waits),
-            Route("GET", "/v1/tasks", CALLER, self.list_tasks, "List tasks, newest first"),
+            *SearchApi(self._engine.store).routes(),
             Route("GET", one, CALLER, self.read, "Read a task, or wait for its end"),
             Route("POST", f"{one}/subtasks", AGENT, self.delegate, "Run a sub-task", waits),
             Route("POST", f"{one}/retry", CALLER, self.retry, "Retry from the failed hop", waits),
@@ -175,31 +147,6 @@ class TaskApi:
         record = await self._engine.wait(record, FINAL, query.wait or 0, fresh=False)
         awaits = query.wait is not None and record.identity_id == exchange.identity.id
         return await self._engine.store.shown(record, with_result=awaits)
-
-    async def list_tasks(self, exchange: Exchange, query: TaskQuery) -> Page[TaskRecord]:
-        identity = exchange.identity
-        labels = [agent_label(query.agent_id)] if query.agent_id else []
-        labels += [schedule_label(query.schedule_id)] if query.schedule_id else []
-        pairs = dict(each.partition(":")[::2] for each in query.label)
-        if not all(pairs.values()):
-            raise invalid_field("/label", "give each as key:value")
-        labels += request_labels(pairs, query.on_behalf_of, query.session_id)
-        if query.session_of is not None:
-            member = (await visible_task(self._engine, exchange, query.session_of)).record
-            if not member.request.session_id:
-                raise invalid_field("/session_of", "that task is in no session")
-            labels.append(turn_label(member))
-        where = TaskFilter(
-            identity_id=None if "operator" in identity.roles else identity.id,
-            state=query.state,
-            parent_task_id=query.parent_task_id,
-            labels=labels + [tag_label(tag) for tag in query.tag],
-            since=query.since.timestamp() if query.since else None,
-            before=position_of(query.cursor),
-        )
-        store = self._engine.store
-        records, last = await store.journal.read(store.page(where, query.limit))
-        return Page(records, cursor_of(last))
 
     async def cancel(self, exchange: Exchange) -> TaskRecord:
         rule = partial(decisions.cancel_as, exchange.actor)

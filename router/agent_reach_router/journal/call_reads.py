@@ -1,11 +1,10 @@
 """Reading calls."""
 
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from agent_reach_router.journal import values
+from agent_reach_router.journal import pages, values
 from agent_reach_router.journal.call_writes import CallRow
-from agent_reach_router.journal.pages import Filter, Position, first_column, newest
+from agent_reach_router.journal.pages import AnyOf, Position, Where, Window, first_column
 from agent_reach_router.journal.records import CALLS, tree_is_open
 from agent_reach_router.journal.script import Script, Sql
 
@@ -26,28 +25,18 @@ def one(call_id: str) -> Script[WholeRow | None]:
 
 
 def page(
-    equal: Mapping[str, str | None],
-    since: float | None,
-    before: Position | None,
-    limit: int,
-    *also: Filter,
+    filters: list[AnyOf], window: Window, limit: int
 ) -> Script[tuple[list[WholeRow], Position | None]]:
-    """Calls whose columns have the given values, newest first, and where the next page starts."""
-    filters = list(also)
-    for column, value in equal.items():
-        if value is not None:
-            is_partial = column == "state" and value != "delivered"
-            test = f"{column} = ? AND {_IN_STATE_INDEX}" if is_partial else f"{column} = ?"
-            filters.append(Filter("calls", test, [value]))
-    ids, last = yield from newest("calls", "call_id", filters, since, before, limit)
-    return (yield from _some(ids)), last
+    """In the window's order, and where the next page starts."""
+    found, last = yield from pages.page("calls", "call_id", filters, window, limit)
+    rows = yield from _some([each.id for each in found])
+    return rows[::-1] if window.oldest_first else rows, last
 
 
-def held_for(identity_id: str, actions: list[str]) -> Filter:
-    """The held calls that an identity has made itself, or that are to one of the actions."""
-    test = f"""state = 'awaiting_approval' AND {_IN_STATE_INDEX}
-        AND (identity_id = ? OR held_action IN ?)"""
-    return Filter("calls", test, [identity_id, actions])
+def held_for(actions: list[str]) -> Where:
+    """The calls to one of these actions that are held for approval."""
+    test = f"state = 'awaiting_approval' AND {_IN_STATE_INDEX} AND held_action IN ?"
+    return Where("calls", test, [actions])
 
 
 def possible_repeats(tree: str) -> Script[list[str]]:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import files, outbox, quotas, task_writes, values
+from agent_reach_router.journal import files, full_text, outbox, quotas, task_writes, values
 from agent_reach_router.journal.quotas import OverQuota, Quota
 from agent_reach_router.journal.records import CALLS
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
@@ -48,6 +48,7 @@ class CallChange(Struct):
     own_subjects: list[str]
     new_values: Sequence[Row] = ()
     digests: set[str] = set()  # of all the large values that it holds
+    term_digests: str | None = None  # if what it is found by is new
     keys: Sequence[Key] = ()
     quotas: Sequence[Quota] = ()
     messages: Sequence[outbox.Message] = ()
@@ -113,6 +114,8 @@ def save(changes: list[CallChange]) -> Script[list[WriteResult]]:
                 keys.append((text, call_id, for_sec and now + for_sec))
         results.append(result)
     yield SqlValues(_PUT_CALLS, [change.row for change in accepted.values()])
+    terms = {key: it.term_digests for key, it in accepted.items() if it.term_digests is not None}
+    yield from full_text.put(CALLS, terms, terms.keys() & revisions.keys())
     yield from put_keys(keys)
     yield from ledger.save()
     yield from values.add([row for change in accepted.values() for row in change.new_values])
@@ -152,6 +155,7 @@ def set_due_if_task_ended(call_id: str, task_id: str) -> Script[None]:
 
 
 def delete(call_ids: list[str]) -> Script[None]:
+    yield from full_text.remove(CALLS, call_ids)
     for table in ("calls", "call_keys", "call_repeats", "side_effects"):
         yield Sql(f"DELETE FROM {table} WHERE call_id IN ?", [call_ids])
     yield from values.remove_all([*map(CALLS.subject, call_ids)])

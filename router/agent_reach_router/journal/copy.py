@@ -7,6 +7,7 @@ from pathlib import Path
 
 from agent_reach.protocol.errors import Conflict, NotFound
 from agent_reach_router.journal.journal import SQLITE_FILE, Journal, open_database
+from agent_reach_router.journal.migrations import TABLES
 from agent_reach_router.journal.script import Script, Sql, SqlValues
 
 _ROWS_AT_ONCE = 200
@@ -34,7 +35,8 @@ async def copy(data_dir: Path, url: str) -> dict[str, int]:
 
 def _fill(source: sqlite3.Connection) -> Script[dict[str, int]]:
     names = source.execute("SELECT name FROM sqlite_master WHERE type = 'table'").fetchall()
-    counts = {name: 0 for (name,) in names if name not in _LEFT_BEHIND and "sqlite_" not in name}
+    ours = {*TABLES} - _LEFT_BEHIND  # SQLite has tables of its own, as for its full-text index
+    counts = {name: 0 for (name,) in names if name in ours}
     for table in counts:
         if (yield Sql(f"SELECT 1 FROM {table} LIMIT 1")):
             raise Conflict("journal_not_empty", f"the PostgreSQL journal has {table} already")

@@ -6,7 +6,8 @@ Times are Unix seconds. JSON is stored as bytes, so that numbers stay exact.
 import re
 
 from agent_reach.protocol.errors import AgentReachError, Unavailable
-from agent_reach_router.journal import format_2
+from agent_reach_router.journal import format_2, full_text, reindex
+from agent_reach_router.journal.records import CALLS, TASKS
 from agent_reach_router.journal.script import Script, Sql
 
 _TASKS = """
@@ -401,8 +402,18 @@ CREATE INDEX side_effects_by_call ON side_effects (call_id)
 
 MIGRATIONS = [f"{_TASKS};\n{_CALLS};\n{_SCHEDULES}", _OPERATIONS]
 TABLES = ["migrations", *re.findall(r"(?:CREATE TABLE|RENAME TO) (\w+)", "".join(MIGRATIONS))]
+TABLES += full_text.TABLES
+
+
+def _to_format_2() -> Script[None]:
+    yield from format_2.rewrite()
+    for table in (TASKS, CALLS):
+        yield from full_text.create(table)
+        yield from reindex.fill(table)
+
+
 # By version: what brings the stored values up to it, once the tables are.
-_REWRITES = {2: format_2.rewrite}
+_REWRITES = {2: _to_format_2}
 
 
 def _has_live_routers() -> Script[bool]:

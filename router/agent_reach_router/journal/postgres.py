@@ -25,7 +25,15 @@ from agent_reach_router.journal.postgres_connector import (
     PostgresConnector,
     unavailable,
 )
-from agent_reach_router.journal.script import InDoubt, Misconfigured, Row, Script, Sql, SqlValues
+from agent_reach_router.journal.script import (
+    DIALECT,
+    InDoubt,
+    Misconfigured,
+    Row,
+    Script,
+    Sql,
+    SqlValues,
+)
 
 if TYPE_CHECKING:
     Connection = asyncpg.Connection[Any] | asyncpg.pool.PoolConnectionProxy[Any]
@@ -255,7 +263,9 @@ async def _run(connection: "Connection", script: Script[T]) -> T:
         except StopIteration as end:
             result: T = end.value
             return result
-        if not isinstance(statement, SqlValues):
+        if statement is DIALECT:
+            rows = [("postgres",)]
+        elif not isinstance(statement, SqlValues):
             rows = await connection.fetch(_dialect(statement.text), *_storable(statement.params))
         elif statement.rows:  # pipelined, so many rows take one round trip
             text = _dialect(statement.text, len(statement.rows[0]))

@@ -31,6 +31,11 @@ class Precondition(NamedTuple):
     subjects: Sequence[str] = ()
 
 
+def root_label(root_task_id: str) -> str:
+    """Of the sub-tasks at any depth below it."""
+    return f"root:{root_task_id}"
+
+
 def tree_is_open(tree_id: str) -> str:
     """Nothing of a tree is removed while any of it, or a retry, may yet ask for that again."""
     tests = (

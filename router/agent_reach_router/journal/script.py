@@ -33,6 +33,15 @@ Script = Generator[Sql | SqlValues, list[Row], T]
 # The most values in one `IN (…)`, and so the most writes in one commit.
 MAX_BATCH = 500
 
+# A driver answers this by itself, with its name.
+DIALECT = Sql("")
+
+
+def is_sqlite() -> Script[bool]:
+    """For the little that the two cannot say alike."""
+    [(name,)] = yield DIALECT
+    return bool(name == "sqlite")
+
 
 class Misconfigured(Unavailable):
     """The database is not just away: it cannot be used until a person changes something."""

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from agent_reach.protocol.errors import Unavailable
-from agent_reach_router.journal.script import Misconfigured, Row, Script, Sql, SqlValues
+from agent_reach_router.journal.script import DIALECT, Misconfigured, Row, Script, Sql, SqlValues
 
 T = TypeVar("T")
 
@@ -79,7 +79,9 @@ class Sqlite:
             try:
                 while True:
                     statement = script.send(rows)
-                    if isinstance(statement, SqlValues):
+                    if statement is DIALECT:
+                        rows = [("sqlite",)]
+                    elif isinstance(statement, SqlValues):
                         rows = _in_chunks(connection, statement)
                     else:
                         rows = connection.execute(*_with_lists_spread(statement)).fetchall()

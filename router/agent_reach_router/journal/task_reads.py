@@ -3,26 +3,32 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from agent_reach_router.journal import usage, values
-from agent_reach_router.journal.pages import SIZE, Filter, Position, newest, within_page
-from agent_reach_router.journal.records import TASKS, tree_is_open
+from agent_reach_router.journal import pages, usage, values
+from agent_reach_router.journal.pages import (
+    SIZE,
+    AnyOf,
+    Position,
+    Where,
+    Window,
+    in_states,
+    within_page,
+)
+from agent_reach_router.journal.records import TASKS, root_label, tree_is_open
 from agent_reach_router.journal.script import Row, Script, Sql
 from agent_reach_router.journal.task_writes import EventRow, TaskRow
 from agent_reach_router.journal.usage import TaskUsage
 
 _TREE_ID = "coalesce(tree_id, task_id)"
 _COLUMNS = ", ".join(TaskRow._fields)
-# A partial index is used only by a query that repeats its condition.
-_IN_STATE_INDEX = "state <> 'succeeded'"
 
 
 class TaskFilter(NamedTuple):
     identity_id: str | None = None
-    state: str | None = None
+    states: Sequence[str] = ()
     parent_task_id: str | None = None
     labels: Sequence[str] = ()
-    since: float | None = None
-    before: Position | None = None
+    also: Sequence[AnyOf] = ()
+    window: Window = Window()
 
 
 class Timeline(NamedTuple):
@@ -83,15 +89,25 @@ def mask(task_id: str) -> Script[bytes | None]:
 
 
 def page(where: TaskFilter, limit: int) -> Script[tuple[list[str], Position | None]]:
-    """Ids, newest first, and where the next page starts."""
-    filters = [Filter("task_labels", "label = ?", [label]) for label in where.labels]
+    """Ids, in the window's order, and where the next page starts."""
+    filters: list[AnyOf] = [[_labelled(label)] for label in dict.fromkeys(where.labels)]
     for column in ("identity_id", "parent_task_id"):
         if (value := getattr(where, column)) is not None:
-            filters.append(Filter("tasks", f"{column} = ?", [value]))
-    if where.state is not None:
-        test = "state = ?" if where.state == "succeeded" else f"state = ? AND {_IN_STATE_INDEX}"
-        filters.append(Filter("tasks", test, [where.state]))
-    return (yield from newest("tasks", "task_id", filters, where.since, where.before, limit))
+            filters.append([Where("tasks", f"{column} = ?", [value])])
+    if where.states:
+        filters.append(in_states("tasks", where.states, usual="succeeded"))
+    filters += where.also
+    found, last = yield from pages.page("tasks", "task_id", filters, where.window, limit)
+    return [each.id for each in found], last
+
+
+def in_tree(root_task_id: str) -> AnyOf:
+    root = Where("tasks", "task_id = ? AND parent_task_id IS NULL", [root_task_id])
+    return [root, _labelled(root_label(root_task_id))]
+
+
+def _labelled(label: str) -> Where:
+    return Where("task_labels", "label = ?", [label])
 
 
 def timeline(

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from agent_reach_router.journal import files, outbox, routers, values
+from agent_reach_router.journal import files, full_text, outbox, routers, values
 from agent_reach_router.journal.records import LAST_SEQ, TASKS
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
@@ -60,6 +60,7 @@ class TaskChange(Struct):
     new_values: Sequence[Row] = ()
     new_labels: Iterable[str] = ()
     old_labels: Iterable[str] = ()
+    term_digests: str | None = None  # if what it is found by is new
     messages: Sequence[outbox.Message] = ()
     precondition: Callable[[], Script[bool]] | None = None  # if False, the change is refused
     consequences: Sequence[Callable[[], Script[None]]] = ()
@@ -117,11 +118,12 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
     """Says for each change whether it was accepted."""
     heads = yield from _heads({change.row.task_id for change in changes})
     accepted: list[bool] = []
-    tasks: dict[str, Row] = {}
+    tasks: dict[str, TaskRow] = {}
     events: list[Row] = []
     new_values: list[Row] = []
     new_labels: list[Row] = []
     old_labels: list[Row] = []
+    term_digests: dict[str, str] = {}
     wakeups: list[Row] = []
     messages: list[outbox.Message] = []
     consequences: list[Script[None]] = []
@@ -143,6 +145,8 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
             new_labels.append((label, row.created_at, row.task_id))
         for label in change.old_labels:
             old_labels.append((label, row.created_at, row.task_id))
+        if change.term_digests is not None:
+            term_digests[row.task_id] = change.term_digests
         new_values += change.new_values
         messages += change.messages
         for consequence in change.consequences:
@@ -156,6 +160,8 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
     yield SqlValues(_ADD_EVENTS, events)
     yield SqlValues(_ADD_LABELS, new_labels)
     yield SqlValues(_REMOVE_LABELS, old_labels)
+    known = [each for each in term_digests if tasks[each].revision > 1]
+    yield from full_text.put(TASKS, term_digests, known)
     yield from values.add(new_values)
     yield from routers.leave_wakeups(wakeups)
     yield from outbox.add(messages)
@@ -256,6 +262,7 @@ def amend(task_id: str, record: bytes, new_values: list[Row]) -> Script[None]:
 
 def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Script[None]:
     """A tree's large values, signals and files go with the last of its tasks."""
+    yield from full_text.remove(TASKS, task_ids)
     for table in ("tasks", "events", "note_totals", "task_usage", "operations", "outbox_records"):
         yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
     yield SqlValues(_REMOVE_LABELS, labels)

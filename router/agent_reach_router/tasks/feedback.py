@@ -10,6 +10,7 @@ from agent_reach.protocol.tasks import Error, TaskRecord
 from agent_reach_hosting import log
 from agent_reach_router.journal import task_reads
 from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.pages import Window
 from agent_reach_router.journal.script import Row, Script
 from agent_reach_router.journal.task_reads import TaskFilter
 from agent_reach_router.placement.fleet import REMEMBERED_SEC, Fleet
@@ -27,9 +28,9 @@ async def recall(journal: Journal, fleet: Fleet, offer: Offer) -> None:
     health = offer.health
     if health.is_failing and not health.has_worked and not health.was_looked_up:
         where = TaskFilter(
-            state="succeeded",
+            states=["succeeded"],
             labels=[agent_label(offer.agent_id)],
-            since=time.time() - REMEMBERED_SEC,
+            window=Window(since=time.time() - REMEMBERED_SEC),
         )
         with contextlib.suppress(Unavailable):
             rows = await journal.read(_latest(where))

@@ -13,10 +13,10 @@ from agent_reach.protocol.usage import UsageReport
 from agent_reach_hosting.config import Config
 from agent_reach_router.durable.store import Store
 from agent_reach_router.files.store import FileStore
-from agent_reach_router.journal import files, task_reads, task_writes, usage, values
+from agent_reach_router.journal import files, searchable, task_reads, task_writes, usage, values
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.pages import PAGE_BYTES, Position
-from agent_reach_router.journal.records import TASKS
+from agent_reach_router.journal.records import TASKS, root_label
 from agent_reach_router.journal.script import Script
 from agent_reach_router.journal.task_reads import Head, TaskFilter
 from agent_reach_router.journal.task_writes import EventRow, Notes, TaskChange, TaskRow
@@ -68,7 +68,9 @@ def labels_of(record: TaskRecord) -> set[str]:
     labels = set(map(tag_label, request.tags))
     if request.labels or request.on_behalf_of or request.session_id:
         labels.update(request_labels(request.labels, request.on_behalf_of, request.session_id))
-    if request.session_id and not record.parent_task_id:
+    if record.parent_task_id:
+        labels.add(root_label(record.root_task_id))
+    elif request.session_id:
         labels.add(turn_label(record))
     for attempt in record.attempts:
         labels.add(agent_label(attempt.agent_id))
@@ -93,7 +95,7 @@ class TaskStore(Store[StoredTask]):
         holder = TASKS.subject(row.tree_id or its_id)
         (record, execution), digests = yield from values.read(holder, (row.record, row.execution))
         task = _decode(row, head, record, execution)
-        task.is_just_read = True
+        task.is_just_read, task.indexed_goal = True, task.record.context.get("goal")
         task.values, task.labels = values.Values(digests), labels_of(task.record)
         task.committed, task.waits = task.summary, (yield from _waits(task, head))
         if task.execution.has_operations:
@@ -140,18 +142,18 @@ class TaskStore(Store[StoredTask]):
         return masking.shown(record, mask, self.config.current, with_result=with_result)
 
     def page(
-        self, where: TaskFilter, limit: int
+        self, where: TaskFilter, limit: int, *, whole: bool = True
     ) -> Script[tuple[list[TaskRecord], Position | None]]:
-        """As `shown` gives them."""
+        """As `shown` gives them, or else in outline."""
         task_ids, last = yield from task_reads.page(where, limit)
         records: list[TaskRecord] = []
         hold_bytes, used = 0, (yield from usage.of_tasks(task_ids))
-        for stored, mask in (yield from task_reads.records(task_ids)):
+        for stored, mask in (yield from task_reads.records(task_ids, whole=whole)):
             if hold_bytes >= PAGE_BYTES:
                 return records, Position(records[-1].created_at.timestamp(), records[-1].task_id)
             record = codec.from_json(stored, TaskRecord)
             record.usage = used.get(record.task_id, usage.UNUSED).usage
-            if not record.finished_at:
+            if whole and not record.finished_at:
                 record = masking.with_holds(
                     record, self.config.current, (yield from holds.below(record))
                 )
@@ -266,7 +268,10 @@ class TaskStore(Store[StoredTask]):
             subjects += task.precondition.subjects
         labels = labels_of(record)
         change.new_labels, change.old_labels = labels - task.labels, task.labels - labels
-        task.labels = labels
+        task.labels, goal = labels, record.context.get("goal")
+        if not task.revision or record.error or goal != task.indexed_goal:
+            change.term_digests = searchable.task_digests(record, execution.mask)
+            task.indexed_goal = goal
         self._add_consequences(task, change, now)
         change.new_values = task.values.take_unsaved(TASKS.subject(task.tree_id))
         return change

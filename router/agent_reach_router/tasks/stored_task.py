@@ -59,6 +59,7 @@ class StoredTask:
     has_large_values: bool = False
     committed: Summary = _UNCOMMITTED
     labels: set[str] = field(default_factory=set)
+    indexed_goal: Any = None
     values: Values = field(default_factory=Values)
     # What the next commit brings.
     events: list[EventRow] = field(default_factory=list)

@@ -1,5 +1,6 @@
 """The part of the asynchronous client that makes and decides calls."""
 
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -18,11 +19,20 @@ from agent_reach.protocol.calls import (
     Remark,
 )
 from agent_reach.protocol.names import new_id
+from agent_reach.protocol.search import Causes
 from agent_reach.protocol.tasks import (
     Denial,
 )
 
 T = TypeVar("T")
+
+
+def on_the_wire(filters: Mapping[str, Any]) -> dict[str, Any]:
+    """A time without a zone is local."""
+    return {
+        name: value.astimezone().isoformat() if isinstance(value, datetime) else value
+        for name, value in filters.items()
+    }
 
 
 class CallClient:
@@ -62,16 +72,28 @@ class CallClient:
     async def list_calls(
         self,
         *,
-        state: CallState | None = None,
+        q: str | None = None,
+        state: CallState | list[CallState] | None = None,
         identity_id: str | None = None,
         target_id: str | None = None,
+        action: str | None = None,
         task_id: str | None = None,
+        root_task_id: str | None = None,
+        cause: str | None = None,
         since: datetime | None = None,
+        until: datetime | None = None,
         limit: int = 50,
     ) -> list[CallRecord]:
-        """Up to `limit` calls from the audit log, newest first."""
-        filters = {"state": state, "identity_id": identity_id, "target_id": target_id}
-        return await self._list(CallRecord, "calls", since, limit, task_id=task_id, **filters)
+        """Up to `limit` calls from the audit log, newest first. `q` is words, or an id's start."""
+        filters = {"q": q, "state": state, "identity_id": identity_id, "target_id": target_id}
+        filters |= {"action": action, "task_id": task_id, "root_task_id": root_task_id}
+        return await self._list(
+            CallRecord, "calls", limit, cause=cause, since=since, until=until, **filters
+        )
+
+    async def call_causes(self, **filters: Any) -> Causes:
+        """Failed calls, grouped by cause. It takes the filters of `list_calls`."""
+        return await self._causes("calls", filters)
 
     async def approve_call(
         self, call_id: str, hold_id: str, *, params: dict[str, Any] | None = None, note: str = ""
@@ -112,11 +134,14 @@ class CallClient:
         """For operators: give a dead letter up."""
         return await self._act_on_call(call_id, "discard", Remark(note))
 
-    async def _list(
-        self, kind: type[T], what: str, since: datetime | None, limit: int, **filters: Any
-    ) -> list[T]:
+    async def _causes(self, what: str, filters: dict[str, Any]) -> Causes:
+        target = path("causes", what, **on_the_wire(filters))
+        reply = await self._router.call("GET", target, retry_sec=self._retry_sec)
+        return codec.from_json(reply, Causes)
+
+    async def _list(self, kind: type[T], what: str, limit: int, **filters: Any) -> list[T]:
         found: list[T] = []
-        filters |= {"since": since and since.astimezone().isoformat(), "limit": min(limit, 1000)}
+        filters = on_the_wire(filters) | {"limit": min(limit, 1000)}
         async for item in self._router.walk(kind, what, retry_sec=self._retry_sec, **filters):
             found.append(item)
             if len(found) == limit:

@@ -27,6 +27,7 @@ from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.operations import InputAnswer, Signal
 from agent_reach.protocol.schedules import ScheduleRecord
+from agent_reach.protocol.search import Causes
 from agent_reach.protocol.tasks import (
     AT_REST,
     FINAL,
@@ -161,23 +162,35 @@ class AsyncClient(CallClient, FileMethods, OperatorMethods):
     async def list_tasks(
         self,
         *,
-        state: State | None = None,
+        q: str | None = None,
+        state: State | list[State] | None = None,
         agent_id: str | None = None,
-        tag: str | None = None,
+        tag: str | list[str] | None = None,
         since: datetime | None = None,
+        until: datetime | None = None,
         parent_task_id: str | None = None,
+        root_task_id: str | None = None,
         schedule_id: str | None = None,
-        label: str | None = None,
+        label: str | list[str] | None = None,
         on_behalf_of: str | None = None,
         session_id: str | None = None,
+        identity_id: str | None = None,
+        cause: str | None = None,
         limit: int = 50,
     ) -> list[TaskRecord]:
-        """Up to `limit` tasks, newest first. A `label` is `key:value`."""
-        filters = {"state": state, "agent_id": agent_id, "tag": tag, "schedule_id": schedule_id}
-        filters |= {"label": label, "on_behalf_of": on_behalf_of, "session_id": session_id}
-        return await self._list(
-            TaskRecord, "tasks", since, limit, parent_task_id=parent_task_id, **filters
-        )
+        """Up to `limit` tasks, newest first. A `label` is `key:value`.
+
+        `q` is words in the goal, intent, labels, payload or error, or the start of an id.
+        """
+        filters = {"q": q, "state": state, "agent_id": agent_id, "tag": tag, "label": label}
+        filters |= {"parent_task_id": parent_task_id, "root_task_id": root_task_id, "cause": cause}
+        filters |= {"on_behalf_of": on_behalf_of, "session_id": session_id}
+        filters |= {"schedule_id": schedule_id, "identity_id": identity_id}
+        return await self._list(TaskRecord, "tasks", limit, since=since, until=until, **filters)
+
+    async def task_causes(self, **filters: Any) -> Causes:
+        """Failed tasks, grouped by cause. It takes the filters of `list_tasks`."""
+        return await self._causes("tasks", filters)
 
     async def events(self, task_id: str) -> list[Event]:
         """The timeline so far."""
@@ -283,8 +296,9 @@ class AsyncClient(CallClient, FileMethods, OperatorMethods):
         self, *by: str, since: datetime | None = None, until: datetime | None = None
     ) -> list[UsageGroup]:
         """Tokens and cost, grouped by such as `day`, `agent`, `model` or `label:team`."""
-        end = until and until.astimezone().isoformat()
-        return await self._list(UsageGroup, "usage", since, 1000, by=",".join(by), until=end)
+        return await self._list(
+            UsageGroup, "usage", 1000, by=",".join(by), since=since, until=until
+        )
 
     async def list_schedules(self) -> list[ScheduleRecord]:
         """For operators."""

@@ -40,9 +40,11 @@ def test_filters_together_find_what_a_full_scan_finds(filled):
         ("agent:mailer", "tag:absent"),
         ("agent:writer", "tag:absent"),
     ):
-        where = task_reads.TaskFilter(state=state, labels=labels)
+        where = task_reads.TaskFilter(states=[state] if state else [], labels=labels)
         found, last = page(filled, where, 30)
-        found += page(filled, where._replace(before=last), 30)[0] if last else []
+        found += (
+            page(filled, where._replace(window=pages.Window(beyond=last)), 30)[0] if last else []
+        )
         fitting = (each for each, its_state in every if state in (None, its_state))
         assert found == [e for e in fitting if all((e, x) in labelled for x in labels)][:60]
 
@@ -50,9 +52,9 @@ def test_filters_together_find_what_a_full_scan_finds(filled):
 @pytest.mark.parametrize(
     "where",
     [
-        task_reads.TaskFilter(state="failed", labels=["agent:help-desk"]),
+        task_reads.TaskFilter(states=["failed"], labels=["agent:help-desk"]),
         task_reads.TaskFilter(labels=["agent:help-desk", "tag:absent"]),
-        task_reads.TaskFilter(identity_id="anonymous", state="denied"),
+        task_reads.TaskFilter(identity_id="anonymous", states=["denied"]),
     ],
 )
 def test_a_common_filter_beside_a_rare_one_is_not_walked(filled, where):

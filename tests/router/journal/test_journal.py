@@ -9,9 +9,10 @@ import pytest
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach_router.journal import migrations, records, routers, task_reads, task_writes, values
 from agent_reach_router.journal.journal import Journal, open_database
+from agent_reach_router.journal.pages import Position, Window
 from agent_reach_router.journal.records import CALLS, TASKS
 from agent_reach_router.journal.script import MAX_BATCH, Sql
-from agent_reach_router.journal.task_reads import Position, TaskFilter
+from agent_reach_router.journal.task_reads import TaskFilter
 from agent_reach_router.journal.task_writes import EventRow, Fence, Notes, TaskChange, TaskRow
 from agent_reach_router.operations import replies, waits
 from agent_reach_router.operations import table as operations
@@ -217,12 +218,12 @@ async def test_pages_of_large_records_end_early_and_equal_times_are_not_skipped(
     for task_id in "abc":
         await save(journal, 1, task_id, record=task_id.encode() * 2**22)
     first, last = await journal.read(task_reads.page(TaskFilter(), 50))
-    rest, end = await journal.read(task_reads.page(TaskFilter(before=last), 50))
+    rest, end = await journal.read(task_reads.page(TaskFilter(window=Window(beyond=last)), 50))
     assert (first, rest, end) == (["c", "b"], ["a"], None)
 
 
-def page(**where):
-    return task_reads.page(TaskFilter(before=Position(9, "t"), **where), 50)
+def page(since=None, **where):
+    return task_reads.page(TaskFilter(window=Window(since, beyond=Position(9, "t")), **where), 50)
 
 
 @pytest.mark.parametrize(
@@ -230,8 +231,8 @@ def page(**where):
     [
         (lambda: page(), "tasks_by_age"),
         (lambda: page(since=1), "tasks_by_age"),
-        (lambda: page(state="succeeded"), "tasks_by_age"),
-        (lambda: page(state="failed"), "tasks_by_state"),
+        (lambda: page(states=["succeeded"]), "tasks_by_age"),
+        (lambda: page(states=["failed"]), "tasks_by_state"),
         (lambda: page(identity_id="ann"), "tasks_by_identity"),
         (lambda: page(parent_task_id="p"), "tasks_by_parent"),
         (lambda: page(labels=["tag:a"]), "walked USING PRIMARY KEY (label=?"),
