@@ -45,7 +45,9 @@ def check_runtime(runtime: Runtime, settings: Settings) -> None:
     """For an agent that registers itself."""
     ttl_sec = settings.registry.ttl_sec
     if runtime.is_external:
-        detail = f"must be http or link; list an {runtime.transport} agent in external_agents"
+        detail = (
+            f"must be http, link or connect; list an {runtime.transport} agent in external_agents"
+        )
         raise invalid_field("/runtime/transport", detail)
     if (runtime.instance_id or "").startswith(EXTERNAL_PREFIX):
         detail = f"ids that start with {EXTERNAL_PREFIX} are kept for external_agents"
@@ -53,13 +55,15 @@ def check_runtime(runtime: Runtime, settings: Settings) -> None:
     if (runtime.heartbeat_interval_sec or 0) > ttl_sec / 3:
         detail = f"must be at most a third of the registry's ttl_sec ({ttl_sec:g})"
         raise invalid_field("/runtime/heartbeat_interval_sec", detail, "heartbeat_too_slow")
-    if fault := _endpoint_fault(runtime.endpoint, settings):
+    if fault := _endpoint_fault(runtime, settings):
         raise invalid_field("/runtime/endpoint", fault)
 
 
-def _endpoint_fault(endpoint: str, settings: Settings) -> str | None:
+def _endpoint_fault(runtime: Runtime, settings: Settings) -> str | None:
+    if runtime.dials_in:
+        return "must be left out, as the transport connect has none" if runtime.endpoint else None
     try:
-        url = URL(endpoint)
+        url = URL(runtime.endpoint)
         host = url.host
     except ValueError as error:
         return f"is not a URL: {error}"

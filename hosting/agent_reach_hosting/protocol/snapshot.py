@@ -21,7 +21,8 @@ class Instance(Struct, frozen=True):
     @property
     def place(self) -> tuple[str, str, str]:
         """A new instance in the same place replaces the last. Regions may reuse addresses."""
-        return self.region, self.manifest.agent_id, self.manifest.runtime.endpoint
+        where = self.manifest.runtime.endpoint or self.instance_id
+        return self.region, self.manifest.agent_id, where
 
 
 class Score(NamedTuple):

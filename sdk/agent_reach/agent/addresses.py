@@ -42,7 +42,7 @@ def listen(
 
 
 def close_after_fork(address: tuple[str, int]) -> None:
-    """Drop this process's copies of the listener at `address`, and of the connections it accepted.
+    """Drop this process's copies of the sockets at `address`: a link, or a listener and its own.
 
     While a child holds them, routers cannot see that the agent has died. The descriptors stay
     taken, so that the objects which name them can close nothing else.

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import hmac
-import logging
 import socket
 import ssl
 import time
@@ -12,13 +11,12 @@ from collections import deque
 from aiohttp import web
 
 from agent_reach.agent.executions import NOTE_ENVELOPE_BYTES, Executions
+from agent_reach.agent.link import DEFAULT_MAX_BODY_BYTES, RouterLink
+from agent_reach.agent.notifier import Notifier
 from agent_reach.net.http import REQUEST_HEADER_LIMITS, TooLarge, read_bounded
 from agent_reach.net.jobs import Jobs
-from agent_reach.net.link import LinkEnd
-from agent_reach.net.remote import Remote, path
 from agent_reach.net.wakeup import Wakeup
 from agent_reach.protocol import codec, frames
-from agent_reach.protocol.errors import AgentReachError, Conflict
 from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.hops import (
     CLOCK_HEADER,
@@ -30,24 +28,14 @@ from agent_reach.protocol.hops import (
     join_text,
 )
 
-logger = logging.getLogger("agent_reach")
-
 # A hop carries every earlier output, so it may be many times the size of one body.
 _MAX_HOP_BYTES = 512 * 1024 * 1024
-_DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
-_CHECK_EVERY_SEC = 1
 _HANG_UP_SEC = 1
 _PING_SEC = 20  # on a link that is quiet; without an answer in half as long again, it is closed
 
 
 def _max_body_bytes(request: web.Request) -> int:
-    return int(request.headers.get(MAX_BODY_HEADER, _DEFAULT_MAX_BODY_BYTES))
-
-
-class _Link(LinkEnd):
-    def __init__(self, max_body_bytes: int) -> None:
-        super().__init__()
-        self.max_body_bytes = max_body_bytes
+    return int(request.headers.get(MAX_BODY_HEADER, DEFAULT_MAX_BODY_BYTES))
 
 
 class _Post:
@@ -85,13 +73,13 @@ class _Post:
 
 
 class Endpoint:
-    def __init__(self, executions: Executions, router: Remote, auth_token: str) -> None:
+    def __init__(self, executions: Executions, notifier: Notifier, auth_token: str) -> None:
+        self.address: tuple[str, int] | None = None  # where it listens
         self._executions = executions
-        self._router = router
+        self._notifier = notifier
         self._authorization = f"Bearer {auth_token}".encode()
-        self._links: dict[_Link, web.WebSocketResponse] = {}
+        self._links: set[RouterLink] = set()
         self._jobs = Jobs()
-        self._in_touch = True
         app = web.Application()
         # Any path, because a proxy in front may have changed it.
         app.add_routes([web.get("/{path:.*}", self._link), web.post("/{path:.*}", self._post)])
@@ -104,21 +92,17 @@ class Endpoint:
         )
 
     async def open(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
+        self.address = listener.getsockname()[:2]
         await self._runner.setup()
         await web.SockSite(self._runner, listener, backlog=1024, ssl_context=tls).start()
-        self._jobs.supervise(self._keep_checking)
 
     async def close(self) -> None:
-        """Hand back what still runs, and stop listening."""
-        await self._executions.hand_back()
         await self._jobs.stop()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(1):
-                for link, websocket in list(self._links.items()):
-                    await link.flushed()
-                    await websocket.close()
+                for link in list(self._links):
+                    await link.close()
         await self._runner.cleanup()
-        await self._router.close()
 
     async def _link(self, request: web.Request) -> web.WebSocketResponse:
         self._check(request)
@@ -130,24 +114,12 @@ class Endpoint:
             heartbeat=_PING_SEC,
         )
         await websocket.prepare(request)
-        link, executions = _Link(_max_body_bytes(request)), self._executions
-
-        def receive(kind: int, hop_token: str, body: bytes) -> None:
-            if kind == Kind.RUN:
-                executions.run(codec.from_json(body, HopRequest), link)
-            elif kind == Kind.RELEASE:
-                executions.release(hop_token)
-            elif kind == Kind.FETCH:
-                executions.fetch(hop_token, link)
-            elif kind == Kind.CONFIRM:
-                executions.confirm(hop_token, codec.from_json(body, float))
-
-        self._links[link] = websocket
+        link = RouterLink(self._executions, websocket, _max_body_bytes(request))
+        self._links.add(link)
         try:
-            await link.run(websocket, receive)
+            await link.serve()
         finally:
-            del self._links[link]
-            executions.detach(link, executions.running)
+            self._links.remove(link)
         return websocket
 
     async def _post(self, request: web.Request) -> web.Response:
@@ -179,49 +151,20 @@ class Endpoint:
         hangs up on an attempt that is over, and that cancels this wait.
         """
         asked_at, quiet_until = time.time(), time.monotonic() + _HANG_UP_SEC
-        ping = self._jobs.spawn(self._notify_router(hop.task_id, PostedNote(hop.hop_token, "ping")))
+        ping = self._jobs.spawn(self._notifier.post(hop.task_id, PostedNote(hop.hop_token, "ping")))
         await asyncio.wait([ping], timeout=_HANG_UP_SEC)
-        if not (ping.done() and self._in_touch):
+        if not (ping.done() and self._notifier.is_in_touch):
             await asyncio.sleep(quiet_until - time.monotonic())
             asked_at = time.time()
         self._executions.confirm(hop.hop_token, asked_at)
 
     async def _post_notes(self, hop: HopRequest, post: _Post) -> None:
         for note in post.take_notes():
-            if not await self._notify_router(
+            if not await self._notifier.post(
                 hop.task_id, PostedNote(hop.hop_token, note.type, note.data)
             ):
                 post.notes.clear()  # or each batch would hold the answer up in turn
                 return
-
-    async def _keep_checking(self) -> None:
-        """A router that hangs up may have crashed, or may have ended the attempt. Ask which."""
-        while True:
-            await asyncio.sleep(_CHECK_EVERY_SEC)
-            self._executions.forget_old_answers()
-            await self._ask_about_unheard_hops()
-
-    async def _ask_about_unheard_hops(self) -> None:
-        for execution in list(self._executions.running.values()):
-            hop = execution.hop
-            if execution.sinks or hop.cancelled:
-                continue
-            if not await self._notify_router(hop.task_id, PostedNote(hop.hop_token, "ping")):
-                break
-
-    async def _notify_router(self, task_id: str, note: PostedNote) -> bool:
-        """Says whether a router answered."""
-        try:
-            await self._router.call("POST", path("tasks", task_id, "events"), note, timeout_sec=5)
-        except Conflict:
-            self._executions.release(note.hop_token)
-        except AgentReachError as error:
-            if self._in_touch:
-                logger.warning("notes are being lost, and cancels may be missed: %s", error)
-            self._in_touch = False
-            return error.status < 500
-        self._in_touch = True
-        return True
 
     def _check(self, request: web.Request) -> None:
         given = request.headers.get("Authorization", "").encode(errors="replace")

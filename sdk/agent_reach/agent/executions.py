@@ -86,6 +86,10 @@ class Executions:
     def load_level(self) -> float:
         return min(self._working() / self._max_concurrency, 1.0)
 
+    @property
+    def has_open_attempts(self) -> bool:
+        return bool(self.running or self._kept)
+
     def take_report(self) -> Report:
         outcomes, self._outcomes = self._outcomes, Counter()
         durations, self._durations = self._durations, {}

@@ -22,13 +22,16 @@ from agent_reach.agent import addresses
 from agent_reach.agent.docstrings import summary
 from agent_reach.agent.executions import Executions
 from agent_reach.agent.handler import Handler
+from agent_reach.agent.notifier import Notifier
 from agent_reach.agent.outcomes import tag_list
 from agent_reach.agent.registry_client import RegistryClient
+from agent_reach.agent.uplink import Uplink
 from agent_reach.net import tls
+from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, Urls
 from agent_reach.net.threads import LoopThread, background
 from agent_reach.net.tokens import Token
-from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.errors import AgentReachError, invalid_field
 from agent_reach.protocol.manifest import JsonSchema, Manifest, Runtime, Skill
 from agent_reach.protocol.names import new_id
 
@@ -44,11 +47,11 @@ _STOP_MARGIN_SEC = 10.0
 
 @dataclass
 class _Started:
-    endpoint: "Endpoint"
+    transport: "Endpoint | Uplink"
     executions: Executions
     registry_client: RegistryClient
     loop: asyncio.AbstractEventLoop
-    address: tuple[str, int]  # where it listens
+    jobs: Jobs
 
 
 class AgentRuntime:
@@ -60,6 +63,9 @@ class AgentRuntime:
     for when that is not where the instance listens. With `cert_file` and `key_file` (or
     `AGENT_REACH_CERT_FILE` and `…_KEY_FILE`), it listens with TLS. `token` may be a function, as
     for `AsyncClient`.
+
+    With `transport="connect"` it listens on no port, and dials a router instead. It then reaches
+    both services through the proxy in `HTTPS_PROXY` or `HTTP_PROXY`, if there is one.
     """
 
     def __init__(
@@ -77,7 +83,7 @@ class AgentRuntime:
         host: str | None = None,
         port: int = 0,
         endpoint: str | None = None,
-        transport: Literal["link", "http"] = "link",
+        transport: Literal["link", "http", "connect"] = "link",
         heartbeat_interval_sec: float | None = None,
         cert_file: str | None = None,
         key_file: str | None = None,
@@ -87,14 +93,18 @@ class AgentRuntime:
         self._tags = tag_list(tags)
         self._display_name = display_name
         self._version = version
-        self._registry = Remote("registry", registry, token)
-        self._router = Remote("router", router, token, exists=True)  # or no hop would come
+        dials_in = transport == "connect"
+        if dials_in and (host or port or endpoint or cert_file):
+            detail = "connect listens nowhere, so it takes no host, port, endpoint or cert_file"
+            raise invalid_field("/runtime/transport", detail)
+        self._registry = Remote("registry", registry, token, through_proxy=dials_in)
+        # It exists, or no hop would come.
+        self._router = Remote("router", router, token, exists=True, through_proxy=dials_in)
         self._address = host, port, endpoint or os.environ.get("AGENT_REACH_ENDPOINT") or None
         cert_file = cert_file or os.environ.get("AGENT_REACH_CERT_FILE")
         key_file = key_file or os.environ.get("AGENT_REACH_KEY_FILE") or None
-        self._tls = tls.serving(cert_file, key_file) if cert_file else None
+        self._tls = tls.serving(cert_file, key_file) if cert_file and not dials_in else None
         self._runtime = Runtime(
-            endpoint="",
             transport=transport,
             instance_id=self.instance_id,
             heartbeat_interval_sec=heartbeat_interval_sec,
@@ -111,8 +121,8 @@ class AgentRuntime:
 
     @property
     def endpoint(self) -> str | None:
-        """The URL that routers dial, while the runtime is started."""
-        return self._runtime.endpoint if self._started else None
+        """The URL that routers dial, while the runtime is started and listens."""
+        return self._runtime.endpoint or None if self._started else None
 
     @overload
     def skill(self, function: F, /) -> F: ...
@@ -268,26 +278,39 @@ class AgentRuntime:
             await self._stop(self._started, _STOP_TIMEOUT_SEC)
 
     async def _start(self) -> None:
+        executions = Executions(self._handlers, self._router, self._runtime.max_concurrency)
+        notifier = Notifier(executions, self._router)
+        registry_client = RegistryClient(self._registry, self._manifest, executions)
+        registry_url = await background().acall(registry_client.find_registry())
+        transport = (
+            Uplink(executions, self._router, self._runtime)
+            if self._runtime.dials_in
+            else await self._listen(executions, notifier, registry_url)
+        )
+        loop = asyncio.get_running_loop()
+        started = self._started = _Started(transport, executions, registry_client, loop, Jobs())
+        try:
+            started.jobs.supervise(notifier.keep_checking)
+            await background().acall(registry_client.register())
+            if isinstance(transport, Uplink):  # a router takes links only from those it knows
+                await transport.open()
+        except BaseException:
+            await self._stop(started, 0)
+            raise
+
+    async def _listen(
+        self, executions: Executions, notifier: Notifier, registry_url: str
+    ) -> "Endpoint":
         # aiohttp's server is a fifth of the time to import, and callers never need it.
         from agent_reach.agent.endpoint import Endpoint
 
-        executions = Executions(self._handlers, self._router, self._runtime.max_concurrency)
-        endpoint = Endpoint(executions, self._router, self._runtime.auth_token or "")
-        registry_client = RegistryClient(self._registry, self._manifest, executions)
-        registry_url = await background().acall(registry_client.find_registry())
         listener, url = await asyncio.to_thread(
             addresses.listen, *self._address, registry_url, "https" if self._tls else "http"
         )
         self._runtime = replace(self._runtime, endpoint=url)
-        loop = asyncio.get_running_loop()
-        started = _Started(endpoint, executions, registry_client, loop, listener.getsockname()[:2])
-        self._started = started
-        try:
-            await endpoint.open(listener, self._tls)
-            await background().acall(registry_client.register())
-        except BaseException:
-            await self._stop(started, 0)
-            raise
+        endpoint = Endpoint(executions, notifier, self._runtime.auth_token or "")
+        await endpoint.open(listener, self._tls)
+        return endpoint
 
     async def _stop(self, started: _Started, timeout_sec: float) -> None:
         if self._started is started:
@@ -296,7 +319,10 @@ class AgentRuntime:
             await background().acall(started.registry_client.leave())
             await started.executions.finish(timeout_sec)
         finally:  # also when the wait is cancelled
-            await started.endpoint.close()
+            await started.executions.hand_back()
+            await started.jobs.stop()
+            await started.transport.close()
+            await self._router.close()
 
     def _stop_at_exit(self) -> None:
         """Or each run of a script would leave a dead instance behind, to be tried for a TTL."""
@@ -307,7 +333,8 @@ class AgentRuntime:
         """The child has a copy of this object and none of its threads. It is another instance."""
         if self._started:
             _inherited.append(self._started)
-            addresses.close_after_fork(self._started.address)
+            if address := self._started.transport.address:
+                addresses.close_after_fork(address)
         self.instance_id = new_id()
         self._runtime = replace(
             self._runtime, instance_id=self.instance_id, auth_token=secrets.token_urlsafe(32)

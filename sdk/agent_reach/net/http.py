@@ -1,7 +1,10 @@
 """aiohttp's client with its surprises turned off, and reads that have a bound."""
 
+import contextlib
+import ipaddress
 import math
 import time
+import urllib.request
 from email.utils import parsedate_to_datetime
 from typing import Any
 
@@ -45,6 +48,18 @@ def open_session(
     # aiohttp sends GET, PUT and DELETE again after a disconnect, and has no public switch for it.
     session._retry_connection = False
     return session
+
+
+def proxy_for(url: str) -> URL | None:
+    """As the environment says. No proxy could reach this machine's loopback."""
+    target = URL(url)
+    host, proxy = target.host or "", urllib.request.getproxies().get(target.scheme)
+    if not proxy or host == "localhost" or urllib.request.proxy_bypass(f"{host}:{target.port}"):
+        return None
+    with contextlib.suppress(ValueError):
+        if ipaddress.ip_address(host).is_loopback:
+            return None
+    return with_sendable_login(proxy if "://" in proxy else f"http://{proxy}")
 
 
 def with_sendable_login(text: str) -> URL:

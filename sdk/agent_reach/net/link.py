@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import aiohttp
 
@@ -14,7 +14,10 @@ from agent_reach.protocol import frames
 if TYPE_CHECKING:
     from aiohttp import web
 
+Socket: TypeAlias = "aiohttp.ClientWebSocketResponse | web.WebSocketResponse"
+
 _LAZY_DELAY_SEC = 0.05
+_PONG = frames.pack(frames.Kind.PONG, "", b"")
 
 
 class LinkEnd:
@@ -23,11 +26,11 @@ class LinkEnd:
         self._wakeup = Wakeup()
         self.backlog_bytes = 0
         self.on_pong: Callable[[], None] | None = None  # for a socket that leaves pings to us
-        self._wants_ping = False
+        self._ping: bytes | None = None
 
-    def ping(self) -> None:
-        """It leaves ahead of the frames that have not left yet."""
-        self._wants_ping = True
+    def ping(self, frame: bytes = b"") -> None:
+        """A PING frame, or else the WebSocket's own. It leaves ahead of the frames that wait."""
+        self._ping = frame
         self._wakeup.set()
 
     def send(self, kind: frames.Kind, hop_token: str, body: bytes = b"") -> None:
@@ -44,11 +47,7 @@ class LinkEnd:
         while self._outgoing:  # noqa: ASYNC110 (only when stopping)
             await asyncio.sleep(0.005)
 
-    async def run(
-        self,
-        socket: "aiohttp.ClientWebSocketResponse | web.WebSocketResponse",
-        receive: Callable[[int, str, bytes], None],
-    ) -> None:
+    async def run(self, socket: Socket, receive: Callable[[int, str, bytes], None]) -> None:
         """Carry frames both ways until the socket closes or the other end sends a bad frame."""
         writer = asyncio.create_task(self._write(socket))
         try:
@@ -58,6 +57,8 @@ class LinkEnd:
                     if message.type is aiohttp.WSMsgType.BINARY:
                         for frame in frames.unpack(message.data):
                             receive(*frame)
+                            if frame[0] == frames.Kind.PING:  # before a handler can block the loop
+                                await socket.send_bytes(_PONG)
                     elif message.type is aiohttp.WSMsgType.PING:
                         await socket.pong(message.data)
                     elif message.type is aiohttp.WSMsgType.PONG and self.on_pong:
@@ -71,16 +72,14 @@ class LinkEnd:
         self._outgoing.append(frame)
         self.backlog_bytes += len(frame)
 
-    async def _write(
-        self, socket: "aiohttp.ClientWebSocketResponse | web.WebSocketResponse"
-    ) -> None:
+    async def _write(self, socket: Socket) -> None:
         with contextlib.suppress(ConnectionError):  # the reader sees it too
             while True:
                 await self._wakeup.wait()
-                while self._outgoing or self._wants_ping:
-                    if self._wants_ping:
-                        self._wants_ping = False
-                        await socket.ping()
+                while self._outgoing or self._ping is not None:
+                    if self._ping is not None:
+                        frame, self._ping = self._ping, None
+                        await (socket.send_bytes(frame) if frame else socket.ping())
                         continue
                     batch = bytearray()
                     while self._outgoing and len(batch) < frames.BATCH_BYTES:

@@ -71,14 +71,19 @@ class Remote:
         trust: ssl.SSLContext | None = None,
         *,
         exists: bool = False,
+        through_proxy: bool = False,
     ) -> None:
-        """`exists` says that the service is known to be running somewhere."""
+        """`exists` says that the service is known to be running somewhere.
+
+        `through_proxy` heeds `HTTPS_PROXY`, `HTTP_PROXY` and `NO_PROXY`.
+        """
         local = f"http://127.0.0.1:{_LOCAL_PORTS[service]}"
         urls = urls or os.environ.get(f"AGENT_REACH_{service.upper()}") or local
         self._service = service
         self._urls = [
             self._base(url) for url in (urls.split(",") if isinstance(urls, str) else urls)
         ]
+        self._proxies = {url: http.proxy_for(url) for url in self._urls} if through_proxy else {}
         self.tokens = TokenSource(token)
         ca_file = os.environ.get("AGENT_REACH_CA_FILE")
         self._trust = trust or (tls.trusting(ca_file) if ca_file else None)
@@ -90,6 +95,10 @@ class Remote:
     def url(self) -> str:
         """The URL in use. A failure moves it to the end of the list."""
         return self._urls[0]
+
+    @property
+    def url_count(self) -> int:
+        return len(self._urls)
 
     async def call(
         self,
@@ -115,6 +124,10 @@ class Remote:
                 if not self._may_pass(error) or (pause := next(pauses, None)) is None:
                     raise
                 await asyncio.sleep(pause)
+
+    def move_on(self, failed: str) -> None:
+        if self.url == failed:
+            self._urls = [*self._urls[1:], failed]
 
     async def skip_dead_urls(self) -> None:
         """For clients of others' making, which are given `url` and tell us of no failure."""
@@ -183,6 +196,7 @@ class Remote:
                 },
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SEC, sock_read=silence_sec),
                 allow_redirects=False,
+                proxy=self._proxies.get(base),
             )
 
         session.requests += 1
@@ -195,23 +209,28 @@ class Remote:
                     raise await self._error_of(response, base)
                 yield response
         except Unavailable:
-            self._move_on(base)
+            self.move_on(base)
             raise
         except (aiohttp.ClientError, TimeoutError) as error:
             # One that hangs up was there, and may have taken the request before it died.
             self._is_known |= not isinstance(error, _NEVER_CONNECTED)
-            self._move_on(base)
-            detail = f"cannot reach the {self._service} at {base}: {http.describe(error)}"
-            raise Unavailable("unreachable", detail) from None
+            self.move_on(base)
+            raise self._unreachable(base, error) from None
         finally:
             session.requests -= 1
             session.was_used = True
 
     @contextlib.asynccontextmanager
     async def socket(
-        self, target: str, protocol: str, token: str
+        self,
+        target: str,
+        protocol: str,
+        token: str,
+        headers: Mapping[str, str] | None = None,
+        *,
+        pings: bool = True,
     ) -> AsyncIterator[aiohttp.ClientWebSocketResponse]:
-        """A WebSocket that closes by itself if the service freezes. Raises Unavailable."""
+        """A WebSocket. With `pings`, it closes if the service freezes. Raises Unavailable."""
         base, session = self.url, self._session()
         session.requests += 1
         try:
@@ -219,8 +238,9 @@ class Remote:
                 socket = await session.http.ws_connect(
                     URL(base + target, encoded=True),
                     protocols=[protocol],
-                    headers=_headers(token),
-                    heartbeat=_PING_SEC,
+                    headers={**_headers(token), **(headers or {})},
+                    proxy=self._proxies.get(base),
+                    heartbeat=_PING_SEC if pings else None,
                     max_msg_size=0,
                     timeout=aiohttp.ClientWSTimeout(ws_close=1),
                 )
@@ -228,9 +248,9 @@ class Remote:
             async with socket:
                 yield socket
             if socket.exception():
-                self._move_on(base)
+                self.move_on(base)
         except (aiohttp.ClientError, TimeoutError) as error:
-            raise Unavailable("unreachable", http.describe(error)) from None
+            raise self._unreachable(base, error) from None
         finally:
             session.requests -= 1
 
@@ -263,9 +283,12 @@ class Remote:
     def _session(self) -> sessions.SharedSession:
         return sessions.hold(self, _KEEPALIVE_SEC[self._service], self._trust)
 
-    def _move_on(self, failed: str) -> None:
-        if self.url == failed:
-            self._urls = [*self._urls[1:], failed]
+    def _unreachable(self, base: str, error: Exception) -> Unavailable:
+        proxy = self._proxies.get(base)
+        where = f"{base} through the proxy {proxy.origin()}" if proxy else base
+        detail = f"cannot reach the {self._service} at {where}: {http.describe(error)}"
+        is_refusal = isinstance(error, aiohttp.WSServerHandshakeError)
+        return Unavailable("upgrade_refused" if is_refusal else "unreachable", detail)
 
     async def _error_of(self, response: aiohttp.ClientResponse, base: str) -> AgentReachError:
         try:

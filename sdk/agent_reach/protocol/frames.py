@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from enum import IntEnum
 
 import msgpack
+from msgspec import Struct
 
 SUBPROTOCOL = "agent-reach.link.1"
 # A message is closed once it holds this much, so none is longer than this and one frame.
 BATCH_BYTES = 256 * 1024
+# On a link that it opens, an agent shows the `auth_token` that it has registered.
+INSTANCE_TOKEN_HEADER = "Agent-Reach-Instance-Token"
 
 
 class Kind(IntEnum):
@@ -31,6 +34,15 @@ class Kind(IntEnum):
     # About a hop that was delayed on its way. Both hold the agent's time when it asked.
     DELAYED = 11  # From the agent. Not started yet: is it still wanted?
     CONFIRM = 12  # From the router. It is.
+    # Only on a link that the agent has opened, where a proxy may answer the WebSocket's own pings.
+    PING = 14  # From the router. LinkTerms
+    PONG = 15  # From the agent.
+
+
+class LinkTerms(Struct):
+    max_body_bytes: int
+    # After a drop, an idle agent dials again at a random moment within this time.
+    spread_sec: float
 
 
 EXPRESS_PATHS = {Kind.SUBMIT: "/v1/express", Kind.STEP: "/v1/express/steps"}

@@ -12,7 +12,7 @@ HANDS_OFF = "x-handoff"
 # A manifest arrives with whole schemas. The registry and the routers keep their digests instead.
 S = TypeVar("S")
 
-Transport = Literal["http", "link", "a2a", "mcp"]
+Transport = Literal["http", "link", "connect", "a2a", "mcp"]
 Version = Annotated[str, Meta(pattern=r"^[A-Za-z0-9][A-Za-z0-9._+-]*$(?!\n)", max_length=64)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
 
@@ -33,7 +33,7 @@ class Skill(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
 
 
 class Runtime(Struct, frozen=True, forbid_unknown_fields=True):
-    endpoint: Annotated[str, Meta(max_length=2048)]
+    endpoint: Annotated[str, Meta(max_length=2048)] = ""  # none with `connect`
     transport: Transport = "http"
     instance_id: Id | None = None
     heartbeat_interval_sec: Seconds | None = None
@@ -45,6 +45,10 @@ class Runtime(Struct, frozen=True, forbid_unknown_fields=True):
     def is_external(self) -> bool:
         """Routers reach such an agent as their own settings say. Its `endpoint` is only shown."""
         return self.transport in ("a2a", "mcp")
+
+    @property
+    def dials_in(self) -> bool:
+        return self.transport == "connect"
 
 
 class Manifest(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
