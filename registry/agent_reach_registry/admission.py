@@ -45,9 +45,7 @@ def check_runtime(runtime: Runtime, settings: Settings) -> None:
     """For an agent that registers itself."""
     ttl_sec = settings.registry.ttl_sec
     if runtime.is_external:
-        detail = (
-            f"must be http, link or connect; list an {runtime.transport} agent in external_agents"
-        )
+        detail = f"must be http, link or connect; {runtime.transport} agents go in external_agents"
         raise invalid_field("/runtime/transport", detail)
     if (runtime.instance_id or "").startswith(EXTERNAL_PREFIX):
         detail = f"ids that start with {EXTERNAL_PREFIX} are kept for external_agents"

@@ -25,6 +25,7 @@ from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.express import ExpressApi
 from agent_reach_router.api.files import FileApi
 from agent_reach_router.api.inbox import InboxApi
+from agent_reach_router.api.links import LinkApi
 from agent_reach_router.api.models import ModelApi
 from agent_reach_router.api.operations import OperationApi
 from agent_reach_router.api.overview import OverviewApi
@@ -48,7 +49,9 @@ from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.schedules import Scheduler
 from agent_reach_router.tasks import webhooks
+from agent_reach_router.tasks.connections import Connections
 from agent_reach_router.tasks.engine import Engine
+from agent_reach_router.tasks.handovers import Handovers
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.placer import Placer
 from agent_reach_router.tasks.store import TaskStore
@@ -93,9 +96,16 @@ class RouterService:
         self._connectors = Connectors(config)
         self._probers = Probers(config, self._connectors, registry)
         self._channels = Channels(config, self._connectors)
-        hops = HopServices(self._registry, placer, self._channels)
+        fleet = self._registry.fleet
+        self._connections = Connections(self._journal, tasks.router_id, fleet, self._channels)
+        self._handovers = Handovers(tasks, placer.slots)
+        hops = HopServices(
+            self._registry, placer, self._channels, self._connections, self._handovers
+        )
         self._engine: Engine = Engine(tasks, hops, flows.driver(self._gateway))
-        self._maintenance = Maintenance(self._engine, self._gateway.deliveries)
+        self._maintenance = Maintenance(
+            self._engine, self._gateway.deliveries, self._connections.expects_handovers
+        )
         self._scheduler = Scheduler(self._engine, config)
         self._operations = OperationApi(self._engine, self._gateway)
         self._express = ExpressApi(self._engine, self._operations, config)
@@ -111,6 +121,7 @@ class RouterService:
             *OverviewApi(self._gateway, self._engine.slots, self._registry.fleet).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
             *self._express.routes(),
+            *LinkApi(self._engine, self._registry, self._connections).routes(),
             *TimelineApi(self._engine).routes(),
             *InboxApi(self._engine.store.journal).routes(),
             *DiscoveryApi(self._engine, self._registry).routes(),
@@ -161,6 +172,7 @@ class RouterService:
         await self._gateway.close()
         await self._engine.close()
         await self._express.close()
+        self._connections.close()
 
     async def close(self) -> None:
         await self._protocols.close()
@@ -185,6 +197,8 @@ class RouterService:
     async def _start_on_journal(self) -> None:
         await self._files.announce()
         await self._maintenance.start()
+        self._jobs.repeat(self._connections.sync)
+        self._jobs.repeat(self._handovers.free_slots)
         self._jobs.repeat(self._files.sweep)
         self._jobs.repeat(self._gateway.deliveries.tidy)
         self._jobs.repeat(self._remove_stale_quota_marks)
@@ -243,6 +257,7 @@ class RouterService:
 
     def _fleet_changed(self) -> None:
         self._engine.slots.regroup_soon()
+        self._connections.fleet_changed()
 
 
 async def _is_done(step: Callable[[], Awaitable[None]]) -> bool:

@@ -8,7 +8,7 @@ def agent(cluster):
     return cluster.agent("agent")
 
 
-@pytest.fixture(params=["link", "http"])
+@pytest.fixture(params=["link", "http", "connect"])
 def transport(request):
     return request.param
 

@@ -8,7 +8,7 @@ index of what needs doing, so a record that only waits costs none of them anythi
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from functools import partial
 from typing import Any, Generic
 
@@ -22,12 +22,16 @@ from agent_reach_router.journal.script import MAX_BATCH
 
 # Asking after many records takes longer, so it is done less often.
 _POLL_SEC_PER_RECORD = 1e-4
+_HANDOVER_POLL_SEC = 0.02
 _SWEEP_SEC = 0.5
 _BUSY_SWEEP_SEC = 0.01
 
 
 class Maintenance:
-    def __init__(self, tasks: Supervisor[Any], calls: Supervisor[Any]) -> None:
+    def __init__(
+        self, tasks: Supervisor[Any], calls: Supervisor[Any], expects_handovers: Callable[[], bool]
+    ) -> None:
+        self._adopt, self._expects_handovers = tasks.adopt, expects_handovers
         self._tables = {each.store.table.noun: _Sweeper(each) for each in (tasks, calls)}
         self._tasks = tasks.store
         self._journal, self._router_id = tasks.store.journal, tasks.store.router_id
@@ -73,16 +77,22 @@ class Maintenance:
 
     async def _take_wakeups(self) -> float:
         """Learn what other routers did to our tasks. Nobody changes a call that has an owner."""
+        journal, router_id = self._journal, self._router_id
         if self._may_have_missed_wakeups:  # they were taken, and the reply was lost
+            await self._wake(await journal.read(records.owned(self._tasks.table, router_id)))
             for wake in self._tasks.wakers.values():
                 wake()
             self._may_have_missed_wakeups = False
-        if await self._journal.read(routers.has_wakeups(self._router_id)):
+        if await journal.read(routers.has_wakeups(router_id)):
             self._may_have_missed_wakeups = True
-            for task_id in await self._journal.write(routers.take_wakeups(self._router_id)):
-                self._tasks.wake(task_id)
+            await self._wake(await journal.write(routers.take_wakeups(router_id)))
             self._may_have_missed_wakeups = False
-        return self._journal.database.poll_sec
+        return _HANDOVER_POLL_SEC if self._expects_handovers() else journal.database.poll_sec
+
+    async def _wake(self, task_ids: Collection[str]) -> None:
+        for task_id in task_ids:
+            self._tasks.wake(task_id)
+        await self._adopt(task_ids)
 
 
 class _Sweeper(Generic[T]):

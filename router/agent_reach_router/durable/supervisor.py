@@ -1,12 +1,14 @@
 """One run for each record that this router owns, and none for a record that only waits.
 
 A record that needs driving and has no owner goes to the router that commits it. So approving,
-waking and taking over are all just changes, and whoever makes one starts the run.
+waking and taking over are all just changes, and whoever makes one starts the run. The exception
+is a handover, whose commit names another router and leaves that one a wake-up.
 """
 
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import Generic
 
 from agent_reach.net.jobs import Jobs, is_cancelled
@@ -16,7 +18,9 @@ from agent_reach.protocol.tasks import Error
 from agent_reach_hosting import log
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.durable.store import Rule, Store, T, retry_forever
+from agent_reach_router.journal.script import Script
 
+_ADOPTED_AT_ONCE = 32
 INTERNAL_ERROR = Error("internal_error", "the router broke; see its log")
 
 
@@ -54,6 +58,9 @@ class Supervisor(ABC, Generic[T]):
     def may_take_over(self) -> bool:
         return not self.stopping
 
+    def was_handed_here(self, stored: T) -> bool:
+        return False
+
     @abstractmethod
     def new_run(self, stored: T) -> Run[T]: ...
 
@@ -89,6 +96,21 @@ class Supervisor(ABC, Generic[T]):
             run.wake()
         elif stored.owner == self.store.router_id:
             self.launch(self.new_run(stored))
+
+    async def adopt(self, ids: Iterable[str]) -> None:
+        """Start runs for those of the records that another router has handed to this one."""
+        store, ids = self.store, [each for each in ids if each not in self.runs]
+
+        def read(some: list[str]) -> Script[list[T | None]]:
+            found = []
+            for its_id in some:
+                found.append((yield from store.read(its_id)))
+            return found
+
+        for start in range(0, len(ids), _ADOPTED_AT_ONCE):
+            for stored in await store.journal.read(read(ids[start : start + _ADOPTED_AT_ONCE])):
+                if stored and self.was_handed_here(stored):
+                    self.resume(stored)
 
     def launch(self, run: Run[T]) -> None:
         if not self.store.watchers.closing:

@@ -187,6 +187,18 @@ CREATE INDEX calls_held_as_repeats ON calls (tree) WHERE hold_kind = 'possible_r
 ALTER TABLE signals RENAME TO wakeups;
 ALTER TABLE routers RENAME COLUMN lease_until TO expires_at;
 
+-- The instances that have dialled each router, and a mark that changes whenever those do.
+CREATE TABLE connections (
+    router_id    TEXT NOT NULL,
+    instance_id  TEXT NOT NULL,
+    connected_at DOUBLE PRECISION NOT NULL,
+    PRIMARY KEY (router_id, instance_id)
+) WITHOUT ROWID;
+CREATE TABLE connection_marks (
+    router_id TEXT PRIMARY KEY,
+    mark      TEXT NOT NULL
+) WITHOUT ROWID;
+
 CREATE TABLE large_values (
     holder TEXT NOT NULL,  -- `task` and a tree's id, or `call` and its id
     digest TEXT NOT NULL,

@@ -55,6 +55,11 @@ def abandoned(table: Table, router_id: str) -> Script[dict[str, str]]:
     return {row[0]: row[1] for row in rows}
 
 
+def owned(table: Table, router_id: str) -> Script[list[str]]:
+    select = f"SELECT {table.noun}_id FROM {table.noun}s WHERE {table.is_owned} AND owner = ?"
+    return [row[0] for row in (yield Sql(select, (router_id,)))]
+
+
 def due(table: Table, now: float) -> Script[list[str]]:
     return first_column(f"SELECT {table.noun}_id FROM {table.noun}s WHERE due_at <= ?", now)
 

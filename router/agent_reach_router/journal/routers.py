@@ -26,7 +26,8 @@ def shorten_leases(max_sec: float) -> Script[None]:
 def forget_the_dead() -> Script[None]:
     """A router that was only frozen still needs its wake-ups later, so they stay a while."""
     yield Sql("DELETE FROM routers WHERE expires_at < unix_now() - 3600")
-    yield Sql("DELETE FROM wakeups WHERE router_id NOT IN (SELECT router_id FROM routers)")
+    for table in ("wakeups", "connections", "connection_marks"):
+        yield Sql(f"DELETE FROM {table} WHERE router_id NOT IN (SELECT router_id FROM routers)")
 
 
 def give_up_lease(router_id: str) -> Script[None]:

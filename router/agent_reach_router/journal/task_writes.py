@@ -155,6 +155,8 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
             consequences.append(change.clean_up(row.task_id))
         if head.owner not in (None, change.router_id):
             wakeups.append((head.owner, row.task_id))
+        if row.owner not in (None, change.router_id, head.owner):  # it is handed over
+            wakeups.append((row.owner, row.task_id))
         head.revision, head.owner, head.finished_at = row.revision, row.owner, row.finished_at
     yield SqlValues(_PUT_TASKS, list(tasks.values()))
     yield SqlValues(_ADD_EVENTS, events)

@@ -38,13 +38,17 @@ class Member:
     dispatches: int = 0
     has_done: set[str] = field(default_factory=set)  # the skills that have worked there
     is_down: bool = False  # the last hop could not reach it
-    is_silent: bool = False  # it answers no ping
+    is_silent: bool = False  # it answers no ping, or dials in and is connected to no router
+    connected_to: str | None = None  # the other router that it has dialled
     ejected_until: float = 0.0
     busy_until: float = 0.0
     _failures: int = 0  # in a row
     _ejection_sec: float = 0.0  # 0 unless it has been ejected and has not succeeded since
     _pause_ends_at: float = 0.0  # as `ejected_until`, but a probe does not move it
     _busy_sec: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.is_silent |= self.instance.manifest.runtime.dials_in
 
     def has_room(
         self, now: float, depth: int, identity_id: str | None, max_suspects: int | None

@@ -51,6 +51,9 @@ class Engine(Supervisor[StoredTask]):
     def may_take_over(self) -> bool:
         return not self.stopping and self._registry.fleet.epoch is not None
 
+    def was_handed_here(self, stored: StoredTask) -> bool:
+        return stored.owner == stored.execution.handed_to == self.store.router_id
+
     def driver_of(self, task: StoredTask) -> Driver:
         return self._flows if task.record.request.flow else self._hops
 

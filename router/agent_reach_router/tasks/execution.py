@@ -15,7 +15,7 @@ from agent_reach_router.tasks.lifecycle import Move
 from agent_reach_router.transports.channel import Asked
 
 
-class ActiveAttempt(Struct):
+class ActiveAttempt(Struct, omit_defaults=True):
     """The attempt that is out with an agent: the last of the record's."""
 
     hop_token: str
@@ -23,6 +23,8 @@ class ActiveAttempt(Struct):
     timeout_sec: float | None
     payload: Any = UNSET  # if it is not the hop's own, but came with a rejection's suggestion
     is_estimate: bool = False  # the timeout is from `avg_duration_sec`, and progress restarts it
+    # It is at_most_once, and was handed over unsent. It is sent once a commit has cleared this.
+    is_unsent: bool = False
 
 
 class Ending(Struct, frozen=True):
@@ -40,6 +42,7 @@ class ExecutionState(Struct, omit_defaults=True):
     traceparent: str  # of whatever submitted the task
     # Grows whenever the task gets a new driver. A driver acts only under the epoch it began with.
     epoch: int = 0
+    handed_to: str | None = None  # the router that another has last made its owner
     clock_stopped_at: float | None = None
     inherits_deadline: bool = False  # from a `timeout_sec` above it, or its flow's
     depth: int = 0  # of delegation

@@ -31,12 +31,15 @@ from agent_reach_router.tasks import (
     conversations,
     feedback,
     files,
+    handovers,
     hops,
     outcomes,
     queueing,
     routing,
 )
+from agent_reach_router.tasks.connections import Connections
 from agent_reach_router.tasks.execution import ActiveAttempt
+from agent_reach_router.tasks.handovers import Handovers
 from agent_reach_router.tasks.notes import NoteBuffer
 from agent_reach_router.tasks.outcomes import FailureContext
 from agent_reach_router.tasks.placer import Choice, Placer
@@ -46,6 +49,7 @@ from agent_reach_router.tasks.slots import QueueEntry, Slot, reason_to_wait
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
 from agent_reach_router.tasks.waits import DurableWaits
+from agent_reach_router.transports.accepted_link import NOT_CONNECTED
 from agent_reach_router.transports.channel import Asked, Conversation, Outcome, TransportError
 from agent_reach_router.transports.channels import Channels
 
@@ -62,6 +66,8 @@ class HopServices(NamedTuple):
     registry: RegistryWatcher
     placer: Placer
     channels: Channels
+    connections: Connections
+    handovers: Handovers
 
 
 class HopRun(TaskRun):
@@ -69,7 +75,7 @@ class HopRun(TaskRun):
         self, store: TaskStore, services: HopServices, waits: DurableWaits, task: StoredTask
     ) -> None:
         super().__init__(store, task, hops.advance)
-        self._registry, self._placer, self._channels = services
+        self._registry, self._placer, self._channels, self._connections, self._handovers = services
         self._slots, self._config = services.placer.slots, store.config
         self._waits = waits
         self.conversation = _NO_CONVERSATION
@@ -80,6 +86,7 @@ class HopRun(TaskRun):
         self._wait = Wait("matching")
         self._slot: Slot | None = None
         self._outcome: Outcome | None = None
+        self._moved_to: str | None = None
         self._notes = NoteBuffer()
         self._waited_sec = 0.0  # for sub-tasks, while the clock ran
         self._failed_at: tuple[SkillHealth, ...] = ()
@@ -95,6 +102,10 @@ class HopRun(TaskRun):
 
     def on_outcome(self, outcome: Outcome) -> None:
         self._outcome = outcome
+        self._wakeup.set()
+
+    def on_moved(self, router_id: str) -> None:
+        self._moved_to = router_id
         self._wakeup.set()
 
     async def admit(self) -> None:
@@ -252,16 +263,23 @@ class HopRun(TaskRun):
             self._release()
 
     async def _dispatch(self, request: PlacementRequest, slot: Slot) -> None:
-        self._slot = slot
-        await self.commit(partial(hops.dispatch, request, slot.offer))
-        is_begun = self.stored.execution.attempt and self.is_ours
-        if not is_begun or self.stored.record.attempts[-1].instance_id != slot.offer.instance_id:
+        self._slot, router_id = slot, slot.offer.member.connected_to
+        rule = partial(handovers.dispatch, router_id) if router_id else hops.dispatch
+        await self.commit(partial(rule, request, slot.offer))
+        task = self.stored
+        is_begun = task.execution.attempt and task.owner == (router_id or self._router_id)
+        if not is_begun or task.record.attempts[-1].instance_id != slot.offer.instance_id:
             self._release()
+        elif router_id:
+            self._slot = None
+            self._handovers.keep_counting(slot, task)
 
     async def _run_attempt(self, active: ActiveAttempt) -> None:
         """Send the attempt that the journal holds, and commit its outcome."""
         taken_over = self._slot is None
         slot = self._slot = self._slot or await self._find_again()
+        if active.is_unsent:
+            return await self._claim(active, slot)
         if slot is None:
             lost = TransportError(
                 "connection_lost", "the instance left while the task changed routers"
@@ -270,15 +288,20 @@ class HopRun(TaskRun):
                 partial(outcomes.settle, lost, circumstances=FailureContext(was_waiting=True))
             )
         offer, task_id = slot.offer, self.stored.id
-        channel = self._channels.to(offer.member.instance, offer.member.set_silent)
-        self._outcome, self._named, began = None, None, time.monotonic()
+        instance, began = offer.member.instance, time.monotonic()
+        self._outcome = self._named = self._moved_to = None
         request = routing.hop_request(self.stored, active, time.time())
-        if offer.member.instance.manifest.runtime.transport == "a2a":
+        if instance.manifest.runtime.transport == "a2a":
             if not await self._recall_conversation(active):
                 return self._release()
         elif self.stored.execution.session:
             request.history = await retry_forever(self._store.history, self.stored)
             await retry_forever(files.admit_history, request.history, self._store, self.stored)
+        channel = (
+            self._connections.channel_to(instance)
+            if instance.manifest.runtime.dials_in
+            else self._channels.to(instance, offer.member.set_silent)
+        )
         if taken_over and (active.at_most_once or self.conversation.remote_id):
             channel.fetch(request, self)
         else:
@@ -327,6 +350,15 @@ class HopRun(TaskRun):
         channel.detach(active.hop_token, over=not self.stored.has_attempt(active.hop_token))
         return self._release()
 
+    async def _claim(self, active: ActiveAttempt, slot: Slot | None) -> None:
+        """Nobody has sent this attempt. After this commit, a takeover must assume that it was."""
+        is_here = slot is not None and self._connections.is_here(slot.offer.instance_id)
+        await self.commit(
+            handovers.mark_sent if is_here else partial(outcomes.settle, NOT_CONNECTED)
+        )
+        if not (self.is_ours and self.stored.has_attempt(active.hop_token)):
+            self._release()
+
     async def _recall_conversation(self, active: ActiveAttempt) -> bool:
         """False if the attempt has failed before it was sent."""
         found = await conversations.resume(self._store, self.stored, active)
@@ -363,6 +395,10 @@ class HopRun(TaskRun):
                 await self.commit(partial(conversations.remember, named))
             elif self._outcome is not None:
                 return self._outcome
+            elif router_id := self._moved_to:
+                await self._save_notes()
+                await self.commit(partial(handovers.move, router_id))
+                return None
             elif self.is_woken:
                 await self._catch_up(slot)
             elif self._notes.due_at is not None and now >= self._notes.due_at:

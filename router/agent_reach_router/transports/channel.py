@@ -20,6 +20,7 @@ from agent_reach_router.transports.agent_clock import AgentClock
 CONNECT_TIMEOUT_SEC = 5
 # An instance that has not answered a ping for this long gets no new hops until it does.
 SILENCE_SEC = 3
+_ADVICE = '; an agent that routers cannot dial can dial them, with transport="connect"'
 
 
 class TransportError(NamedTuple):
@@ -92,6 +93,9 @@ class Listener(Protocol):
 
     def on_outcome(self, outcome: Outcome) -> None: ...
 
+    def on_moved(self, router_id: str) -> None:
+        """The instance is connected to that router now, and the attempt goes on."""
+
 
 class Channel(ABC):
     def __init__(
@@ -103,6 +107,7 @@ class Channel(ABC):
         self._config = config
         self._jobs = jobs
         self._agent_clock = AgentClock()
+        self._was_reached = False
         self.on_silence: Callable[[bool], None] = lambda is_silent: None
 
     @abstractmethod
@@ -140,6 +145,9 @@ class Channel(ABC):
     def end_all(self, failure: TransportError) -> None:
         for hop_token in list(self.listeners):
             self._end(hop_token, failure)
+
+    def _cannot_dial(self, detail: str) -> TransportError:
+        return TransportError("unreachable", detail if self._was_reached else detail + _ADVICE)
 
     def _headers(self) -> dict[str, str]:
         headers = {MAX_BODY_HEADER: str(self._config.current.limits.max_body_bytes)}

@@ -10,17 +10,19 @@ import aiohttp
 
 from agent_reach.net.http import open_session
 from agent_reach.net.jobs import Jobs
+from agent_reach.protocol.manifest import Runtime
 from agent_reach_hosting import networks
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.protocol.snapshot import Instance
+from agent_reach_router.transports.accepted_link import AcceptedChannel
 from agent_reach_router.transports.channel import Asked, Channel, TransportError
 from agent_reach_router.transports.connector import AgentUnavailable, RemoteAttempt
 from agent_reach_router.transports.connectors import Connectors
+from agent_reach_router.transports.dialled_link import DialledChannel
 from agent_reach_router.transports.external import ExternalChannel
 from agent_reach_router.transports.http import HttpChannel
-from agent_reach_router.transports.link import LinkChannel
 
-_TRANSPORTS: dict[str, type[Channel]] = {"http": HttpChannel, "link": LinkChannel}
+_TRANSPORTS: dict[str, type[Channel]] = {"http": HttpChannel, "link": DialledChannel}
 _CHECK_EVERY_SEC = 1
 # A POST that waits for its answer carries no pings, so the kernel's keep it alive or find it dead.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPALIVE": 10, "TCP_KEEPINTVL": 5, "TCP_KEEPCNT": 4}
@@ -51,6 +53,10 @@ class Channels:
             self._channels[instance.instance_id] = channel
         channel.on_silence = on_silence
         return channel
+
+    def accepting(self, runtime: Runtime) -> AcceptedChannel:
+        """For an instance that dials in. Whoever asks for it keeps it, and closes it."""
+        return AcceptedChannel(runtime, self._session, self._config, self._jobs)
 
     def abandon(self, asked: Asked) -> None:
         """Tell an external agent, if it can be reached, that no answer will come."""

@@ -67,9 +67,7 @@ class HttpChannel(Channel):
         try:
             outcome = await self._post(request, max_bytes)
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, ValueError) as error:
-            outcome = TransportError(
-                "unreachable", f"cannot connect to the agent: {describe(error)}"
-            )
+            outcome = self._cannot_dial(f"cannot connect to the agent: {describe(error)}")
         except aiohttp.ClientError as error:
             outcome = TransportError(
                 "connection_lost", f"the agent did not answer: {describe(error)}"
@@ -92,7 +90,7 @@ class HttpChannel(Channel):
             timeout=_TIMEOUT,
             allow_redirects=False,
         ) as response:
-            self._replies += 1
+            self._replies, self._was_reached = self._replies + 1, True
             if reading := response.headers.get(CLOCK_HEADER):
                 self._agent_clock.set(reading, time.monotonic())
             if HANDED_BACK_HEADER in response.headers:

@@ -32,9 +32,8 @@ _NO_UPGRADE = "does not pass WebSockets on; if it is a forward proxy, use an htt
 
 def pause_sec(failures: int, spread_sec: float, is_busy: bool, source: random.Random) -> float:
     """Before the next dial. With full jitter, a fleet that dropped together comes back apart."""
-    window_sec = max(
-        min(_FIRST_WINDOW_SEC * 2 ** min(failures, 16), _LONGEST_WINDOW_SEC), spread_sec
-    )
+    grown_sec = min(_FIRST_WINDOW_SEC * 2 ** min(failures, 16), _LONGEST_WINDOW_SEC)
+    window_sec = max(grown_sec, spread_sec)
     return source.uniform(0, min(window_sec, _BUSY_WINDOW_SEC) if is_busy else window_sec)
 
 

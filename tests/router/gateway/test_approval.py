@@ -94,7 +94,7 @@ async def test_a_held_call_is_decided_through_either_route(paying, route, verdic
     assert told == ["awaiting_approval", call["state"]]
 
 
-@pytest.mark.parametrize("transport", ["link", "http"])
+@pytest.mark.parametrize("transport", ["link", "http", "connect"])
 async def test_a_hold_frees_the_slot_and_stops_both_clocks(paying, transport):
     it = await paying(transport, timeout_sec=2, route_timeout_grace=0)
 

@@ -45,7 +45,7 @@ async def test_sub_tasks_run_side_by_side(cluster, api, agents):
     assert len(announced) == 3
 
 
-@pytest.mark.parametrize("transport", ["link", "http"])
+@pytest.mark.parametrize("transport", ["link", "http", "connect"])
 async def test_an_agent_with_one_slot_can_delegate_to_itself(cluster, api, transport):
     @cluster.agent(max_concurrency=1, transport=transport).skill
     def factorial(n: int, hop: Hop) -> int:

@@ -15,7 +15,7 @@ from tests.router.tasks.stage import done, echo, ending, failed, rejected, story
 TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
 
 
-@pytest.mark.parametrize("transport", ["link", "http"])
+@pytest.mark.parametrize("transport", ["link", "http", "connect"])
 async def test_a_task_comes_back_with_its_exact_numbers(cluster, api, transport):
     @cluster.agent("mirror", transport=transport).skill
     def reflect(payload: dict, hop: Hop) -> dict:

@@ -21,7 +21,7 @@ async def test_a_cancel_hangs_up_on_an_http_agent_and_keeps_the_partial_result(a
     await until(lambda: slow.hang_ups)
 
 
-@pytest.mark.parametrize("transport", ["link", "http"])
+@pytest.mark.parametrize("transport", ["link", "http", "connect"])
 async def test_a_late_result_neither_replaces_a_cancel_nor_starts_the_next_hop(
     cluster, api, agents, transport
 ):

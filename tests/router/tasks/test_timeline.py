@@ -61,7 +61,7 @@ async def test_a_stream_is_live_ends_with_the_task_and_resumes_where_it_was(api,
         assert reply.status == 422
 
 
-@pytest.mark.parametrize("transport", ["link", "http"])
+@pytest.mark.parametrize("transport", ["link", "http", "connect"])
 async def test_streamed_text_is_batched_and_keeps_its_order(cluster, api, transport):
     @cluster.agent(transport=transport).skill
     async def talk(hop: Hop) -> None:
