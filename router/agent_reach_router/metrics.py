@@ -46,6 +46,7 @@ calls_in_flight = Series(ALL.gauge("calls_in_flight", "Calls sending or waiting"
 breaker_open = Series(
     ALL.gauge("breaker_open", "1 while it is", ["target_id"], over_workers="livemax")
 )
+connected_instances = ALL.gauge("connected_instances", "That have dialled this router")
 known_instances = ALL.gauge("known_instances", "In this router's snapshot", over_workers="livemin")
 snapshot_age = ALL.gauge(
     "snapshot_age_seconds", "Since a registry last answered", over_workers="livemax"

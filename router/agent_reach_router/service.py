@@ -236,6 +236,7 @@ class RouterService:
             sum(each.is_failing for each in self._registry.fleet.health.values())
         )
         metrics.known_instances.set(len(self._registry.fleet.members))
+        metrics.connected_instances.set(self._connections.count)
         metrics.snapshot_age.set(now - self._registry.heard_at)
         metrics.journal_up.set(self._journal.fault is None)
         target_ids = {

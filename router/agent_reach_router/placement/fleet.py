@@ -186,7 +186,9 @@ class Fleet:
 
     def _put(self, instance: Instance, delta: Delta, now: float) -> None:
         manifest, instance_id = instance.manifest, instance.instance_id
-        member = self.members.setdefault(instance_id, Member(instance))
+        member = self.members.setdefault(
+            instance_id, Member(instance, is_silent=manifest.runtime.dials_in)
+        )
         outdated = member.offers
         member.instance, member.offers, member.score = instance, {}, Score()
         self._carried.pop(instance_id, None)

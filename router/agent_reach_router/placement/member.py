@@ -47,9 +47,6 @@ class Member:
     _pause_ends_at: float = 0.0  # as `ejected_until`, but a probe does not move it
     _busy_sec: float = 0.0
 
-    def __post_init__(self) -> None:
-        self.is_silent |= self.instance.manifest.runtime.dials_in
-
     def has_room(
         self, now: float, depth: int, identity_id: str | None, max_suspects: int | None
     ) -> bool:

@@ -56,6 +56,10 @@ class Connections:
         self._looked_at = time.monotonic()
         self._wakeup = Wakeup()
 
+    @property
+    def count(self) -> int:
+        return len(self._usable)
+
     def expects_handovers(self) -> bool:
         return bool(self._usable) and len(self._rosters) > 1
 

@@ -69,6 +69,18 @@ async def test_each_event_passes_before_the_next_is_made(behind):
         assert (await client.get_task("a:b.c")).output == ["one", "二" * 50_000, "three"]
 
 
+async def test_an_agent_dials_in_through_it(behind):
+    _, client, router = behind
+    urls = {name: client._router.url.replace("router", name) for name in ("registry", "router")}
+    runtime = AgentRuntime("worker", token="worker", transport="connect", **urls)
+    runtime.skill("work")(lambda: "done")
+    async with runtime:
+        assert (await client.submit_task(Task(tags=["work"]))).output == "done"
+        await router.stop()
+        await router.start()
+        assert (await client.submit_task(Task(tags=["work"]))).output == "done"
+
+
 async def test_large_tasks_pass_and_the_proxys_502_is_ridden_out(behind):
     runtime, client, router = behind
 
