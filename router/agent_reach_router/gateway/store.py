@@ -27,6 +27,7 @@ from agent_reach_router.journal.outbox import Message
 from agent_reach_router.journal.quotas import OverQuota, Quota
 from agent_reach_router.journal.records import CALLS, TASKS
 from agent_reach_router.journal.script import Script
+from agent_reach_router.journal.searchable import call_digests
 from agent_reach_router.journal.task_writes import EventRow
 from agent_reach_router.journal.values import Values
 from agent_reach_router.operations import table as operations
@@ -128,6 +129,8 @@ class CallStore(Store[StoredCall]):
         holder = CALLS.subject(call.id)
         change = CallChange(self.router_id, _row(call, encoder), [holder], quotas=quotas)
         change.new_values, change.digests = encoder.take_unsaved(holder), encoder.used
+        if not call.revision or record.failure or record.was_edited:
+            change.term_digests = call_digests(record)
         change.fence, then = call.fence, change.consequences
         if call.digests and (unused := call.digests - encoder.used):  # such as a body with secrets
             then.append(partial(values.remove, holder, unused))
