@@ -46,7 +46,8 @@ class Signature(NamedTuple):
 
     @classmethod
     def of(cls, handler: Callable[..., Any]) -> "Signature":
-        hints = get_type_hints(handler.func if isinstance(handler, partial) else handler)
+        function = handler.func if isinstance(handler, partial) else handler
+        hints = get_type_hints(function, include_extras=True)
         returned = hints["return"]
         kinds = get_args(returned) if get_origin(returned) in (Union, UnionType) else [returned]
         reply = next(

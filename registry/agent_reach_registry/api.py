@@ -13,6 +13,7 @@ from agent_reach_hosting.access import AGENT, ANY_IDENTITY, OPERATOR, check_acts
 from agent_reach_hosting.exchange import Exchange, Query, Wait
 from agent_reach_hosting.grants import GRANT
 from agent_reach_hosting.protocol.snapshot import Delta, Instance, Outcomes, Probe
+from agent_reach_hosting.protocol.versions import Shares, Traffic
 from agent_reach_hosting.routes import Route
 from agent_reach_registry import admission
 from agent_reach_registry.external import ExternalAgents
@@ -63,6 +64,9 @@ class RegistryApi:
                 partial(self.drain_agent, False),
                 "Send an agent hops again",
             ),
+            Route("GET", f"{agent}/traffic", OPERATOR, self.traffic, "Read its versions' shares"),
+            Route("PUT", f"{agent}/traffic", OPERATOR, self.share, "Share work among versions"),
+            Route("DELETE", f"{agent}/traffic", OPERATOR, self.unshare, "Clear the shares"),
             Route("POST", f"{instance}/heartbeat", AGENT, self.heartbeat, "Renew a lease"),
             Route("POST", f"{instance}/report", AGENT, self.report, "Report on recent work"),
             Route("DELETE", instance, AGENT, self.leave, "Leave the registry"),
@@ -120,6 +124,17 @@ class RegistryApi:
     async def drain_agent(self, drained: bool, exchange: Exchange) -> Drain:
         await self._registry.drain_agent(exchange.path("id"), drained)
         return _logged(Drain(drained, agent_id=exchange.path("id")), exchange)
+
+    async def traffic(self, exchange: Exchange) -> Traffic:
+        return self._registry.traffic_of(exchange.path("id"))
+
+    async def share(self, exchange: Exchange, body: Shares) -> Traffic:
+        await self._registry.share(exchange.path("id"), body, exchange.actor)
+        return await self.traffic(exchange)
+
+    async def unshare(self, exchange: Exchange) -> Traffic:
+        await self._registry.share(exchange.path("id"), None, exchange.actor)
+        return await self.traffic(exchange)
 
     async def snapshot(self, exchange: Exchange, query: SnapshotQuery) -> Delta:
         since = query.since if query.epoch in (None, self._registry.epoch) else None

@@ -13,8 +13,10 @@ from types import MappingProxyType
 
 from msgspec.structs import replace
 
-from agent_reach_hosting.protocol.snapshot import DrainFlag, Instance, Score, digests_of
-from agent_reach_registry import drains
+from agent_reach.protocol.manifest import Manifest
+from agent_reach_hosting.protocol.snapshot import DrainFlag, Instance, Score, Split, digests_of
+from agent_reach_hosting.protocol.versions import version_of
+from agent_reach_registry import drains, traffic
 from agent_reach_registry.tag_index import FrozenIndex, TagIndex
 
 # A router that is further behind than this many publications gets a whole snapshot.
@@ -25,6 +27,7 @@ _HISTORY = 256
 class CatalogChange:
     instance_ids: frozenset[str]  # added, changed or removed
     rescored_ids: frozenset[str]
+    has_new_splits: bool
 
 
 @dataclass(frozen=True)
@@ -35,12 +38,17 @@ class Snapshot:
     schemas: Mapping[str, str] = field(default_factory=dict)  # JSON text by digest
     scores: Mapping[str, Score] = field(default_factory=dict)
     drain_flags: Mapping[str, DrainFlag] = field(default_factory=dict)
+    splits: Mapping[str, Split] = field(default_factory=dict)  # by agent_id
     history: tuple[CatalogChange, ...] = ()  # the last one led to `version`
 
     @property
     def drained_agents(self) -> set[str]:
         flagged = (key.partition(" ") for key, flag in self.drain_flags.items() if flag.drained)
         return {name for kind, _, name in flagged if kind == "agent"}
+
+    def share(self, manifest: Manifest[str]) -> float:
+        split = self.splits.get(manifest.agent_id)
+        return split.shares.get(version_of(manifest), 0) if split else 0
 
     def change_since(self, version: int) -> CatalogChange | None:
         """None if the history does not reach back to `version`."""
@@ -51,6 +59,7 @@ class Snapshot:
         return CatalogChange(
             frozenset().union(*(change.instance_ids for change in changes)),
             frozenset().union(*(change.rescored_ids for change in changes)),
+            any(change.has_new_splits for change in changes),
         )
 
 
@@ -65,6 +74,7 @@ class Catalog:
         self._schema_uses: Counter[str] = Counter()
         self._scores: dict[str, Score] = {}
         self._drain_flags: dict[str, DrainFlag] = {}  # replaced, and never changed in place
+        self._splits = self.snapshot.splits  # likewise
         self._changed: set[str] = set()
         self._rescored: set[str] = set()
         self._history: deque[CatalogChange] = deque(maxlen=_HISTORY)
@@ -111,6 +121,18 @@ class Catalog:
                     self._changed.add(instance_id)
             return True
 
+    def split(self, agent_id: str, shares: Mapping[str, float], now: float) -> None:
+        self.merge_splits({agent_id: traffic.newest(agent_id, shares, self._splits, now)}, now)
+
+    def merge_splits(self, splits: Mapping[str, Split], now: float) -> bool:
+        """Says whether any of them was news."""
+        with self._lock:
+            merged = traffic.merged(self._splits, splits, now)
+            if merged == self._splits:
+                return False
+            self._splits = merged
+            return True
+
     def rescore(self, scores: Mapping[str, Score]) -> None:
         with self._lock:
             for instance_id in scores.keys() & self._instances.keys():
@@ -119,7 +141,10 @@ class Catalog:
 
     def publish(self) -> CatalogChange:
         with self._lock:
-            change = CatalogChange(frozenset(self._changed), frozenset(self._rescored))
+            has_new_splits = self._splits is not self.snapshot.splits
+            change = CatalogChange(
+                frozenset(self._changed), frozenset(self._rescored), has_new_splits
+            )
             self._changed.clear()
             self._rescored.clear()
             self._history.append(change)
@@ -130,6 +155,7 @@ class Catalog:
                 schemas=MappingProxyType(self._schemas.copy()),
                 scores=MappingProxyType(self._scores.copy()),
                 drain_flags=self._drain_flags,
+                splits=self._splits,
                 history=tuple(self._history),
             )
             return change

@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any, Literal, NamedTuple
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import asdict, replace
 
 from agent_reach.protocol.manifest import Report, Skill
@@ -46,6 +46,7 @@ class InstanceView(Struct):
     last_heartbeat_at: datetime | None = None
     last_heartbeat_timestamp: float | None = None
     report: Report | None = None
+    version: str | UnsetType = UNSET
 
 
 class Replica(NamedTuple):
@@ -128,7 +129,7 @@ def _state(instance: Instance, lease: Lease | None, now: float) -> InstanceState
 def _searchable(instance: Instance) -> str:
     manifest = instance.manifest
     texts = [manifest.agent_id, instance.instance_id, instance.region, *manifest.tags]
-    texts.append(manifest.display_name or "")
+    texts += manifest.display_name or "", manifest.version or ""
     for skill in manifest.skills:
         texts += skill.skill_id, skill.description, *skill.tags
     return " ".join(texts)
@@ -162,6 +163,7 @@ def _view(registry: Registry, instance: Instance, weights: HealthWeights) -> Ins
         region=instance.region,
         health_score=score.health,
         history_success_rate=score.success_rate,
+        version=manifest.version,
     )
     if lease and health:
         view.health = {part: round(value, 3) for part, value in health._asdict().items()}

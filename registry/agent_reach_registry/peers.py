@@ -114,7 +114,8 @@ class Peers:
         registry.catalog.rescore(scores)
         registry.merge_sign_outs(delta.sign_outs)
         has_new_flags = registry.catalog.merge_flags(delta.drain_flags, time.time())
-        if scores or has_new_flags:
+        has_new_splits = delta.splits and registry.catalog.merge_splits(delta.splits, time.time())
+        if scores or has_new_flags or has_new_splits:
             registry.publish_soon()
 
     async def _keep_sweeping(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-from msgspec import Struct
+from msgspec import UNSET, Struct
 from msgspec.structs import replace
 
 from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
@@ -22,11 +22,13 @@ from agent_reach_hosting.protocol.snapshot import (
     Instance,
     Outcomes,
     Score,
+    Split,
     check_schemas,
     digests_of,
 )
+from agent_reach_hosting.protocol.versions import Traffic
 from agent_reach_hosting.soft_state import SoftStateFile
-from agent_reach_registry import drains, metrics, sign_outs
+from agent_reach_registry import drains, metrics, sign_outs, traffic
 from agent_reach_registry.admission import EXTERNAL_PREFIX
 from agent_reach_registry.catalog import Catalog
 from agent_reach_registry.health import Health, is_worth_publishing
@@ -44,6 +46,7 @@ class Checkpoint(Struct):
     schemas: dict[str, str]
     drain_flags: dict[str, DrainFlag]
     sign_outs: dict[str, int] = {}
+    splits: dict[str, Split] = {}
 
 
 class Registry:
@@ -116,6 +119,23 @@ class Registry:
             raise NotFound("unknown_agent", f"there is no agent {agent_id}")
         await self._drain(drains.agent_key(agent_id), drained)
 
+    def traffic_of(self, agent_id: str) -> Traffic:
+        snapshot = self.catalog.snapshot
+        found = traffic.view(agent_id, snapshot.instances.values(), snapshot.splits)
+        if not found.versions and agent_id not in (*snapshot.drained_agents, *snapshot.splits):
+            raise NotFound("unknown_agent", f"there is no agent {agent_id}")
+        return found
+
+    async def share(self, agent_id: str, shares: Mapping[str, float] | None, by: str) -> None:
+        """None clears them. They are saved before the operator is answered, as a drain flag is."""
+        self.traffic_of(agent_id)
+        if shares is not None:
+            traffic.check(shares)
+        self.catalog.split(agent_id, shares or {}, time.time())
+        self.publish()
+        await self.checkpoint.save()
+        log.info("traffic_changed", by=by, agent_id=agent_id, shares=shares)
+
     async def sign_out(self, session_id: str, began_at: int) -> None:
         """Saved before the operator is answered, as a drain flag is."""
         self.merge_sign_outs({session_id: began_at})
@@ -173,6 +193,7 @@ class Registry:
 
         instances = [snapshot.instances[each] for each in changed if is_told(each)]
         settings = self._config.current.registry
+        has_splits = change.has_new_splits if change else bool(snapshot.splits)
         return Delta(
             epoch=self.epoch,
             version=snapshot.version,
@@ -189,6 +210,7 @@ class Registry:
             region=settings.region,
             drain_flags=dict(snapshot.drain_flags) if for_peer else {},
             sign_outs=self.sign_outs if for_peer else {},
+            splits=dict(snapshot.splits) if has_splits else UNSET,
         )
 
     def restore(self) -> None:
@@ -198,6 +220,7 @@ class Registry:
             for instance in checkpoint.instances:
                 self._admit(replace(instance, region=region), checkpoint.schemas)
             self.catalog.merge_flags(checkpoint.drain_flags, time.time())
+            self.catalog.merge_splits(checkpoint.splits, time.time())
             self.sign_outs = checkpoint.sign_outs
             self._remove_revoked()
             self.catalog.publish()
@@ -230,8 +253,9 @@ class Registry:
         if self._publishing is not None:
             self._publishing.cancel()
             self._publishing = None
-        flags = self.catalog.snapshot.drain_flags
-        if self.catalog.publish().instance_ids or flags is not self.catalog.snapshot.drain_flags:
+        flags, change = self.catalog.snapshot.drain_flags, self.catalog.publish()
+        has_new_flags = flags is not self.catalog.snapshot.drain_flags
+        if change.instance_ids or change.has_new_splits or has_new_flags:
             self.checkpoint.touch()
         self._published.set()
         self._published = asyncio.Event()
@@ -280,4 +304,5 @@ class Registry:
     def _to_checkpoint(self) -> Checkpoint:
         snapshot = self.catalog.snapshot
         own = [each for key, each in snapshot.instances.items() if self.leases.get(key)]
-        return Checkpoint(own, dict(snapshot.schemas), dict(snapshot.drain_flags), self.sign_outs)
+        flags, splits = dict(snapshot.drain_flags), dict(snapshot.splits)
+        return Checkpoint(own, dict(snapshot.schemas), flags, self.sign_outs, splits)

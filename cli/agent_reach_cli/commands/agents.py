@@ -1,6 +1,7 @@
 """`agent-reach agents`."""
 
 from collections import Counter
+from collections.abc import Iterator
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -12,6 +13,7 @@ from agent_reach_cli import render
 from agent_reach_cli.exits import CommandError, Exit
 from agent_reach_cli.screen import Screen
 from agent_reach_cli.session import Session, client_command
+from agent_reach_hosting.protocol.versions import UNVERSIONED
 
 Instance = dict[str, Any]  # as the registry lists it
 
@@ -39,11 +41,13 @@ def _fleet(screen: Screen, found: list[Instance]) -> None:
     if not found:
         return screen.line("No agents found. `agent-reach demo` starts three.")
     replicas = [list(group) for _, group in groupby(found, lambda each: each["agent_id"])]
+    has_versions = any("version" in each for each in found)
     return screen.table(
-        ["agent", "instances", "health", "load", "skills"],
+        ["agent", *["versions"] * has_versions, "instances", "health", "load", "skills"],
         (
             (
                 group[0]["agent_id"],
+                *[", ".join(_versions(group))] * has_versions,
                 _states(group),
                 f"{fmean(each['health_score'] for each in group):.2f}",
                 _load(group),
@@ -59,12 +63,16 @@ def _states(group: list[Instance]) -> Text:
     return Text(", ").join(Text.assemble(f"{n} ", render.state(word)) for word, n in counts)
 
 
+def _versions(group: list[Instance]) -> list[str]:
+    return sorted({each.get("version", UNVERSIONED) for each in group})
+
+
 def _skills(group: list[Instance]) -> dict[str, dict[str, Any]]:
     return {skill["skill_id"]: skill for each in group for skill in each["skills"]}
 
 
 def _agent(screen: Screen, group: list[Instance]) -> None:
-    first = group[0]
+    first, has_versions = group[0], any("version" in each for each in group)
     screen.heading(f"Agent {first['agent_id']}")
     screen.fields([("name", first["display_name"]), ("tags", ", ".join(first["tags"]))])
     report = first["report"] or {}
@@ -72,10 +80,11 @@ def _agent(screen: Screen, group: list[Instance]) -> None:
     screen.fields([("warning", each) for each in report.get("warnings", ())])
     screen.gap()
     screen.table(
-        ["instance", "state", "health", "load", "endpoint"],
+        ["instance", *["version"] * has_versions, "state", "health", "load", "endpoint"],
         (
             (
                 each["instance_id"],
+                *_versions([each]) * has_versions,
                 render.state(each["state"]),
                 f"{each['health_score']:.2f}",
                 _load([each]),
@@ -85,9 +94,9 @@ def _agent(screen: Screen, group: list[Instance]) -> None:
         ),
         cut=False,
     )
-    for skill_id, skill in _skills(group).items():
+    for skill_id, skill, only_in in _variants(group):
         marks = [mark for mark in ("approval_required", "at_most_once") if skill[mark]]
-        screen.heading(f"Skill {skill_id}")
+        screen.heading(f"Skill {skill_id}" + (f", in version {only_in}" if only_in else ""))
         screen.fields(
             [
                 ("does", skill["description"]),
@@ -97,6 +106,20 @@ def _agent(screen: Screen, group: list[Instance]) -> None:
                 ("marked", ", ".join(marks)),
             ]
         )
+
+
+def _variants(group: list[Instance]) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each form of each skill, with the versions that have it unless all do."""
+    by_version = {
+        version: _skills([each for each in group if _versions([each]) == [version]])
+        for version in _versions(group)
+    }
+    for skill_id in _skills(group):
+        forms = {version: own[skill_id] for version, own in by_version.items() if skill_id in own}
+        for version, skill in forms.items():
+            alike = [each for each in forms if forms[each] == skill]
+            if version == alike[0]:
+                yield skill_id, skill, ", ".join(alike) if len(alike) < len(by_version) else ""
 
 
 def _shape(schema: Any) -> str:

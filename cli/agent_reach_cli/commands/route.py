@@ -29,6 +29,7 @@ def _show(screen: Screen, decision: Decision) -> None:
         [
             ("state", render.state(decision.state)),
             ("agent", decision.agent_id),
+            ("version", decision.version),
             ("skill", decision.skill_id),
             ("instance", decision.instance_id),
             ("matched by", decision.matched_by),

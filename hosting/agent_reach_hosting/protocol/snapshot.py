@@ -2,10 +2,11 @@
 
 from typing import Annotated, NamedTuple
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from agent_reach.protocol.manifest import Count, JsonSchema, Manifest, Report
 from agent_reach.protocol.names import Id, Name
+from agent_reach_hosting.protocol.versions import Shares
 
 MAX_MESSAGE = 500
 MAX_WARNINGS = 50
@@ -37,6 +38,13 @@ class DrainFlag(NamedTuple):
     drained: bool
 
 
+class Split(NamedTuple):
+    """An agent's traffic shares. Of two from two registries, the later wins."""
+
+    at: float  # Unix seconds
+    shares: Shares  # empty once they have been cleared
+
+
 class Delta(Struct):
     """The changes up to `version`. With `full`, they start from nothing: a snapshot."""
 
@@ -52,6 +60,7 @@ class Delta(Struct):
     region: str | None = None  # the registry's
     drain_flags: dict[str, DrainFlag] = {}  # all of them, and for peers only
     sign_outs: dict[str, int] = {}  # the same: when each ended page session began, by its id
+    splits: dict[str, Split] | UnsetType = UNSET  # all of them by agent_id, if any has changed
 
 
 class Outcomes(Struct):

@@ -1,4 +1,4 @@
-"""The fleet, and a page for each agent. These need no router."""
+"""The fleet, and a page for each agent. These need no router, though one adds to them."""
 
 import asyncio
 import bisect
@@ -17,7 +17,9 @@ from agent_reach_hosting import log
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol.overview import Queue
 from agent_reach_hosting.protocol.snapshot import ProbeReport, Score
+from agent_reach_hosting.protocol.versions import version_of
 from agent_reach_hosting.settings import HealthWeights
+from agent_reach_registry.console import versions
 from agent_reach_registry.console.outline import outline
 from agent_reach_registry.console.page_request import PageRequest
 from agent_reach_registry.health import TREND_SAMPLES, Health, mean_trend, with_sample
@@ -86,6 +88,20 @@ class Agent(NamedTuple):
         by_id = {skill.skill_id: skill for each in manifests for skill in each.skills}
         return [by_id[skill_id] for skill_id in sorted(by_id)]
 
+    def variants(self, skill_id: str) -> list[tuple[Skill[str], list[str]]]:
+        """The skill in each form that a version gives it, with the versions that do."""
+        manifests = (each.instance.manifest for each in self.replicas)
+        by_version = {
+            version_of(each): skill
+            for each in manifests
+            for skill in each.skills
+            if skill.skill_id == skill_id
+        }
+        forms: dict[str, tuple[Skill[str], list[str]]] = {}
+        for version, skill in sorted(by_version.items()):
+            forms.setdefault(codec.digest(skill), (skill, []))[1].append(version)
+        return list(forms.values())
+
     def number(self, state: InstanceState) -> int:
         return sum(each.state == state for each in self.replicas)
 
@@ -135,21 +151,24 @@ class FleetPages:
         agent = self._agent(page_request.subject, fleet, page_request)
         weights = page_request.settings.registry.health_weights
         replicas = {each.instance.instance_id: each for each in agent.replicas}
-        skills = {each.skill_id: each for each in agent.skills}
         instance_ids, cursor = _after(sorted(replicas), query.cursor)
-        skill_ids, skills_after = _after(list(skills), query.skills_after)
+        skill_ids, skills_after = _after(
+            [each.skill_id for each in agent.skills], query.skills_after
+        )
         schemas = self._registry.catalog.snapshot.schemas
+        traffic = self._registry.traffic_of(agent.agent_id)
         return page_request.render(
             "agent.html",
             query=query,
             agent=agent,
+            versions=await versions.side_by_side(page_request, traffic),
             weights=weights,
             replicas=[
                 (replicas[each], self._health_summary([replicas[each]], weights))
                 for each in instance_ids
             ],
             cursor=cursor,
-            skills=[skills[each] for each in skill_ids],
+            skills=[form for each in skill_ids for form in agent.variants(each)],
             skills_after=skills_after,
             schema_of=lambda digest: codec.from_json(schemas[digest].encode(), object),
             outline=outline,
@@ -171,6 +190,9 @@ class FleetPages:
         ):  # only its flag had kept it listed
             return page_request.redirect(f"?done={action}")
         return page_request.go_back(action)
+
+    async def share(self, page_request: PageRequest) -> web.Response:
+        return await versions.share(self._registry, page_request)
 
     def _agent(self, agent_id: str, fleet: FleetView, page_request: PageRequest) -> Agent:
         replicas, weights = fleet.agents[agent_id], page_request.settings.registry.health_weights

@@ -164,15 +164,20 @@ def _action(target: Target, name: str, action: Action) -> Item:
 def _skills(fleet: Fleet) -> Iterator[Item]:
     """One item for each input schema that a skill has. Every router finds the same order.
 
-    Annotations do not count: a default such as a host's name differs between replicas.
+    Annotations do not count: a default such as a host's name differs between replicas. Of an
+    agent's versions, the one with the largest share has the skill's own name, and one with no share
+    is shown only for a skill that the others lack.
     """
 
     @cache
     def shape(schema: Schema) -> str:
         return codec.digest(without_annotations(schema.document))
 
-    def order(offer: Offer) -> tuple[str, ...]:
-        return offer.agent_id, shape(offer.input_schema), offer.skill.input_schema
+    def share(offer: Offer) -> float:
+        return fleet.shares(offer.agent_id).get(offer.member.version, 0)
+
+    def order(offer: Offer) -> tuple[str, float, str, str]:
+        return offer.agent_id, -share(offer), shape(offer.input_schema), offer.skill.input_schema
 
     offers = [
         offer
@@ -183,8 +188,10 @@ def _skills(fleet: Fleet) -> Iterator[Item]:
     outputs = {(each.skill.skill_id, shape(each.output_schema)) for each in offers}
     output_counts = Counter(skill_id for skill_id, _ in outputs)
     first: dict[tuple[str, str], Offer] = {}
+    shared = {(each.agent_id, each.skill.skill_id) for each in offers if share(each)}
     for offer in sorted(offers, key=order):
-        first.setdefault((offer.skill.skill_id, shape(offer.input_schema)), offer)
+        if share(offer) or (offer.agent_id, offer.skill.skill_id) not in shared:
+            first.setdefault((offer.skill.skill_id, shape(offer.input_schema)), offer)
     for offer in sorted(first.values(), key=lambda each: each.skill.skill_id):
         yield _skill(offer, outputs_differ=output_counts[offer.skill.skill_id] > 1)
 

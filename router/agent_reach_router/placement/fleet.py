@@ -1,20 +1,22 @@
 """The router's copy of the catalog, indexed for placement and kept up by deltas."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Iterable, Iterator, KeysView, Sequence
+from collections.abc import Callable, Iterable, Iterator, KeysView, Mapping, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import msgspec
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import fold_tag
 from agent_reach_hosting import log
-from agent_reach_hosting.protocol.snapshot import Delta, Instance, Score
+from agent_reach_hosting.protocol.snapshot import Delta, Instance, Score, Split
 from agent_reach_hosting.schemas import Schema
 from agent_reach_router.placement.member import Member, Offer, Profile
+from agent_reach_router.placement.releases import Release, Releases
 from agent_reach_router.placement.skill_health import SkillHealth
 
 _MAX_CACHED_LOOKUPS = 1024
@@ -30,6 +32,8 @@ class Group(NamedTuple):
     offers: list[Offer]
     near: list[Offer]  # those of them in this router's region
     profiles: set[Profile]
+    release: Release | None  # while an agent has several versions, each has groups of its own
+    has_versions: bool
 
 
 class Fleet:
@@ -38,11 +42,13 @@ class Fleet:
         self.version = 0
         self.members: dict[str, Member] = {}
         self.profiles: dict[Profile, set[Offer]] = {}
+        self.releases = Releases()
         self.arrivals = 0  # grows whenever an instance comes or changes
         # One for the offers that can stand in for each other.
         self.health: WeakValueDictionary[object, SkillHealth] = WeakValueDictionary()
         self.ttl_sec = 0.0
         self.region: str | None = None  # a router is in that of its registry
+        self._splits: dict[str, Split] = {}
         self._by_tag: dict[str, set[Offer]] = {}
         self._schemas: dict[str, Schema] = {}
         self._schema_uses: Counter[str] = Counter()
@@ -64,6 +70,14 @@ class Fleet:
                 del self._lookups[next(iter(self._lookups))]
             groups = self._lookups[key] = self._search(tags, skill_id)
         return groups
+
+    def has_versions(self, tags: Sequence[str], skill_id: str | None) -> bool:
+        """Whether `lookup` finds an agent that has versions."""
+        return any(group.has_versions for group in self.lookup(tags, skill_id))
+
+    def shares(self, agent_id: str) -> Mapping[str, float]:
+        split = self._splits.get(agent_id)
+        return split.shares if split else {}
 
     def is_near(self, offer: Offer) -> bool:
         return self.region in (None, offer.member.instance.region)
@@ -112,12 +126,12 @@ class Fleet:
         """
         same_epoch = delta.epoch == self.epoch
         is_news = delta.version > self.version if same_epoch else delta.full
-        arrivals = delta.instances if is_news else []
+        arrivals, splits = delta.instances if is_news else [], self._splits
         removed = self._merge(delta, now) if is_news else set()
         if self._carried:
             removed |= self._expire_carried(arrivals, now)
         self._remove(removed, now)
-        return bool(removed or arrivals)
+        return bool(removed or arrivals) or (splits is not self._splits and splits != self._splits)
 
     def to_snapshot(self) -> Delta:
         """To restart from. It has no scores, so its version asks the registry for everything.
@@ -142,6 +156,7 @@ class Fleet:
             instances=[member.instance for member in self.members.values()] + gone,
             schemas={key: codec.to_json(each.document).decode() for key, each in schemas.items()},
             removed=[each.instance_id for each in gone],
+            splits=self._splits or UNSET,
         )
 
     def _merge(self, delta: Delta, now: float) -> set[str]:
@@ -154,6 +169,8 @@ class Fleet:
             else:  # a registry that has lost its memory knows less than we do
                 self._carried = dict.fromkeys(absent, now + delta.ttl_sec) | self._carried
         self.epoch, self.version, self.ttl_sec = delta.epoch, delta.version, delta.ttl_sec
+        if delta.full or delta.splits is not UNSET:
+            self._splits = delta.splits or {}
         if delta.region != self.region:
             self.region = delta.region
             self._lookups.clear()
@@ -167,13 +184,23 @@ class Fleet:
     def _search(self, tags: Sequence[str], skill_id: str | None) -> list[Group]:
         wanted = [*tags, skill_id] if skill_id else tags
         sets = sorted((self._by_tag.get(fold_tag(tag), set()) for tag in wanted), key=len)
-        groups: dict[Schema, list[Offer]] = {}
+        groups: dict[tuple[Schema, Release | None], list[Offer]] = {}
+        versioned = self.releases.versioned
         for offer in set.intersection(*sets) if sets else ():
             if skill_id in (None, offer.skill.skill_id):
-                groups.setdefault(offer.input_schema, []).append(offer)
+                is_versioned = offer.agent_id in versioned
+                release = self.releases.contested(offer.member) if is_versioned else None
+                groups.setdefault((offer.input_schema, release), []).append(offer)
         return [
-            Group(key, offers, [*filter(self.is_near, offers)], {each.profile for each in offers})
-            for key, offers in groups.items()
+            Group(
+                schema,
+                offers,
+                [*filter(self.is_near, offers)],
+                {each.profile for each in offers},
+                release,
+                bool(versioned) and any(each.agent_id in versioned for each in offers),
+            )
+            for (schema, release), offers in groups.items()
         ]
 
     def _expire_carried(self, arrivals: list[Instance], now: float) -> set[str]:
@@ -186,11 +213,15 @@ class Fleet:
 
     def _put(self, instance: Instance, delta: Delta, now: float) -> None:
         manifest, instance_id = instance.manifest, instance.instance_id
+        if known := self.members.get(instance_id):
+            self.releases.remove(known)
         member = self.members.setdefault(
             instance_id, Member(instance, is_silent=manifest.runtime.dials_in)
         )
         outdated = member.offers
         member.instance, member.offers, member.score = instance, {}, Score()
+        self.releases.add(member)
+        self._lookups.clear()
         self._carried.pop(instance_id, None)
         self.arrivals += 1
         for skill in manifest.skills:
@@ -205,7 +236,7 @@ class Fleet:
                 continue
             who, tags = (member, manifest.agent_id, instance_id), manifest.tags_of(skill)
             kind = skill.skill_id, tags, skill.input_schema, manifest.runtime.zone
-            health = self.health.setdefault(kind, SkillHealth(skill.skill_id))
+            health = self.health.setdefault((*kind, manifest.version), SkillHealth(skill.skill_id))
             health.next_probe_at = 0  # this one may be the cure
             self._index(Offer(*who, skill, tags, schemas[0], schemas[1], health))
         self._unindex(outdated.values())
@@ -215,6 +246,8 @@ class Fleet:
         for instance_id in instance_ids:
             self._carried.pop(instance_id, None)
             if member := self.members.pop(instance_id, None):
+                self.releases.remove(member)
+                self._lookups.clear()
                 self._unindex(member.offers.values())
                 self._lose(member.offers.values(), now)
                 member.offers = {}  # they refer back to it, and full collections are rare

@@ -1,5 +1,6 @@
 """An instance as this router knows it: the registry's report, and its own experience."""
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -9,6 +10,7 @@ from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import fold_tag
 from agent_reach.protocol.tasks import Candidate
 from agent_reach_hosting.protocol.snapshot import Instance, Score
+from agent_reach_hosting.protocol.versions import version_of
 from agent_reach_hosting.schemas import Schema
 from agent_reach_router.placement.skill_health import SkillHealth
 
@@ -46,6 +48,11 @@ class Member:
     _ejection_sec: float = 0.0  # 0 unless it has been ejected and has not succeeded since
     _pause_ends_at: float = 0.0  # as `ejected_until`, but a probe does not move it
     _busy_sec: float = 0.0
+    _silent_since: float = math.inf  # as far as `is_lost` has seen
+
+    @property
+    def version(self) -> str:
+        return version_of(self.instance.manifest)
 
     def has_room(
         self, now: float, depth: int, identity_id: str | None, max_suspects: int | None
@@ -70,7 +77,16 @@ class Member:
     def is_out(self, now: float) -> bool:
         return self.is_silent or (self.is_down and now < self.ejected_until)
 
+    def is_lost(self, now: float) -> bool:
+        """Out for so long that work which keeps its version should wait for it no more."""
+        if self.is_silent:
+            self._silent_since = min(self._silent_since, now)
+            return now - self._silent_since >= _LONGEST_DOWN_SEC
+        return self.is_out(now) and self._ejection_sec >= _LONGEST_DOWN_SEC
+
     def set_silent(self, is_silent: bool) -> None:
+        if not is_silent:
+            self._silent_since = math.inf
         if self.is_silent and not is_silent and self.is_down:
             self.answered()
         self.is_silent = is_silent
@@ -133,6 +149,10 @@ class Offer:
         tags = tuple(sorted(self.tags - {fold_tag(skill.skill_id)}))
         self.profile = Profile(skill.skill_id, skill.description, tuple(skill.examples), tags)
 
+    @property
+    def version(self) -> str | None:
+        return self.member.instance.manifest.version or None
+
     def is_doubtful(self, now: float) -> bool:
         return now < self.member.ejected_until or self.member.is_silent or self.health.is_failing
 
@@ -149,6 +169,6 @@ class Offer:
                 "output_schema": self.output_schema.document,
             }
             where = instance.region, instance.manifest.runtime.zone
-            shown = Candidate(self.agent_id, self.instance_id, skill, *score, *where)
+            shown = Candidate(self.agent_id, self.instance_id, skill, *score, *where, self.version)
             self._candidate = shown
         return shown

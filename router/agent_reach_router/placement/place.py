@@ -1,4 +1,4 @@
-"""Place one hop: tags, then schema, then policy, then health.
+"""Place one hop: tags, then schema, then version, then policy, then health.
 
 The snapshot is always a little stale. Ranking by its score alone would send every hop to one
 instance, so the hops that this router has in flight there count against it. In a large fleet only a
@@ -15,6 +15,7 @@ from msgspec import Struct
 
 from agent_reach.protocol.tasks import MatchedBy, Reason
 from agent_reach_hosting.settings import allows
+from agent_reach_router.placement import versions
 from agent_reach_router.placement.fleet import Fleet, Group
 from agent_reach_router.placement.member import Offer, Profile
 from agent_reach_router.placement.policies import Preference
@@ -47,6 +48,7 @@ class PlacementRequest(Struct, frozen=True):
     is_probe: bool = False  # it may go to a skill that is failing
     away_sec: float = 0.0  # for how long a skill that has left is still waited for
     suggested: bool = False  # by an agent that rejected the hop
+    pins: versions.Pins | None = None  # None unless an agent with versions could be meant
     # Once the intent has been matched: the skill and its score, or the reasons why there is none.
     profiles: Collection[Profile] = ()
     score: float | None = None
@@ -71,6 +73,22 @@ class Placement(NamedTuple):
 def place(fleet: Fleet, request: PlacementRequest, now: float, random: Random) -> Placement | None:
     groups = fleet.lookup(request.tags, request.skill_id)
     fitting = [group for group in groups if group.input_schema.accepts(request.payload)]
+    if not fleet.releases.versioned or not any(group.release for group in fitting):
+        return _best(fleet, fitting, request, now, random)
+
+    def is_allowed(offer: Offer) -> bool:  # a version is kept, though a fallback may step in
+        return ruled_out(offer, request, now) in (None, "ejected") and request.means(offer)
+
+    chosen = versions.narrow(fleet, fitting, request.pins, is_allowed, now)
+    placement = _best(fleet, chosen, request, now, random)
+    if placement is None and request.preference and request.last_resort:
+        return _best(fleet, fitting, request, now, random)  # its policy wants another version
+    return placement
+
+
+def _best(
+    fleet: Fleet, fitting: list[Group], request: PlacementRequest, now: float, random: Random
+) -> Placement | None:
     if request.preference:
         return _scan(fleet, fitting, request, now, random)
     nearest = [group.near for group in fitting if group.near] or [each.offers for each in fitting]

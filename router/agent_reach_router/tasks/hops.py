@@ -98,6 +98,8 @@ def dispatch(
         "matched_by": request.matched_by,
         "score": request.score_at(offer),
     }
+    if version := offer.version:
+        record.attempts[-1].version = placement["version"] = version
     if request.preference:
         placement |= {"policy": record.request.policy, "affinity_key": record.request.affinity_key}
     task.add_event("attempt_started", placement, now)

@@ -81,6 +81,7 @@ class _Key(NamedTuple):
     identity_id: str
     depth: int
     max_suspects: int | None
+    is_pinned: bool  # it waits for a version that new work would pass over
 
 
 @dataclass(slots=True)
@@ -206,9 +207,8 @@ class Slots:
         """No slot is given out until all stand in line again, so that it is done fairly."""
         lines, self._lines, self._left, self._regrouping = self._lines, {}, 0, None
         for entry in [each for line in lines.values() for each in line.entries if each.waiting]:
-            if not any(map(self._place, entry.rather)) and (
-                placement := self._place(entry.alternatives[0])
-            ):
+            is_outdated = any(map(self._place, entry.rather)) or self._lacks_pins(entry)
+            if not is_outdated and (placement := self._place(entry.alternatives[0])):
                 self._line_up(entry, placement.busy or [placement.offer])
             else:
                 self._call(entry, None)
@@ -217,6 +217,13 @@ class Slots:
             if any(each.intent or self._place(each) for each in entry.alternatives):
                 self._call(entry, None)
         self._serve(list(self._lines))
+
+    def _lacks_pins(self, entry: QueueEntry) -> bool:
+        """It has waited since before its agent had versions."""
+        request, fleet = entry.alternatives[0], self._fleet
+        if request.pins or not fleet.releases.versioned:
+            return False
+        return fleet.has_versions(request.tags, request.skill_id)
 
     def _on_tick(self) -> None:
         now = time.monotonic()
@@ -339,7 +346,8 @@ def _key_of(entry: QueueEntry, offers: Sequence[Offer]) -> _Key:
         frozenset(each.health for each in offers),
     )
     request = entry.alternatives[0]
-    return _Key(members, skills, entry.identity_id, request.depth, request.max_suspects)
+    is_pinned = request.pins is not None and offers[0].agent_id in request.pins.kept
+    return _Key(members, skills, entry.identity_id, request.depth, request.max_suspects, is_pinned)
 
 
 def _decrease(counts: Counter[T], key: T) -> None:

@@ -57,7 +57,7 @@ class Intents:
         """The request for the skill that its intent asks for, or with the reasons for none."""
         self.waiting += 1
         try:
-            return await self._narrow(request)
+            return self._in_every_version(await self._narrow(request))
         finally:
             self.waiting -= 1
 
@@ -72,6 +72,16 @@ class Intents:
             share = _TIE_SHARE_OF_DEFAULT if self._settings.threshold is None else _TIE_SHARE
             return await self._break_tie(request, ranking, threshold * share)
         return await self._replace_tags(request, ranking, threshold, lost)
+
+    def _in_every_version(self, request: PlacementRequest) -> PlacementRequest:
+        """An intent chooses a skill. How well each version words it must not override shares."""
+        if not request.profiles or not self._fleet.releases.versioned:
+            return request
+        groups = self._fleet.lookup(request.tags, request.skill_id)
+        contested = [(each.release.agent_id, each.profiles) for each in groups if each.release]
+        meant = {agent_id for agent_id, own in contested if not own.isdisjoint(request.profiles)}
+        others = (own for agent_id, own in contested if agent_id in meant)
+        return replace(request, profiles=set(request.profiles).union(*others))
 
     async def _break_tie(
         self, request: PlacementRequest, ranking: Iterator[Match], threshold: float
