@@ -27,7 +27,6 @@ _SILENCE_SEC = 12  # a router pings every 5
 _LOOK_EVERY_SEC = 2
 _FIRST_WINDOW_SEC, _LONGEST_WINDOW_SEC = 0.1, 5.0
 _BUSY_WINDOW_SEC = 1.0  # a router waits only so long for an instance that has its attempts
-_NO_UPGRADE = "does not pass WebSockets on; if it is a forward proxy, use an https:// URL"
 
 
 def pause_sec(failures: int, spread_sec: float, is_busy: bool, source: random.Random) -> float:
@@ -152,11 +151,9 @@ class Uplink:
 
     async def _explained(self, error: AgentReachError, url: str) -> AgentReachError:
         """aiohttp keeps a refused handshake's body to itself, so plain HTTP asks the same."""
-        if error.code != "upgrade_refused" or self._router.url != url:
-            return error
-        try:
-            await self._router.call("GET", self._target, headers=self._headers, timeout_sec=2)
-        except AgentReachError as refusal:
-            if refusal.code != "upgrade_required":
-                return refusal
-        return Unavailable(error.code, f"{error.detail}; perhaps a proxy {_NO_UPGRADE}")
+        if error.code == "upgrade_refused" and self._router.url == url:
+            try:
+                await self._router.call("GET", self._target, headers=self._headers, timeout_sec=2)
+            except AgentReachError as refusal:
+                return error if refusal.code in ("upgrade_required", "unreachable") else refusal
+        return error

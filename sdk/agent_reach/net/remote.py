@@ -43,6 +43,7 @@ _PING_SEC = 10
 _FIRST_CONTACT_SEC = 5
 _NEVER_CONNECTED = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
 _MAX_PROBLEM_BYTES = 1024 * 1024
+_NO_UPGRADE = "; a proxy does not pass WebSockets on. Through a forward proxy, use an https:// URL"
 
 
 def path(*segments: str, **query: Any) -> str:
@@ -287,8 +288,9 @@ class Remote:
         proxy = self._proxies.get(base)
         where = f"{base} through the proxy {proxy.origin()}" if proxy else base
         detail = f"cannot reach the {self._service} at {where}: {http.describe(error)}"
-        is_refusal = isinstance(error, aiohttp.WSServerHandshakeError)
-        return Unavailable("upgrade_refused" if is_refusal else "unreachable", detail)
+        if not isinstance(error, aiohttp.WSServerHandshakeError):
+            return Unavailable("unreachable", detail)
+        return Unavailable("upgrade_refused", detail + _NO_UPGRADE * (error.status == 426))
 
     async def _error_of(self, response: aiohttp.ClientResponse, base: str) -> AgentReachError:
         try:

@@ -3,9 +3,12 @@
 import asyncio
 import base64
 import contextlib
+from types import SimpleNamespace
 
 import aiohttp
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from yarl import URL
 
 from agent_reach import AccessDenied, AgentRuntime, InvalidRequest, Task, Unavailable
@@ -56,6 +59,18 @@ async def test_a_wrong_address_is_named_at_the_start(site, monkeypatch):
     registry, url = await site.registry(), f"http://127.0.0.1:{free_port()}"
     with pytest.raises(Unavailable, match=f"cannot reach the router at {url}: connection refused"):
         await site.enter(AgentRuntime(registry=registry.url, router=url, transport="connect"))
+
+
+async def test_a_proxy_that_passes_no_websocket_on_is_named(pair, monkeypatch):
+    async def without_upgrade(request):
+        kept = {key: value for key, value in request.headers.items() if key != "Upgrade"}
+        async with pair.site.http.get(pair.routers[0].url + request.path, headers=kept) as reply:
+            return web.Response(status=reply.status, body=await reply.read())
+
+    monkeypatch.setattr(uplink, "_FIRST_LINK_SEC", 0.1)
+    proxy = await pair.site.enter(RawTestServer(without_upgrade))
+    with pytest.raises(Unavailable, match="a proxy does not pass WebSockets on"):
+        await pair.agent(SimpleNamespace(url=str(proxy.make_url(""))))
 
 
 def test_it_takes_no_address_to_listen_at():
