@@ -41,10 +41,10 @@ class Session:
             raise CommandError(Exit.USAGE, error.detail) from None
 
     async def get(self, kind: type[T], *segments: str, **query: Any) -> T:
-        return await self._ask(kind, "GET", segments, query, None)
+        return await self.ask(kind, "GET", segments, query, None)
 
     async def post(self, kind: type[T], *segments: str, body: Any = None, **query: Any) -> T:
-        return await self._ask(kind, "POST", segments, query, body)
+        return await self.ask(kind, "POST", segments, query, body)
 
     async def items(
         self, kind: type[T], *segments: str, limit: int = sys.maxsize, **query: Any
@@ -73,7 +73,7 @@ class Session:
         else:
             for_people(self.out, value)
 
-    async def _ask(
+    async def ask(
         self, kind: type[T], method: str, segments: Sequence[str], query: dict[str, Any], body: Any
     ) -> T:
         for segment in segments:

@@ -45,6 +45,8 @@ _NOTICES = {
     "fire": "Started, outside its schedule.",
     "drain": "Drained. Running hops finish, and no new ones are sent.",
     "undrain": "Taking hops again.",
+    "share": "New work follows these shares. Open work keeps its version.",
+    "unshare": "Shares cleared. New work goes to any version.",
     "applied": "Sent, and the target took it.",
     "applied_as_edited": "Sent with your changes, and the target took it.",
     "refused": "Sent, and the target refused it.",

@@ -68,8 +68,9 @@ class TryPage:
         )
 
     def _input_schemas(self) -> dict[str, str]:
-        """Their digests, by skill_id."""
-        manifests = (each.manifest for each in self._registry.catalog.snapshot.instances.values())
+        """Their digests, by skill_id. The version with the largest share speaks for the rest."""
+        snapshot = self._registry.catalog.snapshot
+        manifests = sorted((it.manifest for it in snapshot.instances.values()), key=snapshot.share)
         return {skill.skill_id: skill.input_schema for each in manifests for skill in each.skills}
 
 

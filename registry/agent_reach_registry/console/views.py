@@ -61,6 +61,7 @@ class Console:
             page("GET", "/", self._fleet.list_agents),
             page("GET", f"/agents/{one}", self._fleet.show_agent),
             page("POST", f"/agents/{one}/{{action:drain|undrain}}", self._fleet.drain),
+            page("POST", f"/agents/{one}/traffic", self._fleet.share),
             page("GET", "/tasks", tasks.list_tasks),
             page("GET", f"/tasks/{one}", tasks.show_task),
             page("GET", f"/tasks/{one}/record", tasks.show_record),

@@ -32,6 +32,7 @@ Kind = Literal[
     "tally",
     "remote_task",
     "remote_context",
+    "version",
 ]
 State = Literal["pending", "completed", "failed", "cancelled"]
 

@@ -131,7 +131,8 @@ class Engine(Supervisor[StoredTask]):
         if not isinstance(chosen, list):
             request, offer = chosen[0], chosen[1].offer
             who = offer.agent_id, offer.skill.skill_id, offer.instance_id
-            return Decision("routed", *who, request.matched_by, request.score_at(offer))
+            score = request.score_at(offer)
+            return Decision("routed", *who, request.matched_by, score, version=offer.version)
         self._registry.check_ready()
         return Decision("unrouted", reasons=explain(self._registry.fleet, chosen, time.monotonic()))
 

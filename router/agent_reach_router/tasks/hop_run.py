@@ -8,7 +8,7 @@ import contextlib
 import math
 import time
 from collections.abc import Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from agent_reach.protocol.errors import Unavailable
@@ -42,6 +42,7 @@ from agent_reach_router.tasks.execution import ActiveAttempt
 from agent_reach_router.tasks.handovers import Handovers
 from agent_reach_router.tasks.notes import NoteBuffer
 from agent_reach_router.tasks.outcomes import FailureContext
+from agent_reach_router.tasks.pinning import Pinning, with_pins
 from agent_reach_router.tasks.placer import Choice, Placer
 from agent_reach_router.tasks.queueing import Wait
 from agent_reach_router.tasks.run import TaskRun
@@ -90,6 +91,10 @@ class HopRun(TaskRun):
         self._notes = NoteBuffer()
         self._waited_sec = 0.0  # for sub-tasks, while the clock ran
         self._failed_at: tuple[SkillHealth, ...] = ()
+
+    @cached_property
+    def _pinning(self) -> Pinning:
+        return Pinning(self._store.journal, self._registry)
 
     def on_named(self, named: Conversation) -> None:
         self._named = named
@@ -148,6 +153,8 @@ class HopRun(TaskRun):
                 choice = await self._matched(self._matching)
             else:
                 alternatives = routing.placement_requests(task, settings)
+                if self._registry.fleet.releases.versioned:
+                    alternatives = await self._pinning.attach(task, alternatives)
                 self._arrivals = self._registry.fleet.arrivals
                 choice = self._placer.at_once(alternatives) or await self._choose(alternatives)
         except (PolicyFailed, MatcherFailed) as error:
@@ -263,9 +270,15 @@ class HopRun(TaskRun):
             self._release()
 
     async def _dispatch(self, request: PlacementRequest, slot: Slot) -> None:
-        self._slot, router_id = slot, slot.offer.member.connected_to
+        self._slot, pins = slot, None
+        if slot.offer.agent_id in self._registry.fleet.releases.versioned:
+            pins = await self._pinning.claim(self.stored, request, slot.offer)
+            if pins is None:
+                return self._release()
+        router_id = slot.offer.member.connected_to
         rule = partial(handovers.dispatch, router_id) if router_id else hops.dispatch
-        await self.commit(partial(rule, request, slot.offer))
+        dispatch = partial(rule, request, slot.offer)
+        await self.commit(partial(with_pins, pins, dispatch) if pins else dispatch)
         task = self.stored
         is_begun = task.execution.attempt and task.owner == (router_id or self._router_id)
         if not is_begun or task.record.attempts[-1].instance_id != slot.offer.instance_id:

@@ -340,6 +340,8 @@ class StoredTask:
             self.execution.needs_manual_retry = status != "handoff"
         attempt.duration_ms = round(max(now - attempt.started_at.timestamp(), 0) * 1000, 3)
         data = {"status": status, "error": error, "duration_ms": attempt.duration_ms, **more}
+        if attempt.version:
+            data["version"] = attempt.version
         self.add_event("attempt_finished", data, now)
         self.clear_attempt(now)
 
