@@ -25,10 +25,11 @@ _COMMANDS = {
     "Work": [
         ("submit", "submit", "Run a task, and show its progress"),
         ("route", "route", "Explain where a task would go"),
-        ("tasks", "tasks", "List, show, watch, cancel, pause, resume and retry tasks"),
+        ("tasks", "tasks", "Find, show, watch, cancel, pause, resume and retry tasks"),
         ("signal", "signal", "Send a task a signal"),
         ("files", "files", "Upload or download a file"),
         ("calls", "calls", "Read the audit log; retry or discard a dead letter"),
+        ("bulk", "bulk", "Retry, cancel, route again or discard many at once"),
         ("erase", "erase", "Erase a task's tree, or all of one end user's work"),
         ("usage", "usage", "Show what model calls have cost, by day, agent and more"),
         ("schedules", "schedules", "List schedules and their firings, or fire one"),

@@ -1,12 +1,13 @@
 """`agent-reach calls`."""
 
-from typing import Any, get_args
+from typing import Any
 
 import click
 from msgspec import UNSET
 
-from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution, CallState, Remark
-from agent_reach_cli import following, inputs, render, views
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord, CallResolution, Remark
+from agent_reach.protocol.search import Causes
+from agent_reach_cli import filters, following, inputs, render, views
 from agent_reach_cli.exits import Exit
 from agent_reach_cli.screen import Screen
 from agent_reach_cli.session import Session, client_command
@@ -24,18 +25,21 @@ def calls() -> None:
 
 @calls.command("list")
 @client_command("router")
-@click.option(
-    "--state", type=click.Choice(get_args(CallState)), metavar="STATE", help="Such as failed."
-)
-@click.option("--identity", "identity_id", metavar="ID", help="Those that this identity made.")
-@click.option("--target", "target_id", metavar="ID", help="Those to this target.")
-@click.option("--task", "task_id", metavar="ID", help="Those made for this task.")
-@inputs.since_option
+@filters.of_calls
 @inputs.limit_option(20)
-async def list_calls(session: Session, limit: int, **filters: Any) -> None:
+async def list_calls(session: Session, limit: int, **options: Any) -> None:
     """List calls, newest first."""
-    found = await session.items(CallRecord, "calls", limit=limit + 1, **filters)
+    found = await session.items(CallRecord, "calls", limit=limit + 1, **filters.given(options))
     session.answer(session.first(limit, found, "calls"), _table)
+
+
+@calls.command()
+@client_command("router")
+@filters.of_calls
+async def causes(session: Session, **options: Any) -> None:
+    """Group failed calls by cause."""
+    found = await session.get(Causes, "causes", "calls", **filters.given(options))
+    session.answer(found, filters.show_causes)
 
 
 @calls.command()

@@ -1,14 +1,15 @@
 """`agent-reach tasks`."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 import click
 import msgspec
 
 from agent_reach.protocol.names import new_id
-from agent_reach.protocol.tasks import Attempt, Event, Retry, State, TaskRecord
-from agent_reach_cli import following, history, inputs, render, views
+from agent_reach.protocol.search import Causes
+from agent_reach.protocol.tasks import Attempt, Event, Retry, TaskRecord
+from agent_reach_cli import filters, following, history, inputs, render, views
 from agent_reach_cli.exits import Exit
 from agent_reach_cli.screen import Screen, print_json, styled
 from agent_reach_cli.session import Session, client_command
@@ -28,23 +29,21 @@ def tasks() -> None:
 
 @tasks.command("list")
 @client_command("router")
-@click.option(
-    "--state", type=click.Choice(get_args(State)), metavar="STATE", help="Such as failed."
-)
-@click.option("--agent", "agent_id", metavar="ID", help="Those that this agent worked on.")
-@click.option("--tag", multiple=True, metavar="TAG", help="Those that asked for this tag.")
-@click.option("--parent", "parent_task_id", metavar="ID", help="The sub-tasks of this task.")
-@click.option("--schedule", "schedule_id", metavar="ID", help="Those that this schedule fired.")
-@inputs.origin_options
-@inputs.since_option
+@filters.of_tasks
 @inputs.limit_option(20)
-async def list_tasks(
-    session: Session, limit: int, labels: dict[str, str] | None, **filters: Any
-) -> None:
+async def list_tasks(session: Session, limit: int, **options: Any) -> None:
     """List tasks, newest first."""
-    filters["label"] = render.labels(labels or {})
-    found = await session.items(TaskRecord, "tasks", limit=limit + 1, **filters)
+    found = await session.items(TaskRecord, "tasks", limit=limit + 1, **filters.given(options))
     session.answer(session.first(limit, found, "tasks"), _table)
+
+
+@tasks.command()
+@client_command("router")
+@filters.of_tasks
+async def causes(session: Session, **options: Any) -> None:
+    """Group failed tasks by cause."""
+    found = await session.get(Causes, "causes", "tasks", **filters.given(options))
+    session.answer(found, filters.show_causes)
 
 
 @tasks.command()

@@ -5,7 +5,6 @@ import time
 from functools import partial
 
 from msgspec import UNSET
-from msgspec.structs import replace
 
 from agent_reach.protocol.calls import CallResolution
 from agent_reach.protocol.errors import Conflict, Unavailable, invalid_field
@@ -26,6 +25,7 @@ from agent_reach_hosting.omissions import Omissions
 from agent_reach_hosting.routes import Reply, Route
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.api.paging import WaitQuery
+from agent_reach_router.api.retrying import start_retry
 from agent_reach_router.api.search import SearchApi
 from agent_reach_router.api.task_listing import may_read
 from agent_reach_router.durable.store import AlreadyExists
@@ -33,10 +33,9 @@ from agent_reach_router.flows import decisions as runs
 from agent_reach_router.gateway import decisions as call_decisions
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.stored_call import StoredCall
-from agent_reach_router.journal.records import TASKS, Precondition
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Operation
-from agent_reach_router.tasks import decisions, files, requests, retries
+from agent_reach_router.tasks import decisions, files, requests
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
 from agent_reach_router.tasks.subtasks import Subtasks
@@ -113,34 +112,13 @@ class TaskApi:
 
     async def retry(self, exchange: Exchange, query: WaitQuery, body: Retry) -> Reply[TaskRecord]:
         requests.check_id(body.task_id)
-        store = self._engine.store
         while True:
             old = await visible_task(self._engine, exchange)
-            retries.check_may_retry(old, exchange.identity)
-            if known := await store.find(body.task_id):
-                repeat = _retry_of(old, body, exchange).record
-                repeat.request.budget = body.budget or known.record.request.budget
-                requests.check_repeat(known.record, repeat)
-                return await self._result(exchange, known.record, query.wait, fresh=False)
-            chain = await store.with_retries(old)
-            runs.check_not_retried(old)
-            last = retries.goes_on_from(chain, again=body.again)
-            task = _retry_of(old, body, exchange)
-            task.add_event("retry_requested", {"by": exchange.actor}, time.time())
-            self._engine.driver_of(last).carry_over(last, task, time.time())
-            task.record.retry_of = old.record.task_id
-            task.execution.budget = body.budget or last.execution.budget
-            task.record.request = replace(task.record.request, budget=task.execution.budget)
-            task.execution.steps_since = task.id if body.fresh else task.execution.steps_since
-            if "operator" in exchange.identity.roles:  # else a person's own routing does not hold
-                task.execution.acting_id = last.execution.acting_id
-            subjects = [TASKS.subject(each.id) for each in (old, last)]
-            link = partial(retries.link, [old, last], task.record.task_id)
-            if last is chain[-1]:  # else the link stays on the retry that is open or has succeeded
-                task.precondition = Precondition(link, subjects)
             with contextlib.suppress(AlreadyExists):  # another retry was quicker
-                record = await self._engine.start(task)
-                return await self._result(exchange, record, query.wait, fresh=True)
+                record, is_new = await start_retry(
+                    self._engine, old, body, exchange.identity, exchange.actor
+                )
+                return await self._result(exchange, record, query.wait, fresh=is_new)
 
     async def read(self, exchange: Exchange, query: WaitQuery) -> TaskRecord:
         record = (await visible_task(self._engine, exchange)).record
@@ -236,13 +214,6 @@ def _finding_in(body: Resolution, call: StoredCall) -> CallResolution | None:
     decisions.check_resolution(body)
     is_arrival = body.output is not UNSET and call.is_in_doubt
     return CallResolution(body.note, True, body.output) if is_arrival else None
-
-
-def _retry_of(old: StoredTask, body: Retry, exchange: Exchange) -> StoredTask:
-    request, who = replace(old.record.request, task_id=body.task_id), old.record.identity_id
-    task = requests.new_task(request, who, old.traceparent, exchange.settings, time.time())
-    task.record.retry_of = old.record.task_id
-    return task
 
 
 def reply_with(record: TaskRecord) -> Reply[TaskRecord]:

@@ -389,6 +389,28 @@ CREATE TABLE file_stores (
     announced_at DOUBLE PRECISION NOT NULL
 ) WITHOUT ROWID;
 
+CREATE TABLE bulk_jobs (
+    job_id      TEXT PRIMARY KEY,
+    identity_id TEXT NOT NULL,
+    created_at  DOUBLE PRECISION NOT NULL,
+    request     TEXT NOT NULL,
+    owner       TEXT,
+    finished_at DOUBLE PRECISION,
+    job         BLOB NOT NULL
+);
+CREATE INDEX bulk_jobs_by_age ON bulk_jobs (created_at, job_id);
+CREATE INDEX bulk_jobs_by_end ON bulk_jobs (finished_at);
+
+CREATE TABLE bulk_items (
+    job_id    TEXT NOT NULL,
+    position  BIGINT NOT NULL,
+    record_id TEXT NOT NULL,
+    mark      TEXT NOT NULL,
+    outcome   TEXT NOT NULL,
+    reason    TEXT,
+    PRIMARY KEY (job_id, position)
+) WITHOUT ROWID;
+
 CREATE TABLE side_effects (
     scope         TEXT NOT NULL,
     call_id       TEXT NOT NULL,

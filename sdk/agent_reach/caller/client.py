@@ -13,6 +13,7 @@ from msgspec import UNSET, Raw
 from msgspec.structs import replace
 
 from agent_reach.caller import event_stream
+from agent_reach.caller.bulk_methods import BulkMethods
 from agent_reach.caller.call_client import CallClient
 from agent_reach.caller.file_methods import FileMethods
 from agent_reach.caller.operator_methods import OperatorMethods
@@ -92,7 +93,7 @@ async def poll(
         await pace(began, wait_sec)
 
 
-class AsyncClient(CallClient, FileMethods, OperatorMethods):
+class AsyncClient(CallClient, BulkMethods, FileMethods, OperatorMethods):
     """Submits tasks and follows them.
 
     `url` (one, or a list to fail over along) and `token` default to `AGENT_REACH_ROUTER` and
