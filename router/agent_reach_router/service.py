@@ -20,6 +20,8 @@ from agent_reach_hosting.config import Config
 from agent_reach_hosting.routes import Route
 from agent_reach_hosting.settings import Settings
 from agent_reach_router import metrics
+from agent_reach_router.api.bulk.jobs import BulkJobs
+from agent_reach_router.api.bulk.routes import BulkApi
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
 from agent_reach_router.api.express import ExpressApi
@@ -111,6 +113,7 @@ class RouterService:
         self._express = ExpressApi(self._engine, self._operations, config)
         self._protocols = ProtocolApi(self._engine, self._gateway, self._registry, config)
         self._jobs = Jobs()
+        self._bulk = BulkJobs(self._engine, self._gateway, self._jobs)
         self._skipped: set[tuple[str, str, str]] = set()
 
     def routes(self) -> list[Route]:
@@ -128,6 +131,7 @@ class RouterService:
             *self._protocols.routes(),
             *ModelApi(self._models, self._engine.store).routes(),
             *FileApi(self._engine, self._gateway).routes(),
+            *BulkApi(self._engine, self._bulk).routes(),
             *UsageApi(self._engine.store).routes(),
         ]
 
@@ -207,6 +211,7 @@ class RouterService:
         self._jobs.repeat(self._models.end_abandoned)
         self._jobs.repeat(self._models.flights.give_up_hung)
         self._jobs.repeat(self._fire_schedules)
+        self._bulk.start()
         WebhookDispatcher(self._journal, self._config, webhooks.render).start(self._jobs)
 
     async def _remove_stale_quota_marks(self) -> float:
