@@ -111,11 +111,16 @@ def steps(screen: Screen, planned: Sequence[StepRecord]) -> None:
                 ",".join(each.needs) or "-",
                 render.state(each.state),
                 render.took(each.started_at, each.finished_at),
-                f"{each.work}: {each.error.detail}" if each.error else each.work,
+                _work(each),
             )
             for each in planned
         ),
     )
+
+
+def _work(step: StepRecord) -> str:
+    why = step.error.detail if step.error else step.reason
+    return f"{step.work}: {why}" if why else step.work
 
 
 def reasons(screen: Screen, found: Sequence[Reason]) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import socket
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any, Protocol
 
 from aiohttp import web
@@ -22,7 +22,9 @@ from agent_reach_hosting.routes import Reply, Route, Signature
 from agent_reach_hosting.settings import Address
 
 # For a service that has pages: what a browser gets at a mistyped address.
-NOT_FOUND_PAGE = web.AppKey[Handler]("not_found_page")
+NO_ROUTE_PAGE = web.AppKey[Callable[[web.Request, AgentReachError], Awaitable[web.StreamResponse]]](
+    "no_route_page"
+)
 
 
 class Service(Protocol):
@@ -157,11 +159,12 @@ async def _no_route(request: web.Request) -> web.StreamResponse:
     for resource in request.app.router.resources():
         if resource is not request.match_info.route.resource:
             allowed |= (await resource.resolve(request))[1]
-    if (page := request.app.get(NOT_FOUND_PAGE)) and _is_browsing(request):
-        return await page(request)
     detail = f"there is no route {request.method} {request.rel_url.raw_path}"
-    if not allowed:
-        return problems.response(NotFound("not_found", detail))
-    response = problems.response(AgentReachError("method_not_allowed", detail, status=405))
-    response.headers["Allow"] = ", ".join(sorted(allowed))
+    error: AgentReachError = NotFound("not_found", detail)
+    if allowed:
+        error = AgentReachError("method_not_allowed", detail, status=405)
+    page = request.app.get(NO_ROUTE_PAGE) if _is_browsing(request) else None
+    response = await page(request, error) if page else problems.response(error)
+    if allowed:
+        response.headers["Allow"] = ", ".join(sorted(allowed))
     return response

@@ -81,7 +81,10 @@ def test_a_schedule_is_listed_fired_and_shown(cli):
         r"^leap .* ago +succeeded +echo\noff .* disabled .* flow refund$", listed, re.M
     )
     [task] = cli.json("tasks", "--schedule", "leap")
-    assert f"succeeded  {task['task_id']}\n" in cli("schedules", "show", "leap").stdout
+    assert (
+        f"succeeded  {task['task_id']}: run by anonymous\n"
+        in cli("schedules", "show", "leap").stdout
+    )
     assert "schedule   leap" in cli("tasks", "show", task["task_id"]).stdout
     for verb in ("run", "show"):
         assert "no schedule 'lep'" in cli("schedules", verb, "lep", code=4).stderr

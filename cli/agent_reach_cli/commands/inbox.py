@@ -1,14 +1,16 @@
 """`agent-reach inbox`."""
 
+from typing import get_args
+
 import click
 from msgspec import Struct
 
-from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
-from agent_reach.protocol.tasks import HELD, TaskRecord
+from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_cli import inputs, render, views
 from agent_reach_cli.screen import Screen
-from agent_reach_cli.session import Session, client_command, unless_role_lacking
-from agent_reach_hosting.protocol import holds
+from agent_reach_cli.session import Session, client_command
+from agent_reach_hosting.protocol.inbox import InboxItem, InboxPage, InboxQueue
 
 
 class Inbox(Struct):
@@ -17,45 +19,41 @@ class Inbox(Struct):
     needs_human: list[TaskRecord]
     dead_letters: list[CallRecord]
     questions: list[TaskRecord]
+    paused: list[TaskRecord]
+    totals: dict[str, int]  # by queue, with those that are not shown
 
 
 @click.command()
 @client_command("router")
 @inputs.limit_option(20, "The most to show of each kind.")
 async def inbox(session: Session, limit: int) -> None:
-    """Show what waits for a person, with exactly what would be sent.
+    """Show what waits for a person, most urgent first, with exactly what would be sent.
 
-    That is questions, approvals of tasks and calls, tasks that need a human, and dead letters.
-    An approver gets the calls that wait for them.
+    That is questions, approvals of tasks and calls, tasks that need a human or are paused, and
+    dead letters. An approver gets the calls that wait for them.
     """
-
-    async def tasks(state: str) -> list[TaskRecord]:
-        found = await session.items(TaskRecord, "tasks", state=state, limit=limit + 1)
-        return session.first(limit, found, f"{state} tasks")
-
-    async def calls(state: str) -> list[CallRecord]:
-        found = await session.items(CallRecord, "calls", state=state, limit=limit + 1)
-        return session.first(limit, found, f"{state} calls")
-
-    held_tasks = []
-    with unless_role_lacking():
-        held_tasks = [task for state in sorted(HELD) for task in await tasks(state)]
-    held_calls = await calls("awaiting_approval")
-    undecided = holds.undecided(held_tasks, held_calls)
-    dead = [call for state in sorted(DEAD_LETTERS) for call in await calls(state)]
+    tasks, calls, totals = {}, {}, {}
+    for queue in get_args(InboxQueue):
+        totals[queue] = (await session.get(InboxPage, "inbox", queue, limit=1)).total
+        items = await session.items(InboxItem, "inbox", queue, limit=limit + 1)
+        items = session.first(limit, items, f"in {queue}", "most urgent")
+        tasks[queue] = [each.task for each in items if each.task]
+        calls[queue] = [each.call for each in items if each.call]
     found = Inbox(
-        undecided.approvals,
-        held_calls,
-        undecided.needs_human,
-        sorted(dead, key=lambda call: call.created_at, reverse=True),
-        undecided.questions,
+        tasks["approvals"],
+        calls["approvals"],
+        tasks["needs_human"],
+        calls["dead_letters"],
+        tasks["questions"],
+        tasks["paused"],
+        totals,
     )
     session.answer(found, _show)
 
 
 def _show(screen: Screen, found: Inbox) -> None:
     approvals: list[TaskRecord | CallRecord] = [*found.task_approvals, *found.call_approvals]
-    records = [*found.questions, *approvals, *found.needs_human, *found.dead_letters]
+    records = [*found.questions, *approvals, *found.needs_human, *found.paused, *found.dead_letters]
     if not records:
         return screen.line("Nothing is waiting for a person.")
     for record in records:
@@ -63,8 +61,9 @@ def _show(screen: Screen, found: Inbox) -> None:
         screen.gap()
         views.choices(screen, record, record.hold)
         screen.rule()
+    totals = found.totals
     return screen.line(
-        f"{len(found.questions)} to answer, {len(approvals)} to approve, "
-        f"{len(found.needs_human)} to resolve, "
-        f"{render.count(len(found.dead_letters), 'dead letter')}."
+        f"{totals['questions']} to answer, {totals['approvals']} to approve, "
+        f"{totals['needs_human']} to resolve, {totals['paused']} paused, "
+        f"{render.count(totals['dead_letters'], 'dead letter')}."
     )

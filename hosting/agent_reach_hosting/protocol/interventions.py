@@ -29,7 +29,7 @@ _TO_A_TASK = {
     "answer": "answered a question",
     "resolve": "resolved it",
     "route_again": "routed it again",
-    "fail": "failed it",
+    "fail": "chose to fail it",
     "pause": "asked it to pause",
     "resume": "resumed it",
     "cancel": "cancelled it",

@@ -47,11 +47,15 @@ async def list_calls(page_request: PageRequest) -> web.Response:
         "calls.html",
         query=query,
         page=page,
-        targets=targets.items,
+        targets=sorted(targets.items, key=_trouble, reverse=True),
         is_filtered=query != CallsQuery(),
         states=get_args(CallState),
         periods=PERIODS,
     )
+
+
+def _trouble(target: TargetStatus) -> tuple[bool, bool]:
+    return target.is_failing or target.breaker in ("open", "half_open"), target.recent_errors > 0
 
 
 async def show_call(page_request: PageRequest) -> web.Response:

@@ -3,7 +3,9 @@
 import re
 from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from itertools import groupby
 from typing import Any
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import msgspec
 from markupsafe import Markup, escape
@@ -11,19 +13,20 @@ from markupsafe import Markup, escape
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.files import files_in
+from agent_reach.protocol.tasks import Attempt
 from agent_reach_hosting.invisible import escape_invisible
 from agent_reach_hosting.protocol import spending
 from agent_reach_hosting.protocol.waiting import awaited, has_returned, when_due
 from agent_reach_registry.health import TREND_SAMPLES
 
 _TONES = {
-    "good": "alive succeeded done handoff delivered closed answered received slept",
+    "good": "alive succeeded done handoff delivered answered received slept",
     "busy": "running compensating",
     "idle": "waiting suspended start_at earlier_turn signal timer",
     "warn": "late down awaiting_approval awaiting_input needs_human paused rejected degraded "
-    "unknown held warning compensated missed agent_away no_agent backoff retry_later",
+    "unknown held half_open warning compensated missed agent_away no_agent backoff retry_later",
     "bad": "failed timed_out unrouted refused open error critical compensation_failed "
-    "agent_unreachable skill_failing",
+    "agent_unreachable skill_failing failing",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
 
@@ -85,6 +88,13 @@ def utc(moment: datetime) -> str:
     return moment.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
+def in_zone(moment: datetime, zone: str) -> str:
+    try:
+        return moment.astimezone(ZoneInfo(zone)).strftime("%Y-%m-%d %H:%M:%S %Z")
+    except ZoneInfoNotFoundError:  # the router's machine knows it, and this one does not
+        return utc(moment)
+
+
 def json_text(value: Any, indent: int = 2) -> str:
     return escape_invisible(msgspec.json.format(codec.to_json(value), indent=indent).decode())
 
@@ -139,6 +149,12 @@ def outcome(call: CallRecord) -> str:
     return "refused" if call.state == "delivered" and call.failure else call.state
 
 
+def turns(attempts: Sequence[Attempt]) -> list[tuple[Attempt, int]]:
+    """Each agent's last attempt at each hop, with how many it made in a row."""
+    runs = (list(run) for _, run in groupby(attempts, lambda each: (each.hop, each.agent_id)))
+    return [(run[-1], 1 + sum(each.status != "suspended" for each in run[:-1])) for run in runs]
+
+
 def history(call: CallRecord) -> list[tuple[datetime, object]]:
     steps: list[tuple[datetime, object]] = [(each.at, each) for each in call.interventions]
     steps += [(each.at, each) for each in call.findings]
@@ -150,6 +166,6 @@ _ALL: list[Callable[..., Any]] = [
     *(tone, words, sentence, counted, duration, roughly, utc, json_text, brief, coloured),
     *(polyline, payload_first, outcome, history, as_text, awaited, when_due, has_returned, short),
     *(spending.amount, spending.group_cost, spending.tokens, spending.has_spent, spending.limits),
-    *(spending.model_use, size, files_in),
+    *(spending.model_use, size, files_in, in_zone, turns),
 ]
 FILTERS = {each.__name__: each for each in _ALL}

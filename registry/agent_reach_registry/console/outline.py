@@ -50,6 +50,8 @@ def starter(schema: Any) -> Any:
             names = (name for name in listed(node, "required") if name in fields)
             wanted = zip(names, budget, strict=False)
             return {name: value(fields[name], depth + 1) for name, _ in wanted}
+        if (places := _places(node)) and depth < _MAX_DEPTH:
+            return [value(place, depth + 1) for place, _ in zip(places, budget, strict=False)]
         return _BLANKS.get(str(node.get("type")), None if depth else {})
 
     return value(schema, 0)
@@ -66,6 +68,9 @@ def _fields(node: Any, root: Any, name: str, required: bool, depth: int) -> Iter
         return
     for shape in [node, *(resolved(each, root) for each in _branches(node))]:
         prefix = name
+        for index, place in enumerate(_places(shape)[:_MAX_CHOICES]):
+            if properties(resolved(place, root)):
+                yield from _fields(place, root, f"{name}[{index}]", False, depth + 1)
         if "items" in shape:
             shape, prefix = resolved(shape["items"], root), f"{name}[]"
         fields, needed = properties(shape), listed(shape, "required")
@@ -84,6 +89,12 @@ def _type(node: Any, root: Any, depth: int) -> str:
         ]
         return " | ".join(shown + ["…"] * (len(choices) > _MAX_CHOICES))
     kinds = listed(node, "type") or ([node["type"]] if "type" in node else [])
+    if depth < 2 and kinds == ["array"] and (places := _places(node)):
+        shown = [_type(each, root, depth + 1) for each in places[:_MAX_CHOICES]]
+        has_more = len(places) > _MAX_CHOICES or _is_open_ended(node)
+        return f"[{', '.join(shown + ['…'] * has_more)}]"
+    if kinds == ["array"] and (node.get("items") is False or node.get("maxItems") == 0):
+        return "array" if _places(node) else "[]"
     if depth < 2 and kinds == ["array"] and "items" in node:
         return f"list of {_type(node['items'], root, depth + 1)}"
     if depth < 2 and not kinds and (branches := _branches(node)):
@@ -110,6 +121,16 @@ def resolved(node: Any, root: Any) -> dict[str, Any]:
 
 def _branches(node: dict[str, Any]) -> list[Any]:
     return (listed(node, "anyOf") or listed(node, "oneOf") or listed(node, "allOf"))[:_MAX_CHOICES]
+
+
+def _places(node: dict[str, Any]) -> list[Any]:
+    """The schemas of a tuple's items. Drafts before 2020-12 list them under `items`."""
+    return listed(node, "prefixItems") or listed(node, "items")
+
+
+def _is_open_ended(node: dict[str, Any]) -> bool:
+    rest = node.get("items" if "prefixItems" in node else "additionalItems")
+    return rest is not False and node.get("maxItems") != len(_places(node))
 
 
 def properties(node: dict[str, Any]) -> dict[str, Any]:

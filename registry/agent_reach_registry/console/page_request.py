@@ -4,7 +4,7 @@ Every address that leaves here is relative, so the pages work under any prefix o
 """
 
 import re
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
 from urllib.parse import parse_qsl, quote, urlencode
@@ -13,12 +13,14 @@ import aiohttp
 import aiohttp_jinja2
 import msgspec
 from aiohttp import web
+from yarl import URL
 
 from agent_reach.net.http import TooLarge, read_bounded
 from agent_reach.net.remote import Remote, path
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import InvalidRequest, invalid_field
+from agent_reach.protocol.errors import InvalidRequest, Unavailable, invalid_field
 from agent_reach_hosting.exchange import Exchange
+from agent_reach_hosting.origins import is_https
 from agent_reach_hosting.settings import Identity
 from agent_reach_registry.console.sessions import CsrfGuard
 
@@ -27,6 +29,7 @@ T = TypeVar("T")
 _ROUTER_TIMEOUT_SEC = 10
 _STREAM_SILENCE_SEC = 120
 _MAX_FORM_FIELDS = 32
+_NEVER_SENT = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
 # A relative address that cannot climb: it starts with a letter, and no segment is `.` or `..`.
 _OWN_PAGE = re.compile(r"([a-z][a-z.]*(/(?!(\.|%2[eE]){1,2}([/?]|$))[^/\\?# ]+)*)?(\?[^#]*)?")
 
@@ -36,6 +39,8 @@ _NOTICES = {
     "approve": "Approved.",
     "deny": "Denied.",
     "resolve": "Resolved.",
+    "route_again": "Routed again. If no agent takes it, it comes back here.",
+    "fail": "Failed, with your words as its error.",
     "cancel": "Cancelled.",
     "pause": "The task pauses before its next hop.",
     "resume": "Resumed.",
@@ -49,13 +54,15 @@ _NOTICES = {
     "unshare": "Shares cleared. New work goes to any version.",
     "applied": "Sent, and the target took it.",
     "applied_as_edited": "Sent with your changes, and the target took it.",
-    "refused": "Sent, and the target refused it.",
+    "applied_by_fallback": "The target did not take it, but its fallback did.",
+    "refused": "The target refused it, so nothing was done.",
     "perhaps_applied": "It is not known whether the target has acted.",
     "held": "Nothing was sent: the call is held again, and its card says why.",
     "referred": "Nothing was sent yet: an operator must check that it is no repeat.",
-    "running": "Sent. The target has not answered yet.",
+    "running": "The call is under way. The target has not taken it yet.",
     "not_applied": "The call did not get through.",
 }
+_BAD_NEWS = {"refused", "perhaps_applied", "not_applied", "held"}
 
 
 class PageRequest:
@@ -92,6 +99,17 @@ class PageRequest:
         """This page, seen from the root."""
         return _with_query(self._page, self._given)
 
+    @property
+    def service_urls(self) -> dict[str, str]:
+        """As an agent at the visitor's side would name them."""
+        host = self.request.headers.get("Host", "127.0.0.1")
+        registry = f"{'https' if is_https(self.request) else 'http'}://{host}"
+        router = URL(self._router.url).with_user(None)
+        if router.host in ("127.0.0.1", "::1", "localhost"):
+            with suppress(ValueError):
+                router = router.with_host(URL(registry).host or router.host)
+        return {"registry": registry, "router": str(router)}
+
     def url(self, *segments: str, **query: Any) -> str:
         return self.root + address(*segments, **query)
 
@@ -125,6 +143,17 @@ class PageRequest:
         except InvalidRequest as error:
             raise invalid_field(f"/{name}", error.detail.removeprefix("the body ")) from None
 
+    def json_or_text(self, name: str) -> Any:
+        """A plain sentence is a text. What opens like JSON is held to it, or a slip would pass."""
+        text = self.form.get(name, "").strip()
+        try:
+            return self.json_field(name)
+        except InvalidRequest as error:
+            if not text.startswith(("{", "[", '"')):
+                return text.replace("\r\n", "\n")
+            detail = f"{error.errors[0].detail}; a text that opens so must be a JSON string"
+            raise invalid_field(f"/{name}", detail) from None
+
     def list_field(self, name: str) -> list[str]:
         return [each.strip() for each in self.form.get(name, "").split(",") if each.strip()]
 
@@ -146,10 +175,16 @@ class PageRequest:
     async def post(self, kind: type[T], *segments: str, body: Any, **query: Any) -> T:
         """Sent once, and to one router: only the operator may decide to repeat an action."""
         target, headers = path(*segments, **query), self._credentials()
-        async with self._router.open(
-            "POST", target, body, _ROUTER_TIMEOUT_SEC, codec.JSON, headers
-        ) as response:
-            return codec.from_json(await response.read(), kind)
+        try:
+            async with self._router.open(
+                "POST", target, body, _ROUTER_TIMEOUT_SEC, codec.JSON, headers
+            ) as response:
+                return codec.from_json(await response.read(), kind)
+        except Unavailable as error:
+            if error.code != "unreachable" or isinstance(error.__context__, _NEVER_SENT):
+                raise
+            detail = "the router was asked and has not answered, so this may have been done"
+            raise Unavailable("no_answer", detail) from None
 
     def render(self, template: str, status: int = 200, **context: Any) -> web.Response:
         context |= {
@@ -157,6 +192,7 @@ class PageRequest:
             "now": datetime.now(UTC),
             "section": self._page.partition("/")[0],
             "notice": _NOTICES.get(self.request.query.get("done", "")),
+            "is_bad_news": self.request.query.get("done") in _BAD_NEWS,
             "csrf": self.guard.proof(self.token),
         }
         response = aiohttp_jinja2.render_template(template, self.request, context, status=status)

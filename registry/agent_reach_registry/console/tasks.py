@@ -14,6 +14,7 @@ from agent_reach.protocol.tasks import FINAL, Event, State, StepRecord, TaskReco
 from agent_reach.protocol.usage import Budget
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol import holds
+from agent_reach_hosting.protocol.interventions import TaskIntervention
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.layout import Layout, lay_out
 from agent_reach_registry.console.page_request import PageRequest, address, convert
@@ -28,6 +29,7 @@ _MAX_DRAWN_NEEDS = 100
 _EVENTS_PER_PAGE = 500
 _EVENT_TYPES = {
     None: (),
+    "log": ("attempt_started", "attempt_finished", "log", "truncated"),
     "steps": ("attempt_started", "attempt_finished", "step_run", "step_replayed"),
     "waits": ("wait_started", "wait_ended", "answered", "signal", "waiting", "woken", "held"),
     "models": ("attempt_started", "attempt_finished", "model_call", "usage"),
@@ -49,8 +51,12 @@ class TasksQuery(Query):
     cursor: str | None = None
 
 
+class TaskQuery(Query):
+    cursor: str | None = None  # in who did what
+
+
 class TimelineQuery(Query):
-    only: Literal["steps", "waits", "models"] | None = None
+    only: Literal["log", "steps", "waits", "models"] | None = None
     cursor: str | None = None
 
 
@@ -89,16 +95,19 @@ async def list_tasks(page_request: PageRequest) -> web.Response:
 
 
 async def show_task(page_request: PageRequest) -> web.Response:
+    query = page_request.query(TaskQuery)
     # The record comes first, so the rest is no older, and a final task's page is whole.
     task = await page_request.get(TaskRecord, "tasks", page_request.subject)
-    (events, has_more_events), subtasks, calls = await asyncio.gather(
+    (events, has_more_events), subtasks, calls, done = await asyncio.gather(
         _timeline(page_request, task.task_id),
         page_request.get(
             Page[TaskRecord], "tasks", parent_task_id=task.task_id, limit=_MAX_CHILDREN
         ),
         page_request.get(Page[CallRecord], "calls", task_id=task.task_id, limit=_MAX_CHILDREN),
+        page_request.get(
+            Page[TaskIntervention], "tasks", task.task_id, "interventions", cursor=query.cursor
+        ),
     )
-    pauses = [each.type for each in events if each.type in ("pause_requested", "resumed")]
     held = holds.open_in(task)
     return page_request.render(
         "task.html",
@@ -106,7 +115,10 @@ async def show_task(page_request: PageRequest) -> web.Response:
         holds=held,
         asked_about={each.pending.get("call_id") for each in held},
         is_final=task.state in FINAL,
-        is_pausing=pauses[-1:] == ["pause_requested"],
+        query=query,
+        done=done,
+        pause=_standing_pause(task, done.items),
+        is_half_undone=any(each.state == "compensation_failed" for each in task.steps),
         events=events,
         has_more_events=has_more_events,
         subtasks=subtasks,
@@ -165,6 +177,13 @@ async def retry(page_request: PageRequest) -> web.Response:
         TaskRecord, "tasks", page_request.subject, "retry", body=body, wait=0
     )
     return page_request.redirect(address("tasks", task.task_id, done="retry"))
+
+
+def _standing_pause(task: TaskRecord, done: list[TaskIntervention]) -> TaskIntervention | None:
+    """The request to pause that is in force, whether or not the task has stopped yet."""
+    own = (each for each in reversed(done) if each.task_id == task.task_id)
+    last = next((each for each in own if each.action in ("pause", "resume")), None)
+    return last if last and last.action == "pause" and not task.finished_at else None
 
 
 def _graph(steps: list[StepRecord]) -> Layout | None:

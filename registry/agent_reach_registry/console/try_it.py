@@ -3,24 +3,28 @@
 import heapq
 from typing import Any
 
+import msgspec
 from aiohttp import web
 from msgspec.structs import asdict
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.errors import AgentReachError, invalid_field
 from agent_reach.protocol.tasks import Decision, Task, TaskRecord
 from agent_reach_hosting.exchange import Query
+from agent_reach_hosting.settings.targets import REDACTED
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.outline import starter
 from agent_reach_registry.console.page_request import PageRequest, address, convert
 from agent_reach_registry.registry import Registry
 
 _MAX_SUGGESTIONS = 40
+_LINES = "skill_id", "flow", "intent", "policy", "affinity_key", "zone", "priority", "timeout_sec"
 
 
 class TryQuery(Query):
     skill_id: str = ""
     flow: str = ""
+    like: str = ""  # a task to edit and send again
 
 
 class TryPage:
@@ -29,6 +33,9 @@ class TryPage:
 
     async def show_form(self, page_request: PageRequest) -> web.Response:
         snapshot, query = self._registry.catalog.snapshot, page_request.query(TryQuery)
+        if query.like:
+            task = await page_request.get(TaskRecord, "tasks", query.like)
+            return self._render(page_request, _typed_from(task.request) | {"like": query.like})
         payload: Any = {}
         if digest := self._input_schemas().get(query.skill_id):
             payload = starter(codec.from_json(snapshot.schemas[digest].encode(), object))
@@ -74,11 +81,29 @@ class TryPage:
         return {skill.skill_id: skill.input_schema for each in manifests for skill in each.skills}
 
 
+def _typed_from(request: Task) -> dict[str, str]:
+    """The form that would send it again, now."""
+    fields = msgspec.to_builtins(msgspec.structs.replace(request, task_id=None, start_at=None))
+    lines = [name for name in _LINES if name in fields and "\n" not in str(fields[name])]
+    typed = {name: str(fields.pop(name)) for name in lines}
+    typed["payload"] = json_text(fields.pop("payload", {}))
+    if "context" in fields:
+        typed["context"] = json_text(fields.pop("context"))
+    if not any("," in tag for tag in request.tags):
+        typed["tags"] = ", ".join(fields.pop("tags", ()))
+    return typed | {"others": json_text(fields)} if fields else typed
+
+
 def _task_of(page_request: PageRequest) -> Task:
     typed = {name: text.strip() for name, text in page_request.form.items() if text.strip()}
-    plain = typed.keys() & set(Task.__struct_fields__)
-    fields: dict[str, Any] = {name: typed[name] for name in plain}
-    fields |= {
-        name: page_request.json_field(name) for name in typed.keys() & {"payload", "context"}
-    }
-    return convert(fields | {"tags": page_request.list_field("tags")}, Task)
+    fields = page_request.json_field("others") if "others" in typed else {}
+    if not isinstance(fields, dict):
+        raise invalid_field("/others", "must be an object")
+    fields |= {name: typed[name] for name in typed.keys() & {*_LINES, "task_id"}}
+    for name in typed.keys() & {"payload", "context"}:
+        if "like" in typed and REDACTED in typed[name]:
+            raise invalid_field(f"/{name}", f"has {REDACTED} in place of a value; type that in")
+        fields[name] = page_request.json_field(name)
+    if "tags" in typed:
+        fields["tags"] = page_request.list_field("tags")
+    return convert(fields, Task)

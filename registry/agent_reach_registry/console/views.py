@@ -9,10 +9,18 @@ from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import AccessDenied, AgentReachError
 from agent_reach_hosting import log
-from agent_reach_hosting.access import APPROVER, bearer_token, check_role, grant_for, identify
+from agent_reach_hosting.access import (
+    APPROVER,
+    admit,
+    bearer_token,
+    check_role,
+    grant_for,
+    identify,
+)
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.grants import Grant
+from agent_reach_hosting.http_server import NO_ROUTE_PAGE
 from agent_reach_hosting.routes import Route
 from agent_reach_registry.console import (
     assets,
@@ -47,6 +55,7 @@ class Console:
         self._try = TryPage(registry)
         self._jobs = Jobs()
         app[aiohttp_jinja2.APP_KEY] = assets.TEMPLATES
+        app[NO_ROUTE_PAGE] = self._no_route
 
     def start(self) -> None:
         self._jobs.supervise(self._fleet.keep_trends)
@@ -97,13 +106,13 @@ class Console:
         ]
 
     def _page(self, method: str, path: str, view: View, access: AccessCheck | None = None) -> Route:
-        admit = access or self._require_operator
+        check = access or self._require_operator
 
         async def handle(exchange: Exchange) -> web.StreamResponse:
             page_request = PageRequest(exchange, self._router)
             try:
                 if page_request.settings.agents:
-                    await admit(page_request)
+                    await check(page_request)
                 else:
                     page_request.identity = await identify(page_request.request, self._config)
                     page_request.actor = page_request.identity.id
@@ -117,6 +126,19 @@ class Console:
             return response
 
         return Route(method, path, "public", handle)
+
+    async def _no_route(self, request: web.Request, error: AgentReachError) -> web.StreamResponse:
+        async def refuse(page_request: PageRequest) -> web.Response:
+            raise AgentReachError(
+                error.code, "there is no page at this address", status=error.status
+            )
+
+        exchange = Exchange(
+            request, await admit(request, "public", self._config), self._config.current
+        )
+        route = self._page("GET", request.path, refuse, self._require_approver)
+        response: web.StreamResponse = await route.handler(exchange)
+        return response
 
     async def _require_operator(self, page_request: PageRequest) -> None:
         await self._require_approver(page_request)

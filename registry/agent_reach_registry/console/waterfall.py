@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 
 from agent_reach.protocol.calls import OPEN, CallRecord
-from agent_reach.protocol.tasks import Attempt, Event, StepRecord, TaskRecord
+from agent_reach.protocol.tasks import HELD, Attempt, Event, StepRecord, TaskRecord
+from agent_reach_hosting.protocol.holds import is_below, open_in
 from agent_reach_hosting.protocol.spending import ModelUse, amount, model_use
+from agent_reach_registry.console.attempt_details import AttemptDetails
 from agent_reach_registry.console.formats import brief, counted, outcome
 from agent_reach_registry.console.waits import Wait, due_time, waits_in
 
@@ -24,21 +26,8 @@ _STOP_ENDS = {
     "held": {"approved", "denied", "resolved", "released", "resumed", "attempt_finished"}
     | {"question_withdrawn", "given_up", "ending"},
 }
-_SHOWN_ELSEWHERE = {
-    *("attempt_started", "attempt_finished", "handoff", "busy", "text", "call", "delegated"),
-    *("queued", "held", "released", "finished", "step_run", "step_replayed"),
-    *(
-        "wait_started",
-        "wait_ended",
-        "waiting",
-        "woken",
-        "answered",
-        "signal",
-        "model_call",
-        "usage",
-    ),
-}
 _WAIT_LABELS = {"input": "Question", "signal": "Wait for", "timer": "Sleep"}
+_HELD_AS = {"human": "needs_human", "input": "awaiting_input"}
 _GATE_LABELS = {"start_at": "Start time", "earlier_turn": "Earlier turn"}
 # How many of the latest get a row each.
 _STEP_ROWS = {"step_run": 30, "step_replayed": 10}
@@ -46,13 +35,6 @@ _MODEL_ROWS = 50
 _MAX_ROWS = 100  # of waits, of signals, and of attempts that cost nothing
 # A run names each sub-task and call after its step's position, as in `2-pay` and `2-pay.undo`.
 _PIECE = re.compile(r"(\d+)-")
-_WHO = ("agent_id", "instance_id", "skill_id")
-
-
-class ContextChange(NamedTuple):
-    kind: Literal["added", "dropped", "refused"]
-    pointer: str
-    value: Any
 
 
 @dataclass
@@ -69,77 +51,18 @@ class Span:
     link: tuple[str, str] | None = None
     piece: str = ""  # its name, if it is part of a run
     children: list["Span"] = field(default_factory=list)
-    details: "AttemptDetails | None" = None  # for an attempt
+    details: AttemptDetails | None = None  # for an attempt
     step: StepRecord | None = None
     wait: Wait | None = None
     use: ModelUse | None = None
     seq: int = 0  # of the event that tells of that use
     until: datetime | None = None  # for a wait that is still on
     folded_after: int | None = None  # for many events in one row: the `seq` before the first
+    took_sec: float | None = None  # of a call, whose span includes its waits for people
 
     @property
     def seconds(self) -> float:
-        return max(self.end_sec - self.start_sec, 0)
-
-
-@dataclass
-class AttemptDetails:
-    """An attempt, and the events that belong to it."""
-
-    attempt: Attempt
-    events: list[Event]
-    is_resumption: bool
-
-    @property
-    def why(self) -> dict[str, Any]:
-        """Whatever the router recorded about its choice."""
-        started = self._last("attempt_started")
-        why = {key: value for key, value in started.items() if key not in _WHO}
-        return {"matched_by": self.attempt.matched_by} | why
-
-    @property
-    def traceback(self) -> str | None:
-        return self._last("attempt_finished").get("traceback")
-
-    @property
-    def text(self) -> str:
-        return "".join(str(each.data) for each in self.events if each.type == "text")
-
-    @property
-    def notes(self) -> list[Event]:
-        return [each for each in self.events if each.type not in _SHOWN_ELSEWHERE]
-
-    @property
-    def handoff(self) -> dict[str, Any]:
-        return self._last("handoff")
-
-    @property
-    def context_changes(self) -> list[ContextChange]:
-        """A replacement shows as what it dropped and what it added: for lists, item by item."""
-        change = self.handoff.get("context_change", {})
-        found = [ContextChange("added", *each) for each in change.get("added", {}).items()]
-        for pointer, both in change.get("replaced", {}).items():
-            old, new = both["old"], both["new"]
-            if isinstance(old, list) and isinstance(new, list):
-                dropped, added = _not_in(new, old), _not_in(old, new)
-                if dropped or added:  # else only their order has changed
-                    old, new = dropped, added
-            found += [ContextChange("dropped", pointer, old)] * (old != [])
-            found += [ContextChange("added", pointer, new)] * (new != [])
-        return found + [
-            ContextChange("refused", *each) for each in change.get("refused", {}).items()
-        ]
-
-    @property
-    def has_lost_context(self) -> bool:
-        """A new state or plan is routine. This is about what was collected, or was refused."""
-        return any(
-            kind == "refused" or (kind == "dropped" and pointer.startswith("/collected/"))
-            for kind, pointer, _ in self.context_changes
-        )
-
-    def _last(self, kind: str) -> dict[str, Any]:
-        return next((each.data for each in reversed(self.events) if each.type == kind), {})
+        return max(self.end_sec - self.start_sec, 0) if self.took_sec is None else self.took_sec
 
 
 class Waterfall:
@@ -180,6 +103,9 @@ class Waterfall:
         self._add_kept_steps(attempts, events)
         self._add_model_calls(attempts, events)
         self.spans = _nested(attempts, steps, [*idle[-_MAX_ROWS:], *signals[-_MAX_ROWS:], *made])
+        self.steps = steps
+        for step in steps:
+            step.state = _standing(step, task)
 
     def percent(self, seconds: float) -> float:
         return round(100 * min(max(seconds / (self.total_sec or 1), 0), 1), 2)
@@ -322,7 +248,9 @@ class Waterfall:
             status = call.result and call.result.status
             detail = call.error.detail if call.error else f"HTTP {status}" if status else ""
             key, link, piece = f"call-{call.call_id}", ("calls", call.call_id), call.request_id
-            yield Span("call", key, label, outcome(call), start, end, detail, link, piece or "")
+            span = Span("call", key, label, outcome(call), start, end, detail, link, piece or "")
+            span.took_sec = None if call.state == "running" else (call.took_ms or 0) / 1000
+            yield span
         for event in events:
             if event.type == "call" and (data := event.data).get("deduplicated"):
                 at, label = self._at(event.at), _call_label(data["target_id"], data["action"])
@@ -341,6 +269,16 @@ def _nested(attempts: list[Span], steps: list[Span], others: list[Span]) -> list
     for spans in (top, *(each.children for each in top)):
         spans.sort(key=lambda each: each.start_sec)
     return top
+
+
+def _standing(span: Span, task: TaskRecord) -> str:
+    """A step's own state does not say that it waits for a person, or that it will never start."""
+    if task.finished_at:
+        return "not_run" if span.state == "pending" else span.state
+    for hold in open_in(task):
+        if hold.pending.get("step_id") == span.label and not is_below(task, hold):
+            return _HELD_AS.get(hold.kind, "awaiting_approval")
+    return next((each.state for each in span.children if each.state in HELD), span.state)
 
 
 def _folded(calls: list[Span]) -> Span:
@@ -379,8 +317,3 @@ def _step_of(span: Span, steps: list[Span]) -> Span | None:
         return next((each for each in steps if each.label == span.wait.step_id), None)
     found = _PIECE.match(span.piece)
     return next((each for each in steps if found and each.key == f"step-{found[1]}"), None)
-
-
-def _not_in(others: list[Any], items: list[Any]) -> list[Any]:
-    known = set(map(repr, others))
-    return [each for each in items if repr(each) not in known]

@@ -93,8 +93,8 @@ class TimelineApi:
     async def who_did_what(
         self, exchange: Exchange, query: InterventionsQuery
     ) -> Page[TaskIntervention]:
-        record = (await visible_task(self._engine, exchange)).record
-        script = interventions.page(record, _place_of(query.cursor), query.limit)
+        task = await visible_task(self._engine, exchange)
+        script = interventions.page(task, _place_of(query.cursor), query.limit)
         found, last = await self._engine.store.journal.read(script)
         if "operator" not in exchange.identity.roles:
             found = [replace(each, note="") for each in found]

@@ -215,6 +215,8 @@ def _start_if_ready(
     if not before <= {"succeeded", "skipped"} or (is_held and not step.approval_required):
         return None
     if before == {"skipped"} or not items.is_wanted(task, step):
+        needs = f"all that it needs was skipped: {', '.join(step.needs)}"
+        shown.reason = needs if before == {"skipped"} else f"its condition is false: {step.when}"
         return _mark(task, shown, "skipped", now)
     limit = settings.limits.max_for_each_items
     to_do = items.to_do(task, step, at_most=limit + 1)

@@ -66,7 +66,7 @@ def _entries(queue: InboxQueue, reader: Reader | None) -> tuple[str, Row]:
         at = "created_at" if queue == "dead_letters" else _NO_TIME
         whose = "AND (identity_id = ? OR held_action IN ?)" if reader else ""
         selects.append(
-            f"""SELECT {at} AS at, call_id AS id, CAST(NULL AS TEXT) AS task_id FROM calls
+            f"""SELECT {at} AS at, call_id AS id, NULL AS task_id FROM calls
                 WHERE {test} AND state <> 'delivered' {whose}"""
         )
         params += [reader.identity_id, [*reader.actions]] if reader else []

@@ -10,7 +10,6 @@ from msgspec import UNSET
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting.protocol.interventions import Action, TaskIntervention
 from agent_reach_router.journal import values
 from agent_reach_router.journal.pages import within_page
@@ -18,6 +17,7 @@ from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Script, Sql
 from agent_reach_router.redaction import Mask
 from agent_reach_router.tasks import masking
+from agent_reach_router.tasks.stored_task import StoredTask
 
 # The place of one in a listing: its time, its task and its `seq`.
 Place = tuple[float, str, int]
@@ -42,7 +42,10 @@ _EVENTS = """
     told AS (
         SELECT events.* FROM tree CROSS JOIN events
         WHERE events.task_id = tree.task_id AND type IN ?
-        UNION ALL SELECT * FROM events WHERE task_id = ? AND type = 'retry_requested')
+        UNION ALL
+        SELECT events.* FROM tasks CROSS JOIN events
+        WHERE tree_id = ? AND parent_task_id IS NULL AND created_at > ?
+        AND events.task_id = tasks.task_id AND type = 'retry_requested')
     SELECT length(data), at, told.task_id, seq, type, data, coalesce(tree_id, told.task_id), mask
     FROM told CROSS JOIN tasks
     WHERE tasks.task_id = told.task_id AND (at, told.task_id, seq) > (?, ?, ?)
@@ -50,19 +53,19 @@ _EVENTS = """
 
 
 def page(
-    task: TaskRecord, after: Place | None, limit: int
+    task: StoredTask, after: Place | None, limit: int
 ) -> Script[tuple[list[TaskIntervention], Place | None]]:
     """The oldest first, and where the next page starts."""
-    rows = yield Sql(
-        _EVENTS, [task.task_id, [*_ACTIONS], task.retried_as, *(after or (0.0, "", 0)), limit + 1]
-    )
+    record, start = task.record, after or (0.0, "", 0)
+    retries = None if record.parent_task_id else task.tree_id, record.created_at.timestamp()
+    rows = yield Sql(_EVENTS, [task.id, [*_ACTIONS], *retries, *start, limit + 1])
     found, shown = [], within_page(rows, limit)
     for _, at, task_id, _, kind, stored, tree_id, mask in shown:
         whole = yield from values.read_one(TASKS.subject(tree_id), stored)
         data = codec.from_json(whole, dict[str, Any])
-        if task_id == task.retried_as:
+        if kind == "retry_requested" and task_id != task.id:
             found.append(
-                TaskIntervention(moment(at), data["by"], "retry", task.task_id, retried_as=task_id)
+                TaskIntervention(moment(at), data["by"], "retry", task.id, retried_as=task_id)
             )
         elif "call_id" not in data or kind == "call_decided":  # which tells the same
             found.append(_told_by(kind, data, at, task_id, masking.decode(mask) or Mask()))

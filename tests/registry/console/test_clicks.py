@@ -32,7 +32,7 @@ def posts(page):
             sent.append(request.url.rpartition("/")[2])
 
     sent = []
-    page.set_viewport_size({"width": 1280, "height": 1400})
+    page.set_viewport_size({"width": 1280, "height": 1600})
     page.mouse.move(0, 0)
     page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 60)
     page.on("request", note)

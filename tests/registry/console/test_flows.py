@@ -20,7 +20,7 @@ def drawn(page):
 def test_a_runs_page_shows_each_step_with_its_work_and_its_undoing(office, operator):
     address = f"/tasks/{(task_id := office.close_week().task_id)}"
     page = operator.get(address)
-    assert drawn(page) == ["succeeded", "succeeded", "skipped", "pending"]
+    assert drawn(page) == ["succeeded", "succeeded", "skipped", "awaiting_approval"]
     assert sum("marker-end" in each for _, each in page.elements) == 4
 
     operator.press(operator.get("/inbox"), "approve")
@@ -71,7 +71,7 @@ def test_a_flow_is_explained_and_started_from_try_it(office, operator):
 
 def test_a_schedule_shows_its_next_firing_and_after_run_now_its_last(office, operator):
     page = operator.get("/schedules")
-    assert re.search(r"None yet Next firing in .*-02-29 01:00:00 UTC", page.text)
+    assert re.search(r"None yet Next firing in .*-02-29 02:00:00 CET", page.text)
 
     task_id = operator.press(page, "run").url.name
     assert office.operator.wait(task_id).output == "Thank you for writing."

@@ -42,13 +42,12 @@ def test_a_tasks_page_tells_its_whole_story(office, operator):
         "sub-task check_totals",
         "Why this agent researcher matched by tags",
         "estimating Friday from the week before",
-        'dropped/collected/blockers ["Friday is missing"]',
-        "analyse analyst dropped context",
+        'cleared/collected/blockers ["Friday is missing"]',
         "Revenue came to 15,860.50 this week.",
         "address = ADDRESSES[",
     ):
         assert told in page.text
-    assert page.text.count("dropped context") == 1
+    assert "dropped context" not in page.text
 
 
 def test_a_failed_task_is_retried_from_the_hop_that_failed(office, operator):

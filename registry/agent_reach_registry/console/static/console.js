@@ -27,6 +27,7 @@ let generation = 0; // grows with each action, so that a page fetched before it 
 let noticeTimer;
 let pointerY = null; // in the viewport; null while the pointer is outside it
 const sending = new Set(); // the cards, and the forms outside any, whose action is on its way
+const signedOut = new WeakSet(); // the forms that have met the end of the sign-in
 const settling = new Map(); // the forms that take no click yet, each with its timer
 
 const isElement = (node) => node?.nodeType === Node.ELEMENT_NODE;
@@ -231,8 +232,15 @@ async function load(url, options) {
   return { response, page, isThisPage, problem };
 }
 
+// Only the browser knows the prefix under which a proxy serves the pages.
+function fillAddress(page) {
+  const own = JSON.stringify(document.querySelector(".brand").href.replace(/\/$/, ""));
+  page.querySelector("[data-own-address]")?.replaceChildren(own);
+}
+
 function show(page) {
   document.title = page.title;
+  fillAddress(page);
   steadily(() => {
     removeGone();
     patch(main, page.getElementById("main"));
@@ -247,8 +255,9 @@ function showStatus(problem = "") {
   live.textContent = paused ? "Paused" : problem ? "Retrying" : "Live";
 }
 
-function announce(text) {
+function announce(text, isBadNews = false) {
   notice.textContent = text;
+  notice.classList.toggle("failure", isBadNews);
   clearTimeout(noticeTimer);
   noticeTimer = setTimeout(() => notice.replaceChildren(), NOTICE_MS);
 }
@@ -259,8 +268,8 @@ async function refresh() {
     const { response, page, isThisPage, problem } = await load(location.href);
     if (began !== generation) return;
     if (!isThisPage) {
-      // The sign-in has ended. What was typed is left in sight, to be copied.
-      if (isInUse(main)) showStatus("Your sign-in has ended; load the page again.");
+      // The sign-in has ended. What was typed stays.
+      if (isInUse(main)) showStatus("Your sign-in has ended. Sign in in another tab, and this one goes on.");
       else location.reload();
     } else if (response.ok) {
       show(page);
@@ -288,6 +297,7 @@ async function act(form, button) {
   generation += 1;
   sending.add(card);
   steadily(() => form.querySelector(".problem")?.remove());
+  if (signedOut.delete(form)) body.set("csrf", await renewProof(form));
   const { response, page, isThisPage, problem } = await load(url, { method: "POST", body }).catch(() => ({
     problem: "The registry did not answer. Check whether this was done before you try again.",
   }));
@@ -295,7 +305,9 @@ async function act(form, button) {
   if (response?.redirected && !(isThisPage && response.ok)) return location.assign(response.url);
 
   sending.delete(card);
+  if (form.dataset.answerIn && page?.getElementById(form.dataset.answerIn)) return showAnswer(form, page);
   if (response?.redirected) showDone(form, page);
+  else if (page?.getElementById("sign-in")) offerSignIn(form, problem);
   else complain(form, problem);
   const wasRefused = response?.status >= 400 && response.status < 500;
   if (wasRefused) return;
@@ -312,7 +324,7 @@ function showDone(form, page) {
   // A card that is done with goes on showing what was typed and sent.
   if (!card.id || page.getElementById(card.id)) form.reset();
   show(page);
-  announce(outcome);
+  announce(outcome, page.getElementById("notice").matches(".failure"));
   const isGone = card.hasAttribute("data-gone");
   if (isGone) {
     card.dataset.gone = outcome || "Done.";
@@ -323,9 +335,33 @@ function showDone(form, page) {
   }
 }
 
-function complain(form, text) {
+// For a form that only asks. It leaves no entry in the history, which Back would have to post again.
+// The form itself is not patched, since Back restores only the fields that differ from their defaults.
+function showAnswer(form, page) {
+  const place = document.getElementById(form.dataset.answerIn);
+  form.elements.task_id.value = page.getElementById(form.id).elements.task_id.value;
+  steadily(() => patch(place, page.getElementById(place.id)));
+  place.firstElementChild.scrollIntoView({ block: "nearest" });
+}
+
+function offerSignIn(form, text) {
+  const href = new URL("login", document.querySelector(".brand").href);
+  const link = Object.assign(document.createElement("a"), { href, target: "_blank" });
+  link.textContent = "Sign in in a new tab";
+  signedOut.add(form);
+  complain(form, text, " ", link, ", then send this again.");
+}
+
+// A form's proof is tied to the token, which may be a new one.
+async function renewProof(form) {
+  const { page } = await load(location.href).catch(() => ({}));
+  const field = form.elements.csrf;
+  return (field.value = page?.querySelector("[name=csrf]")?.value ?? field.value);
+}
+
+function complain(form, ...parts) {
   const problem = Object.assign(document.createElement("p"), { className: "problem", role: "alert" });
-  problem.textContent = text;
+  problem.append(...parts);
   steadily(() => form.append(problem));
 }
 
@@ -368,9 +404,10 @@ const address = new URL(location);
 if (address.searchParams.has("done")) {
   address.searchParams.delete("done");
   history.replaceState(null, "", address);
-  announce(notice.textContent);
+  announce(notice.textContent, notice.matches(".failure"));
   for (const form of formsOf(main)) settle(form, AFTER_ACTION_MS);
   markButtons();
 }
+fillAddress(document);
 showStatus();
 keepFresh();
