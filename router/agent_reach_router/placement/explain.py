@@ -34,6 +34,7 @@ def _reasons(fleet: Fleet, request: PlacementRequest, now: float) -> Iterator[Re
     yield from request.doubts
     for group in groups:
         errors = group.input_schema.errors(request.payload)
+        whose = f"version {group.release.version}: " if group.release else ""
         for offer in group.offers:
             who = offer.agent_id, offer.skill.skill_id
             code = ruled_out(offer, request, now)
@@ -44,7 +45,7 @@ def _reasons(fleet: Fleet, request: PlacementRequest, now: float) -> Iterator[Re
                 yield Reason("policy", detail, *who)
             if code not in ("not_permitted", "not_meant"):
                 for error in errors:
-                    yield Reason("schema_mismatch", str(error), *who, error.pointer)
+                    yield Reason("schema_mismatch", f"{whose}{error}", *who, error.pointer)
 
 
 def _no_match(fleet: Fleet, request: PlacementRequest) -> str:

@@ -117,6 +117,16 @@ def test_the_command_names_what_is_wrong_with_its_words(words, cause):
     assert cause in refused.output
 
 
+def test_check_tries_a_new_versions_schemas_on_the_old_ones_tasks(cluster, client, rollout):
+    rollout.deploy("1")
+    client.submit_task(task())
+    new = {"agent_id": "writer", "version": "2", "skills": [skill("write", input_schema=False)]}
+
+    checked = run("check", "--manifest", "-", env=cluster.env, stdin=json.dumps(new), code=1)
+
+    assert "write: 1 payload refused" in checked.stdout
+
+
 def test_the_page_compares_versions_links_to_their_work_and_sets_shares(cluster, client, rollout):
     visitor = Visitor(cluster.registry_url)
     plain = rollout.deploy(None)

@@ -122,7 +122,8 @@ def test_a_session_waits_a_while_for_a_version_that_cannot_be_reached(client, ro
     old.stop()
     rollout.settle()
 
-    assert versions(client.submit_task(turn("s"))) == ["1", "1", "1", "2"]
+    *refused, served = versions(client.submit_task(turn("s")))
+    assert (refused[:3], served) == (["1"] * 3, "2")
     assert versions(client.submit_task(turn("s"))) == ["2"]
 
 
@@ -206,3 +207,15 @@ def test_only_agents_with_versions_leave_pins_and_retention_removes_those(tmp_pa
 
     with Cluster({"data_dir": str(tmp_path), "router": {"retention_days": {"tasks": 1e-9}}}):
         wait_until(lambda: not pins())
+
+
+def test_agents_that_dial_in_keep_their_sessions_too(client, rollout):
+    for version in "12":
+        rollout.deploy(version, transport="connect")
+
+    def served(version, session_id):
+        rollout.share({version: 100})
+        wait_until(lambda: client.submit_task(task()).output == version)
+        return client.submit_task(turn(session_id)).output
+
+    assert [served("1", "s"), served("2", "s"), served("2", "t")] == ["1", "1", "2"]

@@ -188,7 +188,8 @@ def test_a_payload_goes_to_the_version_whose_schema_takes_it(cluster, rollout):
         return route(cluster, skill_id="write", payload=dict.fromkeys(fields))
 
     assert [decision("text", "lines")["version"], decision("lines")["version"]] == ["1", "2"]
-    assert [each["code"] for each in decision()["reasons"]] == ["schema_mismatch"] * 2
+    reasons = sorted((each["code"], each["detail"][:9]) for each in decision()["reasons"])
+    assert reasons == [("schema_mismatch", "version 1"), ("schema_mismatch", "version 2")]
 
 
 async def test_the_largest_share_has_a_tools_name_and_no_share_has_no_tool(cluster, rollout):
