@@ -22,7 +22,7 @@ from tests.docs.test_pages import PAGES, keys_and_defaults
 RECORDED = Path(__file__).with_name("surface.txt")
 NOT_USER_DOCS = "CHANGELOG.md", "docs/design.md", "docs/performance.md"
 MADE_BY_USERS = (
-    *("AgentRuntime", "AsyncClient", "Client", "Cluster", "Router"),
+    *("AgentRuntime", "AsyncClient", "Client", "Cluster", "FakeHop", "Reply", "Router"),
     *("Fail", "Handoff", "Reject", "RetryLater"),
 )
 BETWEEN_SERVICES = "/v1/snapshot", "/v1/outcomes", "/v1/probes"  # their bodies are not documented
