@@ -19,7 +19,7 @@ from agent_reach.protocol.errors import (
     Unavailable,
 )
 from agent_reach.protocol.files import File
-from agent_reach.protocol.tasks import Candidate, Event, Task, TaskRecord
+from agent_reach.protocol.tasks import Candidate, Event, Task, TaskError, TaskRecord
 from agent_reach.protocol.usage import Budget
 
 __all__ = [
@@ -44,6 +44,7 @@ __all__ = [
     "RetryLater",
     "Router",
     "Task",
+    "TaskError",
     "TaskRecord",
     "Unavailable",
     "current_hop",

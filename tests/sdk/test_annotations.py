@@ -34,7 +34,7 @@ from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import Doc, TypeAliasType
 
 from agent_reach import Handoff
-from agent_reach.agent import hints
+from agent_reach.protocol import hints
 from tests.docs.running import output_of
 from tests.sdk.signatures import REFUSED, relay
 
@@ -541,10 +541,10 @@ def test_what_cannot_be_honoured_is_refused_with_its_cause(hint, cause):
 def test_annotated_types_work_without_pydantic():
     source = """if True:
         import sys, typing, annotated_types, agent_reach
-        assert "agent_reach.agent.hints" not in sys.modules
+        assert "agent_reach.protocol.hints.compiler" not in sys.modules
         @agent_reach.AgentRuntime().skill
         def count(value: typing.Annotated[int, annotated_types.Le(5)] = 1): ...
-        from agent_reach.agent import hints
+        from agent_reach.protocol import hints
         print(hints.schema_of(count.__annotations__["value"]), "pydantic" in sys.modules)
     """
     printed = output_of([sys.executable, "-c", source])

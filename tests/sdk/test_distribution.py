@@ -15,12 +15,15 @@ NEEDS = {"agent_reach", "aiohttp", "msgpack", "msgspec", "yarl"}  # aiohttp's UR
 # Each is imported only for those who have it.
 OPTIONAL = {
     "agent/function.py": {"annotationlib"},  # in the standard library from Python 3.14
-    "agent/hints/pydantic_schema.py": {"pydantic", "pydantic_core"},
-    "agent/hints/pydantic_shape.py": {"pydantic", "pydantic_core"},
+    "agent/hop.py": {"typing_extensions"},  # for type checkers, which bring their own
+    "agent/step_methods.py": {"typing_extensions"},
+    "protocol/tasks.py": {"typing_extensions"},
+    "protocol/hints/pydantic_schema.py": {"pydantic", "pydantic_core"},
+    "protocol/hints/pydantic_shape.py": {"pydantic", "pydantic_core"},
     "net/spans.py": {"opentelemetry"},
     "protocol/files.py": {"pydantic_core"},
     "server.py": {"agent_reach_cli"},
-    "testing.py": {"agent_reach_cli"},
+    "testing/cluster.py": {"agent_reach_cli"},
 }
 WITHOUT_SERVICES = """
 import runpy, sys

@@ -31,6 +31,7 @@ class Attempt:
         activity: Activity,
         *,
         suspends_for_any_wait: bool = False,
+        loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.task_id = request.task_id
         self.hop = request.hop
@@ -62,7 +63,7 @@ class Attempt:
         self._express = express
         self._polling = polling
         self._send_note = send_note
-        self._loop = asyncio.get_running_loop()
+        self._loop = loop or asyncio.get_running_loop()
         self._thread_id = threading.get_ident()
         self._request = request
         self._activity = activity

@@ -233,7 +233,7 @@ class Executions:
 
     def _answer(self, execution: Execution, answer: Answer) -> None:
         hop = execution.hop
-        body = _encode(answer, execution.max_body_bytes)
+        body = encode_answer(answer, execution.max_body_bytes)
         self._kept[hop.hop_token] = time.monotonic(), body, execution.unsent_notes
         self._kept_bytes += len(body) + sum(map(len, execution.unsent_notes))
         self.forget_old_answers()
@@ -299,7 +299,7 @@ def _fallback_answer(error: BaseException) -> Failed:
         return Failed(Error("handler_error", type(error).__name__), retryable=True)
 
 
-def _encode(answer: Answer, max_bytes: int) -> bytes:
+def encode_answer(answer: Answer, max_bytes: int) -> bytes:
     try:
         body = codec.to_json(answer)
     except Exception as error:  # a user's model may raise anything while it is dumped

@@ -52,7 +52,8 @@ class Handler:
 
         self.suspend_after_sec: float | None = None
         self.suspends_for_any_wait = False  # also for sub-tasks and held calls
-        self._function = function
+        self.function = function
+        self.given_schemas = input_schema, output_schema
         self.is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         self._input, self._output = signature_of(function, input_schema, output_schema)
         self.input_schema, self.output_schema = self._input.schema, self._output.schema
@@ -79,20 +80,22 @@ class Handler:
 
     async def _answer(self, hop: Hop) -> Answer:
         try:
-            call = partial(self._function, **self._input.arguments(hop))
+            call = partial(self.function, **self._input.arguments(hop))
         except msgspec.ValidationError as error:
             return Failed(Error("invalid_payload", _text(str(error), _MAX_DETAIL)))
         try:
-            result = await (call() if self.is_async else in_thread(call))
-            if inspect.isawaitable(result):  # an async function behind a plain wrapper
-                result = await result
-            return self._returned(result)
+            return self._returned(await self._call(call))
         except asyncio.CancelledError as error:
             if (task := asyncio.current_task()) and task.cancelling():
                 raise
             return failure(error)
         except (Exception, SystemExit) as error:
             return _raised(error)
+
+    async def _call(self, call: Callable[[], Any]) -> Any:
+        result = await (call() if self.is_async else in_thread(call))
+        # It may be an async function behind a plain wrapper.
+        return await result if inspect.isawaitable(result) else result
 
     def _returned(self, result: Any) -> Answer:
         try:

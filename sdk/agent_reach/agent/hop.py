@@ -1,14 +1,11 @@
 """What a handler can ask of the router."""
 
 import asyncio
-import contextlib
-import inspect
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextvars import ContextVar
 from datetime import timedelta
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, TypeVar, cast, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import quote
 from weakref import ref
 
@@ -16,11 +13,10 @@ from msgspec.structs import replace
 
 from agent_reach.agent import keys, memory
 from agent_reach.agent.file_methods import FileMethods
-from agent_reach.agent.memory import RunningStep, Steps, running_step
+from agent_reach.agent.step_methods import StepMethods
 from agent_reach.agent.waits import Waits
 from agent_reach.caller import reach
 from agent_reach.caller.client import RETRY_SEC, frozen, poll
-from agent_reach.net.threads import in_thread
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import OPEN, CallError, CallRecord
 from agent_reach.protocol.errors import InvalidRequest
@@ -28,9 +24,10 @@ from agent_reach.protocol.hops import TOOL_TIMEOUT_HEADER, Delegation
 from agent_reach.protocol.tasks import FINAL, Task, TaskRecord
 
 if TYPE_CHECKING:
-    from agent_reach.agent.hints.shapes import Shape
+    from typing_extensions import TypeForm, TypeVar
 
-T = TypeVar("T")
+    AnswerT = TypeVar("AnswerT", default=str)
+    DataT = TypeVar("DataT", default=Any)
 
 # Weak, since a pooled connection keeps the context of the handler that opened it.
 running_hop: ContextVar["ref[Hop] | None"] = ContextVar("running_hop", default=None)
@@ -49,7 +46,7 @@ def current_hop() -> "Hop":
     return hop
 
 
-class Hop(FileMethods):
+class Hop(StepMethods, FileMethods):
     """One attempt at one hop. A handler gets it by having a parameter of this type.
 
     Its methods may be called from any thread.
@@ -177,122 +174,59 @@ class Hop(FileMethods):
         call.deduplicated |= held.deduplicated
         return call
 
-    def step(
-        self,
-        name: str,
-        function: Callable[..., T],
-        /,
-        *args: Any,
-        returns: Any = None,
-        **kwargs: Any,
-    ) -> T:
-        """Call the function once, however often this hop is run, and keep its result under `name`.
-
-        The result is of the type `returns`, or else of the function's return hint. A step that
-        raises is not kept, and one that is cut off before its result is committed runs again.
-        """
-        shape = memory.result_shape(function, returns)
-        is_kept, kept = self._block_on("astep", lambda: self._begin_step(name, shape))
-        if is_kept:
-            return cast(T, kept)
-        with self._running(name) as step:
-            result = function(*args, **kwargs)
-            if inspect.iscoroutine(result):
-                result = self._block_on("astep", lambda: cast(Coroutine[Any, Any, T], result))
-            return cast(T, self._block_on("astep", lambda: self._steps.keep(step, result, shape)))
-
-    @overload
-    async def astep(
-        self,
-        name: str,
-        function: Callable[..., Awaitable[T]],
-        /,
-        *args: Any,
-        returns: Any = None,
-        **kwargs: Any,
-    ) -> T: ...
-
-    @overload
-    async def astep(
-        self,
-        name: str,
-        function: Callable[..., T],
-        /,
-        *args: Any,
-        returns: Any = None,
-        **kwargs: Any,
-    ) -> T: ...
-
-    async def astep(
-        self,
-        name: str,
-        function: Callable[..., Any],
-        /,
-        *args: Any,
-        returns: Any = None,
-        **kwargs: Any,
-    ) -> Any:
-        """`step` for `async def` handlers. A function that is not async runs on a thread."""
-        shape = memory.result_shape(function, returns)
-        is_kept, kept = await self._begin_step(name, shape)
-        if is_kept:
-            return kept
-        with self._running(name) as step:
-            call = partial(function, *args, **kwargs)
-            result = call() if inspect.iscoroutinefunction(function) else await in_thread(call)
-            return await self._steps.keep(
-                step, await result if inspect.isawaitable(result) else result, shape
-            )
-
     def ask(
         self,
         question: str,
         *,
-        returns: Any = str,
+        returns: "TypeForm[AnswerT]" = str,  # type: ignore[assignment]  # it is AnswerT's default
         timeout_sec: float | None = None,
         key: str | None = None,
-    ) -> Any:
+    ) -> "AnswerT":
         """Ask the caller or an operator, and return the answer, of the type `returns`.
 
         This, `receive` and `sleep` are found again by `key`, or else by their content. Give a key
         when that may vary between attempts. Raises TimeoutError after `timeout_sec`.
         """
-        options: dict[str, Any] = {"returns": returns, "timeout_sec": timeout_sec, "key": key}
-        return self._block_on("aask", lambda: self.aask(question, **options))
+        return self._block_on(
+            "aask", lambda: self.aask(question, returns=returns, timeout_sec=timeout_sec, key=key)
+        )
 
     async def aask(
         self,
         question: str,
         *,
-        returns: Any = str,
+        returns: "TypeForm[AnswerT]" = str,  # type: ignore[assignment]  # it is AnswerT's default
         timeout_sec: float | None = None,
         key: str | None = None,
-    ) -> Any:
+    ) -> "AnswerT":
         # If a step that raised succeeds on resumption, the key may stand for another question.
         whole_key = [key, *sorted(self._steps.failed)] if key else None
-        return await self._waits.ask(question, returns, timeout_sec, whole_key)
+        return cast("AnswerT", await self._waits.ask(question, returns, timeout_sec, whole_key))
 
     def receive(
         self,
         name: str,
         *,
-        returns: Any = Any,
+        returns: "TypeForm[DataT]" = Any,
         timeout_sec: float | None = None,
         key: str | None = None,
-    ) -> Any:
+    ) -> "DataT":
         """The data of the tree's next signal of that name, which may have come already."""
-        options: dict[str, Any] = {"returns": returns, "timeout_sec": timeout_sec, "key": key}
-        return self._block_on("areceive", lambda: self.areceive(name, **options))
+        return self._block_on(
+            "areceive",
+            lambda: self.areceive(name, returns=returns, timeout_sec=timeout_sec, key=key),
+        )
 
     async def areceive(
         self,
         name: str,
         *,
-        returns: Any = Any,
+        returns: "TypeForm[DataT]" = Any,
         timeout_sec: float | None = None,
         key: str | None = None,
-    ) -> Any:
-        return await self._waits.receive(name, returns, timeout_sec, [key] if key else None)
+    ) -> "DataT":
+        whole_key = [key] if key else None
+        return cast("DataT", await self._waits.receive(name, returns, timeout_sec, whole_key))
 
     def sleep(self, seconds: float | timedelta, *, key: str | None = None) -> None:
         """The time is counted from when an attempt first asked, so a restart adds none."""
@@ -304,14 +238,6 @@ class Hop(FileMethods):
         await self._waits.sleep(seconds, [key] if key else None)
 
     @cached_property
-    def _steps(self) -> Steps:
-        return Steps(self._request, self._router, self._express)
-
-    @property
-    def _has_steps(self) -> bool:
-        return "_steps" in self.__dict__
-
-    @cached_property
     def _keys(self) -> keys.Keys:
         return keys.Keys()
 
@@ -319,37 +245,3 @@ class Hop(FileMethods):
     def _waits(self) -> Waits:
         talks_by = self._request, self._router, self._polling
         return Waits(*talks_by, self._activity, self._keys, self._acting, self.log)
-
-    async def _acting(self) -> contextlib.AbstractContextManager[None]:
-        """Before anything is asked of the router. The block may not be suspended."""
-        if self._activity.is_suspended:
-            raise asyncio.CancelledError
-        if self._has_steps:
-            with self._activity.busy():
-                await self._steps.report_replays()
-        return self._activity.busy()
-
-    async def _begin_step(self, name: str, shape: "Shape") -> tuple[bool, Any]:
-        """Unless it is kept, the attempt is busy until `_running` ends."""
-        if self._activity.is_suspended:
-            raise asyncio.CancelledError
-        keys.name_branch(name)
-        with self._activity.busy():
-            found = await self._steps.find(name, shape)
-        if not found[0]:
-            self._activity.begin_work()
-        return found
-
-    @contextlib.contextmanager
-    def _running(self, name: str) -> Iterator[RunningStep]:
-        token = running_step.set(step := RunningStep(name, running_step.get()))
-        self._steps.begin(step)
-        try:
-            yield step
-        except BaseException as error:
-            self._steps.release(name, has_failed=isinstance(error, Exception))
-            raise
-        finally:
-            running_step.reset(token)
-            self._steps.end(step)
-            self._on_loop(self._activity.end_work)

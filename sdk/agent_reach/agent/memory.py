@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 import msgspec
@@ -19,12 +18,13 @@ from agent_reach.net.remote import Remote, encode, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import HOP_TOKEN_HEADER
 from agent_reach.protocol.errors import InvalidRequest
+from agent_reach.protocol.hints import shape_of
 from agent_reach.protocol.hops import HopRequest
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.operations import Key, StepReport, StepResult
 
 if TYPE_CHECKING:
-    from agent_reach.agent.hints.shapes import Shape
+    from agent_reach.protocol.hints.shapes import Shape
 
 _REPLAYS_AT_ONCE = 400
 
@@ -39,13 +39,6 @@ class RunningStep:
 
 
 running_step: ContextVar[RunningStep | None] = ContextVar("running_step", default=None)
-
-
-def shape_of(hint: Any) -> "Shape":
-    try:
-        return _compiled(hint)
-    except TypeError:  # it cannot be hashed, or else this raises again
-        return _compiled.__wrapped__(hint)
 
 
 def result_shape(function: Callable[..., Any], returns: Any) -> "Shape":
@@ -167,10 +160,3 @@ def _read(shape: "Shape", kept: StepResult) -> Any:
             "give the step a new name, or retry the task with fresh=True",
             code="type_mismatch",
         ) from None
-
-
-@lru_cache(maxsize=256)
-def _compiled(hint: Any) -> "Shape":
-    from agent_reach.agent.hints.compiler import Compiler  # `import agent_reach` does without it
-
-    return Compiler().shape(hint)

@@ -14,8 +14,10 @@ from typing import Annotated, Any, Never, NoReturn, Union, get_args, get_origin
 from msgspec import UNSET
 
 from agent_reach.agent.function import Function
-from agent_reach.agent.hints.compiler import Compiler
-from agent_reach.agent.hints.introspection import (
+from agent_reach.agent.hop import Hop
+from agent_reach.agent.outcomes import Handoff
+from agent_reach.protocol.hints.compiler import Compiler
+from agent_reach.protocol.hints.introspection import (
     Field,
     classes_of,
     is_pydantic,
@@ -24,10 +26,8 @@ from agent_reach.agent.hints.introspection import (
     record_of,
     unwrap,
 )
-from agent_reach.agent.hints.objects import Object, Property
-from agent_reach.agent.hints.shapes import NoJsonForm, Shape
-from agent_reach.agent.hop import Hop
-from agent_reach.agent.outcomes import Handoff
+from agent_reach.protocol.hints.objects import Object, Property
+from agent_reach.protocol.hints.shapes import NoJsonForm, Shape
 from agent_reach.protocol.hops import ATTACHED
 from agent_reach.protocol.manifest import HANDS_OFF, JsonSchema
 

@@ -11,7 +11,6 @@ from typing import Any
 from msgspec import ValidationError
 from msgspec.structs import replace
 
-from agent_reach.agent import memory
 from agent_reach.agent.keys import Keys
 from agent_reach.agent.outcomes import WaitTimeout
 from agent_reach.agent.polling import Poller
@@ -20,9 +19,11 @@ from agent_reach.caller.client import RETRY_SEC
 from agent_reach.net.remote import Remote, pace, path
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.hints import shape_of
 from agent_reach.protocol.hops import HopRequest
 from agent_reach.protocol.operations import WaitRecord, WaitRequest
 
+ASKED_AGAIN = " (The last answer did not fit: "
 _MAX_REASON = 300
 
 
@@ -40,20 +41,20 @@ class Waits:
         self, question: str, returns: Any, timeout_sec: float | None, key: list[str] | None
     ) -> Any:
         """A schema cannot say all that a type demands, so a question may have to be put again."""
-        shape, worded = memory.shape_of(returns), question
+        shape, worded = shape_of(returns), question
         asked = {"schema": shape.document(), "timeout_sec": timeout_sec}
         while True:
             record = await self._wait(["ask", question], key, question=worded, **asked)
             try:
                 return shape.read(_result(record, f"an answer to {question!r}"))
             except ValidationError as error:
-                worded = f"{question} (The last answer did not fit: {str(error)[:_MAX_REASON]})"
+                worded = f"{question}{ASKED_AGAIN}{str(error)[:_MAX_REASON]})"
 
     async def receive(
         self, name: str, returns: Any, timeout_sec: float | None, key: list[str] | None
     ) -> Any:
         """Failing on a signal that does not fit would be for good, since a retry gets it again."""
-        shape = memory.shape_of(returns)
+        shape = shape_of(returns)
         while True:
             record = await self._wait(["receive", name], key, signal=name, timeout_sec=timeout_sec)
             try:

@@ -1,12 +1,19 @@
 """Tasks as callers and operators see them."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar, cast
 
-from msgspec import UNSET, Meta, Struct, UnsetType, field
+from msgspec import UNSET, Meta, Struct, UnsetType, ValidationError, field
 
+from agent_reach.protocol import hints
+from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Id, Name, Seconds, Tags
 from agent_reach.protocol.usage import Budget, Usage
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeForm
+
+T = TypeVar("T")
 
 State = Literal[
     "queued",
@@ -211,6 +218,27 @@ class TaskRecord(Struct, kw_only=True):
     def __post_init__(self) -> None:
         if not self.root_task_id:
             self.root_task_id = self.parent_task_id or self.task_id
+
+    def output_as(self, kind: "TypeForm[T]") -> T:
+        """The output as that type. Raises TaskError unless the task has succeeded and it fits."""
+        if self.state != "succeeded":
+            how = f"ended as {self.state}" if has_ended(self) else f"is still {self.state}"
+            cause = self.error or Error(self.state, self.hold.reason if self.hold else "")
+            detail = f"the task {self.task_id} {how}" + f": {cause.detail}" * bool(cause.detail)
+            raise TaskError(cause.code, detail, record=self)
+        try:
+            return cast(T, hints.convert(self.output, kind))
+        except ValidationError as error:
+            name = kind.__name__ if isinstance(kind, type) else kind
+            detail = f"the output of the task {self.task_id} does not fit {name}: {error}"
+            raise TaskError("type_mismatch", detail, status=422, record=self) from None
+
+
+class TaskError(AgentReachError):
+    """A task has no output of the type that was asked for. `record` says where it stands."""
+
+    status = 409
+    record: TaskRecord
 
 
 def has_ended(record: TaskRecord) -> bool:

@@ -19,8 +19,6 @@ from agent_reach.net.threads import LoopThread
 from agent_reach.net.tokens import Token
 from agent_reach.protocol.errors import missing_services
 
-__all__ = ["Cluster"]
-
 
 class Cluster:
     """A real registry and router, on free loopback ports and a temporary journal.

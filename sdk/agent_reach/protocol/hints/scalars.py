@@ -7,8 +7,8 @@ from typing import Any
 
 import msgspec
 
-from agent_reach.agent.hints.definitions import Definitions, Schema
-from agent_reach.agent.hints.shapes import Plain, Shape
+from agent_reach.protocol.hints.definitions import Definitions, Schema
+from agent_reach.protocol.hints.shapes import Plain, Shape
 
 _UP_TO_MINUTES = re.compile(r"^((?:\d{4}-\d\d-\d\d[Tt ])?\d\d:\d\d)(?!:)")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")

@@ -10,10 +10,10 @@ from typing import Any
 import msgspec
 from msgspec import ValidationError
 
-from agent_reach.agent.hints.constraints import Constraint
-from agent_reach.agent.hints.definitions import Definitions, Mode, Schema
-from agent_reach.agent.hints.metadata import Metadata
 from agent_reach.protocol import codec
+from agent_reach.protocol.hints.constraints import Constraint
+from agent_reach.protocol.hints.definitions import Definitions, Mode, Schema
+from agent_reach.protocol.hints.metadata import Metadata
 
 ARRAYS = list, tuple, set, frozenset
 

@@ -12,10 +12,11 @@ from typing import Any
 import msgspec
 from msgspec import UNSET, ValidationError
 
-from agent_reach.agent.hints.definitions import Definitions, Schema, require
-from agent_reach.agent.hints.introspection import Field, Record, classes_of
-from agent_reach.agent.hints.metadata import Metadata
-from agent_reach.agent.hints.shapes import (
+from agent_reach.protocol import codec
+from agent_reach.protocol.hints.definitions import Definitions, Schema, require
+from agent_reach.protocol.hints.introspection import Field, Record, classes_of
+from agent_reach.protocol.hints.metadata import Metadata
+from agent_reach.protocol.hints.shapes import (
     Omitted,
     Plain,
     Shape,
@@ -26,7 +27,6 @@ from agent_reach.agent.hints.shapes import (
     other_type,
     to_json_value,
 )
-from agent_reach.protocol import codec
 
 # A default may be a whole prompt or table, and a manifest's size is limited.
 _MAX_SHOWN_DEFAULT_BYTES = 1024

@@ -14,16 +14,16 @@ from zoneinfo import ZoneInfo
 import msgspec
 from msgspec import UNSET
 
-from agent_reach.agent.hints.constraints import RULES, Constraint
-from agent_reach.agent.hints.definitions import Schema
-from agent_reach.agent.hints.introspection import (
+from agent_reach.protocol.hints.constraints import RULES, Constraint
+from agent_reach.protocol.hints.definitions import Schema
+from agent_reach.protocol.hints.introspection import (
     FIELD_SPECIFIERS,
     constant_of,
     is_field_info,
     is_given,
     is_pydantic,
 )
-from agent_reach.agent.hints.patterns import text_of
+from agent_reach.protocol.hints.patterns import text_of
 
 _DESCRIPTIVE = "title", "description", "examples"
 

@@ -9,12 +9,12 @@ import msgspec
 import pydantic
 from pydantic_core import PydanticOmit, PydanticSerializationError
 
-from agent_reach.agent.hints.definitions import Definitions, Schema, branches
-from agent_reach.agent.hints.introspection import is_model, parts_of
-from agent_reach.agent.hints.metadata import Metadata
-from agent_reach.agent.hints.pydantic_schema import SchemaGenerator
-from agent_reach.agent.hints.shapes import NoJsonForm, Omitted, Shape, located, to_json_value
 from agent_reach.protocol import codec
+from agent_reach.protocol.hints.definitions import Definitions, Schema, branches
+from agent_reach.protocol.hints.introspection import is_model, parts_of
+from agent_reach.protocol.hints.metadata import Metadata
+from agent_reach.protocol.hints.pydantic_schema import SchemaGenerator
+from agent_reach.protocol.hints.shapes import NoJsonForm, Omitted, Shape, located, to_json_value
 
 
 class PydanticShape(Shape):

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 
 from msgspec import ValidationError
 
-from agent_reach.agent.hints.definitions import Schema, branches
-from agent_reach.agent.hints.patterns import portable
+from agent_reach.protocol.hints.definitions import Schema, branches
+from agent_reach.protocol.hints.patterns import portable
 
 _EXACT = Context(prec=MAX_PREC, Emin=MIN_EMIN, Emax=MAX_EMAX)
 

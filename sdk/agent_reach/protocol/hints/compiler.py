@@ -7,8 +7,8 @@ from typing import Any, get_args, get_origin
 
 import msgspec
 
-from agent_reach.agent.hints import shapes
-from agent_reach.agent.hints.introspection import (
+from agent_reach.protocol.hints import shapes
+from agent_reach.protocol.hints.introspection import (
     Field,
     Record,
     classes_of,
@@ -18,11 +18,11 @@ from agent_reach.agent.hints.introspection import (
     record_of,
     unwrap,
 )
-from agent_reach.agent.hints.metadata import Metadata
-from agent_reach.agent.hints.objects import ClassInstance, Object, Property
-from agent_reach.agent.hints.patterns import portable
-from agent_reach.agent.hints.scalars import SCALARS
-from agent_reach.agent.hints.shapes import NoJsonForm, Plain, Shape
+from agent_reach.protocol.hints.metadata import Metadata
+from agent_reach.protocol.hints.objects import ClassInstance, Object, Property
+from agent_reach.protocol.hints.patterns import portable
+from agent_reach.protocol.hints.scalars import SCALARS
+from agent_reach.protocol.hints.shapes import NoJsonForm, Plain, Shape
 
 _BUILDERS: dict[Any, Any] = {
     **dict.fromkeys((list, abc.Iterable, abc.Collection, abc.Sequence, abc.MutableSequence), list),
@@ -89,7 +89,7 @@ class Compiler:
         return shapes.Described(shape, metadata)
 
     def _with_pydantic(self, bare: Any, metadata: Metadata) -> Shape:
-        from agent_reach.agent.hints.pydantic_shape import PydanticShape, is_ignored_by_pydantic
+        from agent_reach.protocol.hints.pydantic_shape import PydanticShape, is_ignored_by_pydantic
 
         decodes_itself = any(hasattr(item, "encoder") for _, item in metadata.steps)  # Base64Bytes
         stays_ours = not decodes_itself and any(
@@ -110,7 +110,7 @@ class Compiler:
     def _structure(self, bare: Any) -> Shape:
         origin, arguments = get_origin(bare) or bare, get_args(bare)
         if is_pydantic(bare):
-            from agent_reach.agent.hints.pydantic_shape import PydanticShape
+            from agent_reach.protocol.hints.pydantic_shape import PydanticShape
 
             return PydanticShape(bare, Metadata(()))
         if _is_scalar(bare):

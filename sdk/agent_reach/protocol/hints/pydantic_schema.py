@@ -5,9 +5,9 @@ from typing import Any
 from pydantic.json_schema import GenerateJsonSchema
 from pydantic_core import PydanticOmit
 
-from agent_reach.agent.hints.constraints import Constraint, add_sentence
-from agent_reach.agent.hints.definitions import Schema, require
-from agent_reach.agent.hints.patterns import text_of
+from agent_reach.protocol.hints.constraints import Constraint, add_sentence
+from agent_reach.protocol.hints.definitions import Schema, require
+from agent_reach.protocol.hints.patterns import text_of
 
 # Holds a sentence until the field's own description, which would replace it, is in place.
 _SENTENCE = "x-agent-reach-sentence"
