@@ -64,11 +64,22 @@ def check_platform() -> None:
 
 
 @contextlib.asynccontextmanager
-async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[str, str]]:
-    """Run the services for the length of the block, which gets their URLs by name."""
+async def running(
+    settings: Settings, only: Only = None, path: Path | None = None
+) -> AsyncIterator[dict[str, str]]:
+    """Run the services for the length of the block, which gets their URLs by name.
+
+    With `path`, they follow the changes to that settings file.
+    """
     check_platform()
-    async with _running(checked_config(settings, None, only), only, None) as urls:
-        yield urls
+    config, jobs = checked_config(settings, path, only), Jobs()
+    async with _running(config, only, None) as urls:
+        if path:
+            jobs.supervise(config.keep_current)
+        try:
+            yield urls
+        finally:
+            await jobs.stop()
 
 
 async def run_until_signalled(path: Path | None, only: Only, worker_count: int = 1) -> None:
