@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 import yaml
+from msgspec.structs import replace
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.protocol.errors import AgentReachError
@@ -35,11 +36,14 @@ __all__ = [
     "load_plug_ins",
     "run_until_signalled",
     "running",
+    "running_for_dev",
     "settings_from",
 ]
 
 Only = Literal["registry", "router"] | None
 _OnFatal = Callable[[AgentReachError], None]
+
+_DEV_STOP_SEC = 0.1  # with 0, calls that are being sent would be cut off too
 
 
 class _Stop(asyncio.Event):
@@ -64,22 +68,26 @@ def check_platform() -> None:
 
 
 @contextlib.asynccontextmanager
-async def running(
-    settings: Settings, only: Only = None, path: Path | None = None
-) -> AsyncIterator[dict[str, str]]:
-    """Run the services for the length of the block, which gets their URLs by name.
-
-    With `path`, they follow the changes to that settings file.
-    """
+async def running(settings: Settings, only: Only = None) -> AsyncIterator[dict[str, str]]:
+    """Run the services for the length of the block, which gets their URLs by name."""
     check_platform()
-    config, jobs = checked_config(settings, path, only), Jobs()
-    async with _running(config, only, None) as urls:
+    async with _running(checked_config(settings, None, only), only, None) as urls:
+        yield urls
+
+
+@contextlib.asynccontextmanager
+async def running_for_dev(settings: Settings, path: Path | None) -> AsyncIterator[dict[str, str]]:
+    """They follow the settings file. At the end their agent has gone, so no task is waited for."""
+    config, jobs = checked_config(settings, path, None), Jobs()
+    async with _running(config, None, None) as urls:
         if path:
             jobs.supervise(config.keep_current)
         try:
             yield urls
         finally:
             await jobs.stop()
+            router = replace(config.current.router, stop_timeout_sec=_DEV_STOP_SEC)
+            config.current = replace(config.current, router=router)
 
 
 async def run_until_signalled(path: Path | None, only: Only, worker_count: int = 1) -> None:

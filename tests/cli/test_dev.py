@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from agent_reach import Client, Task
+from agent_reach import AgentReachError, Client, Task
 from benchmarks.ports import free_port
 from benchmarks.processes import wait_until
 from tests.cli.conftest import NASTY, assert_harmless
@@ -126,6 +126,7 @@ def test_tasks_wait_while_the_code_is_broken(dev):
     assert "importlib" not in dev.log
 
 
+@pytest.mark.long
 def test_running_hops_finish_on_the_old_code_and_waiting_ones_move_to_the_new(dev):
     source = f"""{AGENT}
 @agent.skill(at_most_once=True)
@@ -271,7 +272,11 @@ def test_an_agent_that_crashes_is_started_again(dev):
 
 
 @pytest.mark.parametrize(
-    "number", [signal.SIGINT, signal.SIGKILL, pytest.param(signal.SIGHUP, marks=pytest.mark.long)]
+    "number",
+    [
+        signal.SIGINT,
+        *(pytest.param(it, marks=pytest.mark.long) for it in (signal.SIGKILL, signal.SIGHUP)),
+    ],
 )
 def test_nothing_is_left_running(alone, number):
     alone.save(f"""{AGENT}
@@ -291,6 +296,56 @@ def stuck(hop: Hop):
     assert alone.process.wait(30) == (-number if number == signal.SIGKILL else 0)
     wait_until(lambda: not any(map(is_running, pids)))
     assert "Traceback" not in alone.log
+
+
+@pytest.mark.long
+def test_its_services_follow_server_yaml_and_keep_their_tasks(alone):
+    listens = {it: alone.env[f"AGENT_REACH_{it.upper()}"][7:] for it in ("registry", "router")}
+    settings = "".join(f"{name}: {{listen: '{at}'}}\n" for name, at in listens.items())
+    alone.save(settings, "server.yaml")
+    alone.save(AGENT)
+    alone.start()
+
+    flow = "flows: [{id: both, steps: [{id: a, task: {skill_id: which}}]}]\n"
+    alone.save(settings + flow, "server.yaml")
+
+    def run_flow():
+        with contextlib.suppress(AgentReachError):
+            return alone.client.submit_task(Task(flow="both"))
+
+    record = wait_until(run_flow, every=0.2)
+    alone.stop()
+    alone.start()
+    assert alone.client.get_task(record.task_id).state == "succeeded"
+    assert "Restarting" not in alone.log
+
+
+@pytest.mark.long
+def test_an_agent_that_dials_in_is_restarted_too(dev):
+    source = AGENT.replace('"app"', '"app", transport="connect"')
+    dev.save(source)
+    dev.start()
+    assert dev.which() == "v1"
+
+    dev.save(source.replace("v1", "v2"))
+
+    assert dev.which() == "v2"
+
+
+@pytest.mark.long
+def test_no_task_fails_while_saves_follow_each_other(dev):
+    dev.save(AGENT)
+    dev.start()
+
+    submitted = []
+    for number in range(2, 14):
+        dev.save(AGENT.replace("v1", f"v{number}"))
+        submitted.append((number, dev.submit(wait=number / 8)))
+
+    for number, record in submitted:
+        record = dev.client.wait(record.task_id, 60)
+        assert int(record.output_as(str)[1:]) >= number
+        assert [each.status for each in record.attempts] == ["done"]
 
 
 def test_one_service_without_the_other_is_refused(dev):

@@ -41,7 +41,7 @@ async def found_or_started(path: Path | None) -> AsyncIterator[tuple[dict[str, s
         if urls[name] != own[name]:
             section = replace(getattr(settings, name), listen=_listen_at(name, urls[name]))
             settings = replace(settings, **{name: section})
-    async with launcher.running(settings, path=path) as urls:
+    async with launcher.running_for_dev(settings, path) as urls:
         yield urls, True
 
 

@@ -82,9 +82,7 @@ def track(sources: Sources, on_news: Callable[[Read | Wrote], None]) -> None:
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             note(args[0], writes=bool(args[2] & _WRITING))
-        elif event in ("os.truncate", "sqlite3.connect"):
-            note(args[0], writes=True)
-        elif event == "os.remove" and args[1] == _NO_DIR_FD:  # else the name is not relative to us
+        elif event in ("os.truncate", "sqlite3.connect") or (event == "os.remove" and args[1] == _NO_DIR_FD):
             note(args[0], writes=True)
         elif event == "os.rename":
             note(args[0], writes=True)
