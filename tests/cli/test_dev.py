@@ -306,12 +306,13 @@ def test_its_services_follow_server_yaml_and_keep_their_tasks(alone):
     alone.save(AGENT)
     alone.start()
 
-    flow = "flows: [{id: both, steps: [{id: a, task: {skill_id: which}}]}]\n"
+    flow = "flows: [{id: both, steps: [{id: a, skill_id: which}]}]\n"
     alone.save(settings + flow, "server.yaml")
 
     def run_flow():
         with contextlib.suppress(AgentReachError):
-            return alone.client.submit_task(Task(flow="both"))
+            record = alone.client.submit_task(Task(flow="both"))
+            return record.state == "succeeded" and record
 
     record = wait_until(run_flow, every=0.2)
     alone.stop()

@@ -18,7 +18,7 @@ from agent_reach.net.tokens import FILE_VARIABLE
 from agent_reach_cli.development.messages import Read, Stamp, Wrote
 
 _MAX_FILES = 2000  # read, and written; each that is read is looked at before each hop
-_NO_DIR_FD = -1
+_NO_DIR_FD = -1  # with another, a name is relative to that folder
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_APPEND | os.O_CREAT
 
 
@@ -82,7 +82,9 @@ def track(sources: Sources, on_news: Callable[[Read | Wrote], None]) -> None:
     def audit(event: str, args: tuple[Any, ...]) -> None:
         if event == "open":
             note(args[0], writes=bool(args[2] & _WRITING))
-        elif event in ("os.truncate", "sqlite3.connect") or (event == "os.remove" and args[1] == _NO_DIR_FD):
+        elif event in ("os.truncate", "sqlite3.connect") or (
+            event == "os.remove" and args[1] == _NO_DIR_FD
+        ):
             note(args[0], writes=True)
         elif event == "os.rename":
             note(args[0], writes=True)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import secrets
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
@@ -259,6 +260,7 @@ def _request_of(fields: HopFields) -> HopRequest:
     given["history"] = [
         {"task_id": new_id(), "state": "succeeded", **turn} for turn in given.get("history", ())
     ]
+    given["traceparent"] = f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-00"
     # Only a repeat looks for steps that are kept.
     own = {"instance_id": "fake", "hop_token": "fake", "skill_id": "fake", "is_repeat": True}
     return codec.convert(given | own, HopRequest)

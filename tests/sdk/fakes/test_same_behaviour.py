@@ -105,7 +105,7 @@ def test_a_hop_has_the_fields_of_its_task(run):
         return [
             [hop.task_id, hop.root_task_id, hop.hop, hop.attempt, hop.skill_id, hop.intent],
             [hop.payload, hop.task_payload, hop.previous, hop.rejections, hop.cancelled],
-            [hop.labels, hop.on_behalf_of, hop.session_id, hop.traceparent, hop.history],
+            [hop.labels, hop.on_behalf_of, hop.session_id, len(hop.traceparent), hop.history],
             hop.context,
         ]
 
@@ -119,7 +119,7 @@ def test_a_hop_has_the_fields_of_its_task(run):
     assert seen.output == [
         ["t1", "t1", 1, 1, "look", "look"],
         [{"n": 1}, None, [], [], False],
-        [{"a": "b"}, "kim", "s", None, [turn | {"state": "succeeded", "calls": []}]],
+        [{"a": "b"}, "kim", "s", 55, [turn | {"state": "succeeded", "calls": []}]],
         context
         | {"task_id": "t1", "current_state": None, "next_expected_steps": [], "constraints": {}}
         | {"approval_required": False, "collected": {"key_facts": [1], **lists}},

@@ -109,6 +109,7 @@ def _run(cluster, handler, payload, script, seen):
     for turn in script.get("history", ()):
         earlier = Task(task_id=turn["task_id"], skill_id="earlier", payload=turn["payload"])
         earlier.session_id, earlier.context = script["session_id"], {"said": turn["output"]}
+        earlier.on_behalf_of = script["on_behalf_of"]
         client.submit_task(earlier)
 
     fields = {name: script[name] for name in TASK_FIELDS if name in script}
