@@ -46,6 +46,9 @@ class Session:
     async def post(self, kind: type[T], *segments: str, body: Any = None, **query: Any) -> T:
         return await self.ask(kind, "POST", segments, query, body)
 
+    async def delete(self, kind: type[T], *segments: str, **query: Any) -> T:
+        return await self._ask(kind, "DELETE", segments, query, None)
+
     async def items(
         self, kind: type[T], *segments: str, limit: int = sys.maxsize, **query: Any
     ) -> list[T]:

@@ -130,9 +130,19 @@ class FileStore:
         if references := references_in(value):
             await self.share(await self.check(references, reader), reader, holder)
 
-    async def share(self, file_ids: set[str], reader: Reader, holder: Holder) -> None:
+    async def share(
+        self, file_ids: set[str], reader: Reader, holder: Holder, *, is_borrowed: bool = False
+    ) -> None:
         """Those that the reader may read."""
-        await self._journal.transact(index.share(holder, file_ids, reader), [SUBJECT])
+        script = index.share(holder, file_ids, reader, is_borrowed=is_borrowed)
+        await self._journal.transact(script, [SUBJECT])
+
+    async def remove_released(self) -> bool:
+        """All that holders have let go of. False if the store does not allow that now."""
+        while await self._journal.read(index.due(0)):
+            if await self.sweep() > _BUSY_SWEEP_SEC:
+                return not await self._journal.read(index.due(0))
+        return True
 
     async def sweep(self) -> float:
         """Remove a few files that are due. Returns the seconds to pause for."""

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from agent_reach.protocol.calls import OPEN
-from agent_reach_router.gateway import repeats
+from agent_reach_router.gateway import erasing, repeats
 from agent_reach_router.gateway.stored_call import Origin, StoredCall
 from agent_reach_router.journal import call_reads, call_writes, task_writes
 from agent_reach_router.journal.call_writes import CallChange, Key, WriteResult
@@ -75,9 +75,8 @@ def claim(call: StoredCall, asked: Claim, change: CallChange) -> Script[Outcome]
             found = Found(first, "join")
         elif found is None and asked.may_hold:
             call_ids = yield from _to_be_held_beside(conflicts, asked)
-            if bool(call_ids) != bool(
-                call.record.hold and call.record.hold.kind == "possible_repeat"
-            ):
+            is_held = bool(call.record.hold and call.record.hold.kind == "possible_repeat")
+            if bool(call_ids) != is_held or (yield from erasing.erased_quotes(call)):
                 return Conflicts(call_ids)
 
     if found is None:

@@ -23,6 +23,7 @@ from agent_reach_router.gateway import (
     audit,
     claims,
     decisions,
+    erasing,
     files,
     holds,
     incoming,
@@ -138,15 +139,18 @@ class Gateway:
         count = self._refusals[1] + 1 if self._refusals[0] == second else 1
         self._refusals = second, count
         if count <= _MAX_REFUSALS_PER_SEC and refusal.code not in _NOT_REFUSALS:
-            script = None
+            script: erasing.Write | None = None
             is_hops = call.tree and not (call.delivery.origin and call.delivery.origin.step)
             if refusal.code in _PASSING_REFUSALS and is_hops and (key := repeats.own_key(call)):
                 script = partial(
                     claims.refuse, call, Claim(call.delivery.origin, call.delivery.content, [key])
                 )
             audit.refuse(call, refusal, time.time())
+            if task_id := call.record.task_id:
+                script = partial(erasing.unless_erased, task_id, script)
             with contextlib.suppress(Unavailable):
-                await self.store.commit(call, script=script)
+                if await self.store.commit(call, script=script) == "fenced":
+                    await self._record_emptied(call)
 
     async def wait(
         self,
@@ -188,6 +192,8 @@ class Gateway:
         """Send a dead letter again, or hold it if later work may have done the same."""
         while True:
             call = await self.store.load(call_id)
+            if call.record.erased:
+                raise Conflict("erased", "cannot send a call again that has been erased")
             call.delivery.is_detached = await self.deliveries.end_of_hop(call) is not None
             decisions.ask_again(given, by, call, time.time())
             claim = Claim(call.delivery.origin, is_asked_for=False, may_hold=self._may_hold(call))
@@ -226,6 +232,12 @@ class Gateway:
         origin = (await asking).origin
         is_allowed = access.may_call(identity, call.record.target_id, call.record.action)
         return is_allowed and origin is not None and origin.tree == call.tree
+
+    async def _record_emptied(self, refused: StoredCall) -> None:
+        """A handler may go on for a while after its task has been erased."""
+        if (task := await self._tasks.outline(refused.record.task_id)) and task.record.erased:
+            erasing.erase(task.record.erased, refused, self._config.current, time.time())
+            await self.store.commit(refused)
 
     async def _check_settings(
         self, asked: IncomingCall, action: str | None, origin: Origin, now: float
@@ -295,6 +307,8 @@ class Gateway:
                 raise Unavailable("target_busy", detail, status=429)
         if isinstance(outcome, OverQuota):
             raise access.over_limit(outcome)
+        if outcome == "fenced" and not call.tree:
+            raise incoming.task_erased()
         if outcome == "fenced":
             raise incoming.run_changed() if claim.key else incoming.attempt_over()
         return outcome

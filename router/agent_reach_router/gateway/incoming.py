@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRequest
 from agent_reach.protocol.errors import Conflict, Unavailable
+from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting.access import check_acts_as
 from agent_reach_hosting.settings import Identity
 from agent_reach_router.gateway.stored_call import Origin
@@ -43,9 +44,8 @@ class CallContext(NamedTuple):
 
 def origin_in(task: StoredTask, own: Level, **more: Any) -> Origin:
     record, levels = task.record, (*task.levels, own)
-    ids = record.task_id, record.root_task_id
-    return Origin(
-        *ids,
+    return _origin_of(
+        record,
         on_behalf_of=record.request.on_behalf_of,
         session_id=record.request.session_id,
         scope=task.call_scope,
@@ -54,6 +54,17 @@ def origin_in(task: StoredTask, own: Level, **more: Any) -> Origin:
         levels=levels,
         **more,
     )
+
+
+def end_user_of(identity_id: str, on_behalf_of: str) -> str:
+    return codec.digest([identity_id, on_behalf_of])
+
+
+def _origin_of(record: TaskRecord, **more: Any) -> Origin:
+    """A call is kept for longer than its task, and must be found without it."""
+    identity_id, name = record.identity_id, record.request.on_behalf_of
+    more |= {"identity_id": identity_id, "end_user": name and end_user_of(identity_id, name)}
+    return Origin(record.task_id, record.root_task_id, **more)
 
 
 async def context_of(
@@ -71,7 +82,7 @@ async def context_of(
         record = task and task.record
         involved = record and {record.identity_id, *(each.agent_id for each in record.attempts)}
         if record and involved and identity.id in involved:
-            return CallContext(Origin(record.task_id, record.root_task_id))
+            return CallContext(_origin_of(record))
         return CallContext()
     if task is None or not task.has_attempt(request.hop_token):
         raise attempt_over()
@@ -96,6 +107,10 @@ async def _check_budget(tasks: TaskStore, task: StoredTask) -> None:
 
 def run_changed() -> Unavailable:
     return Unavailable("run_changed", "the flow's run has changed", retry_after_sec=0.01)
+
+
+def task_erased() -> Conflict:
+    return Conflict("erased", "the task that this call names has been erased")
 
 
 def attempt_over() -> Conflict:

@@ -69,6 +69,8 @@ def on_same_key(
     has been joined in these words before.
     """
     record, is_same = first.record, content == first.delivery.content
+    if record.erased:
+        return "join" if is_same or stands_for_it else "refuse"
     if record.state == "denied":
         return "join" if is_same else "replace"
     if record.effect == "refused":

@@ -18,3 +18,10 @@ def among(task_ids: Collection[str]) -> Script[set[str]]:
 
 def is_intact(task_id: str) -> Script[bool]:
     return not (yield from among([task_id]))
+
+
+def calls_among(call_ids: Collection[str]) -> Script[set[str]]:
+    if not call_ids:
+        return set()
+    select = "SELECT call_id FROM calls WHERE call_id IN ? AND erased_at IS NOT NULL"
+    return {row[0] for row in (yield Sql(select, [list(call_ids)]))}

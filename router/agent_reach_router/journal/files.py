@@ -103,9 +103,15 @@ def find(file_ids: Collection[str], reader: Reader | None) -> Script[dict[str, F
     return found
 
 
-def add_holder(holder: Holder, file_ids: Collection[str]) -> Script[None]:
-    rows = [(holder.subject, each, holder.identity_id) for each in file_ids]
-    yield SqlValues("INSERT INTO file_holders {values} ON CONFLICT DO NOTHING", rows)
+def add_holder(
+    holder: Holder, file_ids: Collection[str], *, is_borrowed: bool = False
+) -> Script[None]:
+    """A borrower has only been shown them, and loses them if their owners are erased."""
+    yield SqlValues(
+        """INSERT INTO file_holders {values} ON CONFLICT (holder, file_id, identity_id)
+           DO UPDATE SET is_borrowed = 0 WHERE excluded.is_borrowed < file_holders.is_borrowed""",
+        [(holder.subject, each, holder.identity_id, int(is_borrowed)) for each in file_ids],
+    )
 
 
 def add_to_new(holder: Holder, file_ids: Collection[str]) -> Script[bool]:
@@ -115,10 +121,12 @@ def add_to_new(holder: Holder, file_ids: Collection[str]) -> Script[bool]:
     return are_there
 
 
-def share(holder: Holder, file_ids: Collection[str], reader: Reader | None) -> Script[None]:
-    """Those of them that the reader may read, unless the holder has been removed."""
+def share(
+    holder: Holder, file_ids: Collection[str], reader: Reader | None, *, is_borrowed: bool = False
+) -> Script[None]:
+    """Those of them that the reader may read, unless the holder has been removed or erased."""
     if (yield from _exists(holder)):
-        yield from add_holder(holder, (yield from find(file_ids, reader)))
+        yield from add_holder(holder, (yield from find(file_ids, reader)), is_borrowed=is_borrowed)
 
 
 def release(subjects: list[str]) -> Script[None]:
@@ -129,6 +137,26 @@ def release(subjects: list[str]) -> Script[None]:
         [subjects],
     )
     yield Sql("DELETE FROM file_holders WHERE holder IN ?", [subjects])
+
+
+def release_erased(subjects: list[str]) -> Script[bool]:
+    """Some of their files. Each is due at once, though it may have been uploaded only just now.
+
+    Says whether there were any.
+    """
+    rows = yield Sql(
+        f"""DELETE FROM file_holders WHERE (holder, file_id, identity_id) IN (
+                SELECT holder, file_id, identity_id FROM file_holders WHERE holder IN ?
+                LIMIT {MAX_BATCH}) RETURNING file_id, is_borrowed""",
+        [subjects],
+    )
+    yield Sql(
+        """DELETE FROM file_holders AS lent WHERE file_id IN ? AND NOT EXISTS (
+               SELECT 1 FROM file_holders WHERE file_id = lent.file_id AND is_borrowed = 0)""",
+        [[file_id for file_id, is_borrowed in rows if not is_borrowed]],
+    )
+    yield Sql("UPDATE files SET due_at = 0 WHERE file_id IN ?", [[row[0] for row in rows]])
+    return bool(rows)
 
 
 def due(now: float) -> Script[list[str]]:
@@ -151,7 +179,7 @@ def end_unheld(file_ids: list[str], now: float) -> Script[list[str]]:
     due_now = "file_id IN ? AND due_at <= ?"
     yield Sql(  # a reply passes to the other trees that have asked for its call
         f"""INSERT INTO file_holders
-            SELECT '{TASKS.subject("")}' || operations.tree_id, file_id, identity_id
+            SELECT '{TASKS.subject("")}' || operations.tree_id, file_id, identity_id, 0
             FROM files CROSS JOIN operations CROSS JOIN tasks
             WHERE file_id IN ? AND size IS NOT NULL AND ref = files.call_id
             AND operations.tree_id IS NOT NULL AND tasks.task_id = operations.task_id
@@ -206,10 +234,11 @@ def has_other_store(store_id: str) -> Script[bool]:
 def _exists(holder: Holder) -> Script[bool]:
     noun, _, its_id = holder.subject.partition(" ")
     if noun == CALLS.noun:
-        return bool((yield Sql("SELECT 1 FROM calls WHERE call_id = ?", (its_id,))))
+        select = "SELECT 1 FROM calls WHERE call_id = ? AND erased_at IS NULL"
+        return bool((yield Sql(select, (its_id,))))
     rows = yield Sql(
-        """SELECT 1 FROM tasks WHERE task_id = ?
-           UNION ALL SELECT 1 FROM tasks WHERE tree_id = ? LIMIT 1""",
+        """SELECT 1 FROM tasks WHERE task_id = ? AND erased_at IS NULL
+           UNION ALL SELECT 1 FROM tasks WHERE tree_id = ? AND erased_at IS NULL LIMIT 1""",
         (its_id, its_id),
     )
     return bool(rows)

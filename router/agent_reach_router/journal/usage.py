@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.usage import Usage
+from agent_reach_router.journal import erased
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues
 
 HOUR_SEC = 3600
@@ -110,13 +111,21 @@ def add_subtask(task_ids: Sequence[str]) -> Script[None]:
     )
 
 
-def add(router_id: str, now: float, uses: Iterable[tuple[Spender, str, Totals]]) -> Script[None]:
-    """Each has its model. A router keeps hourly rows of its own, and so waits for no other."""
+def add(router_id: str, now: float, uses: Sequence[tuple[Spender, str, Totals]]) -> Script[None]:
+    """Each has its model. A router keeps hourly rows of its own, and so waits for no other.
+
+    What a task is found to have used after its erasure is counted without its names.
+    """
+    nameless = yield from erased.among(
+        {who.task_ids[0] for who, _, _ in uses if who.on_behalf_of or who.labels}
+    )
     tasks: dict[str, Totals] = {}
     groups: dict[Row, Totals] = {}
     for who, model, totals in uses:
         for task_id in who.task_ids:
             tasks[task_id] = totals.plus(tasks[task_id]) if task_id in tasks else totals
+        if nameless.intersection(who.task_ids[:1]):
+            who = who._replace(on_behalf_of=None, labels={})
         for label in [("", None), *who.labels.items()]:
             group = (*label, *who[:4], model)
             groups[group] = totals.plus(groups[group]) if group in groups else totals

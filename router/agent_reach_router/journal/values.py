@@ -17,6 +17,7 @@ from msgspec import Raw, Struct
 from msgspec.structs import fields, replace
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.tasks import Hold
 from agent_reach_router.journal.script import MAX_BATCH, Row, Script, Sql, SqlValues
 
 _SMALL_DOCUMENT_BYTES = 4096
@@ -62,6 +63,8 @@ class Values:
             return [self._walk(each) for each in node]
         if not isinstance(node, Struct):
             return node
+        if isinstance(node, Hold) and node.kind == "possible_repeat":
+            return node  # it quotes calls of other trees, and their erasure must find it
         parts = {}
         for name, is_users in _fields_of(type(node)).items():
             part = getattr(node, name)

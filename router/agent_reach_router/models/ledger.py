@@ -10,7 +10,7 @@ from msgspec.structs import asdict, replace
 
 from agent_reach.protocol import codec
 from agent_reach_hosting.settings.targets import Target
-from agent_reach_router.journal import accounts, quotas, task_writes, usage, values
+from agent_reach_router.journal import accounts, erased, quotas, task_writes, usage, values
 from agent_reach_router.journal.accounts import Overrun
 from agent_reach_router.journal.quotas import OverQuota, Quota
 from agent_reach_router.journal.records import TASKS
@@ -155,7 +155,9 @@ def settle(batch: list[Settlement]) -> Script[list[None]]:
         if it.call.operation
     ]
     if kept:
-        yield from values.add([row for each in sent for row in each.new_values])
+        large = [(it.call.task.id, it.new_values) for it in sent if it.call.task and it.new_values]
+        gone = yield from erased.among({task_id for task_id, _ in large})
+        yield from values.add([row for its_id, rows in large if its_id not in gone for row in rows])
         yield from replies.end(kept)
         fences = [each.call.task.fence for each in sent if each.call.task]
         is_current = yield from task_writes.passing(fences)

@@ -27,6 +27,7 @@ Kind = Literal[
     "signal",
     "timer",
     "turn",
+    "turn_output",
     "hold",
     "receipt",
     "tally",

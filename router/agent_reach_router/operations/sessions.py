@@ -4,15 +4,15 @@ To the rules about calls, a session is one long hop and its turns are that hop's
 a failed turn did in vain is outstanding to later ones, with no rule of its own.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.operations import Turn, TurnCall
-from agent_reach.protocol.tasks import TaskRecord
-from agent_reach_router.journal import task_reads, task_writes, values
+from agent_reach.protocol.tasks import FINAL, TaskRecord
+from agent_reach_router.journal import erased, task_reads, task_writes, values
 from agent_reach_router.journal.script import Row, Script, Sql
 from agent_reach_router.operations import side_effects, table
 from agent_reach_router.operations.operation import Operation
@@ -61,33 +61,55 @@ def update(turn: Operation, state: TurnState, woken: set[str], router_id: str) -
 
 def snapshot(session: str, key: str) -> Script[list[Turn]]:
     """The turns before this one, as they stand the first time that this is asked. Payloads, and
-    the outputs of those that have ended, never change, so they are left out.
+    the outputs of those that have ended, never change, so they are left out. The output of one
+    that is open is kept as an operation of that turn's, so that it goes when that is erased.
     """
     if (turn := (yield from table.find(session, key))) is None:
         return []
-    if turn.result is not None:
-        return codec.read(turn.result, list[Turn])
+    is_taken = turn.result is not None
+    turns = codec.read(turn.result, list[Turn]) if is_taken else (yield from _take_snapshot(turn))
+    for index, each in enumerate(turns):
+        if each.state not in FINAL:
+            kept = yield from table.find(session, _output_key(each.task_id, turn))
+            turns[index] = replace(each, output=kept and kept.result)
+    return turns
+
+
+def _take_snapshot(turn: Operation) -> Script[list[Turn]]:
     rows = yield Sql(
-        f"SELECT task_id, key FROM {_TURNS} AND position < ? ORDER BY position DESC LIMIT ?",
-        (session, turn.position, _MAX_HISTORY),
+        f"""SELECT task_id, tree_id, key FROM {_TURNS} AND position < ?
+            ORDER BY position DESC LIMIT ?""",
+        (turn.scope, turn.position, _MAX_HISTORY),
     )
     turns = []
-    for task_id, its_key in reversed(rows):
+    for task_id, tree_id, its_key in reversed(rows):
         [(stored, _)] = yield from task_reads.records([task_id], whole=False)
         if not (record := codec.from_json(stored, TaskRecord)).finished_at:
             [(stored, _)] = yield from task_reads.records([task_id])
-            record = codec.from_json(stored, TaskRecord)
-        output: Any = None if record.finished_at else record.output
-        turns.append(
-            Turn(task_id, record.state, None, output, (yield from _calls(session, its_key)))
-        )
+            kept = Operation(
+                scope=turn.scope,
+                key=_output_key(task_id, turn),
+                kind="turn_output",
+                state="completed",
+                tree_id=tree_id,
+                root_task_id=task_id,
+                task_id=task_id,
+                result=codec.from_json(stored, TaskRecord).output,
+            )
+            yield from table.put_with_values(kept)
+        turns.append(Turn(task_id, record.state, calls=(yield from _calls(turn.scope, its_key))))
     yield from table.put_with_values(replace(turn, result=turns))
     return turns
 
 
+def _output_key(task_id: str, seen_by: Operation) -> str:
+    return f"output {task_id} {seen_by.task_id}"
+
+
 def latest_records(turns: list[Turn], max_bytes: int) -> Script[dict[str, Row]]:
-    """Of as many of the last turns as fit, each with its mask."""
-    sizes = yield from task_reads.sizes([each.task_id for each in turns])
+    """Of as many of the last turns as fit, each with its mask. Erased ones are left out."""
+    listed = {each.task_id for each in turns}
+    sizes = yield from task_reads.sizes([*listed - (yield from erased.among(listed))])
     task_ids = []
     for turn in reversed(turns):
         if (max_bytes := max_bytes - sizes.get(turn.task_id, 0)) < 0:

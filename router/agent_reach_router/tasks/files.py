@@ -65,7 +65,7 @@ async def admit_history(history: list[Turn], store: TaskStore, task: StoredTask)
     for turn in history if references_in(history) else ():
         file_ids = {each[FILE_KEY] for each in references_in(turn)}
         if file_ids and (earlier := await store.outline(turn.task_id)):
-            await store.files.share(file_ids, reader_in(earlier), holder_of(task))
+            await store.files.share(file_ids, reader_in(earlier), holder_of(task), is_borrowed=True)
 
 
 async def enclosed(

@@ -121,10 +121,14 @@ def new_child(
 
 
 def check_repeat(known: TaskRecord, repeat: TaskRecord) -> None:
-    """A task_id that is sent again joins its task, if it is the same request."""
+    """A task_id that is sent again joins its task, if it is the same request.
+
+    An erased task has no request left to compare, and its record says so.
+    """
     if (known.identity_id, known.parent_task_id) != (repeat.identity_id, repeat.parent_task_id):
         raise Conflict("task_id_taken", "this task_id belongs to someone else's task")
-    if (content_of(known), known.retry_of) != (content_of(repeat), repeat.retry_of):
+    is_same = (content_of(known), known.retry_of) == (content_of(repeat), repeat.retry_of)
+    if not is_same and not known.erased:
         detail = "was used before, for a task with other content"
         raise invalid_field("/task_id", detail, "task_id_reused")
 

@@ -200,6 +200,8 @@ class DurableWaits:
     ) -> Script[bool | Conflict]:
         """False if the root has ended, or been retried, since it was read."""
         record, limit = root.record, self._store.config.current.limits.max_signals
+        if record.erased:
+            return Conflict("erased", "cannot signal a task that has been erased")
         is_known, count = yield from waits.count_signals(root.tree, signal_id)
         if is_known:
             return True

@@ -135,6 +135,7 @@ class Client:
     get_bulk = _blocking(AsyncClient.get_bulk)
     bulk_items = _blocking(AsyncClient.bulk_items)
     stop_bulk = _blocking(AsyncClient.stop_bulk)
+    erase = _blocking(AsyncClient.erase)
     usage = _blocking(AsyncClient.usage)
     list_schedules = _blocking(AsyncClient.list_schedules)
     run_schedule = _blocking(AsyncClient.run_schedule)
