@@ -7,7 +7,7 @@ from typing import Any
 from rich.text import Text
 
 from agent_reach.protocol.calls import CallRecord
-from agent_reach.protocol.tasks import Error, Event, Task
+from agent_reach.protocol.tasks import Error, Event, Task, TaskRecord
 from agent_reach.protocol.usage import Usage
 from agent_reach_cli.escapes import exact_json
 from agent_reach_cli.screen import styled
@@ -62,6 +62,10 @@ def _roughly(sec: float) -> str:
         if sec >= 2 * unit_sec:
             return f"{sec / unit_sec:.0f}{unit}"
     return f"{sec:.0f}s"
+
+
+def erased(record: TaskRecord | CallRecord) -> str:
+    return f"by {record.erased.by}, {when(record.erased.at)}" if record.erased else ""
 
 
 def error(cause: Error | None) -> str:

@@ -24,6 +24,7 @@ from agent_reach_router.api.bulk.jobs import BulkJobs
 from agent_reach_router.api.bulk.routes import BulkApi
 from agent_reach_router.api.calls import CallApi
 from agent_reach_router.api.discovery import DiscoveryApi
+from agent_reach_router.api.erasure import ErasureApi
 from agent_reach_router.api.express import ExpressApi
 from agent_reach_router.api.files import FileApi
 from agent_reach_router.api.inbox import InboxApi
@@ -37,6 +38,7 @@ from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
 from agent_reach_router.api.usage import UsageApi
 from agent_reach_router.durable.maintenance import Maintenance
+from agent_reach_router.erasure.eraser import Eraser
 from agent_reach_router.external.probers import Probers
 from agent_reach_router.files.blobs import Blobs
 from agent_reach_router.flows import run as flows
@@ -113,6 +115,7 @@ class RouterService:
         self._express = ExpressApi(self._engine, self._operations, config)
         self._protocols = ProtocolApi(self._engine, self._gateway, self._registry, config)
         self._jobs = Jobs()
+        self._eraser = Eraser(self._engine, self._gateway, self._registry.fleet, self._jobs)
         self._bulk = BulkJobs(self._engine, self._gateway, self._jobs)
         self._skipped: set[tuple[str, str, str]] = set()
 
@@ -133,6 +136,7 @@ class RouterService:
             *FileApi(self._engine, self._gateway).routes(),
             *BulkApi(self._engine, self._bulk).routes(),
             *UsageApi(self._engine.store).routes(),
+            *ErasureApi(self._engine, self._eraser).routes(),
         ]
 
     def check_ready(self) -> None:
@@ -211,6 +215,7 @@ class RouterService:
         self._jobs.repeat(self._models.end_abandoned)
         self._jobs.repeat(self._models.flights.give_up_hung)
         self._jobs.repeat(self._fire_schedules)
+        self._eraser.start()
         self._bulk.start()
         WebhookDispatcher(self._journal, self._config, webhooks.render).start(self._jobs)
 

@@ -123,6 +123,7 @@ def _show(screen: Screen, call: CallRecord) -> None:
     screen.fields(
         [
             ("effect", (call.effect or "").replace("_", " ")),
+            ("erased", render.erased(call)),
             ("same as", call.same_as),
             ("error", render.error(call.error)),
             ("to", render.destination(call)),

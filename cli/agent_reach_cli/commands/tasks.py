@@ -199,6 +199,7 @@ def _facts(screen: Screen, task: TaskRecord) -> None:
             ("schedule", task.schedule_id),
             ("retry of", task.retry_of),
             ("retried as", task.retried_as),
+            ("erased", render.erased(task)),
         ]
     )
 
