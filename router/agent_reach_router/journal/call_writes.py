@@ -114,8 +114,9 @@ def save(changes: list[CallChange]) -> Script[list[WriteResult]]:
                 keys.append((text, call_id, for_sec and now + for_sec))
         results.append(result)
     yield SqlValues(_PUT_CALLS, [change.row for change in accepted.values()])
-    terms = {key: it.term_digests for key, it in accepted.items() if it.term_digests is not None}
-    yield from full_text.put(CALLS, terms, terms.keys() & revisions.keys())
+    indexed = {key: it for key, it in accepted.items() if it.term_digests is not None}
+    terms = [(it.row.created_at, key, it.term_digests) for key, it in indexed.items()]
+    yield from full_text.put(CALLS, terms, indexed.keys() & revisions.keys())
     yield from put_keys(keys)
     yield from ledger.save()
     yield from values.add([row for change in accepted.values() for row in change.new_values])

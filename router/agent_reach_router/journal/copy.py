@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 from agent_reach.protocol.errors import Conflict, NotFound
+from agent_reach_router.journal import full_text
 from agent_reach_router.journal.journal import SQLITE_FILE, Journal, open_database
 from agent_reach_router.journal.migrations import TABLES
 from agent_reach_router.journal.script import Script, Sql, SqlValues
@@ -42,7 +43,9 @@ def _fill(source: sqlite3.Connection) -> Script[dict[str, int]]:
         if (yield Sql(f"SELECT 1 FROM {table} LIMIT 1")):
             raise Conflict("journal_not_empty", f"the PostgreSQL journal has {table} already")
     for table in counts:
-        cursor = source.execute(f"SELECT * FROM {table}")
+        is_split = table in full_text.TABLES
+        select = full_text.all_rows_in_sqlite(table) if is_split else f"SELECT * FROM {table}"
+        cursor = source.execute(select)
         while rows := cursor.fetchmany(_ROWS_AT_ONCE):
             yield SqlValues(f"INSERT INTO {table} {{values}}", rows)
             counts[table] += len(rows)

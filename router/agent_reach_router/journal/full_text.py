@@ -3,83 +3,85 @@
 A record's row holds the digests of its terms, and is written in the record's own commit. Indexing
 in the background would need a queue that costs as much, and could bring erased words back.
 
+GIN keeps new rows in a pending list, and merges them in bulk. FTS5 has none, and would write a
+segment for each commit, which costs twice as much. So on SQLite the table is that list, and a
+trigger moves its rows into FTS5 when it is full.
+
 A listing wants the newest hits, and a common word has a million. FTS5 gives hits in the order of
 their rowids, so a rowid is a time. GIN gives them in no order, so it is asked only for what a short
 walk by age has not found.
 """
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from agent_reach.protocol import codec
 from agent_reach_router.journal import words
 from agent_reach_router.journal.pages import Walk, joined
 from agent_reach_router.journal.records import Table
-from agent_reach_router.journal.script import Row, Script, Sql, is_sqlite
+from agent_reach_router.journal.script import Row, Script, Sql, SqlValues, is_sqlite
 
 TABLES = "task_terms", "call_terms"
 # A rowid is the tick in which its record was made, and below that a number within the tick.
 _TICKS_PER_SEC = 1024
 _ROWIDS_PER_TICK = 1 << 20
+_PENDING_ROWS = 512
 _SHORT_WALK = 10_000
 _MAX_TERMS = 16  # more would hardly narrow the hits, which are checked in any case
 
 
 def create(table: Table) -> Script[None]:
-    noun = table.noun
-    if (yield from is_sqlite()):
-        columns = f"created_at UNINDEXED, {noun}_id UNINDEXED, terms"
-        options = "tokenize = ascii, detail = none, columnsize = 0"
-        yield Sql(f"CREATE VIRTUAL TABLE {noun}_terms USING fts5({columns}, {options})")
-        return
+    name, its_id = f"{table.noun}_terms", f"{table.noun}_id"
     yield Sql(
-        f"""CREATE TABLE {noun}_terms (created_at DOUBLE PRECISION, {noun}_id TEXT,
-                terms TEXT NOT NULL, PRIMARY KEY (created_at, {noun}_id))"""
+        f"""CREATE TABLE {name} (created_at DOUBLE PRECISION, {its_id} TEXT, terms TEXT NOT NULL,
+                                 PRIMARY KEY (created_at, {its_id}))"""
     )
-    # Each search reads all that is pending, and some commit has to merge it.
-    yield Sql(
-        f"""CREATE INDEX {noun}s_by_term ON {noun}_terms USING gin (string_to_array(terms, ' '))
-            WITH (gin_pending_list_limit = 512)"""
-    )
-
-
-def put(table: Table, digests: Mapping[str, str], known: Collection[str] = ()) -> Script[None]:
-    """Index records that have been written, by their ids. `known` ones may be indexed already."""
-    if not digests:
-        return
-    if known:
-        yield from remove(table, known)
-    noun, its_id, given = table.noun, f"{table.noun}_id", codec.to_json(digests).decode()
     if not (yield from is_sqlite()):
+        # Each search reads all that is pending, and some commit has to merge it.
         yield Sql(
-            f"""INSERT INTO {noun}_terms
-                SELECT (SELECT created_at FROM {noun}s WHERE {its_id} = key), key, value
-                FROM json_each_text(?::text::json)""",
-            [given],
+            f"""CREATE INDEX {name}_index ON {name} USING gin (string_to_array(terms, ' '))
+                WITH (gin_pending_list_limit = 512)"""
         )
         return
-    # One statement, in rising order: FTS5 writes a segment for each, and for each step back.
     yield Sql(
-        f"""INSERT INTO {noun}_terms (rowid, created_at, {its_id}, terms)
-            SELECT coalesce((SELECT max(id) FROM {noun}_terms_content WHERE id {_in_tick("it")}),
-                            {_tick("it")}) + row_number() OVER (ORDER BY created_at),
-                   created_at, {its_id}, value
-            FROM json_each(?) CROSS JOIN {noun}s it ON {its_id} = key ORDER BY 1""",
-        [given],
+        f"""CREATE VIRTUAL TABLE {name}_index USING fts5(created_at UNINDEXED, {its_id} UNINDEXED,
+                terms, tokenize = ascii, detail = none, columnsize = 0)"""
     )
+    # In rising order, as FTS5 begins a new segment at each step back.
+    last_in_tick = f"SELECT max(id) FROM {name}_index_content WHERE id {_in_tick('it')}"
+    yield Sql(
+        f"""CREATE TRIGGER merge_{name} AFTER INSERT ON {name} WHEN new.rowid >= {_PENDING_ROWS}
+            BEGIN
+                INSERT INTO {name}_index (rowid, created_at, {its_id}, terms)
+                SELECT coalesce(({last_in_tick}), {_tick("it")}) + it.rowid, * FROM {name} it
+                ORDER BY 1;
+                DELETE FROM {name};
+            END"""
+    )
+
+
+def put(table: Table, rows: Sequence[Row], known: Collection[str] = ()) -> Script[None]:
+    """Each row is a record's time, id and digests. The `known` ids may be indexed already."""
+    if known:
+        yield from remove(table, known)
+    yield SqlValues(f"INSERT INTO {table.noun}_terms {{values}}", rows)
 
 
 def remove(table: Table, ids: Collection[str]) -> Script[None]:
     """While the records' own rows are still there."""
-    noun, its_id = table.noun, f"{table.noun}_id"
+    noun, key = table.noun, f"created_at, {table.noun}_id"
+    records = f"SELECT {key} FROM {noun}s WHERE {noun}_id IN ?"
+    yield Sql(f"DELETE FROM {noun}_terms WHERE ({key}) IN ({records})", [list(ids)])
     if (yield from is_sqlite()):
-        rows = f"""rowid IN (SELECT also.rowid FROM {noun}s it CROSS JOIN {noun}_terms also
-                             WHERE it.{its_id} IN ? AND also.{its_id} = it.{its_id}
-                             AND also.rowid {_in_tick("it")})"""
-    else:
-        key = f"created_at, {its_id}"
-        rows = f"({key}) IN (SELECT {key} FROM {noun}s WHERE {its_id} IN ?)"
-    yield Sql(f"DELETE FROM {noun}_terms WHERE {rows}", [list(ids)])
+        yield Sql(
+            f"""DELETE FROM {noun}_terms_index WHERE rowid IN (
+                    SELECT also.rowid FROM ({records}) it CROSS JOIN {noun}_terms_index also
+                    WHERE also.rowid {_in_tick("it")} AND also.{noun}_id = it.{noun}_id)""",
+            [list(ids)],
+        )
+
+
+def all_rows_in_sqlite(name: str) -> str:
+    return f"SELECT * FROM {name}_index UNION ALL SELECT * FROM {name}"
 
 
 class HasTerms(NamedTuple):
@@ -92,10 +94,15 @@ class HasTerms(NamedTuple):
         return (yield from (self._by_fts5 if (yield from is_sqlite()) else self._by_gin)(walk))
 
     def test(self, walk: Walk) -> Script[Sql]:
-        near = f"also.rowid {_in_tick('walked')} AND" if (yield from is_sqlite()) else ""
         has, params = self._in_row
-        select = f"SELECT 1 FROM {self._name} also WHERE {near} {walk.same_row} AND {has}"
-        return Sql(f"EXISTS ({select})", params)
+        places = {self._name: "TRUE"}
+        if (yield from is_sqlite()):
+            places[f"{self._name}_index"] = f"also.rowid {_in_tick('walked')}"
+        selects = (
+            f"SELECT 1 FROM {name} also WHERE {near} AND {walk.same_row} AND {has}"
+            for name, near in places.items()
+        )
+        return joined("OR", [Sql(f"EXISTS ({each})", params) for each in selects])
 
     @property
     def _name(self) -> str:
@@ -120,7 +127,7 @@ class HasTerms(NamedTuple):
         def hits(start: float, end: float) -> Sql:
             first, last = (int(min(max(it, 0), 2**32) * _TICKS_PER_SEC) for it in (start, end))
             return Sql(
-                f"""(SELECT rowid AS place, created_at, {walk.id_column} FROM {self._name}(?)
+                f"""(SELECT rowid AS place, created_at, {walk.id_column} FROM {self._name}_index(?)
                      WHERE rowid BETWEEN ? AND ?)""",
                 [
                     " ".join(self._digests),
@@ -133,7 +140,7 @@ class HasTerms(NamedTuple):
         rows = yield from walk.over(hits(max(starts), min(ends)), order=order)
         if len(rows) == walk.limit and not walk.offset:
             rows += yield from walk.over(hits(rows[-1][1], rows[-1][1]))
-        return rows
+        return rows + (yield from walk.over(Sql(self._name), self._in_row))
 
     def _by_gin(self, walk: Walk) -> Script[list[Row]]:
         table, (bounds, within) = self._name, joined("AND", walk.bounds)

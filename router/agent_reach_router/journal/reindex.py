@@ -16,17 +16,18 @@ def fill(table: Table) -> Script[None]:
     while has_more:
         found, last = yield from pages.page(f"{noun}s", f"{noun}_id", [], window, MAX_BATCH)
         window, has_more = window._replace(beyond=last), last is not None
-        digests, labels = {}, []
+        terms, labels = [], []
         for position in found:
             [(holder_id, stored)] = yield Sql(
                 f"SELECT {holder}, record FROM {noun}s WHERE {noun}_id = ?", [position.id]
             )
             stored = yield from values.read_one(table.subject(holder_id), stored)
             if table is CALLS:
-                digests[position.id] = searchable.call_digests(codec.from_json(stored, CallRecord))
+                call = codec.from_json(stored, CallRecord)
+                terms.append((*position, searchable.call_digests(call)))
                 continue
             task = codec.from_json(stored, TaskRecord)
-            digests[position.id] = searchable.task_digests(task)
+            terms.append((*position, searchable.task_digests(task)))
             labels += [(root_label(task.root_task_id), *position)] if task.parent_task_id else []
-        yield from full_text.put(table, digests)
+        yield from full_text.put(table, terms)
         yield SqlValues("INSERT INTO task_labels {values} ON CONFLICT DO NOTHING", labels)

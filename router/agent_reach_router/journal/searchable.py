@@ -123,4 +123,4 @@ def _excerpt(data: bytes, room: int, levels: int) -> str:
 
 def _unescaped(data: bytes) -> str:
     """Only quotes, backslashes and control characters are escaped, and all of those part words."""
-    return _ESCAPE.sub(b" ", data).decode(errors="ignore")
+    return (_ESCAPE.sub(b" ", data) if b"\\" in data else data).decode(errors="ignore")

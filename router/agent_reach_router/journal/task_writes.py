@@ -123,7 +123,7 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
     new_values: list[Row] = []
     new_labels: list[Row] = []
     old_labels: list[Row] = []
-    term_digests: dict[str, str] = {}
+    terms: dict[str, Row] = {}
     wakeups: list[Row] = []
     messages: list[outbox.Message] = []
     consequences: list[Script[None]] = []
@@ -146,7 +146,7 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
         for label in change.old_labels:
             old_labels.append((label, row.created_at, row.task_id))
         if change.term_digests is not None:
-            term_digests[row.task_id] = change.term_digests
+            terms[row.task_id] = row.created_at, row.task_id, change.term_digests
         new_values += change.new_values
         messages += change.messages
         for consequence in change.consequences:
@@ -162,8 +162,8 @@ def save(changes: list[TaskChange]) -> Script[list[bool]]:
     yield SqlValues(_ADD_EVENTS, events)
     yield SqlValues(_ADD_LABELS, new_labels)
     yield SqlValues(_REMOVE_LABELS, old_labels)
-    known = [each for each in term_digests if tasks[each].revision > 1]
-    yield from full_text.put(TASKS, term_digests, known)
+    known = [each for each in terms if tasks[each].revision > 1]
+    yield from full_text.put(TASKS, list(terms.values()), known)
     yield from values.add(new_values)
     yield from routers.leave_wakeups(wakeups)
     yield from outbox.add(messages)

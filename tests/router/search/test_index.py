@@ -22,6 +22,7 @@ async def journal(journal_url, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "_PROBE_ROWS", 20)
     monkeypatch.setattr(pages, "_FEW_IDS", 20)
     monkeypatch.setattr(full_text, "_SHORT_WALK", 30)
+    monkeypatch.setattr(full_text, "_PENDING_ROWS", 70)
     it = Journal(open_database(journal_url, tmp_path, 5))
     await it.open()
     yield it
@@ -37,7 +38,7 @@ def select(text):
     return (yield Sql(text))
 
 
-async def test_any_filters_and_window_find_what_a_full_scan_finds(journal):
+async def test_any_filters_and_window_find_what_a_full_scan_finds(journal, journal_url):
     chance, stored = random.Random(0), {}
 
     def some_terms():
@@ -54,7 +55,11 @@ async def test_any_filters_and_window_find_what_a_full_scan_finds(journal):
     gone = chance.sample(sorted(stored), 50)
     await journal.write(task_writes.delete(gone, set(gone), []))
     stored = {key: value for key, value in stored.items() if key not in gone}
-    assert (await journal.read(select("SELECT count(*) FROM task_terms")))[0][0] == len(stored)
+    everything = full_text.all_rows_in_sqlite("task_terms")
+    indexed = await journal.read(
+        select(everything if journal_url == "sqlite" else "TABLE task_terms")
+    )
+    assert sorted(row[1] for row in indexed) == sorted(stored)
 
     for _ in range(150):
         terms, start = {*chance.choices(list(SHARES), k=2)}, chance.choice(["t1", "t29", "x"])
