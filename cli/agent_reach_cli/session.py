@@ -47,7 +47,7 @@ class Session:
         return await self.ask(kind, "POST", segments, query, body)
 
     async def delete(self, kind: type[T], *segments: str, **query: Any) -> T:
-        return await self._ask(kind, "DELETE", segments, query, None)
+        return await self.ask(kind, "DELETE", segments, query, None)
 
     async def items(
         self, kind: type[T], *segments: str, limit: int = sys.maxsize, **query: Any

@@ -60,10 +60,10 @@ def shown(erasure_id: str) -> Script[Erasure | None]:
     if not rows:
         return None
     row = ErasureRow(*rows[0])
+    select = "SELECT task_id, identity_id FROM tasks WHERE finished_at IS NULL AND"
     waited_for = yield Sql(
-        f"""SELECT task_id FROM tasks WHERE finished_at IS NULL AND identity_id || '' = ?
-            AND (task_id IN ? OR tree_id IN ?) ORDER BY created_at LIMIT {_MAX_SHOWN}""",
-        (row.identity_id, *[(yield from trees(row, "", _MAX_SHOWN))] * 2),
+        f"{select} tree_id IS NULL AND task_id IN ? UNION ALL {select} tree_id IN ? LIMIT ?",
+        (*[(yield from trees(row, "", _MAX_SHOWN))] * 2, _MAX_SHOWN),
     )
     return Erasure(
         erasure_id=erasure_id,
@@ -75,7 +75,7 @@ def shown(erasure_id: str) -> Script[Erasure | None]:
         finished_at=moment(row.finished_at) if row.finished_at else None,
         tasks=row.tasks,
         calls=row.calls,
-        open_task_ids=[each for (each,) in waited_for],
+        open_task_ids=[task_id for task_id, whose in waited_for if whose == row.identity_id],
     )
 
 
