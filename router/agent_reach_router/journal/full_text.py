@@ -8,15 +8,15 @@ segment for each commit, which costs twice as much. So on SQLite the table is th
 trigger moves its rows into FTS5 when it is full.
 
 A listing wants the newest hits, and a common word has a million. FTS5 gives hits in the order of
-their rowids, so a rowid is a time. GIN gives them in no order, so it is asked only for what a short
-walk by age has not found.
+their rowids, so a rowid is a time. GIN gives them in no order, so each row has its day as a term,
+and GIN is asked for a day at a time.
 """
 
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from agent_reach_router.journal import words
-from agent_reach_router.journal.pages import Walk, joined
+from agent_reach_router.journal.pages import Position, Walk, joined
 from agent_reach_router.journal.records import Table
 from agent_reach_router.journal.script import Row, Script, Sql, SqlValues, is_sqlite
 
@@ -25,7 +25,9 @@ TABLES = "task_terms", "call_terms"
 _TICKS_PER_SEC = 1024
 _ROWIDS_PER_TICK = 1 << 20
 _PENDING_ROWS = 512
-_SHORT_WALK = 10_000
+_SHORT_WALK = 2000
+_DAY_SEC = 86400
+_GIN_TERMS = f"(string_to_array(terms, ' ') || floor(created_at / {_DAY_SEC})::bigint::text)"
 _MAX_TERMS = 16  # more would hardly narrow the hits, which are checked in any case
 
 
@@ -38,8 +40,8 @@ def create(table: Table) -> Script[None]:
     if not (yield from is_sqlite()):
         # Each search reads all that is pending, and some commit has to merge it.
         yield Sql(
-            f"""CREATE INDEX {name}_index ON {name} USING gin (string_to_array(terms, ' '))
-                WITH (gin_pending_list_limit = 512)"""
+            f"""CREATE INDEX {name}_index ON {name} USING gin ({_GIN_TERMS})
+                WITH (gin_pending_list_limit = 256)"""
         )
         return
     yield Sql(
@@ -138,23 +140,49 @@ class HasTerms(NamedTuple):
 
         order = f"place {walk.window.direction}"
         rows = yield from walk.over(hits(max(starts), min(ends)), order=order)
-        if len(rows) == walk.limit and not walk.offset:
+        if len(rows) == walk.limit and not walk.is_probe:
             rows += yield from walk.over(hits(rows[-1][1], rows[-1][1]))
         return rows + (yield from walk.over(Sql(self._name), self._in_row))
 
     def _by_gin(self, walk: Walk) -> Script[list[Row]]:
-        table, (bounds, within) = self._name, joined("AND", walk.bounds)
-        nearest = (
-            f"(SELECT * FROM {table} WHERE {bounds} ORDER BY {walk.order} LIMIT {_SHORT_WALK})"
-        )
-        rows = yield from walk.over(Sql(nearest, within), self._in_row)
+        """A common word is met on a short walk by age, and a rare one takes a single look-up."""
+        rows = yield from walk.over(self._nearest(walk, _SHORT_WALK), self._in_row)
         if len(rows) == walk.limit:
             return rows
-        # The first OFFSET keeps the planner from the index by age, and the second sorts only once.
-        hits = f"""(SELECT * FROM (SELECT created_at, {walk.id_column} FROM {table}
-                                   WHERE string_to_array(terms, ' ') @> ? OFFSET 0) hits
-                    WHERE {bounds} ORDER BY {walk.order} OFFSET 0)"""
-        return (yield from walk.over(Sql(hits, [self._digests, *within])))
+        wanted, (hits, params) = walk.offset + walk.limit, self._hits(walk)
+        [(count,)] = yield Sql(f"SELECT count(*) FROM ({hits} LIMIT ?) few", [*params, 2 * wanted])
+        if count < 2 * wanted:
+            return (yield from walk.over(self._sorted(walk)))
+        return (yield from self._day_by_day(walk._replace(limit=wanted, offset=0)))[walk.offset :]
+
+    def _day_by_day(self, walk: Walk) -> Script[list[Row]]:
+        rows: list[Row] = []
+        while len(rows) < walk.limit:
+            nearest, params = self._nearest(walk, 1)
+            if not (ahead := (yield Sql(f"SELECT created_at FROM {nearest} it", params))):
+                break
+            day, window = int(ahead[0][0] // _DAY_SEC), walk.window
+            rest = walk._replace(limit=walk.limit - len(rows))
+            rows += yield from rest.over(self._sorted(walk, str(day)))
+            edge = Position((day + window.oldest_first) * _DAY_SEC, "")
+            walk = walk._replace(window=window._replace(beyond=edge))
+        return rows
+
+    def _nearest(self, walk: Walk, count: int) -> Sql:
+        bounds, params = joined("AND", walk.bounds)
+        select = f"SELECT * FROM {self._name} WHERE {bounds} ORDER BY {walk.order} LIMIT {count}"
+        return Sql(f"({select})", params)
+
+    def _hits(self, walk: Walk, *day: str) -> Sql:
+        select = f"SELECT created_at, {walk.id_column} FROM {self._name} WHERE {_GIN_TERMS} @> ?"
+        return Sql(select, [[*self._digests, *day]])
+
+    def _sorted(self, walk: Walk, *day: str) -> Sql:
+        """The OFFSET keeps the planner from the index by age. Others' tests come after the sort."""
+        (hits, terms), (bounds, params) = self._hits(walk, *day), joined("AND", walk.bounds)
+        select = f"SELECT * FROM ({hits} OFFSET 0) hits WHERE {bounds} ORDER BY {walk.order}"
+        most = None if walk.also else walk.offset + walk.limit
+        return Sql(f"({select} LIMIT ?)", [*terms, *params, most])
 
 
 def _tick(row: str) -> str:

@@ -41,6 +41,7 @@ class Walk(NamedTuple):
     limit: int
     offset: int = 0
     also: Sequence[Sql] = ()  # the other filters' tests
+    is_probe: bool = False  # it needs no sizes, and only roughly the right order
 
     @property
     def same_row(self) -> str:
@@ -65,7 +66,7 @@ class Walk(NamedTuple):
         size = f"(SELECT {SIZE} FROM {self.table} WHERE {its_id} = walked.{its_id})"
         return (
             yield Sql(
-                f"""SELECT {"0" if self.offset else size}, created_at, {its_id}
+                f"""SELECT {"0" if self.is_probe else size}, created_at, {its_id}
                     FROM {source.text} walked WHERE {where.text}
                     ORDER BY {order or self.order} LIMIT ? OFFSET ?""",
                 [*source.params, *where.params, self.limit, self.offset],
@@ -146,7 +147,8 @@ def _rarest_first(filters: list[AnyOf], walk: Walk) -> Script[list[AnyOf]]:
     """SQLite does not know which value is rare. It is the one whose rows reach furthest."""
     if len(filters) < 2:
         return filters
-    probe, sign = walk._replace(limit=1, offset=_PROBE_ROWS), -1 if walk.window.oldest_first else 1
+    probe = walk._replace(limit=1, offset=_PROBE_ROWS, is_probe=True)
+    sign = -1 if walk.window.oldest_first else 1
     reaches = []
     for any_of in filters:
         ends = []

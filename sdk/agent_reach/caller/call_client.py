@@ -91,7 +91,7 @@ class CallClient:
             CallRecord, "calls", limit, cause=cause, since=since, until=until, **filters
         )
 
-    async def call_causes(self, **filters: Any) -> Causes:
+    async def call_causes(self, /, **filters: Any) -> Causes:
         """Failed calls, grouped by cause. It takes the filters of `list_calls`."""
         return await self._causes("calls", filters)
 

@@ -189,7 +189,7 @@ class AsyncClient(CallClient, BulkMethods, FileMethods, OperatorMethods):
         filters |= {"schedule_id": schedule_id, "identity_id": identity_id}
         return await self._list(TaskRecord, "tasks", limit, since=since, until=until, **filters)
 
-    async def task_causes(self, **filters: Any) -> Causes:
+    async def task_causes(self, /, **filters: Any) -> Causes:
         """Failed tasks, grouped by cause. It takes the filters of `list_tasks`."""
         return await self._causes("tasks", filters)
 

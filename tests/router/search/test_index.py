@@ -14,14 +14,14 @@ from agent_reach_router.journal.task_writes import TaskChange, TaskRow
 
 pytestmark = pytest.mark.journals("sqlite", "postgres")
 SHARES = {"all": 1, "half": 0.5, "few": 0.05, "none": 0}
-START = 1_900_000_000
+START, DAY = 22_000 * 86400, 86400
 
 
 @pytest.fixture
 async def journal(journal_url, tmp_path, monkeypatch):
     monkeypatch.setattr(pages, "_PROBE_ROWS", 20)
     monkeypatch.setattr(pages, "_FEW_IDS", 20)
-    monkeypatch.setattr(full_text, "_SHORT_WALK", 30)
+    monkeypatch.setattr(full_text, "_SHORT_WALK", 10)
     monkeypatch.setattr(full_text, "_PENDING_ROWS", 70)
     it = Journal(open_database(journal_url, tmp_path, 5))
     await it.open()
@@ -41,6 +41,9 @@ def select(text):
 async def test_any_filters_and_window_find_what_a_full_scan_finds(journal, journal_url):
     chance, stored = random.Random(0), {}
 
+    def some_time(first_day, last_day):
+        return START + chance.randint(first_day, last_day) * DAY + chance.randint(-8, 8) / 5000
+
     def some_terms():
         return {word for word, share in SHARES.items() if chance.random() < share}
 
@@ -48,7 +51,7 @@ async def test_any_filters_and_window_find_what_a_full_scan_finds(journal, journ
         for first in range(0, len(numbers), 25):
             batch = []
             for task_id in (f"t{each}" for each in numbers[first : first + 25]):
-                at = stored[task_id][0] if revision > 1 else START + chance.randrange(60) / 5000
+                at = stored[task_id][0] if revision > 1 else some_time(0, 3)
                 stored[task_id] = at, chance.choice(["succeeded", "failed", "queued"]), some_terms()
                 batch.append(change(task_id, *stored[task_id], revision))
             assert all(await journal.write(task_writes.save(batch)))
@@ -64,7 +67,7 @@ async def test_any_filters_and_window_find_what_a_full_scan_finds(journal, journ
     for _ in range(150):
         terms, start = {*chance.choices(list(SHARES), k=2)}, chance.choice(["t1", "t29", "x"])
         states = chance.sample(["succeeded", "failed", "queued"], chance.randrange(3))
-        since, until = (START + (each + chance.randrange(30)) / 5000 for each in (-10, 40))
+        since, until = some_time(-1, 1), some_time(2, 4)
         window = Window(since, until, oldest_first=chance.random() < 0.5)
         also, found = [[HasTerms(TASKS, terms), IdStart(start)]], []
         while not found or window.beyond:
