@@ -37,6 +37,8 @@ def wipe(path: Path) -> None:
         for _ in range(1 if path.stat().st_size < _STRETCH_BYTES else 2):
             start, size = 0, 1
             while start < size:
+                file.seek(start)
+                file.read(_STRETCH_BYTES)  # so that no writer waits for the disk
                 _lock(writer, checker)
                 began, size = time.monotonic(), path.stat().st_size
                 if has_maps or size >= _MAX_PAGES * page_size:
