@@ -28,7 +28,7 @@ async def register(session, url, number):
     skills = [
         {"skill_id": f"skill-{number % 100}", "input_schema": SCHEMA, "output_schema": SCHEMA}
     ]
-    runtime = {"endpoint": f"http://127.0.0.1:1/{number}", "heartbeat_interval_sec": INTERVAL_SEC}
+    runtime = {"endpoint": f"{url}/{number}", "heartbeat_interval_sec": INTERVAL_SEC}
     manifest = {"agent_id": f"agent-{number}", "skills": skills, "runtime": runtime}
     async with session.post(f"{url}/v1/agents", json=manifest, raise_for_status=True) as reply:
         return await reply.json()

@@ -43,14 +43,14 @@ def deployment(**intent):
 
 
 async def register(product, skills):
-    """Agents that only stand in the catalog: `/v1/route` dials nobody."""
+    """Agents that only stand in the catalog. The registry answers the router's checks."""
     async with aiohttp.ClientSession(raise_for_status=True) as session:
         for number, (skill_id, examples) in enumerate(skills.items()):
             schemas = {"input_schema": {}, "output_schema": {}}
             manifest = {
                 "agent_id": f"agent-{number}",
                 "skills": [{"skill_id": skill_id, "examples": examples, **schemas}],
-                "runtime": {"endpoint": "http://127.0.0.1:1/", "heartbeat_interval_sec": 28800},
+                "runtime": {"endpoint": product.registry_url, "heartbeat_interval_sec": 28800},
             }
             async with session.post(f"{product.registry_url}/v1/agents", json=manifest):
                 pass

@@ -105,13 +105,13 @@ def ask(connection, method, path, body=None):
     return answer
 
 
-def manifest(agent_id, skill_ids):
-    """Each skill has a schema of its own. Nothing is sent to the endpoint."""
+def manifest(stage, agent_id, skill_ids):
+    """Each skill has a schema of its own. The registry answers the router's checks."""
     skills = [
         {"skill_id": each, "input_schema": {"required": [each]}, "output_schema": {}}
         for each in skill_ids
     ]
-    return {"agent_id": agent_id, "skills": skills, "runtime": {"endpoint": "http://127.0.0.1:1"}}
+    return {"agent_id": agent_id, "skills": skills, "runtime": {"endpoint": stage.registry_url}}
 
 
 def ask_all(url, requests):
@@ -149,7 +149,7 @@ def context(stage, kilobytes):
 
 
 def skills(stage, count):
-    come_and_go(stage, [manifest("wide", [f"skill-{number}" for number in range(count)])])
+    come_and_go(stage, [manifest(stage, "wide", [f"skill-{number}" for number in range(count)])])
 
 
 def hops(stage, count):
@@ -162,7 +162,9 @@ def events(stage, count):
 
 
 def agents(stage, count):
-    come_and_go(stage, [manifest(f"agent-{each}", [f"skill-{each}"]) for each in range(count)])
+    come_and_go(
+        stage, [manifest(stage, f"agent-{each}", [f"skill-{each}"]) for each in range(count)]
+    )
 
 
 def for_each(stage, count):

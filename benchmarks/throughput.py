@@ -28,14 +28,14 @@ def new_call():
 
 
 async def register_many(registry_url, count):
-    """Instances that only stand in the catalog: `/v1/route` dials nobody."""
+    """Instances that only stand in the catalog. The registry answers the routers' checks."""
     schema = {"type": "object", "properties": {"text": {"type": "string"}}, "required": ["text"]}
     skills = [{"skill_id": "echo", "input_schema": schema, "output_schema": schema}]
     numbers = iter(range(count))
 
     async def register(session):
         for number in numbers:
-            runtime = {"endpoint": f"http://127.0.0.1:1/{number}", "heartbeat_interval_sec": 28800}
+            runtime = {"endpoint": f"{registry_url}/{number}", "heartbeat_interval_sec": 28800}
             manifest = {"agent_id": f"agent-{number}", "skills": skills, "runtime": runtime}
             async with session.post(f"{registry_url}/v1/agents", json=manifest) as reply:
                 reply.raise_for_status()

@@ -18,7 +18,8 @@ _COLOURS = {
     "blue": "waiting suspended",
     "yellow": "awaiting_approval awaiting_input needs_human paused rejected degraded late down "
     "drained held compensating compensated skipped",
-    "red": "failed timed_out unrouted denied unknown refused compensation_failed missed",
+    "red": "failed timed_out unrouted denied unknown refused compensation_failed missed "
+    "unreachable not_connected failing",
 }
 _STYLES = {word: colour for colour, words in _COLOURS.items() for word in words.split()}
 _BY_INTENT = ("lexical", "embedding", "llm")

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 import msgspec
+from msgspec.structs import replace
 
 from agent_reach.protocol.errors import invalid_field
 from agent_reach.protocol.manifest import Heartbeat, JsonSchema, Manifest, Registration, Report
@@ -12,7 +13,7 @@ from agent_reach_hosting import log
 from agent_reach_hosting.access import AGENT, ANY_IDENTITY, OPERATOR, check_acts_as
 from agent_reach_hosting.exchange import Exchange, Query, Wait
 from agent_reach_hosting.grants import GRANT
-from agent_reach_hosting.protocol.snapshot import Delta, Instance, Outcomes, Probe
+from agent_reach_hosting.protocol.snapshot import Delta, Instance, Outcomes, Probe, ReachReport
 from agent_reach_hosting.protocol.versions import Shares, Traffic
 from agent_reach_hosting.routes import Route
 from agent_reach_registry import admission
@@ -86,6 +87,9 @@ class RegistryApi:
             ),
             Route("GET", "/v1/snapshot", "service", self.snapshot, "The catalog, or its changes"),
             Route("POST", "/v1/outcomes", "service", self.outcomes, "Count a router's outcomes"),
+            Route(
+                "POST", "/v1/reachability", "service", self.reach, "Say whom a router cannot reach"
+            ),
             Route("POST", "/v1/probes", "service", self.probe, "Report on an external agent"),
         ]
 
@@ -103,7 +107,11 @@ class RegistryApi:
         return Registration(manifest.agent_id, instance_id, settings.registry.ttl_sec)
 
     async def list_agents(self, exchange: Exchange, query: InstanceQuery) -> Page[InstanceView]:
-        return list_instances(self._registry, query, exchange.settings.registry.health_weights)
+        page = list_instances(self._registry, query, exchange.settings.registry.health_weights)
+        for view in () if "operator" in exchange.identity.roles else page.items:
+            if view.last_error:  # another identity's task does not exist for them
+                view.last_error = replace(view.last_error, task_id=None)
+        return page
 
     async def heartbeat(self, exchange: Exchange, body: Heartbeat) -> None:
         if self._own_lease(exchange).agent_id != body.agent_id:
@@ -118,8 +126,9 @@ class RegistryApi:
         await self._registry.leave(exchange.path("id"))
 
     async def drain(self, drained: bool, exchange: Exchange) -> Drain:
-        await self._registry.drain_instance(exchange.path("id"), drained)
-        return _logged(Drain(drained, instance_id=exchange.path("id")), exchange)
+        is_drained = await self._registry.drain_instance(exchange.path("id"), drained)
+        asked = _logged(Drain(drained, instance_id=exchange.path("id")), exchange)
+        return replace(asked, drained=is_drained)
 
     async def drain_agent(self, drained: bool, exchange: Exchange) -> Drain:
         await self._registry.drain_agent(exchange.path("id"), drained)
@@ -152,6 +161,11 @@ class RegistryApi:
         self._registry.add_outcomes(body)
         if not query.peer:
             await self._peers.forward_outcomes(body)
+
+    async def reach(self, exchange: Exchange, query: PeerQuery, body: ReachReport) -> None:
+        self._registry.add_reach_report(body)
+        if not query.peer:
+            await self._peers.forward_reach_report(body)
 
     def _own_lease(self, exchange: Exchange) -> Lease:
         lease = self._registry.lease(exchange.path("id"))

@@ -79,18 +79,22 @@ class Catalog:
         self._rescored: set[str] = set()
         self._history: deque[CatalogChange] = deque(maxlen=_HISTORY)
 
+    def get(self, instance_id: str) -> Instance | None:
+        """From the draft, so also one that is not published yet."""
+        return self._instances.get(instance_id)
+
     def occupant(self, instance: Instance) -> str | None:
         """The id of the same agent's instance at the same endpoint."""
         return self._by_place.get(instance.place)
 
-    def put(self, instance: Instance, schemas: Mapping[str, str]) -> str | None:
-        """Add or update an instance. Returns the id of another that it replaced at its endpoint."""
+    def put(self, instance: Instance, schemas: Mapping[str, str]) -> Instance | None:
+        """Add or update an instance. Returns another that it replaced at its endpoint."""
         instance_id = instance.instance_id
         with self._lock:
             self._take_out(instance_id)
-            replaced = self.occupant(instance)
+            replaced = self.get(self.occupant(instance) or "")
             if replaced is not None:
-                self._take_out(replaced)
+                self._take_out(replaced.instance_id)
             drained = drains.is_drained(instance, self._drain_flags)
             self._instances[instance_id] = replace(instance, drained=drained)
             self._by_place[instance.place] = instance_id
@@ -105,13 +109,15 @@ class Catalog:
         with self._lock:
             self._take_out(instance_id)
 
-    def drain(self, key: str, drained: bool, now: float) -> None:
-        self.merge_flags({key: drains.newest(drained, self._drain_flags, now)}, now)
+    def drain(self, *keys: str, drained: bool, now: float) -> None:
+        self.merge_flags(dict.fromkeys(keys, drains.newest(drained, self._drain_flags, now)), now)
 
     def merge_flags(self, flags: Mapping[str, DrainFlag], now: float) -> bool:
         """Says whether any of them was news."""
         with self._lock:
-            merged = drains.merged(self._drain_flags, flags, self._instances, now)
+            if flags.items() <= self._drain_flags.items():
+                return False
+            merged = drains.merged(self._drain_flags, flags, self._instances.values(), now)
             if merged == self._drain_flags:
                 return False
             self._drain_flags = merged

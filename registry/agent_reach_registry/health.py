@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from agent_reach_hosting.protocol.snapshot import Outcomes, Score
+from agent_reach_hosting.protocol.snapshot import LastError, Outcomes, Score
 from agent_reach_hosting.settings import HealthWeights
 
 _HALF_LIFE_SEC = 30
@@ -18,6 +18,9 @@ _PRIOR_SUCCESSES = 3
 # However busy an instance was, its past weighs no more than this many attempts.
 _MAX_WEIGHT = 100
 _WORTH_PUBLISHING = 0.02
+# The score forgets quickly, so that work comes back. A person needs a longer memory.
+_FAILURES_HALF_LIFE_SEC, _FAILURES_MAX_WEIGHT = 600, 20
+_FAILING_SHARE, _FAILING_AT_LEAST = 0.25, 2.5
 
 TREND_SAMPLES = 60
 _NO_SAMPLE = 255
@@ -46,6 +49,35 @@ class OutcomeStats:
 
     def _fade(self, now: float) -> float:
         return float(0.5 ** ((now - self.as_of) / _HALF_LIFE_SEC))
+
+
+@dataclass(slots=True)
+class Failures:
+    """Of about the latest twenty attempts."""
+
+    attempts: float = 0.0
+    failed: float = 0.0
+    as_of: float = 0.0
+    last_error: LastError | None = None
+
+    def add(self, outcomes: Outcomes, now: float) -> None:
+        kept = self._fade(now)
+        attempts = self.attempts * kept + outcomes.succeeded + outcomes.failed
+        scale = _FAILURES_MAX_WEIGHT / max(attempts, _FAILURES_MAX_WEIGHT)
+        self.failed = (self.failed * kept + outcomes.failed) * scale
+        self.attempts, self.as_of = attempts * scale, now
+        if (error := outcomes.last_error) and error.at >= (self.last_error or error).at:
+            self.last_error = error
+
+    def is_failing(self, now: float) -> bool:
+        is_often = self.failed >= _FAILING_SHARE * self.attempts
+        return is_often and self.failed * self._fade(now) >= _FAILING_AT_LEAST
+
+    def forgive(self) -> None:
+        self.attempts = self.failed = 0.0
+
+    def _fade(self, now: float) -> float:
+        return float(0.5 ** ((now - self.as_of) / _FAILURES_HALF_LIFE_SEC))
 
 
 class Health(NamedTuple):

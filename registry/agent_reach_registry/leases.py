@@ -8,8 +8,9 @@ from collections.abc import ItemsView
 from dataclasses import dataclass, field
 
 from agent_reach.protocol.manifest import Report
+from agent_reach_hosting.protocol.snapshot import Condition
 from agent_reach_hosting.settings import Settings
-from agent_reach_registry.health import OutcomeStats
+from agent_reach_registry.health import Failures, OutcomeStats
 
 # Heartbeats are jittered by 30%, and need a moment to arrive.
 _DUE_AFTER_INTERVALS = 1.5
@@ -43,6 +44,12 @@ class Lease:
     token_hash: str | None = None  # of the token that last renewed it, unless that was a JWT
     report: Report | None = None
     record: OutcomeStats = field(default_factory=OutcomeStats)
+    failures: Failures = field(default_factory=Failures)
+    is_restored: bool = False  # from the checkpoint, and not heard from since
+
+    def condition(self, now: float) -> Condition:
+        is_late = self.is_restored or self.freshness(now) < 1
+        return Condition(is_late, self.failures.is_failing(now), self.failures.last_error)
 
     def freshness(self, now: float) -> float:
         """1 until a heartbeat is overdue, then falling to 0 over three more intervals."""
@@ -83,7 +90,8 @@ class Leases:
         self.renew(instance_id, now)
 
     def renew(self, instance_id: str, now: float) -> None:
-        self._leases[instance_id].renewed_at = now
+        lease = self._leases[instance_id]
+        lease.renewed_at, lease.is_restored = now, False
         self._leases.move_to_end(instance_id)
 
     def revoke(self, instance_id: str) -> None:

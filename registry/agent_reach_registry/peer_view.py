@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from agent_reach_hosting.protocol.snapshot import Delta, Instance, Score, digests_of
+from msgspec.structs import replace
+
+from agent_reach_hosting.protocol.snapshot import Condition, Delta, Instance, Score, digests_of
+
+_WELL = Condition()
 
 
 class PeerInstance(NamedTuple):
@@ -20,6 +24,7 @@ class PeerView:
         self.in_touch = True  # until a request fails
         self.instances: dict[str, PeerInstance] = {}
         self.scores: dict[str, Score] = {}
+        self.conditions: dict[str, Condition] = {}
         # Known before the peer lost its memory, each with the time when it was last vouched for.
         self._carried: dict[str, float] = {}
 
@@ -35,7 +40,7 @@ class PeerView:
         elif delta.full:
             self._carried = dict.fromkeys(self.instances, now) | self._carried
         self.epoch, self.version, self.heard_at = delta.epoch, delta.version, now
-        self.region = delta.region
+        self.region, self.conditions = delta.region, delta.conditions or {}
         for instance in delta.instances:
             schemas = {key: delta.schemas[key] for key in digests_of(instance)}
             self.instances[instance.instance_id] = PeerInstance(instance, schemas)
@@ -50,6 +55,12 @@ class PeerView:
                 key for key in self._carried if self.instances[key].instance.place in places
             )
         return arrived | self._drop(gone)
+
+    def condition(self, instance_id: str) -> Condition:
+        """One that nobody vouches for just now is late."""
+        told = self.conditions.get(instance_id, _WELL)
+        is_vouched_for = self.in_touch and instance_id not in self._carried
+        return told if is_vouched_for else replace(told, is_late=True)
 
     def expire(self, now: float, ttl_sec: float) -> set[str]:
         """Drop, and return, what the peer has not vouched for within a TTL."""

@@ -17,7 +17,14 @@ from agent_reach.protocol.errors import AgentReachError
 from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.fleets import read_fleet
-from agent_reach_hosting.protocol.snapshot import Delta, Outcomes, check_schemas
+from agent_reach_hosting.protocol.snapshot import (
+    Condition,
+    Delta,
+    GoneReason,
+    Outcomes,
+    ReachReport,
+    check_schemas,
+)
 from agent_reach_registry import metrics
 from agent_reach_registry.peer_view import PeerView
 from agent_reach_registry.registry import Registry
@@ -39,6 +46,7 @@ class Peers:
         # A peer has them, but their id or their endpoint is taken here.
         self._waiting: set[str] = set()
         self._jobs = Jobs()
+        registry.condition_at_peer = self._condition
 
     def start(self) -> None:
         for peer, view in self._views.items():
@@ -65,6 +73,20 @@ class Peers:
                     await peer.call("POST", path("outcomes", peer="true"), theirs, timeout_sec=1)
 
         await asyncio.gather(*(forward(*each) for each in self._views.items()))
+
+    async def forward_reach_report(self, report: ReachReport) -> None:
+        """A router tells only the registry that it follows."""
+
+        async def forward(peer: Remote) -> None:
+            with contextlib.suppress(AgentReachError):
+                await peer.call("POST", path("reachability", peer="true"), report, timeout_sec=1)
+
+        await asyncio.gather(*(forward(peer) for peer, it in self._views.items() if it.in_touch))
+
+    def _condition(self, instance_id: str) -> Condition:
+        holders = (each for each in self._views.values() if instance_id in each.instances)
+        view = max(holders, key=lambda each: each.heard_at, default=None)
+        return view.condition(instance_id) if view else Condition()
 
     async def _keep_following(self, peer: Remote, view: PeerView) -> None:
         while peer in self._views:
@@ -105,7 +127,7 @@ class Peers:
 
     def _merge(self, delta: Delta, view: PeerView) -> None:
         registry = self._registry
-        self._reconcile(view.apply(delta, registry.now()))
+        self._reconcile(view.apply(delta, registry.now()), delta.gone or {})
         scores = {
             key: score
             for key, score in delta.scores.items()
@@ -123,16 +145,18 @@ class Peers:
             await asyncio.sleep(min(1.0, self._ttl_sec / 10))
             now = self._registry.now()
             expired = (each.expire(now, self._ttl_sec) for each in self._views.values())
-            self._reconcile(self._waiting.union(*expired))
+            self._reconcile(self._waiting.union(*expired), {})
 
-    def _reconcile(self, instance_ids: Iterable[str]) -> None:
+    def _reconcile(self, instance_ids: Iterable[str], gone: Mapping[str, GoneReason]) -> None:
         registry, has_changed = self._registry, False
         views = sorted(self._views.values(), key=lambda each: -each.heard_at)
         for instance_id in instance_ids:
             self._waiting.discard(instance_id)
             view = next((each for each in views if instance_id in each.instances), None)
             if view is None:
-                if not registry.leases.get(instance_id):
+                instance = registry.catalog.get(instance_id)
+                if instance and not registry.leases.get(instance_id):
+                    registry.note_departure(instance, gone.get(instance_id, "peer_lost"))
                     registry.catalog.remove(instance_id)
                     has_changed = True
             elif self._adopt(instance_id, view):
@@ -156,7 +180,7 @@ class Peers:
                 return False  # two peers disagree, and one of them will yield to the other
         for key in own:
             registry.leases.revoke(key)
-        registry.catalog.put(instance, schemas)
+        registry.put(instance, schemas)
         if score := view.scores.get(instance_id):
             registry.catalog.rescore({instance_id: score})
         return True

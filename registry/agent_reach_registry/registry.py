@@ -5,9 +5,10 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
-from msgspec import UNSET, Struct
+from msgspec import UNSET, Struct, UnsetType
 from msgspec.structs import replace
 
 from agent_reach.protocol.errors import Conflict, NotFound, Unavailable
@@ -17,10 +18,13 @@ from agent_reach_hosting import log
 from agent_reach_hosting.config import Config
 from agent_reach_hosting.fleets import read_fleet
 from agent_reach_hosting.protocol.snapshot import (
+    Condition,
     Delta,
     DrainFlag,
+    GoneReason,
     Instance,
     Outcomes,
+    ReachReport,
     Score,
     Split,
     check_schemas,
@@ -28,17 +32,20 @@ from agent_reach_hosting.protocol.snapshot import (
 )
 from agent_reach_hosting.protocol.versions import Traffic
 from agent_reach_hosting.soft_state import SoftStateFile
-from agent_reach_registry import drains, metrics, sign_outs, traffic
+from agent_reach_registry import departures, drains, metrics, sign_outs, traffic
 from agent_reach_registry.admission import EXTERNAL_PREFIX
 from agent_reach_registry.catalog import Catalog
+from agent_reach_registry.departures import Departure
 from agent_reach_registry.health import Health, is_worth_publishing
 from agent_reach_registry.leases import AwakeClock, Lease, Leases, may_keep
+from agent_reach_registry.reachability import Reachability
 
 _CHECKPOINT_FORMAT = 1
 # Publishing copies the catalog. Waiting in step with its size gathers more changes into each copy,
 # which keeps copying a small share of the work in any fleet.
 _PUBLISH_DELAY_SEC_PER_INSTANCE = 1e-6
 _SCORED_PER_SEC = 2000
+_WELL = Condition()
 
 
 class Checkpoint(Struct):
@@ -47,6 +54,7 @@ class Checkpoint(Struct):
     drain_flags: dict[str, DrainFlag]
     sign_outs: dict[str, int] = {}
     splits: dict[str, Split] = {}
+    departures: list[Departure] | UnsetType = UNSET  # the first release wrote none
 
 
 class Registry:
@@ -54,6 +62,10 @@ class Registry:
         self.epoch = new_id()
         self.catalog = Catalog()
         self.leases = Leases()
+        self.reachability = Reachability()
+        self.departures: dict[str, Departure] = {}  # by instance_id
+        self.condition_at_peer: Callable[[str], Condition] = lambda _: _WELL
+        self._unwell: dict[str, Condition] = {}  # of its own instances, as peers are told
         self.sign_outs: dict[str, int] = {}  # replaced, and never changed in place
         self.checkpoint = SoftStateFile(
             Path(config.current.data_dir, "registry.checkpoint"),
@@ -107,17 +119,20 @@ class Registry:
     async def leave(self, instance_id: str) -> None:
         await self._remove(instance_id, "left").wait()
 
-    async def drain_instance(self, instance_id: str, drained: bool) -> None:
-        if instance_id not in self.catalog.snapshot.instances:
-            self.lease(instance_id)
-        await self._drain(drains.instance_key(instance_id), drained)
+    async def drain_instance(self, instance_id: str, drained: bool) -> bool:
+        """Says whether it is drained now, as its agent's drain may keep it."""
+        if (instance := self.catalog.get(instance_id)) is None:
+            raise NotFound("unknown_instance", f"there is no instance {instance_id}")
+        await self._drain(*drains.own_keys(instance), drained=drained)
+        return drains.is_drained(instance, self.catalog.snapshot.drain_flags)
 
     async def drain_agent(self, agent_id: str, drained: bool) -> None:
         snapshot = self.catalog.snapshot
-        is_live = any(each.manifest.agent_id == agent_id for each in snapshot.instances.values())
-        if not is_live and agent_id not in snapshot.drained_agents:
+        known = chain[Instance | Departure](snapshot.instances.values(), self.departures.values())
+        is_known = any(each.manifest.agent_id == agent_id for each in known)
+        if not is_known and agent_id not in snapshot.drained_agents:
             raise NotFound("unknown_agent", f"there is no agent {agent_id}")
-        await self._drain(drains.agent_key(agent_id), drained)
+        await self._drain(drains.agent_key(agent_id), drained=drained)
 
     def traffic_of(self, agent_id: str) -> Traffic:
         snapshot = self.catalog.snapshot
@@ -153,6 +168,31 @@ class Registry:
         for instance_id, outcomes in batch.items():
             if lease := self.leases.get(instance_id):
                 lease.record.add(outcomes, now)
+                lease.failures.add(outcomes, now)
+
+    def add_reach_report(self, report: ReachReport) -> None:
+        """Hops that failed while an instance was out of reach say nothing of it once it is back."""
+        for instance_id in self.reachability.take(report, self.now()):
+            if lease := self.leases.get(instance_id):
+                lease.failures.forgive()
+
+    def put(self, instance: Instance, schemas: Mapping[str, str]) -> None:
+        """Into the catalog, whoever holds its lease."""
+        self.departures.pop(instance.instance_id, None)
+        if replaced := self.catalog.put(instance, schemas):
+            self.note_departure(replaced, "replaced")
+            if self.leases.get(replaced.instance_id):
+                self.leases.revoke(replaced.instance_id)
+
+    def note_departure(self, instance: Instance, reason: GoneReason) -> None:
+        """While its lease, if it has one here, still stands."""
+        lease = self.leases.get(instance.instance_id)
+        silent_sec = self.now() - lease.renewed_at if lease else 0
+        if not lease and reason == "expired":
+            silent_sec = self._config.current.registry.ttl_sec
+        error = lease.failures.last_error if lease else None
+        departure = departures.departure(instance, reason, time.time(), silent_sec, error)
+        self.departures[instance.instance_id] = departure
 
     def health(self, lease: Lease, now: float) -> Health:
         success, speed = lease.record.success_and_speed(now)
@@ -211,6 +251,14 @@ class Registry:
             drain_flags=dict(snapshot.drain_flags) if for_peer else {},
             sign_outs=self.sign_outs if for_peer else {},
             splits=dict(snapshot.splits) if has_splits else UNSET,
+            conditions=self._unwell if for_peer and self._unwell else UNSET,
+            gone={
+                key: each.reason
+                for key, each in self.departures.items()
+                if not change or key in changed
+            }
+            if for_peer
+            else UNSET,
         )
 
     def restore(self) -> None:
@@ -219,7 +267,12 @@ class Registry:
             region = self._config.current.registry.region
             for instance in checkpoint.instances:
                 self._admit(replace(instance, region=region), checkpoint.schemas)
-            self.catalog.merge_flags(checkpoint.drain_flags, time.time())
+                self.lease(instance.instance_id).is_restored = True
+            flags = checkpoint.drain_flags
+            if checkpoint.departures is UNSET:
+                flags = drains.from_first_release(flags, checkpoint.instances)
+            self.departures = {each.instance_id: each for each in checkpoint.departures or ()}
+            self.catalog.merge_flags(flags, time.time())
             self.catalog.merge_splits(checkpoint.splits, time.time())
             self.sign_outs = checkpoint.sign_outs
             self._remove_revoked()
@@ -233,18 +286,25 @@ class Registry:
             now = self.now()
             for instance_id in self.leases.lapsed(now, self._config.current.registry.ttl_sec):
                 self._remove(instance_id, "expired")
+            self.reachability.expire(now)
+            kept = departures.kept(self.departures.values(), time.time())
+            self.departures = {each.instance_id: each for each in kept}
             if now - scored_at >= len(self.leases) / _SCORED_PER_SEC:
                 scored_at = now
                 self._rescore(now)
 
     def _rescore(self, now: float) -> None:
         weights = self._config.current.registry.health_weights
-        published, moved = self.catalog.snapshot.scores, {}
+        published, moved, unwell = self.catalog.snapshot.scores, {}, {}
         for instance_id, lease in self.leases.items():
             score = self.health(lease, now).score(weights)
             if is_worth_publishing(published.get(instance_id, Score()), score):
                 moved[instance_id] = score
-        if moved:
+            if (condition := lease.condition(now)).is_late or condition.is_failing:
+                unwell[instance_id] = condition
+        has_news = bool(self.catch_ups) and unwell != self._unwell
+        self._unwell = unwell
+        if moved or has_news:
             self.catalog.rescore(moved)
             self.publish_soon()
 
@@ -269,16 +329,15 @@ class Registry:
             self._publishing = asyncio.get_running_loop().call_later(delay, self.publish)
         return self._published
 
-    async def _drain(self, key: str, drained: bool) -> None:
+    async def _drain(self, *keys: str, drained: bool) -> None:
         """Agents cannot rebuild a drain flag, so it is saved before the operator is answered."""
-        self.catalog.drain(key, drained, time.time())
+        self.catalog.drain(*keys, drained=drained, now=time.time())
         self.publish()
         await self.checkpoint.save()
 
     def _admit(self, instance: Instance, schemas: Mapping[str, str]) -> None:
         manifest = instance.manifest
-        if (replaced := self.catalog.put(instance, schemas)) and self.leases.get(replaced):
-            self.leases.revoke(replaced)
+        self.put(instance, schemas)
         interval_sec = manifest.runtime.heartbeat_interval_sec or default_heartbeat_sec(
             self._config.current.registry.ttl_sec
         )
@@ -291,8 +350,10 @@ class Registry:
             if not is_external and not may_keep(lease, self._config.current):
                 self._remove(instance_id, "revoked")
 
-    def _remove(self, instance_id: str, event: str) -> asyncio.Event:
-        self._record_event(event, instance_id)
+    def _remove(self, instance_id: str, reason: GoneReason) -> asyncio.Event:
+        self._record_event(reason, instance_id)
+        if instance := self.catalog.get(instance_id):
+            self.note_departure(instance, reason)
         self.leases.revoke(instance_id)
         self.catalog.remove(instance_id)
         return self.publish_soon()
@@ -305,4 +366,5 @@ class Registry:
         snapshot = self.catalog.snapshot
         own = [each for key, each in snapshot.instances.items() if self.leases.get(key)]
         flags, splits = dict(snapshot.drain_flags), dict(snapshot.splits)
-        return Checkpoint(own, dict(snapshot.schemas), flags, self.sign_outs, splits)
+        gone = departures.kept(self.departures.values(), time.time())
+        return Checkpoint(own, dict(snapshot.schemas), flags, self.sign_outs, splits, gone)

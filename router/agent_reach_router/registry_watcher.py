@@ -16,7 +16,7 @@ from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach.protocol.manifest import Transport
 from agent_reach_hosting import log
 from agent_reach_hosting.fleets import read_fleet
-from agent_reach_hosting.protocol.snapshot import Delta, Instance, Outcomes
+from agent_reach_hosting.protocol.snapshot import Delta, Instance, Outcomes, ReachReport
 from agent_reach_hosting.soft_state import SoftStateFile
 from agent_reach_router.placement.fleet import Fleet
 
@@ -65,6 +65,11 @@ class RegistryWatcher:
         if self._next_catch_up is None:
             self._next_catch_up = self._jobs.spawn(self._catch_up())
         await asyncio.shield(self._next_catch_up)
+
+    async def report(self, report: ReachReport) -> None:
+        """One that cannot be delivered is dropped, as the next says it all again."""
+        with contextlib.suppress(AgentReachError):
+            await self._registry.call("POST", path("reachability"), report, timeout_sec=5)
 
     async def _catch_up(self) -> None:
         async with self._catching_up:

@@ -3,7 +3,7 @@ import re
 from agent_reach.testing import Cluster
 from benchmarks.processes import wait_until
 from tests.cli.conftest import run
-from tests.hosting.wire import beat, listed, register
+from tests.hosting.wire import beat, listed, register_reachable
 
 
 def test_agents_are_listed_with_their_replicas_and_described(cli, cluster, worker):
@@ -31,10 +31,10 @@ def test_an_agent_and_an_instance_are_drained_and_undrained(cli, worker):
 
 
 def test_a_peers_instances_are_listed_without_the_load_that_only_the_peer_knows(cluster):
-    register(cluster, "shared", instance_id="theirs")
-    register(cluster, "remote")
+    register_reachable(cluster, "shared", instance_id="theirs")
+    register_reachable(cluster, "remote")
     with Cluster({"registry": {"peers": [cluster.registry_url]}}) as near:
-        register(near, "shared", instance_id="ours")
+        register_reachable(near, "shared", instance_id="ours")
         beat(near, "ours", "shared", load_level=0.5)
         wait_until(lambda: len(listed(near)) == 3)
         fleet, shared = (run("agents", *each, env=near.env).stdout for each in ([], ["shared"]))

@@ -83,6 +83,12 @@ def register(cluster, *args, token=None, **fields):
     return reply.json["instance_id"]
 
 
+def register_reachable(cluster, *args, **fields):
+    """One that routers' checks can dial, since the registry answers for it. It runs no hop."""
+    endpoint = f"{cluster.registry_url}/nobody/{fields.get('instance_id', '')}"
+    return register(cluster, *args, endpoint=endpoint, **fields)
+
+
 def beat(cluster, instance_id, agent_id="worker", token=None, **fields):
     body = {"agent_id": agent_id, "timestamp": 0, "load_level": 0} | fields
     return send(cluster.registry_url, "POST", f"/v1/instances/{instance_id}/heartbeat", body, token)

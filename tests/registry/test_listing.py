@@ -2,12 +2,14 @@ from urllib.parse import urlencode
 
 from agent_reach.testing import Cluster
 from benchmarks.processes import wait_until
-from tests.hosting.wire import beat, listed, register, send, skill
+from tests.hosting.wire import beat, listed, register, register_reachable, send, skill
 
 
 def test_an_item_holds_the_manifest_and_the_instances_health(cluster):
     schema = {"type": "object", "required": ["text"]}
-    register(cluster, "worker", skill(input_schema=schema), instance_id="i", zone="intranet")
+    register_reachable(
+        cluster, "worker", skill(input_schema=schema), instance_id="i", zone="intranet"
+    )
     item = listed(cluster)["i"]
     assert (item["skills"][0]["input_schema"], item["runtime"]["zone"]) == (schema, "intranet")
     assert (item["state"], item["region"]) == ("alive", "default")
@@ -40,7 +42,7 @@ def test_pages_skip_and_repeat_nobody_while_instances_leave(cluster):
 
 def test_a_peers_instances_are_listed_with_their_region_and_score():
     with Cluster({"registry": {"region": "far-east", "ttl_sec": 9}}) as far:
-        register(far, "writer", instance_id="theirs")
+        register_reachable(far, "writer", instance_id="theirs")
         beat(far, "theirs", "writer", load_level=1)
         with Cluster({"registry": {"peers": [far.registry_url]}}) as near:
             register(near, "reader", instance_id="ours")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from datetime import datetime
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -17,32 +18,86 @@ from agent_reach_hosting.protocol.versions import UNVERSIONED
 
 Instance = dict[str, Any]  # as the registry lists it
 
+_STATES = "unreachable", "not_connected", "down", "failing", "late", "alive", "drained", "gone"
+_ADVICE = 'if routers cannot dial it, it can dial them, with transport="connect"'
+
 
 @click.command()
 @client_command("registry")
 @click.argument("agent_id", required=False)
 @click.option("--tag", multiple=True, metavar="TAG", help="Those that have this tag.")
-async def agents(session: Session, agent_id: str | None, tag: tuple[str, ...]) -> None:
-    """List the live agents, or one agent's instances and skills.
+@click.option("--state", type=click.Choice(_STATES), help="The instances in this state.")
+async def agents(
+    session: Session, agent_id: str | None, tag: tuple[str, ...], state: str | None
+) -> None:
+    """List the live agents, those in trouble first, or one agent's instances and skills.
 
     With --json there is one item for each instance, schemas included.
     """
-    found = await session.items(Instance, "agents", tag=tag)
+    found = await session.items(Instance, "agents", tag=tag, state=state)
     if agent_id is None:
-        return session.answer(found, _fleet)
-    if not (own := [each for each in found if each["agent_id"] == agent_id]):
+        return session.answer(found, _gone if state == "gone" else _filtered if state else _fleet)
+    own = [each for each in found if each["agent_id"] == agent_id]
+    if not own and not state:
+        gone = await session.items(Instance, "agents", tag=tag, state="gone")
+        if last := [each for each in gone if each["agent_id"] == agent_id]:
+            why = _ailment(max(last, key=lambda each: each["gone"]["at"]))
+            raise CommandError(Exit.REFUSED, f"there is no live agent {agent_id}: {why}")
+    if not own:
         raise CommandError(
-            Exit.REFUSED, f"there is no live agent {agent_id}{' with that tag' * bool(tag)}"
+            Exit.REFUSED,
+            f"there is no {state or 'live'} agent {agent_id}{' with that tag' * bool(tag)}",
         )
-    return session.answer(own, _agent)
+    return session.answer(own, _gone if state == "gone" else _agent)
+
+
+def _filtered(screen: Screen, found: list[Instance]) -> None:
+    return _fleet(screen, found) if found else screen.line("No instance is in that state.")
+
+
+def _gone(screen: Screen, found: list[Instance]) -> None:
+    if not found:
+        return screen.line("No instance has gone within a day.")
+    latest_first = sorted(found, key=lambda each: each["gone"]["at"], reverse=True)
+    rows = ((it["agent_id"], it["instance_id"], _ailment(it), _address(it)) for it in latest_first)
+    return screen.table(["agent", "instance", "gone", "endpoint"], rows)
+
+
+def _ailment(each: Instance) -> str:
+    match each:
+        case {"gone": {"reason": reason, "at": at}}:
+            return f"{reason} {render.age(datetime.fromisoformat(at))} ago"
+        case {"state": "not_connected"}:
+            return "not connected: it sends heartbeats, but has no link to any router"
+        case {"state": "unreachable", "unreachable": {"routers": some, "of_routers": every} as why}:
+            who = "routers" if some == every else f"{some} of {every} routers"
+            return f"{who} cannot dial {_address(each)}: {why['detail']}"
+        case {"state": "failing", "last_error": error}:
+            return _last_error(error)
+    return ""
+
+
+def _last_error(error: dict[str, Any]) -> str:
+    where = f", in the task {error['task_id']}" if error["task_id"] else ""
+    return f"{error['code']} {render.age(datetime.fromisoformat(error['at']))} ago{where}"
+
+
+def _address(each: Instance) -> str:
+    return str(each["runtime"]["endpoint"]).partition("?")[0]
+
+
+def _rank(each: Instance) -> int:
+    state = "alive" if each["state"] == "drained" else each["state"]
+    return _STATES.index(state) if state in _STATES else 0
 
 
 def _fleet(screen: Screen, found: list[Instance]) -> None:
     if not found:
         return screen.line("No agents found. `agent-reach demo` starts three.")
     replicas = [list(group) for _, group in groupby(found, lambda each: each["agent_id"])]
+    replicas.sort(key=lambda group: min(map(_rank, group)))
     has_versions = any("version" in each for each in found)
-    return screen.table(
+    screen.table(
         ["agent", *["versions"] * has_versions, "instances", "health", "load", "skills"],
         (
             (
@@ -56,6 +111,11 @@ def _fleet(screen: Screen, found: list[Instance]) -> None:
             for group in replicas
         ),
     )
+    worst = (min(group, key=_rank) for group in replicas)
+    if ailing := [(each["agent_id"], _ailment(each)) for each in worst if _ailment(each)]:
+        screen.gap()
+        screen.fields(ailing)
+    return None
 
 
 def _states(group: list[Instance]) -> Text:
@@ -78,6 +138,11 @@ def _agent(screen: Screen, group: list[Instance]) -> None:
     report = first["report"] or {}
     screen.fields([("fault", report.get("fault"))])
     screen.fields([("warning", each) for each in report.get("warnings", ())])
+    worst, errors = min(group, key=_rank), [it["last_error"] for it in group if "last_error" in it]
+    screen.fields([("fault", _ailment(worst) if "unreachable" in worst else None)])
+    screen.fields([("advice", _ADVICE if worst["state"] == "unreachable" else None)])
+    if errors:
+        screen.fields([("last error", _last_error(max(errors, key=lambda each: each["at"])))])
     screen.gap()
     screen.table(
         ["instance", *["version"] * has_versions, "state", "health", "load", "endpoint"],

@@ -16,16 +16,23 @@ from agent_reach_cli.session import Session, client_command
 async def drain(session: Session, name: str, undo: bool, instance: bool) -> None:
     """Send an agent, or one instance, no new hops. Running hops finish.
 
-    An agent's drain covers its future instances too.
+    An agent's drain covers its future instances too, and an instance's its successors at the
+    same endpoint. Each lasts until it is itself undone.
     """
     kinds = ["instance"] if instance else ["agent", "instance"]
     for kind in kinds:
         try:
-            reply = await session.post(object, f"{kind}s", name, "undrain" if undo else "drain")
+            reply = await session.post(
+                dict[str, object], f"{kind}s", name, "undrain" if undo else "drain"
+            )
         except NotFound:
             continue
         if session.as_json:
             return print_json(reply)
+        if undo and reply["drained"]:
+            return session.out.line(
+                f"The instance {name} stays drained until its agent is undrained."
+            )
         return session.out.line(
             f"The {kind} {name} gets {'hops again' if undo else 'no new hops'}."
         )

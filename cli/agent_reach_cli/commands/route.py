@@ -17,17 +17,22 @@ from agent_reach_cli.session import Session, client_command
 async def route(session: Session, **fields: Any) -> Exit:
     """Explain where a task would go, without running it.
 
-    The exit code is 1 if no agent fits.
+    The exit code is 1 if no agent fits, or if the one that does cannot be reached.
     """
     decision = await session.post(Decision, "route", body=inputs.task_from(**fields))
     session.answer(decision, _show)
-    return Exit.OK if decision.state == "routed" else Exit.FAILED
+    return Exit.OK if _state(decision) == "routed" else Exit.FAILED
+
+
+def _state(decision: Decision) -> str:
+    codes = (each.code for each in decision.reasons)
+    return next((it for it in codes if it in ("unreachable", "not_connected")), decision.state)
 
 
 def _show(screen: Screen, decision: Decision) -> None:
     screen.fields(
         [
-            ("state", render.state(decision.state)),
+            ("state", render.state(_state(decision))),
             ("agent", decision.agent_id),
             ("version", decision.version),
             ("skill", decision.skill_id),
@@ -37,5 +42,5 @@ def _show(screen: Screen, decision: Decision) -> None:
         ]
     )
     if decision.reasons:
-        screen.heading("Ruled out" if decision.state == "routed" else "Why")
+        screen.heading("Ruled out" if _state(decision) == "routed" else "Why")
         views.reasons(screen, decision.reasons)

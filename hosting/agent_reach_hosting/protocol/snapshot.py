@@ -1,16 +1,21 @@
 """What registries and routers tell each other."""
 
-from typing import Annotated, NamedTuple
+from datetime import datetime
+from typing import Annotated, Literal, NamedTuple
 
 from msgspec import UNSET, Meta, Struct, UnsetType
 
-from agent_reach.protocol.manifest import Count, JsonSchema, Manifest, Report
+from agent_reach.protocol.manifest import Count, JsonSchema, Manifest, Report, Runtime
 from agent_reach.protocol.names import Id, Name
 from agent_reach_hosting.protocol.versions import Shares
 
 MAX_MESSAGE = 500
 MAX_WARNINGS = 50
+MAX_FAULTS = 1000  # in one router's report
+MAX_CODE = 128
+REACH_REPORT_SEC = 2
 ProbeMessage = Annotated[str, Meta(max_length=MAX_MESSAGE)]
+GoneReason = Literal["left", "replaced", "expired", "revoked", "peer_lost"]
 
 
 class Instance(Struct, frozen=True):
@@ -32,7 +37,7 @@ class Score(NamedTuple):
 
 
 class DrainFlag(NamedTuple):
-    """Of two for one instance, its own and its agent's, or from two registries, the later wins."""
+    """Of two from two registries, the later wins."""
 
     at: float  # Unix seconds
     drained: bool
@@ -43,6 +48,22 @@ class Split(NamedTuple):
 
     at: float  # Unix seconds
     shares: Shares  # empty once they have been cleared
+
+
+class LastError(Struct, frozen=True):
+    """Without the error's detail, which may quote a payload: nothing erases a registry's copy."""
+
+    code: Annotated[str, Meta(max_length=MAX_CODE)]
+    at: Annotated[datetime, Meta(tz=True)]
+    task_id: Annotated[str, Meta(max_length=256)] | None
+
+
+class Condition(Struct, frozen=True, omit_defaults=True):
+    """What is amiss with an instance, as the registry that holds its lease knows."""
+
+    is_late: bool = False
+    is_failing: bool = False
+    last_error: LastError | None = None
 
 
 class Delta(Struct):
@@ -61,6 +82,10 @@ class Delta(Struct):
     drain_flags: dict[str, DrainFlag] = {}  # all of them, and for peers only
     sign_outs: dict[str, int] = {}  # the same: when each ended page session began, by its id
     splits: dict[str, Split] | UnsetType = UNSET  # all of them by agent_id, if any has changed
+    conditions: dict[str, Condition] | UnsetType = (
+        UNSET  # for peers: of all that are late or failing
+    )
+    gone: dict[str, GoneReason] | UnsetType = UNSET  # for peers: why each was removed
 
 
 class Outcomes(Struct):
@@ -70,6 +95,15 @@ class Outcomes(Struct):
     failed: Count = 0
     # Over the successes, the sum of how far each fell short of its declared speed, from 0 to 1.
     slowness: Annotated[float, Meta(ge=0)] = 0.0
+    last_error: LastError | UnsetType = UNSET
+
+
+class ReachReport(Struct):
+    """All the instances of its region that one router cannot reach now, each with the reason."""
+
+    router_id: Id
+    region: Annotated[str, Meta(max_length=256)] | None
+    faults: Annotated[dict[str, ProbeMessage], Meta(max_length=MAX_FAULTS)]
 
 
 class ProbeReport(Report):
@@ -86,6 +120,11 @@ class Probe(Struct):
     agent_id: Name
     report: ProbeReport | None  # None: the router's settings no longer name the agent
     manifest: Manifest[JsonSchema] | None = None  # None: the one that it sent before
+
+
+def address_of(runtime: Runtime) -> str:
+    """For people to read. A query may hold a secret."""
+    return runtime.endpoint.partition("?")[0]
 
 
 def digests_of(instance: Instance) -> list[str]:

@@ -3,6 +3,7 @@
 import asyncio
 import bisect
 import heapq
+from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -12,22 +13,34 @@ from aiohttp import web
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, NotFound
 from agent_reach.protocol.manifest import Skill
-from agent_reach.protocol.names import Page
+from agent_reach.protocol.names import Page, moment
+from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting import log
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol.overview import Queue
-from agent_reach_hosting.protocol.snapshot import ProbeReport, Score
+from agent_reach_hosting.protocol.snapshot import LastError, ProbeReport, Score, address_of
 from agent_reach_hosting.protocol.versions import version_of
 from agent_reach_hosting.settings import HealthWeights
 from agent_reach_registry.console import versions
+from agent_reach_registry.console.formats import tone
 from agent_reach_registry.console.outline import outline
 from agent_reach_registry.console.page_request import PageRequest
+from agent_reach_registry.departures import Departure
+from agent_reach_registry.drains import has_own_drain
 from agent_reach_registry.health import TREND_SAMPLES, Health, mean_trend, with_sample
-from agent_reach_registry.listing import FleetView, InstanceState, Replica, health_of
+from agent_reach_registry.listing import (
+    ORDER,
+    FleetView,
+    InstanceState,
+    Replica,
+    health_of,
+    rank_of,
+)
 from agent_reach_registry.registry import Registry
+from agent_reach_registry.traffic import view
 
 _PAGE = 50
-_QUEUES_TIMEOUT_SEC = 1
+_QUEUES_TIMEOUT_SEC = _DETAIL_TIMEOUT_SEC = 1
 _POPULAR_TAGS = 12
 _MAX_SAMPLE_SEC = 10
 _SAMPLES_PER_TTL = 9
@@ -51,17 +64,52 @@ class HealthSummary(NamedTuple):
     score: float
     parts: Health | None  # of the replicas that send their heartbeats here
     trend: list[float]  # ends with `score`
+    state: str  # of the worst
+
+    def tone_of(self, value: float) -> str:
+        """A score has four parts, so it stays high while one of them says that nothing works."""
+        if value < 0.5:
+            return "bad"
+        if self.state == "alive":
+            return "good" if value >= 0.75 else "warn"
+        return tone(self.state)
+
+
+class Paging(NamedTuple):
+    shown: list[str]
+    previous: str | None  # cursors; that of the first page is empty
+    next: str | None
 
 
 class Agent(NamedTuple):
     agent_id: str
+    state: str
     replicas: list[Replica]
+    departures: list[Departure]  # the latest first
     is_drained: bool
     health_summary: HealthSummary | None  # None with no replica
 
     @property
     def display_name(self) -> str | None:
-        return self.replicas[-1].instance.manifest.display_name if self.replicas else None
+        manifests = [each.instance.manifest for each in self.replicas[-1:]]
+        manifests += (each.manifest for each in self.departures)
+        return manifests[0].display_name if manifests else None
+
+    @property
+    def states(self) -> list[tuple[str, int]]:
+        """How many replicas are in each, the worst first."""
+        counts = Counter[str](each.state for each in self.replicas)
+        return [(state, counts[state]) for state in ORDER if counts[state]]
+
+    @property
+    def worst(self) -> Replica | None:
+        return min(self.replicas, key=lambda each: ORDER.index(each.state), default=None)
+
+    @property
+    def last_error(self) -> LastError | None:
+        instances = self.replicas or self.departures
+        errors = (each.last_error for each in instances if each.last_error)
+        return max(errors, key=lambda each: each.at, default=None)
 
     @property
     def tags(self) -> list[str]:
@@ -73,7 +121,8 @@ class Agent(NamedTuple):
 
     @property
     def renewed_at(self) -> float | None:
-        return max((each.lease.renewed_at for each in self.replicas if each.lease), default=None)
+        leases = (each.lease for each in self.replicas if each.lease)
+        return max((each.renewed_at for each in leases if not each.is_restored), default=None)
 
     @property
     def findings(self) -> ProbeReport:
@@ -102,9 +151,6 @@ class Agent(NamedTuple):
             forms.setdefault(codec.digest(skill), (skill, []))[1].append(version)
         return list(forms.values())
 
-    def number(self, state: InstanceState) -> int:
-        return sum(each.state == state for each in self.replicas)
-
 
 class FleetPages:
     def __init__(self, registry: Registry, ttl_sec: float) -> None:
@@ -126,7 +172,7 @@ class FleetPages:
     async def list_agents(self, page_request: PageRequest) -> web.Response:
         query, fleet = page_request.query(FleetQuery), FleetView(self._registry)
         found = fleet.find(query.q, query.tag, query.state)
-        shown, cursor = _after(found, query.cursor)
+        paging = _after(sorted(map(fleet.sort_key, found)), query.cursor)
         by_tag = self._registry.catalog.snapshot.by_tag
         return page_request.render(
             "fleet.html",
@@ -134,8 +180,12 @@ class FleetPages:
             fleet=fleet,
             queues=await _queues(page_request),
             found=len(found),
-            agents=[self._agent(each, fleet, page_request) for each in shown],
-            cursor=cursor,
+            agents=[
+                self._agent(key.partition(".")[2], fleet, page_request) for key in paging.shown
+            ],
+            paging=paging,
+            moment=moment,
+            address_of=address_of,
             popular_tags=heapq.nsmallest(
                 _POPULAR_TAGS, by_tag, key=lambda tag: (-len(by_tag[tag]), tag)
             ),
@@ -146,33 +196,41 @@ class FleetPages:
     async def show_agent(self, page_request: PageRequest) -> web.Response:
         query, fleet = page_request.query(AgentQuery), FleetView(self._registry)
         if page_request.subject not in fleet.agents:
-            detail = f"no instance of {page_request.subject} is registered now"
+            detail = f"no instance of {page_request.subject} has been registered within a day"
             raise NotFound("unknown_agent", detail)
         agent = self._agent(page_request.subject, fleet, page_request)
         weights = page_request.settings.registry.health_weights
-        replicas = {each.instance.instance_id: each for each in agent.replicas}
-        instance_ids, cursor = _after(sorted(replicas), query.cursor)
-        skill_ids, skills_after = _after(
-            [each.skill_id for each in agent.skills], query.skills_after
+        replicas = {
+            f"{rank_of(each.state)}.{each.instance.instance_id}": each for each in agent.replicas
+        }
+        paging = _after(sorted(replicas), query.cursor)
+        skills = _after([each.skill_id for each in agent.skills], query.skills_after)
+        # All that is read of the registry is read before the first wait, and so is of one moment.
+        snapshot, awake_sec = self._registry.catalog.snapshot, self._registry.now()
+        rows = [
+            (replicas[it], self._health_summary([replicas[it]], weights)) for it in paging.shown
+        ]
+        traffic = view(agent.agent_id, snapshot.instances.values(), snapshot.splits)
+        compared, error_detail = await asyncio.gather(
+            versions.side_by_side(page_request, traffic), _detail(page_request, agent)
         )
-        schemas = self._registry.catalog.snapshot.schemas
-        traffic = self._registry.traffic_of(agent.agent_id)
         return page_request.render(
             "agent.html",
             query=query,
             agent=agent,
-            versions=await versions.side_by_side(page_request, traffic),
+            versions=compared,
+            error_detail=error_detail,
             weights=weights,
-            replicas=[
-                (replicas[each], self._health_summary([replicas[each]], weights))
-                for each in instance_ids
-            ],
-            cursor=cursor,
-            skills=[form for each in skill_ids for form in agent.variants(each)],
-            skills_after=skills_after,
-            schema_of=lambda digest: codec.from_json(schemas[digest].encode(), object),
+            replicas=rows,
+            has_own_drain=lambda instance: has_own_drain(instance, snapshot.drain_flags),
+            paging=paging,
+            skills=[form for each in skills.shown for form in agent.variants(each)],
+            skills_after=skills.next,
+            schema_of=lambda digest: codec.from_json(snapshot.schemas[digest].encode(), object),
             outline=outline,
-            awake_sec=self._registry.now(),
+            moment=moment,
+            address_of=address_of,
+            awake_sec=awake_sec,
             trend_sec=self._sample_sec * TREND_SAMPLES,
         )
 
@@ -180,7 +238,8 @@ class FleetPages:
         action = page_request.request.match_info["action"]
         drained, by = action == "drain", page_request.actor
         if instance_id := page_request.form.get("instance_id"):
-            await self._registry.drain_instance(instance_id, drained)
+            if await self._registry.drain_instance(instance_id, drained) != drained:
+                action = ""  # its agent is drained, so it takes no hops yet
             log.info("drain_changed", by=by, drained=drained, instance_id=instance_id)
         else:
             await self._registry.drain_agent(page_request.subject, drained)
@@ -196,9 +255,11 @@ class FleetPages:
 
     def _agent(self, agent_id: str, fleet: FleetView, page_request: PageRequest) -> Agent:
         replicas, weights = fleet.agents[agent_id], page_request.settings.registry.health_weights
-        is_drained = agent_id in self._registry.catalog.snapshot.drained_agents
+        state, gone = fleet.state_of(agent_id), fleet.departures.get(agent_id, [])
         health_summary = self._health_summary(replicas, weights) if replicas else None
-        return Agent(agent_id, replicas, is_drained, health_summary)
+        return Agent(
+            agent_id, state, replicas, gone, agent_id in fleet.drained_agents, health_summary
+        )
 
     def _health_summary(self, replicas: Sequence[Replica], weights: HealthWeights) -> HealthSummary:
         scores = [health_of(self._registry, each.instance, weights) for each in replicas]
@@ -206,7 +267,8 @@ class FleetPages:
         known = [health for _, health in scores if health]
         parts = Health(*map(fmean, zip(*known, strict=True))) if known else None
         trends = [self._trends.get(each.instance.instance_id, b"") for each in replicas]
-        return HealthSummary(score, parts, [*mean_trend(trends), score])
+        worst = min((each.state for each in replicas), key=ORDER.index)
+        return HealthSummary(score, parts, [*mean_trend(trends), score], worst)
 
 
 async def _queues(page_request: PageRequest) -> list[Queue]:
@@ -218,8 +280,24 @@ async def _queues(page_request: PageRequest) -> list[Queue]:
         return []
 
 
-def _after(names: list[str], cursor: str) -> tuple[list[str], str | None]:
-    """A page of sorted names, and the cursor of the next."""
+async def _detail(page_request: PageRequest, agent: Agent) -> str | None:
+    """Of its last error. Only the task has it, so that it goes when the task is erased."""
+    if not (last := agent.last_error) or not last.task_id:
+        return None
+    try:
+        async with asyncio.timeout(_DETAIL_TIMEOUT_SEC):
+            task = await page_request.get(TaskRecord, "tasks", last.task_id)
+    except (AgentReachError, TimeoutError):
+        return None
+    errors = (each.error for each in reversed(task.attempts) if each.agent_id == agent.agent_id)
+    return next((it.detail for it in errors if it and it.code.startswith(last.code)), None)
+
+
+def _after(names: list[str], cursor: str) -> Paging:
+    """A page of sorted names."""
     start = bisect.bisect_right(names, cursor)
     shown = names[start : start + _PAGE]
-    return shown, shown[-1] if start + _PAGE < len(names) else None
+    previous = names[start - _PAGE - 1] if start > _PAGE else ""
+    return Paging(
+        shown, previous if cursor else None, shown[-1] if start + _PAGE < len(names) else None
+    )

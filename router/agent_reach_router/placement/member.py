@@ -41,6 +41,7 @@ class Member:
     has_done: set[str] = field(default_factory=set)  # the skills that have worked there
     is_down: bool = False  # the last hop could not reach it
     is_silent: bool = False  # it answers no ping, or dials in and is connected to no router
+    dial_fault: str | None = None  # why the last check could not dial it
     connected_to: str | None = None  # the other router that it has dialled
     ejected_until: float = 0.0
     busy_until: float = 0.0
@@ -99,7 +100,7 @@ class Member:
             self.ejected_until = now + _FIRST_EJECTION_SEC
 
     def answered(self) -> None:
-        self._failures, self.is_down = 0, False
+        self._failures, self.is_down, self.dial_fault = 0, False, None
         self._ejection_sec = self.ejected_until = self._busy_sec = 0.0
 
     def failed(self, now: float, *, unreachable: bool) -> None:

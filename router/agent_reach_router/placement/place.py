@@ -206,6 +206,8 @@ def _rotated(offers: list[Offer], random: Random) -> list[Offer]:
 
 def _rank(offer: Offer) -> tuple[float, float]:
     member = offer.member
+    if member.dial_fault:
+        return member.score.health - 2, member.score.success_rate
     if not member.in_flight:
         return member.score
     crowded = min(member.instance.manifest.runtime.max_concurrency, _CROWDED)

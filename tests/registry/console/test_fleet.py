@@ -2,13 +2,15 @@ import pytest
 
 from agent_reach import Task
 from benchmarks.processes import wait_until
-from tests.hosting.wire import NOWHERE, beat, listed, register, send, skill
+from tests.hosting.wire import NOWHERE, beat, listed, register_reachable, send, skill
 
 
 def test_agents_are_found_by_words_tags_and_state(cluster, visitor):
-    register(cluster, "writer", skill("digest", description="Kürzt die Straße"), tags=["a&b #1"])
-    register(cluster, "reader", tags=["a&b #1", "写作"])
-    register(cluster, "resting")
+    register_reachable(
+        cluster, "writer", skill("digest", description="Kürzt die Straße"), tags=["a&b #1"]
+    )
+    register_reachable(cluster, "reader", tags=["a&b #1", "写作"])
+    register_reachable(cluster, "resting")
     send(cluster.registry_url, "POST", "/v1/agents/resting/drain")
     for query, found in {
         "": ["reader", "resting", "writer"],
@@ -24,7 +26,7 @@ def test_agents_are_found_by_words_tags_and_state(cluster, visitor):
 def test_paging_shows_each_agent_once_and_keeps_the_filter(cluster, visitor):
     names = [f"agent{number:02}" for number in range(55)]
     for name in [*names, "other"]:
-        register(cluster, name)
+        register_reachable(cluster, name)
     first = visitor.get("/?q=agent")
     second = visitor.get(first.next)
     assert (first.ids("agent-") + second.ids("agent-"), second.next) == (names, None)
@@ -32,7 +34,7 @@ def test_paging_shows_each_agent_once_and_keeps_the_filter(cluster, visitor):
 
 @pytest.mark.settings({"registry": {"ttl_sec": 1.5}})
 def test_an_agents_page_shows_the_parts_of_its_health_and_their_trend(cluster, visitor):
-    register(cluster, instance_id="i", max_concurrency=8)
+    register_reachable(cluster, instance_id="i", max_concurrency=8)
     assert send(cluster.registry_url, "POST", "/v1/instances/i/report", {}).status == 204
 
     def shows_a_fall():
@@ -55,7 +57,7 @@ def test_a_schema_reads_as_a_list_of_fields_and_starts_a_task(cluster, visitor):
             "speed": {"enum": ["slow", "fast"], "description": "How to ship."},
         },
     }
-    register(cluster, "worker", skill("ship", input_schema=schema, output_schema=True))
+    register_reachable(cluster, "worker", skill("ship", input_schema=schema, output_schema=True))
     text = visitor.get("/agents/worker").text
     assert "lines list of object required minItems 1 lines[].sku string" in text
     assert 'speed "slow" | "fast" required How to ship.' in text
@@ -64,7 +66,7 @@ def test_a_schema_reads_as_a_list_of_fields_and_starts_a_task(cluster, visitor):
 
 def test_one_replica_is_drained_and_an_absent_agent_can_be_undrained(cluster, visitor):
     for instance_id in "ab":
-        register(cluster, instance_id=instance_id)
+        register_reachable(cluster, instance_id=instance_id)
     page = visitor.press(visitor.get("/agents/worker"), "/drain", instance_id="b")
     assert [each["state"] for each in listed(cluster).values()] == ["alive", "drained"]
 
@@ -83,7 +85,7 @@ def test_an_external_agent_that_cannot_be_reached_says_why(visitor):
 
 @pytest.mark.settings({"registry": {"router_urls": [NOWHERE]}})
 def test_with_no_router_the_fleet_works_and_the_other_pages_say_so(cluster, visitor):
-    register(cluster)
+    register_reachable(cluster)
     assert visitor.get("/").ids("agent-") == ["worker"]
     assert visitor.get("/agents/worker").ids("skill-") == ["work"]
     pages = ["/tasks", "/tasks/t", "/inbox", "/calls", "/schedules", "/calls.jsonl", "/map"]

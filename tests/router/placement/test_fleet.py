@@ -49,7 +49,7 @@ def publish(catalog, batch):
             case "remove", name:
                 catalog.remove(name)
             case "drain", agent_id, drained:
-                catalog.drain(drains.agent_key(agent_id), drained, now=1)
+                catalog.drain(drains.agent_key(agent_id), drained=drained, now=1)
             case "rescore", health:
                 catalog.publish()
                 catalog.rescore(dict.fromkeys(catalog.snapshot.instances, Score(health)))
