@@ -53,6 +53,9 @@ def check_runtime(runtime: Runtime, settings: Settings) -> None:
     if (runtime.heartbeat_interval_sec or 0) > ttl_sec / 3:
         detail = f"must be at most a third of the registry's ttl_sec ({ttl_sec:g})"
         raise invalid_field("/runtime/heartbeat_interval_sec", detail, "heartbeat_too_slow")
+    if runtime.dials_in and not runtime.auth_token:
+        detail = "is needed with the transport connect, so that nobody else can open its link"
+        raise invalid_field("/runtime/auth_token", detail)
     if fault := _endpoint_fault(runtime, settings):
         raise invalid_field("/runtime/endpoint", fault)
 

@@ -102,7 +102,7 @@ class RouterService:
         self._channels = Channels(config, self._connectors)
         fleet = self._registry.fleet
         self._connections = Connections(self._journal, tasks.router_id, fleet, self._channels)
-        self._handovers = Handovers(tasks, placer.slots)
+        self._handovers = Handovers(tasks, placer.slots, fleet)
         hops = HopServices(
             self._registry, placer, self._channels, self._connections, self._handovers
         )
@@ -171,6 +171,7 @@ class RouterService:
         timeout_sec = self._config.current.router.stop_timeout_sec
         deadline, runs = time.monotonic() + timeout_sec, self._engine.runs.values()
         self._engine.stopping = True
+        self._connections.begin_stopping()
         while time.monotonic() < deadline:
             if not self._models.in_flight and not any(isinstance(run, HopRun) for run in runs):
                 break  # a flow loses nothing by changing routers

@@ -159,6 +159,7 @@ def test_an_agent_passes_over_registries_that_are_down_or_have_no_address(cluste
         assert len(instances(cluster)) == 1
 
 
+@pytest.mark.parametrize("transport", ["link", "http"])
 def test_stopping_leaves_the_registry_first_and_then_finishes_the_hops(cluster, client, transport):
     agent, began = cluster.agent(transport=transport), threading.Event()
 

@@ -14,7 +14,9 @@ from msgspec.structs import force_setattr
 from yarl import URL
 
 from agent_reach.net import tls
+from agent_reach.protocol.context import DEFAULT_MAX_CONTEXT_BYTES
 from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.hops import DEFAULT_MAX_BODY_BYTES
 from agent_reach.protocol.names import YEAR_SEC, Name, Seconds
 from agent_reach.protocol.usage import Count, Money
 from agent_reach_hosting.networks import parse_network
@@ -183,14 +185,14 @@ class Tls(Section, frozen=True, dict=True):
 
 
 class Limits(Section, frozen=True):
-    max_body_bytes: Positive = 4 * 1024 * 1024
+    max_body_bytes: Positive = DEFAULT_MAX_BODY_BYTES
     max_file_bytes: Positive = 1024 * 1024 * 1024
     max_uploads: Positive = 16
     # The schema validator and the encoders recurse, and give out not far past this ceiling.
     max_nesting: Annotated[int, Meta(ge=8, le=240)] = 128
     max_skills: Positive = 1000
     max_instances: Positive = 100_000
-    max_context_bytes: Positive = 256 * 1024
+    max_context_bytes: Positive = DEFAULT_MAX_CONTEXT_BYTES
     max_queued_tasks: Positive = 10_000
     max_events: Positive = 10_000
     max_signals: Positive = 10_000

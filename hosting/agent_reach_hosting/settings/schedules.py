@@ -10,10 +10,10 @@ from cronsim import CronSim
 from msgspec import Meta
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.names import Name, Seconds
 from agent_reach.protocol.tasks import Task
-from agent_reach_hosting.protocol.context import check_context
 from agent_reach_hosting.settings import cron
 from agent_reach_hosting.settings.flows import check_known
 from agent_reach_hosting.settings.sections import BadValue, Section

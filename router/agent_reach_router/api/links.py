@@ -47,7 +47,7 @@ class LinkApi:
 
     async def _instance(self, exchange: Exchange) -> Instance:
         instance_id = exchange.path("id")
-        if not self._connections.has_attempts_at(instance_id):  # a stopping router waits for those
+        if not self._connections.awaits(instance_id):
             self._engine.check_ready()
         if self._connections.find(instance_id) is None:
             await self._registry.catch_up()

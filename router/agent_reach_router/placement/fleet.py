@@ -41,6 +41,7 @@ class Fleet:
         self.epoch: str | None = None  # None until the first snapshot
         self.version = 0
         self.members: dict[str, Member] = {}
+        self._stopping: dict[str, Member] = {}  # they have left, but for the hops that they have
         self.profiles: dict[Profile, set[Offer]] = {}
         self.releases = Releases()
         self.arrivals = 0  # grows whenever an instance comes or changes
@@ -78,6 +79,10 @@ class Fleet:
     def shares(self, agent_id: str) -> Mapping[str, float]:
         split = self._splits.get(agent_id)
         return split.shares if split else {}
+
+    def find(self, instance_id: str) -> Member | None:
+        """For an attempt that it has already."""
+        return self.members.get(instance_id) or self._stopping.get(instance_id)
 
     def is_near(self, offer: Offer) -> bool:
         return self.region in (None, offer.member.instance.region)
@@ -162,6 +167,9 @@ class Fleet:
     def _merge(self, delta: Delta, now: float) -> set[str]:
         """Returns the instances that have left."""
         removed = set(delta.removed)
+        told = removed | {each.instance_id for each in delta.instances} if self._stopping else ()
+        for instance_id in [each for each in self._stopping if delta.full or each in told]:
+            self._stopping.pop(instance_id).offers = {}
         if delta.full:
             absent = self.members.keys() - {each.instance_id for each in delta.instances}
             if delta.epoch == self.epoch:
@@ -176,6 +184,8 @@ class Fleet:
             self._lookups.clear()
         for instance in delta.instances:
             self._put(instance, delta, now)
+            if instance.manifest.stopping:
+                self._set_aside(self.members[instance.instance_id], now)
         for instance_id, score in delta.scores.items():
             if member := self.members.get(instance_id):
                 member.score = score
@@ -251,6 +261,11 @@ class Fleet:
                 self._unindex(member.offers.values())
                 self._lose(member.offers.values(), now)
                 member.offers = {}  # they refer back to it, and full collections are rare
+
+    def _set_aside(self, member: Member, now: float) -> None:
+        offers, instance_id = member.offers, member.instance.instance_id
+        self._remove([instance_id], now)
+        self._stopping[instance_id], member.offers = member, offers
 
     def _lose(self, offers: Iterable[Offer], now: float) -> None:
         for offer in offers:

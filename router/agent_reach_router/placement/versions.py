@@ -43,8 +43,9 @@ def choose(
     for version in kept:
         if version in able and able[version].is_live:
             return [version]
-    sound = [version for version, standing in able.items() if standing.is_sound]
-    best = sound or [version for version, standing in able.items() if standing.is_live] or able
+    live = [version for version, standing in able.items() if standing.is_live]
+    wanted = [version for version in live if shares.get(version)] or live  # a rollback must hold
+    best = [version for version in wanted if able[version].is_sound] or wanted or able
     if not (taking := effective_shares(shares, best)):
         return best
     point = 100 * draw()

@@ -4,6 +4,7 @@ Each router lists in the journal the links on which it can send a hop, and reads
 The registry could carry that news, but it may be away, and it does not know whose lease has lapsed.
 """
 
+import math
 import time
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +27,9 @@ RECONNECT_SEC = 15
 _LOOK_EVERY_SEC, _AT_MOST_EVERY_SEC = 0.2, 0.02
 _SEC_PER_INSTANCE = 2e-5  # a large fleet is gone through less often
 _LINKS_PER_SEC, _LONGEST_SPREAD_SEC = 200, 20  # after a restart
+_STOPPING = " stopping"  # at the end of a router's mark
+_HEAR_OTHERS_SEC, _TRY_OTHERS_SEC = 0.5, 3
+_REPLACED = TransportError("connection_lost", "another process has registered this instance's id")
 _NOT_BACK = TransportError(
     "connection_lost", f"the agent's link closed, and it was not back within {RECONNECT_SEC} s"
 )
@@ -54,6 +58,8 @@ class Connections:
         self._arrivals = -1  # the fleet's count, when its members were last told
         self._fleet_size = 0  # of the members that dial in
         self._looked_at = time.monotonic()
+        self._stopping_at: float | None = None
+        self._shed_at = -math.inf
         self._wakeup = Wakeup()
 
     @property
@@ -68,20 +74,32 @@ class Connections:
 
     def find(self, instance_id: str) -> Instance | None:
         """One that has left the registry may still be finishing its hops."""
-        member, dialler = self._fleet.members.get(instance_id), self._diallers.get(instance_id)
+        member, dialler = self._fleet.find(instance_id), self._diallers.get(instance_id)
         known = member or dialler
         return known.instance if known else None
 
-    def has_attempts_at(self, instance_id: str) -> bool:
-        return instance_id in self._diallers and bool(self._diallers[instance_id].channel.listeners)
+    def awaits(self, instance_id: str) -> bool:
+        """Whether a stopping router takes its link: it has attempts here, and nowhere to go."""
+        dialler = self._diallers.get(instance_id)
+        has_tried_others = time.monotonic() >= self._shed_at + _TRY_OTHERS_SEC
+        return bool(dialler and dialler.channel.listeners) and has_tried_others
 
-    def is_here(self, instance_id: str) -> bool:
-        return instance_id in self._usable
+    def begin_stopping(self) -> None:
+        self._stopping_at, self._mark = time.monotonic(), None
+
+    def is_here(self, instance: Instance) -> bool:
+        instance_id = instance.instance_id
+        return instance_id in self._usable and _is_same(
+            self._diallers[instance_id].instance, instance
+        )
 
     def channel_to(self, instance: Instance) -> AcceptedChannel:
         instance_id, runtime = instance.instance_id, instance.manifest.runtime
         dialler = self._diallers.get(instance_id)
-        if dialler is None:
+        if dialler is None or not _is_same(dialler.instance, instance):
+            if dialler is not None:
+                dialler.channel.end_all(_REPLACED)
+                dialler.channel.close()
             dialler = _Dialler(instance, self._channels.accepting(runtime))
             dialler.channel.on_silence = partial(self._on_silence, instance_id)
             self._diallers[instance_id] = dialler
@@ -91,9 +109,7 @@ class Connections:
 
     async def carry(self, instance: Instance, socket: Socket, max_body_bytes: int) -> None:
         spread_sec = min(self._fleet_size / _LINKS_PER_SEC, _LONGEST_SPREAD_SEC)
-        channel = self.channel_to(instance)
-        self._diallers[instance.instance_id].instance = instance
-        await channel.carry(socket, LinkTerms(max_body_bytes, spread_sec))
+        await self.channel_to(instance).carry(socket, LinkTerms(max_body_bytes, spread_sec))
 
     def close(self) -> None:
         for dialler in self._diallers.values():
@@ -105,6 +121,7 @@ class Connections:
             await self._wakeup.wait(_LOOK_EVERY_SEC)
             await self._publish()
             await self._read()
+            self._shed_if_stopping()
         else:
             await self._wakeup.wait()
         if self._arrivals != self._fleet.arrivals:
@@ -121,7 +138,8 @@ class Connections:
         own = self._rosters.get(self._router_id)
         is_in_step = own is not None and own.mark == self._mark
         if self._unpublished or not is_in_step:
-            changed, self._unpublished, self._mark = self._unpublished, set(), new_id()
+            changed, self._unpublished = self._unpublished, set()
+            self._mark = new_id() + (_STOPPING if self._stopping_at else "")
             connected = self._usable & changed if is_in_step else set(self._usable)
             script = connections.publish(
                 self._router_id, self._mark, changed if is_in_step else None, connected
@@ -137,6 +155,14 @@ class Connections:
             for instance_id in (self._usable & self._elsewhere.keys()) - self._unpublished:
                 self._diallers[instance_id].channel.close()  # it has given this link up
             self._tell_members()
+
+    def _shed_if_stopping(self) -> None:
+        """Once, and only if the agents have somewhere to go. Workers all stop at the same time."""
+        now = time.monotonic()
+        is_due = self._stopping_at and self._shed_at < self._stopping_at < now - _HEAR_OTHERS_SEC
+        if is_due and not all(each.endswith(_STOPPING) for each in _marks(self._rosters)):
+            self._shed_at = now
+            self.close()
 
     def _tell_members(self) -> None:
         members = self._fleet.members
@@ -159,16 +185,18 @@ class Connections:
             self._wakeup.set()
 
     def _attend_to(self, instance_id: str, passed_sec: float) -> None:
-        dialler, member = self._diallers[instance_id], self._fleet.members.get(instance_id)
+        dialler, member = self._diallers[instance_id], self._fleet.find(instance_id)
         channel, is_usable = dialler.channel, instance_id in self._usable
         is_member = member is not None and _is_same(member.instance, dialler.instance)
         dialler.awaited_sec = 0 if channel.has_link else dialler.awaited_sec + passed_sec
+        is_frozen = channel.has_link and not is_usable and not is_member
+        has_gone = not channel.has_link if channel.has_said_bye else is_frozen
         if not is_usable and (router_id := self._elsewhere.get(instance_id)):
             channel.hand_over_all(router_id)
             channel.close()
         elif dialler.awaited_sec >= RECONNECT_SEC:
             channel.end_all(_NOT_BACK)
-        elif channel.has_link and not is_usable and not is_member:
+        elif has_gone:
             channel.end_all(_GONE)
         if not channel.listeners and not (is_member and channel.has_link):
             channel.close()

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from agent_reach.protocol import codec
-from agent_reach_hosting.protocol.context import Context, ContextShape
+from agent_reach.protocol.context import Context, ContextShape
 
 # Contexts share its lists, which is safe because no context is ever changed in place.
 _BLANK: Context = msgspec.to_builtins(ContextShape())

@@ -13,7 +13,7 @@ from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Supervisor
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.place import PlacementRequest
-from agent_reach_router.tasks import decisions, files, hops, notes, requests, retries
+from agent_reach_router.tasks import decisions, files, handovers, hops, notes, requests, retries
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.store import TaskStore
@@ -180,7 +180,7 @@ class Engine(Supervisor[StoredTask]):
     def on_takeover(
         self, lapsed_owner: str, stored: StoredTask, settings: Settings, now: float
     ) -> None:
-        stored.add_event("taken_over", {"from_router_id": lapsed_owner}, now)
+        handovers.record_takeover(lapsed_owner, stored, now)
 
     def on_crash(self, stored: StoredTask, settings: Settings, now: float) -> None:
         if stored.record.hold:

@@ -23,7 +23,8 @@ class ActiveAttempt(Struct, omit_defaults=True):
     timeout_sec: float | None
     payload: Any = UNSET  # if it is not the hop's own, but came with a rejection's suggestion
     is_estimate: bool = False  # the timeout is from `avg_duration_sec`, and progress restarts it
-    # It is at_most_once, and was handed over unsent. It is sent once a commit has cleared this.
+    # It was handed over before it was sent. If it is at_most_once, it is sent only once a commit
+    # has cleared this. Others are spared that commit, so for them a takeover clears it.
     is_unsent: bool = False
 
 

@@ -58,21 +58,36 @@ def learn(
     took_sec: float,
     now: float,
 ) -> None:
-    """A rejection, a busy answer, a deferral or a target's fault is not the instance's."""
+    """For the router that ran the attempt, which alone tells the registry."""
+    if error := judge(registry.fleet, offer, task_id, outcome, took_sec, now):
+        registry.outcomes[offer.instance_id].failed += 1
+        who = {"agent_id": offer.agent_id, "instance_id": offer.instance_id}
+        log.warning("attempt_failed", task_id=task_id, **who, error=error.code)
+    elif isinstance(outcome, Done | HandedOff):
+        tally = registry.outcomes[offer.instance_id]
+        tally.succeeded += 1
+        if (declared_sec := offer.skill.avg_duration_sec) and took_sec > declared_sec:
+            tally.slowness += 1 - declared_sec / took_sec
+
+
+def judge(
+    fleet: Fleet, offer: Offer, task_id: str, outcome: Outcome, took_sec: float, now: float
+) -> Error | None:
+    """Updates this router's view, and gives the error if the attempt counts as a failure.
+
+    A rejection, a busy answer, a deferral or a target's fault is not the instance's.
+    """
     member = offer.member
     match outcome:
         case Done() | HandedOff():
             member.answered()
             member.has_done.add(offer.skill.skill_id)
             offer.health.succeeded(took_sec, now)
-            tally = registry.outcomes[offer.instance_id]
-            tally.succeeded += 1
-            if (declared_sec := offer.skill.avg_duration_sec) and took_sec > declared_sec:
-                tally.slowness += 1 - declared_sec / took_sec
             return None
         case Failed(error=Error(code="call_failed"), retryable=True):
-            _skill_failed(registry.fleet, offer, task_id, outcome.error, outcome, now)
-            return member.answered()
+            _skill_failed(fleet, offer, task_id, outcome.error, outcome, now)
+            member.answered()
+            return None
         case (
             Rejected()
             | Deferred()
@@ -80,9 +95,11 @@ def learn(
             | Asked()
             | Failed(error=Error(code="call_failed"))
         ):
-            return member.answered()
+            member.answered()
+            return None
         case TransportError(code="busy" | "handed_back"):
-            return member.was_busy(now, outcome.retry_after_sec)
+            member.was_busy(now, outcome.retry_after_sec)
+            return None
         case Failed(error=error, retryable=is_skills_fault):
             if is_skills_fault:
                 member.failed(now, unreachable=False)
@@ -92,10 +109,8 @@ def learn(
             error, is_skills_fault = Error(*outcome[:2]), outcome.code in _FAULTS_OF_THE_SKILL
             member.failed(now, unreachable=outcome.code == "unreachable")
     if is_skills_fault:
-        _skill_failed(registry.fleet, offer, task_id, error, outcome, now)
-    registry.outcomes[offer.instance_id].failed += 1
-    who = {"agent_id": offer.agent_id, "instance_id": offer.instance_id}
-    log.warning("attempt_failed", task_id=task_id, **who, error=error.code)
+        _skill_failed(fleet, offer, task_id, error, outcome, now)
+    return error
 
 
 def _skill_failed(

@@ -6,19 +6,22 @@ the other routers' instances would always look idle, and nothing would ever queu
 """
 
 import time
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 from agent_reach.net.wakeup import Wakeup
-from agent_reach.protocol.tasks import AttemptStatus
+from agent_reach.protocol.hops import Done, Failed
+from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.journal import attempts
 from agent_reach_router.journal.attempts import AttemptHead
+from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.placement.member import Offer
 from agent_reach_router.placement.place import PlacementRequest
-from agent_reach_router.tasks import hops
+from agent_reach_router.tasks import feedback, hops
 from agent_reach_router.tasks.slots import Slot, Slots
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask
+from agent_reach_router.transports.channel import Outcome, TransportCode, TransportError
 
 _LOOK_EVERY_SEC, _SEC_PER_HOP = 0.03, 1e-4
 
@@ -33,15 +36,21 @@ def dispatch(
 ) -> None:
     hops.dispatch(request, offer, task, settings, now)
     if active := task.execution.attempt:
-        active.is_unsent = active.at_most_once
+        active.is_unsent = True
         _give(task, router_id)
 
 
 def move(router_id: str, task: StoredTask, settings: Settings, now: float) -> None:
     """The instance has connected to that router in mid-attempt."""
     if task.execution.attempt:
-        task.add_event("taken_over", {"from_router_id": task.owner}, now)
+        record_takeover(task.owner, task, now)
         _give(task, router_id)
+
+
+def record_takeover(last_owner: str | None, task: StoredTask, now: float) -> None:
+    task.add_event("taken_over", {"from_router_id": last_owner}, now)
+    if (active := task.execution.attempt) and not active.at_most_once:
+        active.is_unsent = False
 
 
 def mark_sent(task: StoredTask, settings: Settings, now: float) -> None:
@@ -61,13 +70,15 @@ class _Handed(NamedTuple):
 
 
 class Handovers:
-    def __init__(self, store: TaskStore, slots: Slots) -> None:
-        self._store, self._slots = store, slots
+    def __init__(self, store: TaskStore, slots: Slots, fleet: Fleet) -> None:
+        self._store, self._slots, self._fleet = store, slots, fleet
         self._open: dict[Slot, _Handed] = {}
         self._wakeup = Wakeup()
 
     def keep_counting(self, slot: Slot, task: StoredTask) -> None:
-        head = AttemptHead(task.record.state, task.attempt_started_at, task.waits.wake_count)
+        head = AttemptHead(
+            task.record.state, task.attempt_started_at, task.waits.wake_count, task.revision
+        )
         self._open[slot] = _Handed(task.id, head, time.monotonic())
         self._wakeup.set()
 
@@ -90,19 +101,27 @@ class Handovers:
         return _LOOK_EVERY_SEC + _SEC_PER_HOP * len(self._open)
 
     async def _learn(self, offer: Offer, handed: _Handed, head: AttemptHead) -> None:
-        """Enough to stop sending work where there is no room, and to see a skill recover."""
-        is_usual = head.state == "succeeded" and not offer.is_doubtful(time.monotonic())
-        status = "done" if is_usual else await self._status_of(handed)
-        member, now = offer.member, time.monotonic()
-        if status in (None, "handed_back"):  # a busy answer leaves no attempt
-            member.was_busy(now, None)
-        elif status in ("done", "handoff"):
-            member.answered()
-            offer.health.succeeded(now - handed.at, now)
-        elif status in ("failed", "timed_out"):
-            member.failed(now, unreachable=False)
+        """What the router that ran it has learnt, or this one would go on sending work in vain."""
+        outcome: Outcome | None = Done(None)
+        if (head.state, head.revision) != ("succeeded", handed.head.revision + 1):
+            task = await self._store.outline(handed.task_id)
+            outcome = _outcome_of(task.record, handed.head.attempt_started_at) if task else None
+        if outcome:
+            now = time.monotonic()
+            feedback.judge(self._fleet, offer, handed.task_id, outcome, now - handed.at, now)
 
-    async def _status_of(self, handed: _Handed) -> AttemptStatus | None:
-        task, started_at = await self._store.outline(handed.task_id), handed.head.attempt_started_at
-        tried = task.record.attempts if task else []
-        return next((it.status for it in tried if it.started_at.timestamp() == started_at), None)
+
+def _outcome_of(record: TaskRecord, started_at: float | None) -> Outcome | None:
+    """As far as a record tells it. None if the attempt was ended from outside."""
+    tried = record.attempts
+    attempt = next((each for each in tried if each.started_at.timestamp() == started_at), None)
+    if attempt is None:  # a busy answer leaves none
+        return TransportError("busy", "")
+    if attempt.status in ("done", "handoff"):
+        return Done(None)
+    error, was_last = attempt.error, attempt is tried[-1] and record.finished_at is not None
+    if error and error.code in get_args(TransportCode):
+        return TransportError(error.code, error.detail)  # type: ignore[arg-type]  # just checked
+    if error and attempt.status == "failed" and error.code != "retry_later":
+        return Failed(error, retryable=not was_last)
+    return None

@@ -289,10 +289,16 @@ class HopRun(TaskRun):
 
     async def _run_attempt(self, active: ActiveAttempt) -> None:
         """Send the attempt that the journal holds, and commit its outcome."""
-        taken_over = self._slot is None
+        taken_over = self._slot is None and not active.is_unsent
         slot = self._slot = self._slot or await self._find_again()
-        if active.is_unsent:
-            return await self._claim(active, slot)
+        if not taken_over and (slot is None or self._has_lost_link(slot.offer)):
+            await self.commit(partial(outcomes.settle, NOT_CONNECTED))
+            return self._release()
+        if active.is_unsent and active.at_most_once:
+            await self.commit(handovers.mark_sent)
+            is_ours = self.is_ours and self.stored.has_attempt(active.hop_token)
+            return None if is_ours else self._release()
+        active.is_unsent = False
         if slot is None:
             lost = TransportError(
                 "connection_lost", "the instance left while the task changed routers"
@@ -363,14 +369,9 @@ class HopRun(TaskRun):
         channel.detach(active.hop_token, over=not self.stored.has_attempt(active.hop_token))
         return self._release()
 
-    async def _claim(self, active: ActiveAttempt, slot: Slot | None) -> None:
-        """Nobody has sent this attempt. After this commit, a takeover must assume that it was."""
-        is_here = slot is not None and self._connections.is_here(slot.offer.instance_id)
-        await self.commit(
-            handovers.mark_sent if is_here else partial(outcomes.settle, NOT_CONNECTED)
-        )
-        if not (self.is_ours and self.stored.has_attempt(active.hop_token)):
-            self._release()
+    def _has_lost_link(self, offer: Offer) -> bool:
+        instance = offer.member.instance
+        return instance.manifest.runtime.dials_in and not self._connections.is_here(instance)
 
     async def _recall_conversation(self, active: ActiveAttempt) -> bool:
         """False if the attempt has failed before it was sent."""
@@ -385,9 +386,9 @@ class HopRun(TaskRun):
 
     async def _find_again(self) -> Slot | None:
         attempt, registry = self.stored.record.attempts[-1], self._registry
-        if attempt.instance_id not in registry.fleet.members:
+        if registry.fleet.find(attempt.instance_id) is None:
             await registry.catch_up()
-        member = registry.fleet.members.get(attempt.instance_id)
+        member = registry.fleet.find(attempt.instance_id)
         offer = member.offers.get(attempt.skill_id) if member else None
         if offer is None or not offer.is_in(self.stored.record.request.zone):
             return None  # it has left, or has registered again in another zone

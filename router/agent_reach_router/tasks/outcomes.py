@@ -8,11 +8,11 @@ from msgspec import UNSET
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected, Suspended
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.tasks import AttemptStatus, Error, Reason
-from agent_reach_hosting.protocol.context import check_context
 from agent_reach_hosting.schemas import Schema
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.tasks import backoff, context, routing

@@ -6,6 +6,7 @@ from itertools import islice
 from msgspec.structs import replace
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import Conflict, InvalidRequest, invalid_field
 from agent_reach.protocol.names import moment, new_id
 from agent_reach.protocol.schedules import TASK_ID_PREFIX
@@ -14,7 +15,6 @@ from agent_reach.protocol.tasks import (
     Task,
     TaskRecord,
 )
-from agent_reach_hosting.protocol.context import check_context
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.operations.side_effects import Level
 from agent_reach_router.placement import policies

@@ -18,6 +18,7 @@ _PING_EVERY_SEC = 5
 
 
 class AcceptedChannel(LinkChannel):
+    has_said_bye = False
     _carrier: asyncio.Task[None] | None = None
 
     @property
@@ -26,12 +27,10 @@ class AcceptedChannel(LinkChannel):
 
     def run(self, request: HopRequest, listener: Listener, *, may_repeat: bool) -> None:
         self.listeners[request.hop_token] = listener
-        if self._link is not None:
+        if self._link is not None and not self.has_said_bye:
             self._send(self._link, request, may_repeat=may_repeat)
-        elif may_repeat:  # it may be running there already
+        elif may_repeat:
             self._repeatable[request.hop_token] = request
-        else:
-            self._end(request.hop_token, NOT_CONNECTED)
 
     def fetch(self, request: HopRequest, listener: Listener) -> None:
         self.listeners[request.hop_token] = listener
@@ -51,6 +50,7 @@ class AcceptedChannel(LinkChannel):
     async def carry(self, socket: Socket, terms: LinkTerms) -> None:
         """Until the socket closes, or another takes its place."""
         self.close()
+        self.has_said_bye = False
         link = self._link = Link(frames.pack(Kind.PING, "", codec.to_json(terms)))
         link.ping_if_older_than(0)
         self._ask_again(link, may_not_have_come=True)
@@ -71,5 +71,9 @@ class AcceptedChannel(LinkChannel):
 
     def _receive(self, kind: int, hop_token: str, body: bytes) -> None:
         super()._receive(kind, hop_token, body)
-        if kind == Kind.PONG and self._link is not None:
+        if kind == Kind.PONG and self._link is not None and not self.has_said_bye:
             self._on_pong(self._link)
+        elif kind == Kind.BYE and self._link is not None:
+            self.has_said_bye = True
+            self._link.send(Kind.BYE, "")
+            self.on_silence(True)

@@ -22,19 +22,21 @@ CONNECT_TIMEOUT_SEC = 5
 SILENCE_SEC = 3
 _ADVICE = '; an agent that routers cannot dial can dial them, with transport="connect"'
 
+TransportCode = Literal[
+    "busy",  # not started
+    "unreachable",  # not started
+    "handed_back",  # started, and given up by an agent that is stopping
+    "connection_lost",
+    "bad_reply",
+    "hop_timeout",
+    "input_required",  # started, and an external agent wants what no answer can give it
+]
+
 
 class TransportError(NamedTuple):
     """An attempt that ended without an answer."""
 
-    code: Literal[
-        "busy",  # not started
-        "unreachable",  # not started
-        "handed_back",  # started, and given up by an agent that is stopping
-        "connection_lost",
-        "bad_reply",
-        "hop_timeout",
-        "input_required",  # started, and an external agent wants what no answer can give it
-    ]
+    code: TransportCode
     detail: str
     retry_after_sec: float | None = None
 

@@ -11,7 +11,7 @@ from collections import deque
 from aiohttp import web
 
 from agent_reach.agent.executions import NOTE_ENVELOPE_BYTES, Executions
-from agent_reach.agent.link import DEFAULT_MAX_BODY_BYTES, RouterLink
+from agent_reach.agent.link import RouterLink
 from agent_reach.agent.notifier import Notifier
 from agent_reach.net.http import REQUEST_HEADER_LIMITS, TooLarge, read_bounded
 from agent_reach.net.jobs import Jobs
@@ -20,6 +20,7 @@ from agent_reach.protocol import codec, frames
 from agent_reach.protocol.frames import Kind
 from agent_reach.protocol.hops import (
     CLOCK_HEADER,
+    DEFAULT_MAX_BODY_BYTES,
     HANDED_BACK_HEADER,
     MAX_BODY_HEADER,
     HopRequest,

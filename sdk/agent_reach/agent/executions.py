@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict, deque
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from agent_reach.agent.delays import Confirmation, is_recent
 from agent_reach.agent.handler import Handler, failure
@@ -63,6 +63,13 @@ class Execution:
     note_bytes: int = 0
 
 
+class KeptAnswer(NamedTuple):
+    task_id: str
+    made_at: float
+    body: bytes
+    unsent_notes: deque[bytes]
+
+
 class Executions:
     def __init__(
         self, handlers: Mapping[str, Handler], router: Remote, max_concurrency: int
@@ -75,10 +82,12 @@ class Executions:
         self._jobs = Jobs()
         self._express = Express(router, self._jobs, Kind.STEP)
         self._accepting = True
-        # With the time it was made, and the notes that no router was there to hear.
-        self._kept: OrderedDict[str, tuple[float, bytes, deque[bytes]]] = OrderedDict()
+        self.kept: OrderedDict[str, KeptAnswer] = OrderedDict()
         self._kept_bytes = 0
         self._over: OrderedDict[str, None] = OrderedDict()
+        self._given_up: set[str] = set()  # answers that no router ever took
+        # False once this instance may have begun an attempt that is open, and have no trace of it.
+        self.remembers_all = True
         self._outcomes: Counter[str] = Counter()
         self._durations: dict[str, tuple[int, float]] = {}
 
@@ -88,7 +97,7 @@ class Executions:
 
     @property
     def has_open_attempts(self) -> bool:
-        return bool(self.running or self._kept)
+        return bool(self.running or self.kept)
 
     def take_report(self) -> Report:
         outcomes, self._outcomes = self._outcomes, Counter()
@@ -100,7 +109,7 @@ class Executions:
 
     def run(self, request: HopRequest, sink: Sink) -> None:
         hop_token = request.hop_token
-        if hop_token in self.running or hop_token in self._kept or hop_token in self._over:
+        if hop_token in self.running or hop_token in self.kept or hop_token in self._over:
             return self.fetch(hop_token, sink)
         is_full = len(self.running) >= self._max_concurrency and self.load_level == 1
         handler = self._handlers.get(request.skill_id)
@@ -129,12 +138,13 @@ class Executions:
             _send_all(execution.unsent_notes, hop_token, sink)
             if execution.confirmation:
                 execution.confirmation.wake()
-        elif kept := self._kept.get(hop_token):
-            self._kept_bytes -= _send_all(kept[2], hop_token, sink)
-            sink.send(Kind.ANSWER, hop_token, kept[1])
+        elif kept := self.kept.get(hop_token):
+            self._kept_bytes -= _send_all(kept.unsent_notes, hop_token, sink)
+            sink.send(Kind.ANSWER, hop_token, kept.body)
         else:
+            is_known = hop_token in self._over or hop_token in self._given_up
             self._remember(hop_token)
-            sink.send(Kind.UNKNOWN, hop_token)
+            sink.send(Kind.BUSY if self.remembers_all and not is_known else Kind.UNKNOWN, hop_token)
 
     def confirm(self, hop_token: str, asked_at: float) -> None:
         if (execution := self.running.get(hop_token)) and execution.confirmation:
@@ -143,8 +153,8 @@ class Executions:
     def release(self, hop_token: str) -> None:
         """The attempt is over. A `def` handler cannot be stopped, so it keeps its slot."""
         self._remember(hop_token)
-        if kept := self._kept.pop(hop_token, None):
-            self._kept_bytes -= len(kept[1]) + sum(map(len, kept[2]))
+        if kept := self.kept.pop(hop_token, None):
+            self._kept_bytes -= len(kept.body) + sum(map(len, kept.unsent_notes))
         elif (execution := self.running.get(hop_token)) and not execution.hop.cancelled:
             execution.hop.cancelled = True
             execution.hop._activity.end()
@@ -162,12 +172,15 @@ class Executions:
 
     def forget_old_answers(self) -> None:
         too_old = time.monotonic() - _KEEP_ANSWER_SEC
-        while self._kept:
-            hop_token, (made_at, _, _) = next(iter(self._kept.items()))
-            over_bound = self._kept_bytes > _MAX_KEPT_BYTES or len(self._kept) > _MAX_REMEMBERED
-            if made_at > too_old and not over_bound:
+        while self.kept:
+            hop_token, kept = next(iter(self.kept.items()))
+            over_bound = self._kept_bytes > _MAX_KEPT_BYTES or len(self.kept) > _MAX_REMEMBERED
+            if kept.made_at > too_old and not over_bound:
                 break
             self.release(hop_token)
+            self.remembers_all &= len(self._given_up) < _MAX_REMEMBERED
+            if self.remembers_all:
+                self._given_up.add(hop_token)
 
     async def finish(self, timeout_sec: float) -> None:
         """Take no more work, and wait for what runs."""
@@ -234,7 +247,9 @@ class Executions:
     def _answer(self, execution: Execution, answer: Answer) -> None:
         hop = execution.hop
         body = encode_answer(answer, execution.max_body_bytes)
-        self._kept[hop.hop_token] = time.monotonic(), body, execution.unsent_notes
+        self.kept[hop.hop_token] = KeptAnswer(
+            hop.task_id, time.monotonic(), body, execution.unsent_notes
+        )
         self._kept_bytes += len(body) + sum(map(len, execution.unsent_notes))
         self.forget_old_answers()
         for sink in execution.sinks:

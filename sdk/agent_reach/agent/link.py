@@ -4,9 +4,7 @@ from agent_reach.agent.executions import Executions
 from agent_reach.net.link import LinkEnd, Socket
 from agent_reach.protocol import codec
 from agent_reach.protocol.frames import Kind
-from agent_reach.protocol.hops import HopRequest
-
-DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
+from agent_reach.protocol.hops import DEFAULT_MAX_BODY_BYTES, HopRequest
 
 
 class RouterLink(LinkEnd):

@@ -1,6 +1,7 @@
 """Speaking to a router by HTTP, about attempts that have no link to one."""
 
 import asyncio
+import contextlib
 import logging
 
 from agent_reach.agent.executions import Executions
@@ -11,6 +12,7 @@ from agent_reach.protocol.hops import PostedNote
 logger = logging.getLogger("agent_reach")
 
 _CHECK_EVERY_SEC = 1
+_FIRST_PAUSE_SEC = 0.1
 
 
 class Notifier:
@@ -25,6 +27,18 @@ class Notifier:
             await asyncio.sleep(_CHECK_EVERY_SEC)
             self._executions.forget_old_answers()
             await self._ask_about_unheard_hops()
+
+    async def see_answers_taken(self, timeout_sec: float) -> None:
+        """Before a stop. A router's word that it has one may have been lost with a link."""
+        kept, pause_sec = self._executions.kept, _FIRST_PAUSE_SEC
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout_sec):
+                while kept:
+                    await asyncio.sleep(pause_sec)
+                    pause_sec = min(2 * pause_sec, _CHECK_EVERY_SEC)
+                    for hop_token, answer in list(kept.items()):
+                        if not await self.post(answer.task_id, PostedNote(hop_token, "ping")):
+                            break
 
     async def _ask_about_unheard_hops(self) -> None:
         for execution in list(self._executions.running.values()):

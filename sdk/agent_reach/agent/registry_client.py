@@ -7,6 +7,8 @@ import random
 import time
 from collections.abc import Callable
 
+from msgspec.structs import replace
+
 from agent_reach.agent.executions import Executions
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.remote import Remote, path
@@ -43,7 +45,7 @@ class RegistryClient:
         self._executions = executions
         self._registration: Registration | None = None
         self._outdated = False  # the registry may lack the latest manifest
-        self._left = False
+        self._is_stopping = self._left = False
         self._registering = asyncio.Lock()
         self._jobs = Jobs()
 
@@ -57,11 +59,11 @@ class RegistryClient:
         async with self._registering:
             if self._left:
                 return
-            self._outdated = True
+            self._outdated, manifest = True, self._manifest()
             reply = await self._registry.call(
                 "POST",
                 path("agents"),
-                self._manifest(),
+                replace(manifest, stopping=True) if self._is_stopping else manifest,
                 timeout_sec=_REGISTER_TIMEOUT_SEC,
                 retry_sec=retry_sec,
             )
@@ -72,6 +74,13 @@ class RegistryClient:
             )
             if is_first and not self._left:
                 self._jobs.supervise(self._keep_sending_heartbeats, self._registration)
+
+    async def withdraw(self) -> None:
+        """Take no new hops, and stay known to the routers until `leave`."""
+        self._is_stopping = True
+        with contextlib.suppress(AgentReachError, TimeoutError, RuntimeError):  # as in `leave`
+            async with asyncio.timeout(_LEAVE_TIMEOUT_SEC):
+                await self.register(retry_sec=0)
 
     async def leave(self) -> None:
         """A registration that is under way ends first, or it could land after the leaving."""

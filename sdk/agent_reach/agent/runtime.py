@@ -49,6 +49,7 @@ _STOP_MARGIN_SEC = 10.0
 class _Started:
     transport: "Endpoint | Uplink"
     executions: Executions
+    notifier: Notifier
     registry_client: RegistryClient
     loop: asyncio.AbstractEventLoop
     jobs: Jobs
@@ -115,6 +116,7 @@ class AgentRuntime:
         self._skills: dict[str, Skill[JsonSchema]] = {}
         self._handlers: dict[str, Handler] = {}
         self._started: _Started | None = None
+        self._has_run = False
         self._own_thread: LoopThread | None = None
         self._switching = threading.Lock()
         _runtimes.add(self)
@@ -279,6 +281,7 @@ class AgentRuntime:
 
     async def _start(self) -> None:
         executions = Executions(self._handlers, self._router, self._runtime.max_concurrency)
+        executions.remembers_all = not self._has_run  # under the same instance_id
         notifier = Notifier(executions, self._router)
         registry_client = RegistryClient(self._registry, self._manifest, executions)
         registry_url = await background().acall(registry_client.find_registry())
@@ -288,7 +291,8 @@ class AgentRuntime:
             else await self._listen(executions, notifier, registry_url)
         )
         loop = asyncio.get_running_loop()
-        started = self._started = _Started(transport, executions, registry_client, loop, Jobs())
+        started = _Started(transport, executions, notifier, registry_client, loop, Jobs())
+        self._started, self._has_run = started, True
         try:
             started.jobs.supervise(notifier.keep_checking)
             await background().acall(registry_client.register())
@@ -316,13 +320,26 @@ class AgentRuntime:
         if self._started is started:
             self._started = None
         try:
-            await background().acall(started.registry_client.leave())
-            await started.executions.finish(timeout_sec)
+            if self._runtime.dials_in and timeout_sec and started.executions.has_open_attempts:
+                await self._finish_while_listed(started, timeout_sec)
+            else:
+                await background().acall(started.registry_client.leave())
+                await started.executions.finish(timeout_sec)
         finally:  # also when the wait is cancelled
             await started.executions.hand_back()
             await started.jobs.stop()
             await started.transport.close()
             await self._router.close()
+
+    async def _finish_while_listed(self, started: _Started, timeout_sec: float) -> None:
+        """Its link may drop meanwhile, and a router takes a new one only from a known instance."""
+        deadline = time.monotonic() + timeout_sec
+        try:
+            await background().acall(started.registry_client.withdraw())
+            await started.executions.finish(timeout_sec)
+            await started.notifier.see_answers_taken(deadline - time.monotonic())
+        finally:
+            await background().acall(started.registry_client.leave())
 
     def _stop_at_exit(self) -> None:
         """Or each run of a script would leave a dead instance behind, to be tried for a TTL."""

@@ -25,6 +25,7 @@ logger = logging.getLogger("agent_reach")
 _FIRST_LINK_SEC = 5
 _SILENCE_SEC = 12  # a router pings every 5
 _LOOK_EVERY_SEC = 2
+_BYE_SEC = 2
 _FIRST_WINDOW_SEC, _LONGEST_WINDOW_SEC = 0.1, 5.0
 _BUSY_WINDOW_SEC = 1.0  # a router waits only so long for an instance that has its attempts
 
@@ -42,6 +43,7 @@ class _PingedLink(RouterLink):
         self.frames_heard = 0
         self.spread_sec = 0.0
         self.is_accepted = asyncio.Event()  # by the first ping
+        self.is_parted = asyncio.Event()
 
     def _receive(self, kind: int, hop_token: str, body: bytes) -> None:
         self.frames_heard += 1
@@ -49,6 +51,8 @@ class _PingedLink(RouterLink):
             terms = codec.from_json(body, LinkTerms)
             self.max_body_bytes, self.spread_sec = terms.max_body_bytes, terms.spread_sec
             self.is_accepted.set()
+        elif kind == Kind.BYE:
+            self.is_parted.set()
         else:
             super()._receive(kind, hop_token, body)
 
@@ -86,10 +90,13 @@ class Uplink:
                 await asyncio.wait_for(self._has_connected.wait(), _FIRST_WINDOW_SEC)
 
     async def close(self) -> None:
-        link = self._link
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(1):
-                await (link.flushed() if link else asyncio.sleep(0))
+        """Once every hop that was on its way has been refused, so that none is left in doubt."""
+        if link := self._link:
+            link.send(Kind.BYE, "")
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_BYE_SEC):
+                    await link.is_parted.wait()
+                    await link.flushed()
         await self._jobs.stop()
 
     async def _stay_connected(self) -> None:

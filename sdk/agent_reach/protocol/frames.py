@@ -37,6 +37,7 @@ class Kind(IntEnum):
     # Only on a link that the agent has opened, where a proxy may answer the WebSocket's own pings.
     PING = 14  # From the router. LinkTerms
     PONG = 15  # From the agent.
+    BYE = 16  # From the agent: it will close the link for good. From the router: no RUN follows.
 
 
 class LinkTerms(Struct):

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 # From the router, so that an agent can fail an oversized answer itself, and keep its link.
 MAX_BODY_HEADER = "Agent-Reach-Max-Body-Bytes"
+DEFAULT_MAX_BODY_BYTES = 4 * 1024 * 1024
 # On an agent's 503, to say that it is stopping and had started the hop.
 HANDED_BACK_HEADER = "Agent-Reach-Handed-Back"
 # On an agent's reply: its time in seconds, from which the router reckons `sent_at`.

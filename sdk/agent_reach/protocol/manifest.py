@@ -58,6 +58,8 @@ class Manifest(Struct, Generic[S], frozen=True, forbid_unknown_fields=True):
     display_name: Annotated[str, Meta(max_length=256)] | None = None
     tags: Tags = []
     version: Version | UnsetType = UNSET
+    # It takes no new hops. It stays listed so that any router can collect those that it has.
+    stopping: bool | UnsetType = UNSET
 
     def tags_of(self, skill: Skill[S]) -> frozenset[str]:
         return frozenset(map(fold_tag, (*self.tags, *skill.tags, skill.skill_id)))

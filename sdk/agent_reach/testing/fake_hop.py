@@ -22,9 +22,17 @@ from agent_reach.net.express import Express
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.threads import LoopThread, background
 from agent_reach.protocol import codec
+from agent_reach.protocol.context import DEFAULT_MAX_CONTEXT_BYTES, check_context
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.frames import Kind
-from agent_reach.protocol.hops import Done, Failed, HandedOff, HopRequest, Note
+from agent_reach.protocol.hops import (
+    DEFAULT_MAX_BODY_BYTES,
+    Done,
+    Failed,
+    HandedOff,
+    HopRequest,
+    Note,
+)
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import Error
 from agent_reach.testing.schema_check import first_fault
@@ -207,7 +215,11 @@ class FakeHop(Hop):
             self.error = Error("invalid_output", f"the output is not JSON: {error}")
             return
         output = sent.get("output")
-        if isinstance(answer, HandedOff) and not answer.next.names_someone:
+        if len(codec.to_json(sent)) > DEFAULT_MAX_BODY_BYTES:
+            self.error = Error("output_too_large", "it is larger than limits.max_body_bytes")
+        elif refusal := _context_refusal(sent.get("context") or {}):
+            self.error = refusal
+        elif isinstance(answer, HandedOff) and not answer.next.names_someone:
             self.error = Error("invalid_handoff", "it needs tags, a skill_id or an intent")
         elif "output" not in sent and "payload" not in sent["next"]:
             self.error = Error("invalid_handoff", "it needs an output or a payload")
@@ -240,6 +252,16 @@ class _Observed(Handler):
 class _NoExpress(Express):
     async def ask(self, request: Any) -> bytes:
         return b""
+
+
+def _context_refusal(change: dict[str, Any]) -> Error | None:
+    try:
+        check_context(change)
+    except InvalidRequest as error:
+        return Error("invalid_context", error.detail)
+    if len(codec.to_json(change)) > DEFAULT_MAX_CONTEXT_BYTES:
+        return Error("context_too_large", "it grows the context past limits.max_context_bytes")
+    return None
 
 
 def _as_declared(function: Callable[..., Any]) -> tuple[str, _Observed]:

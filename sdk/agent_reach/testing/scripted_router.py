@@ -25,9 +25,9 @@ from agent_reach.net.remote import Remote, encode
 from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallAttempt, CallRecord, CallRequest, Result
 from agent_reach.protocol.effects import classify
-from agent_reach.protocol.errors import AgentReachError, reused
+from agent_reach.protocol.errors import AgentReachError, InvalidRequest, reused
 from agent_reach.protocol.files import File
-from agent_reach.protocol.hops import Delegation
+from agent_reach.protocol.hops import DEFAULT_MAX_BODY_BYTES, Delegation
 from agent_reach.protocol.names import Page, new_id
 from agent_reach.protocol.operations import StepReport, StepResult, WaitRecord, WaitRequest
 from agent_reach.protocol.tasks import Error, Task, TaskRecord
@@ -88,7 +88,10 @@ class ScriptedRouter(Remote):
 
     async def call(self, method: str, target: str, body: Any = None, **options: Any) -> bytes:
         def sent(kind: type[T]) -> T:
-            return codec.parse(encode(body), kind, _MAX_NESTING)
+            if len(data := encode(body)) > DEFAULT_MAX_BODY_BYTES:
+                detail = f"the body is larger than limits.max_body_bytes ({DEFAULT_MAX_BODY_BYTES})"
+                raise InvalidRequest("body_too_large", detail, status=413)
+            return codec.parse(data, kind, _MAX_NESTING)
 
         self._requests += 1
         reply: Any

@@ -6,7 +6,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_reach_hosting.protocol.context import check_context
+from agent_reach.protocol.context import check_context
 from agent_reach_router.tasks import context
 
 GROWING = ["key_facts", "source_links", "user_preferences", "already_done"]

@@ -72,7 +72,8 @@ def test_a_hop_keeps_a_live_version_or_gets_a_share_and_is_never_stranded(
     if keepable := [each for each in kept if each in live]:
         assert version == keepable[0]
     else:
-        best = sound or live or able or {None}
+        wanted = {each for each in live if shares.get(each)} or live
+        best = (wanted & sound) or wanted or able or {None}
         assert version in ({each for each in best if shares.get(each)} or best)
 
 

@@ -118,7 +118,7 @@ def test_a_version_with_no_share_gets_work_only_while_none_with_a_share_can(clie
 def test_new_work_does_not_wait_for_a_version_that_cannot_be_reached(client, rollout, session_id):
     rollout.deploy("1")
     rollout.register("2")
-    rollout.share({"2": 100})
+    rollout.share({"2": 99.9999, "1": 0.0001})
 
     record = client.submit_task(turn(session_id))
 

@@ -97,6 +97,34 @@ def test_a_handoff_needs_an_addressee_and_something_to_send(run, handoff):
     assert run(pass_on) == Seen(error="invalid_handoff")
 
 
+@pytest.mark.parametrize(
+    ("context", "code"),
+    [
+        ({"collected": {"key_facts": "one"}}, "invalid_context"),
+        ({"goal": "x" * 300_000}, "context_too_large"),
+    ],
+)
+def test_a_handoffs_context_is_checked(run, context, code):
+    def pass_on():
+        return Handoff(1, skill_id="next", context=context)
+
+    assert run(pass_on) == Seen(error=code)
+
+
+def test_an_output_or_a_step_may_be_too_large(run):
+    def write():
+        return "x" * 5_000_000
+
+    def remember(hop: Hop):
+        try:
+            return hop.step("write", write)
+        except Exception as error:
+            return type(error).__name__
+
+    assert run(write) == Seen(error="output_too_large")
+    assert run(remember) == Seen("InvalidRequest")
+
+
 def test_a_hop_has_the_fields_of_its_task(run):
     def look(hop: Hop):
         assert current_hop() is hop

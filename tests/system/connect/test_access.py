@@ -3,9 +3,11 @@
 import asyncio
 import base64
 import contextlib
+import time
 from types import SimpleNamespace
 
 import aiohttp
+import jwt
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
@@ -14,8 +16,10 @@ from yarl import URL
 from agent_reach import AccessDenied, AgentRuntime, InvalidRequest, Task, Unavailable
 from agent_reach.agent import uplink
 from agent_reach.protocol import frames
+from agent_reach_hosting import jwts
 from benchmarks.ports import free_port
-from tests.router.tasks.stage import bearer, identities
+from tests.router.gateway.test_jwts import ISSUER, SHARED, claims
+from tests.router.tasks.stage import bearer, identities, until
 from tests.system.cluster.test_tls import Authority
 
 IDENTITIES = {"service_token": "between", "agents": identities(ann={}, worker={}, other={})}
@@ -43,6 +47,26 @@ async def test_only_the_instance_itself_can_open_its_link(pair):
 async def test_without_identities_the_instances_secret_still_guards_it(pair):
     agent = await pair.agent()
     assert await refusal(pair, agent.instance_id, None, "") == "not_your_instance"
+
+
+async def test_an_instance_that_dials_in_must_have_a_secret(site):
+    manifest = {"agent_id": "worker", "runtime": {"transport": "connect"}}
+    async with site.http.post(f"{(await site.registry()).url}/v1/agents", json=manifest) as reply:
+        assert (reply.status, "/runtime/auth_token" in await reply.text()) == (422, True)
+
+
+@pytest.mark.settings(IDENTITIES | {"jwt": ISSUER | {"key": SHARED}})
+async def test_a_link_ends_with_its_jwt_and_its_hop_goes_on_under_the_next(pair):
+    def token():
+        expiry = int(time.time()) + 2 - jwts._LEEWAY_SEC
+        return jwt.encode(claims(sub="worker", exp=expiry), SHARED)
+
+    agent = await pair.agent(token=token)
+    first = agent._started.transport._link
+    await pair.near.submit_task(Task(task_id="t", skill_id="once", payload={"held": True}), wait=0)
+    await until(lambda: agent._started.transport._link not in (None, first))
+    pair.gate.set()
+    assert ((await pair.near.wait("t", 30)).state, pair.starts) == ("succeeded", {"t": 1})
 
 
 async def test_a_router_that_refuses_the_token_says_so_at_the_start(site):

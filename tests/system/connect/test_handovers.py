@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from agent_reach import Hop, Task
+from agent_reach import Fail, Hop, Task
 from agent_reach.agent.uplink import pause_sec
 from agent_reach_router.tasks import connections
 from tests.router.tasks.stage import until
@@ -66,7 +66,7 @@ async def test_steps_and_sub_tasks_need_no_second_slot(pair):
 
 async def test_a_backlog_at_one_router_is_shared_by_the_instances_of_both(pair):
     agents = [await pair.agent(each, max_concurrency=2) for each in pair.routers]
-    await until(lambda: _both_serve(pair, agents))
+    await until(lambda: _both_serve(pair.near, agents))
     pair.starts.clear()
     tasks = [submit(pair.near, payload=HELD) for _ in range(20)]
     await until(lambda: len(pair.starts) == 4)
@@ -82,8 +82,8 @@ async def test_a_backlog_at_one_router_is_shared_by_the_instances_of_both(pair):
     assert (kinds["attempt_started"], kinds["busy"]) == (20, 0)
 
 
-async def _both_serve(pair, agents):
-    records = await asyncio.gather(*(submit(pair.near) for _ in range(4)))
+async def _both_serve(client, agents):
+    records = await asyncio.gather(*(submit(client) for _ in range(4)))
     return len({each.output for each in records}) == len(agents)
 
 
@@ -145,22 +145,99 @@ async def test_an_agent_with_heartbeats_and_no_link_is_waited_for_at_no_cost(pai
     assert statuses(await pair.far.wait(record.task_id)) == ["done"]
 
 
-async def test_a_stopping_agent_finishes_its_hop_though_its_link_drops_meanwhile(pair):
+@pytest.mark.parametrize("ends", ["before", "after"])
+async def test_a_stopping_agent_takes_its_hop_to_another_router(pair, ends):
     wire = await pair.site.wire(pair.routers[0].port)
-    agent = await pair.agent(wire)
-    task = submit(pair.far, payload=HELD)
+    agent = await pair.agent(wire, pair.routers[1])
+    task = submit(pair.far, "once", payload=HELD)
     await until(lambda: pair.starts)
     stopping = asyncio.create_task(agent.__aexit__())
 
-    async def has_left():
-        return not await pair.site.catalog(pair.registry)
+    async def has_withdrawn():
+        return (await pair.site.catalog(pair.registry))[agent.instance_id]["manifest"].get(
+            "stopping"
+        )
 
-    await until(has_left)
-    await wire.mend()
-    await asyncio.sleep(1.5)
+    await until(has_withdrawn)
+    wire.cut()
+    if ends == "before":
+        pair.gate.set()
+        await asyncio.sleep(0.1)
+    await wire.__aexit__()
+    await asyncio.sleep(1.5 * (ends == "after"))
     pair.gate.set()
     await stopping
     assert (statuses(await task), pair.starts.total()) == (["done"], 1)
+    assert not await pair.site.catalog(pair.registry)
+
+
+async def test_agents_that_stop_under_load_leave_no_hop_in_doubt(pair, monkeypatch):
+    monkeypatch.setattr(connections, "RECONNECT_SEC", 600)
+    await pair.agent()
+    tasks = []
+    for _ in range(3):
+        async with pair.runtime():
+            for _ in range(20):
+                await asyncio.sleep(0.02)
+                tasks += [
+                    submit(it, its) for it in (pair.near, pair.far) for its in ("work", "once")
+                ]
+    assert {each.state for each in await asyncio.gather(*tasks)} == {"succeeded"}
+
+
+@pytest.mark.parametrize("skill_id", ["work", "once"])
+async def test_a_hop_that_is_handed_to_a_link_just_lost_goes_elsewhere_at_once(
+    pair, monkeypatch, skill_id
+):
+    monkeypatch.setattr(connections, "RECONNECT_SEC", 600)
+    wire = await pair.site.wire(pair.routers[0].port)
+    agents = [await pair.agent(wire), await pair.agent(pair.routers[1])]
+    await until(lambda: _both_serve(pair.far, agents))
+    await wire.__aexit__()
+    await asyncio.sleep(0.02)
+    records = await asyncio.gather(*(submit(pair.far, skill_id) for _ in range(10)))
+    assert {each.output for each in records} == {agents[1].instance_id}
+
+
+async def test_an_at_most_once_hop_that_never_arrived_needs_no_person(pair):
+    wire = await pair.site.wire(pair.routers[0].port)
+    await pair.agent(wire)
+    wire.cut()
+    lost = await pair.near.submit_task(Task(skill_id="once"), wait=0.2)
+    await wire.mend()
+    assert (statuses(await pair.near.wait(lost.task_id, 30)), pair.starts.total()) == (["done"], 1)
+
+
+async def test_a_stopping_router_sends_its_agents_to_another_with_their_hops(pair):
+    await pair.routers[0].stop()
+    await pair.routers[0].start(stop_timeout_sec=600)
+    await pair.agent(*pair.routers)
+    task = submit(pair.far, "once", payload=HELD)
+    await until(lambda: pair.starts)
+    await pair.routers[0].stop()
+    pair.gate.set()
+    assert (statuses(await task), pair.starts.total()) == (["done"], 1)
+
+
+async def test_neither_callers_errors_nor_a_short_drop_undo_a_rollback(pair):
+    wire = await pair.site.wire(pair.routers[0].port)
+    good = pair.runtime(wire, version="1")
+
+    @good.skill
+    def refuse():
+        raise Fail("no such customer")
+
+    await pair.site.enter(good)
+    await pair.agent(version="2")
+    await pair.site.http.put(f"{pair.registry.url}/v1/agents/worker/traffic", json={"1": 100})
+    for _ in range(6):
+        assert (await submit(pair.far, "refuse")).state == "failed"
+    await wire.__aexit__()
+    await asyncio.sleep(0.3)
+    tasks = [submit(each) for each in [pair.near, pair.far] * 5]
+    await asyncio.sleep(0.3)
+    await wire.__aenter__()
+    assert {each.output for each in await asyncio.gather(*tasks)} == {good.instance_id}
 
 
 @pytest.mark.long

@@ -8,9 +8,9 @@ as `skill_id`, it is a mistake, and is refused.
 from typing import Any
 
 from agent_reach.protocol import codec
+from agent_reach.protocol.context import check_context
 from agent_reach.protocol.errors import InvalidRequest
 from agent_reach.protocol.tasks import Task
-from agent_reach_hosting.protocol.context import check_context
 from agent_reach_hosting.settings import Settings
 from agent_reach_router.placement import policies
 

@@ -8,6 +8,8 @@ from agent_reach.protocol import codec
 
 Context = dict[str, Any]
 
+DEFAULT_MAX_CONTEXT_BYTES = 256 * 1024
+
 
 class _Collected(Struct):
     key_facts: list[Any] = []
