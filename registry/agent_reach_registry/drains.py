@@ -34,7 +34,7 @@ def has_own_drain(instance: Instance, flags: Mapping[str, DrainFlag]) -> bool:
 
 def is_drained(instance: Instance, flags: Mapping[str, DrainFlag]) -> bool:
     of_agent = flags.get(agent_key(instance.manifest.agent_id), _UNSET)
-    return of_agent.drained or has_own_drain(instance, flags)
+    return of_agent.drained or bool(instance.manifest.stopping) or has_own_drain(instance, flags)
 
 
 def from_first_release(

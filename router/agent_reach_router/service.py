@@ -58,6 +58,7 @@ from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.handovers import Handovers
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.placer import Placer
+from agent_reach_router.tasks.reachability import Reachability
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.transports.channels import Channels
 from agent_reach_router.transports.connectors import Connectors
@@ -115,6 +116,9 @@ class RouterService:
         self._express = ExpressApi(self._engine, self._operations, config)
         self._protocols = ProtocolApi(self._engine, self._gateway, self._registry, config)
         self._jobs = Jobs()
+        self._reachability = Reachability(
+            self._registry, tasks.router_id, self._channels.dial_fault, self._jobs
+        )
         self._eraser = Eraser(self._engine, self._gateway, self._registry.fleet, self._jobs)
         self._bulk = BulkJobs(self._engine, self._gateway, self._jobs)
         self._skipped: set[tuple[str, str, str]] = set()
@@ -130,7 +134,7 @@ class RouterService:
             *LinkApi(self._engine, self._registry, self._connections).routes(),
             *TimelineApi(self._engine).routes(),
             *InboxApi(self._engine.store.journal).routes(),
-            *DiscoveryApi(self._engine, self._registry).routes(),
+            *DiscoveryApi(self._engine, self._registry, self._reachability).routes(),
             *self._protocols.routes(),
             *ModelApi(self._models, self._engine.store).routes(),
             *FileApi(self._engine, self._gateway).routes(),
@@ -207,6 +211,7 @@ class RouterService:
         await self._files.announce()
         await self._maintenance.start()
         self._jobs.repeat(self._connections.sync)
+        self._reachability.start()
         self._jobs.repeat(self._handovers.free_slots)
         self._jobs.repeat(self._files.sweep)
         self._jobs.repeat(self._gateway.deliveries.tidy)

@@ -26,7 +26,7 @@ _TONES = {
     "warn": "late down awaiting_approval awaiting_input needs_human paused rejected degraded "
     "unknown held half_open warning compensated missed agent_away no_agent backoff retry_later",
     "bad": "failed timed_out unrouted refused open error critical compensation_failed "
-    "agent_unreachable skill_failing failing",
+    "agent_unreachable skill_failing failing unreachable not_connected lost",
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states.split()}
 

@@ -23,6 +23,7 @@ from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.tasks import requests, routing
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.pinning import Pinning
+from agent_reach_router.tasks.reachability import Reachability
 
 
 class CandidateQuery(Query):
@@ -32,7 +33,10 @@ class CandidateQuery(Query):
 
 
 class DiscoveryApi:
-    def __init__(self, engine: Engine, registry: RegistryWatcher) -> None:
+    def __init__(
+        self, engine: Engine, registry: RegistryWatcher, reachability: Reachability
+    ) -> None:
+        self._reachability = reachability
         self._engine = engine
         self._registry = registry
 
@@ -59,7 +63,7 @@ class DiscoveryApi:
             turn = requests.new_task(body, exchange.identity.id, "", exchange.settings, time.time())
             kept = await Pinning(self._engine.store.journal, self._registry).kept_by(turn)
             wanted = [replace(each, pins=Pins(kept, lambda _: random.random())) for each in wanted]
-        return await self._engine.decide(wanted)
+        return await self._reachability.checked(lambda: self._engine.decide(wanted))
 
     async def versions(self, exchange: Exchange, query: VersionQuery) -> Comparison:
         agent_id = exchange.path("id")

@@ -6,8 +6,10 @@ import time
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Unavailable
 from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Rejected, Suspended
+from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import Error, TaskRecord
 from agent_reach_hosting import log
+from agent_reach_hosting.protocol.snapshot import MAX_CODE, LastError
 from agent_reach_router.journal import task_reads
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.pages import Window
@@ -60,7 +62,9 @@ def learn(
 ) -> None:
     """For the router that ran the attempt, which alone tells the registry."""
     if error := judge(registry.fleet, offer, task_id, outcome, took_sec, now):
-        registry.outcomes[offer.instance_id].failed += 1
+        tally = registry.outcomes[offer.instance_id]
+        tally.failed += 1
+        tally.last_error = LastError(error.code[:MAX_CODE], moment(time.time()), task_id)
         who = {"agent_id": offer.agent_id, "instance_id": offer.instance_id}
         log.warning("attempt_failed", task_id=task_id, **who, error=error.code)
     elif isinstance(outcome, Done | HandedOff):

@@ -18,6 +18,7 @@ from agent_reach_router.transports.accepted_link import AcceptedChannel
 from agent_reach_router.transports.channel import Asked, Channel, TransportError
 from agent_reach_router.transports.connector import AgentUnavailable, RemoteAttempt
 from agent_reach_router.transports.connectors import Connectors
+from agent_reach_router.transports.dial_check import dial_fault
 from agent_reach_router.transports.dialled_link import DialledChannel
 from agent_reach_router.transports.external import ExternalChannel
 from agent_reach_router.transports.http import HttpChannel
@@ -57,6 +58,9 @@ class Channels:
     def accepting(self, runtime: Runtime) -> AcceptedChannel:
         """For an instance that dials in. Whoever asks for it keeps it, and closes it."""
         return AcceptedChannel(runtime, self._session, self._config, self._jobs)
+
+    async def dial_fault(self, runtime: Runtime) -> str | None:
+        return await dial_fault(self._session, runtime)
 
     def abandon(self, asked: Asked) -> None:
         """Tell an external agent, if it can be reached, that no answer will come."""
