@@ -4,6 +4,7 @@ Real tasks run once. Their rows are then copied with other ids and earlier times
 whatever form the router writes today.
 """
 
+import asyncio
 import contextlib
 import random
 import re
@@ -14,7 +15,9 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from agent_reach import Task
-from agent_reach_router.journal.journal import SQLITE_FILE
+from agent_reach_router.journal import reindex
+from agent_reach_router.journal.journal import SQLITE_FILE, open_database
+from agent_reach_router.journal.records import CALLS, TASKS
 from benchmarks.office import Office
 
 _PAST_SEC = 20 * 86400  # within the default retention
@@ -51,6 +54,18 @@ def fill(data_dir, tasks):
                         marks = ", ".join("?" * len(rows[0]))
                         journal.executemany(f"INSERT INTO {table} VALUES ({marks})", rows)
                 pending.clear()
+        for table in (TASKS, CALLS):
+            journal.executescript(
+                f"DELETE FROM {table.noun}_terms; DELETE FROM {table.noun}_terms_index"
+            )
+    asyncio.run(_index(Path(data_dir)))
+
+
+async def _index(data_dir):
+    database = open_database("sqlite", data_dir, 0)
+    for table in (TASKS, CALLS):
+        await database.write(reindex.fill(table), [])
+    await database.close()
 
 
 class _TaskRows:
