@@ -12,8 +12,11 @@ from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.protocol.spending import DIVERGED
 from agent_reach_hosting.protocol.waiting import RETURNED
 from agent_reach_registry.console.answer_form import controls
+from agent_reach_registry.console.bulk_actions import ACTIONS, why_skipped
 from agent_reach_registry.console.edit_form import edit_controls, edit_layout
+from agent_reach_registry.console.filters import LABELS, PERIODS
 from agent_reach_registry.console.formats import FILTERS
+from agent_reach_registry.console.gist import gist
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -28,6 +31,7 @@ HEADERS = {
 
 _TYPES = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
 _FILES = {name: (files(__package__) / "static" / name).read_bytes() for name in _TYPES}
+_FILES["console.css"] += (files(__package__) / "static" / "lists.css").read_bytes()
 _VERSION = hashlib.sha256(b"".join(_FILES.values())).hexdigest()[:12]
 
 # One for the process: compiling the templates costs more than starting a registry.
@@ -39,9 +43,10 @@ TEMPLATES = jinja2.Environment(
     lstrip_blocks=True,
     auto_reload=False,
 )
-TEMPLATES.filters |= FILTERS | {"controls": controls}
+TEMPLATES.filters |= FILTERS | {"controls": controls, "gist": gist, "why_skipped": why_skipped}
 TEMPLATES.filters |= {"edit_controls": edit_controls, "edit_layout": edit_layout}
 TEMPLATES.globals.update(version=_VERSION, new_id=new_id, DIVERGED=DIVERGED, RETURNED=RETURNED)
+TEMPLATES.globals.update(BULK_ACTIONS=ACTIONS, LABELS=LABELS, PERIODS=PERIODS)
 
 
 async def static_file(exchange: Exchange) -> web.Response:

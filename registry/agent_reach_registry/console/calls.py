@@ -1,20 +1,20 @@
 """The audit log, the targets' standing, and the page of one call."""
 
-import asyncio
-from typing import get_args
+from datetime import UTC, datetime
 
 import msgspec
 from aiohttp import web
 
-from agent_reach.protocol.calls import CallRecord, CallState
+from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Page
-from agent_reach_hosting.exchange import Query
+from agent_reach.protocol.search import TwoWayPage
 from agent_reach_hosting.invisible import escape_invisible
 from agent_reach_hosting.protocol.overview import TargetStatus
 from agent_reach_registry.console.assets import HEADERS
+from agent_reach_registry.console.filters import CallsQuery
+from agent_reach_registry.console.lists import render_list
 from agent_reach_registry.console.page_request import PageRequest
-from agent_reach_registry.console.tasks import PERIODS, Period, start_of
 
 _EXPORT_PAGE = 1000
 _EXPORT_HEADERS = HEADERS | {
@@ -23,35 +23,11 @@ _EXPORT_HEADERS = HEADERS | {
 }
 
 
-class CallsQuery(Query):
-    state: CallState | None = None
-    identity_id: str | None = None
-    target_id: str | None = None
-    task_id: str | None = None
-    last: Period | None = None
-    cursor: str | None = None
-
-    def for_router(self) -> dict[str, str | None]:
-        filters = msgspec.structs.asdict(self)
-        filters["since"] = start_of(filters.pop("last"))
-        return filters
-
-
 async def list_calls(page_request: PageRequest) -> web.Response:
     query = page_request.query(CallsQuery)
-    page, targets = await asyncio.gather(
-        page_request.get(Page[CallRecord], "calls", **query.for_router()),
-        page_request.get(Page[TargetStatus], "targets"),
-    )
-    return page_request.render(
-        "calls.html",
-        query=query,
-        page=page,
-        targets=sorted(targets.items, key=_trouble, reverse=True),
-        is_filtered=query != CallsQuery(),
-        states=get_args(CallState),
-        periods=PERIODS,
-    )
+    targets = (await page_request.get(Page[TargetStatus], "targets")).items
+    targets.sort(key=_trouble, reverse=True)
+    return await render_list(page_request, query, TwoWayPage[CallRecord], targets=targets)
 
 
 def _trouble(target: TargetStatus) -> tuple[bool, bool]:
@@ -66,7 +42,7 @@ async def show_call(page_request: PageRequest) -> web.Response:
 
 async def export(page_request: PageRequest) -> web.StreamResponse:
     """Every matching call, one a line. One page is in memory at a time."""
-    filters = page_request.query(CallsQuery).for_router()
+    filters = page_request.query(CallsQuery).search(datetime.now(UTC))
 
     async def fetch(cursor: str | None) -> Page[msgspec.Raw]:
         query = filters | {"cursor": cursor, "limit": _EXPORT_PAGE}

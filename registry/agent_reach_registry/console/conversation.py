@@ -7,6 +7,7 @@ from aiohttp import web
 
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import Page
+from agent_reach.protocol.search import TwoWayPage
 from agent_reach.protocol.tasks import Event, Hold, TaskRecord
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol import holds
@@ -36,7 +37,7 @@ async def show_session(page_request: PageRequest) -> web.Response:
     task, page = await asyncio.gather(
         page_request.get(TaskRecord, "tasks", task_id),
         page_request.get(
-            Page[TaskRecord],
+            TwoWayPage[TaskRecord],
             "tasks",
             session_of=task_id,
             limit=_TURNS_PER_PAGE,

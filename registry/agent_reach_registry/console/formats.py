@@ -88,6 +88,10 @@ def utc(moment: datetime) -> str:
     return moment.astimezone(UTC).strftime("%Y-%m-%d %H:%M:%S UTC")
 
 
+def as_moment(text: str) -> datetime:
+    return datetime.fromisoformat(text)
+
+
 def in_zone(moment: datetime, zone: str) -> str:
     try:
         return moment.astimezone(ZoneInfo(zone)).strftime("%Y-%m-%d %H:%M:%S %Z")
@@ -103,6 +107,11 @@ def brief(value: Any, max_chars: int = 300) -> str:
     """Any value on one line. Text goes without quotes."""
     text = value if isinstance(value, str) else json_text(value, indent=0)
     return text if len(text) <= max_chars else text[:max_chars] + "…"
+
+
+def last_of(its_id: str) -> str:
+    """The end of an id, which is where those that were made together differ."""
+    return its_id if len(its_id) <= 12 else f"…{its_id[-8:]}"
 
 
 def as_text(message: Any) -> str | None:
@@ -166,6 +175,6 @@ _ALL: list[Callable[..., Any]] = [
     *(tone, words, sentence, counted, duration, roughly, utc, json_text, brief, coloured),
     *(polyline, payload_first, outcome, history, as_text, awaited, when_due, has_returned, short),
     *(spending.amount, spending.group_cost, spending.tokens, spending.has_spent, spending.limits),
-    *(spending.model_use, size, files_in, in_zone, turns),
+    *(spending.model_use, size, files_in, in_zone, as_moment, last_of, turns),
 ]
 FILTERS = {each.__name__: each for each in _ALL}

@@ -5,7 +5,7 @@ from typing import Any, get_args
 
 from aiohttp import web
 
-from agent_reach.protocol.calls import OPEN, CallRecord
+from agent_reach.protocol.calls import DEAD_LETTERS, OPEN, CallRecord
 from agent_reach.protocol.errors import Conflict, invalid_field
 from agent_reach.protocol.operations import InputAnswer
 from agent_reach.protocol.tasks import TaskRecord
@@ -13,12 +13,18 @@ from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol import holds
 from agent_reach_hosting.protocol.inbox import InboxPage, InboxQueue
 from agent_reach_registry.console.answer_form import answer_in
+from agent_reach_registry.console.bulk_actions import offered_for
 from agent_reach_registry.console.edit_form import changes_in
 from agent_reach_registry.console.page_request import PageRequest
 
 _PER_QUEUE = 20
 _CALL_WAIT_SEC = 3
 _RESOLVED = {"output": "resolve", "tags": "route_again", "error": "fail"}
+# The queues that can be dealt with in one go: the kind of record, its filter, and the actions.
+_IN_BULK = {
+    "needs_human": ("tasks", [("state", "needs_human")], offered_for("tasks", ["needs_human"])),
+    "dead_letters": ("calls", [], offered_for("calls", DEAD_LETTERS)),
+}
 
 
 class InboxQuery(Query):
@@ -42,7 +48,9 @@ async def show_inbox(page_request: PageRequest) -> web.Response:
 
     queues = dict(zip(names, await asyncio.gather(*map(read, names)), strict=True))
     total = sum(each.total for each in queues.values())
-    return page_request.render("inbox.html", query=query, queues=queues, total=total)
+    return page_request.render(
+        "inbox.html", query=query, queues=queues, total=total, in_bulk=_IN_BULK
+    )
 
 
 async def answer(page_request: PageRequest) -> web.Response:

@@ -4,6 +4,7 @@ Every address that leaves here is relative, so the pages work under any prefix o
 """
 
 import re
+from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ import aiohttp
 import aiohttp_jinja2
 import msgspec
 from aiohttp import web
+from msgspec.structs import fields
 from yarl import URL
 
 from agent_reach.net.http import TooLarge, read_bounded
@@ -29,6 +31,12 @@ T = TypeVar("T")
 _ROUTER_TIMEOUT_SEC = 10
 _STREAM_SILENCE_SEC = 120
 _MAX_FORM_FIELDS = 32
+_MAX_TRAIL = 20  # earlier pages that an address remembers
+_FIRST_PAGE = "-"  # in a trail
+_HIDDEN_FIELDS = {
+    *("csrf", "back", "hold_id", "task_id", "attempt_count", "edit_layout", "like"),
+    *("do", "job_id", "at_most", "filter"),
+}
 _NEVER_SENT = aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError
 # A relative address that cannot climb: it starts with a letter, and no segment is `.` or `..`.
 _OWN_PAGE = re.compile(r"([a-z][a-z.]*(/(?!(\.|%2[eE]){1,2}([/?]|$))[^/\\?# ]+)*)?(\?[^#]*)?")
@@ -48,6 +56,10 @@ _NOTICES = {
     "discard": "Discarded.",
     "submit": "Submitted.",
     "fire": "Started, outside its schedule.",
+    "start": "Started.",
+    "started_before": "This had been started already, so nothing more was.",
+    "stop": "Stopping. What has been done stays done.",
+    "stop_too_late": "It had finished already.",
     "drain": "Drained. Running hops finish, and no new ones are sent.",
     "undrain": "Taking hops again.",
     "share": "New work follows these shares. Open work keeps its version.",
@@ -62,7 +74,7 @@ _NOTICES = {
     "running": "The call is under way. The target has not taken it yet.",
     "not_applied": "The call did not get through.",
 }
-_BAD_NEWS = {"refused", "perhaps_applied", "not_applied", "held"}
+_BAD_NEWS = {"refused", "perhaps_applied", "not_applied", "held", "stop_too_late"}
 
 
 class PageRequest:
@@ -115,16 +127,42 @@ class PageRequest:
 
     def with_query(self, page: str | None = None, **changes: Any) -> str:
         """This address with some parameters changed, from the start of its list."""
-        kept = [pair for pair in self._given if pair[0] not in ("cursor", *changes)]
+        kept = [pair for pair in self._given if pair[0] not in ("cursor", "trail", *changes)]
         return self.root + _with_query(page or self._page, [*kept, *changes.items()])
 
-    def query(self, kind: type[T]) -> T:
-        values: dict[str, Any] = dict(self._given)
-        for name in values.keys() & {"tag", "label"}:
-            values[name] = [value for key, value in self._given if key == name]
+    def next_page(self, cursor: str, **changes: Any) -> str:
+        """Of a list whose cursors lead only forwards. Its `trail` is the way back."""
+        trail = [*self._all("trail"), *(self._all("cursor") or [_FIRST_PAGE])]
+        return self.with_query(**changes, cursor=cursor, trail=trail[-_MAX_TRAIL:])
+
+    def previous_page(self) -> str | None:
+        if not (trail := self._all("trail")):
+            return None
+        cursor = trail.pop()
+        return self.with_query(cursor=None if cursor == _FIRST_PAGE else cursor, trail=trail)
+
+    def query(self, kind: type[T], only: Collection[str] = (), but: Collection[str] = ()) -> T:
+        lists = {each.name for each in fields(kind) if each.default_factory is list}  # type: ignore[arg-type]
+        values = {
+            name: self._all(name) if name in lists else value
+            for name, value in self._given
+            if name not in ("trail", *but) and (name in only or not only)
+        }
         return convert(values, kind)
 
     async def read_form(self) -> None:
+        await self._read_fields()
+        self.guard.check(self.form.pop("csrf", ""), self.token)
+
+    async def what_was_typed(self) -> dict[str, str]:
+        """In a form that is refused unread. Another site's form may not put words on a page."""
+        if self.request.headers.get("Sec-Fetch-Site") != "same-origin":
+            return {}
+        with suppress(InvalidRequest):
+            await self._read_fields()
+        return {name: text for name, text in self.form.items() if name not in _HIDDEN_FIELDS}
+
+    async def _read_fields(self) -> None:
         limit = self.settings.limits.max_body_bytes
         try:
             body = await read_bounded(self.request.content, limit)
@@ -134,7 +172,6 @@ class PageRequest:
             raise InvalidRequest("body_too_large", detail, status=413) from None
         except (ValueError, web.RequestPayloadError, ConnectionError):
             raise InvalidRequest("malformed_body", "the form cannot be read", status=400) from None
-        self.guard.check(self.form.pop("csrf", ""), self.token)
 
     def json_field(self, name: str) -> Any:
         try:
@@ -172,12 +209,14 @@ class PageRequest:
     async def get(self, kind: type[T], *segments: str, **query: Any) -> T:
         return codec.from_json(await self.fetch(*segments, **query), kind)
 
-    async def post(self, kind: type[T], *segments: str, body: Any, **query: Any) -> T:
+    async def post(
+        self, kind: type[T], *segments: str, body: Any, method: str = "POST", **query: Any
+    ) -> T:
         """Sent once, and to one router: only the operator may decide to repeat an action."""
         target, headers = path(*segments, **query), self._credentials()
         try:
             async with self._router.open(
-                "POST", target, body, _ROUTER_TIMEOUT_SEC, codec.JSON, headers
+                method, target, body, _ROUTER_TIMEOUT_SEC, codec.JSON, headers
             ) as response:
                 return codec.from_json(await response.read(), kind)
         except Unavailable as error:
@@ -187,10 +226,10 @@ class PageRequest:
             raise Unavailable("no_answer", detail) from None
 
     def render(self, template: str, status: int = 200, **context: Any) -> web.Response:
+        context.setdefault("section", self._page.partition("/")[0])
         context |= {
             "page_request": self,
             "now": datetime.now(UTC),
-            "section": self._page.partition("/")[0],
             "notice": _NOTICES.get(self.request.query.get("done", "")),
             "is_bad_news": self.request.query.get("done") in _BAD_NEWS,
             "csrf": self.guard.proof(self.token),
@@ -211,6 +250,9 @@ class PageRequest:
     def came_from(self) -> str:
         page = self.form.get("back") or self.request.query.get("back", "")
         return page if page.isascii() and page.isprintable() and _OWN_PAGE.fullmatch(page) else ""
+
+    def _all(self, name: str) -> list[str]:
+        return [value for key, value in self._given if key == name]
 
     def _credentials(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}

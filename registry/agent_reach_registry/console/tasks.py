@@ -1,8 +1,8 @@
 """The list of tasks, the page of one, and steering it."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
-from typing import Any, Literal, get_args
+from datetime import UTC, datetime
+from typing import Any, Literal
 
 from aiohttp import web
 
@@ -10,20 +10,19 @@ from agent_reach.protocol import codec
 from agent_reach.protocol.calls import CallRecord
 from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.names import Page
-from agent_reach.protocol.tasks import FINAL, Event, State, StepRecord, TaskRecord
+from agent_reach.protocol.search import TwoWayPage
+from agent_reach.protocol.tasks import FINAL, Event, StepRecord, TaskRecord
 from agent_reach.protocol.usage import Budget
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol import holds
 from agent_reach_hosting.protocol.interventions import TaskIntervention
+from agent_reach_registry.console.filters import TasksQuery
 from agent_reach_registry.console.formats import json_text
 from agent_reach_registry.console.layout import Layout, lay_out
+from agent_reach_registry.console.lists import render_list
 from agent_reach_registry.console.page_request import PageRequest, address, convert
 from agent_reach_registry.console.waterfall import Waterfall
 
-Period = Literal["15m", "1h", "24h", "7d"]
-PERIODS = {"15m": "15 minutes", "1h": "hour", "24h": "24 hours", "7d": "7 days"}
-
-_PERIOD_MINUTES = {"15m": 15, "1h": 60, "24h": 1440, "7d": 10080}
 _MAX_CHILDREN = 100  # sub-tasks, and calls, in one waterfall
 _MAX_DRAWN_NEEDS = 100
 _EVENTS_PER_PAGE = 500
@@ -37,20 +36,6 @@ _EVENT_TYPES = {
 _MAX_TIMELINE_BYTES = 16 * 1024 * 1024
 
 
-class TasksQuery(Query):
-    id: str | None = None
-    state: State | None = None
-    agent_id: str | None = None
-    tag: list[str] = []
-    parent_task_id: str | None = None
-    schedule_id: str | None = None
-    label: list[str] = []
-    on_behalf_of: str | None = None
-    session_id: str | None = None
-    last: Period | None = None
-    cursor: str | None = None
-
-
 class TaskQuery(Query):
     cursor: str | None = None  # in who did what
 
@@ -60,38 +45,8 @@ class TimelineQuery(Query):
     cursor: str | None = None
 
 
-def start_of(period: Period | None) -> str | None:
-    if period is None:
-        return None
-    return (datetime.now(UTC) - timedelta(minutes=_PERIOD_MINUTES[period])).isoformat()
-
-
 async def list_tasks(page_request: PageRequest) -> web.Response:
-    query = page_request.query(TasksQuery)
-    if query.id:
-        return page_request.redirect(address("tasks", query.id))
-    page = await page_request.get(
-        Page[TaskRecord],
-        "tasks",
-        state=query.state,
-        agent_id=query.agent_id,
-        tag=query.tag,
-        parent_task_id=query.parent_task_id,
-        schedule_id=query.schedule_id,
-        label=query.label,
-        on_behalf_of=query.on_behalf_of,
-        session_id=query.session_id,
-        since=start_of(query.last),
-        cursor=query.cursor,
-    )
-    return page_request.render(
-        "tasks.html",
-        query=query,
-        page=page,
-        is_filtered=query != TasksQuery(),
-        states=get_args(State),
-        periods=PERIODS,
-    )
+    return await render_list(page_request, page_request.query(TasksQuery), TwoWayPage[TaskRecord])
 
 
 async def show_task(page_request: PageRequest) -> web.Response:

@@ -8,7 +8,7 @@ from aiohttp import web
 from msgspec.structs import asdict
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import AgentReachError, invalid_field
+from agent_reach.protocol.errors import AgentReachError, Conflict, invalid_field
 from agent_reach.protocol.tasks import Decision, Task, TaskRecord
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.settings.targets import REDACTED
@@ -35,6 +35,8 @@ class TryPage:
         snapshot, query = self._registry.catalog.snapshot, page_request.query(TryQuery)
         if query.like:
             task = await page_request.get(TaskRecord, "tasks", query.like)
+            if task.erased:
+                raise Conflict("erased", "this task has been erased, so there is nothing to edit")
             return self._render(page_request, _typed_from(task.request) | {"like": query.like})
         payload: Any = {}
         if digest := self._input_schemas().get(query.skill_id):

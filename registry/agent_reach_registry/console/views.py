@@ -1,6 +1,7 @@
 """The pages' routes, and the access check that every request for one goes through."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 
 import aiohttp_jinja2
 from aiohttp import web
@@ -24,8 +25,10 @@ from agent_reach_hosting.http_server import NO_ROUTE_PAGE
 from agent_reach_hosting.routes import Route
 from agent_reach_registry.console import (
     assets,
+    bulk,
     calls,
     conversation,
+    erasure,
     files,
     inbox,
     schedules,
@@ -33,6 +36,7 @@ from agent_reach_registry.console import (
     traffic_map,
     usage,
 )
+from agent_reach_registry.console.filters import CallsQuery, TasksQuery
 from agent_reach_registry.console.fleet import FleetPages
 from agent_reach_registry.console.page_request import PageRequest, address
 from agent_reach_registry.console.sessions import Sessions
@@ -92,6 +96,16 @@ class Console:
                 inbox.decide_call,
                 access=self._require_approver,
             ),
+            page("GET", "/confirm/tasks", partial(bulk.count, TasksQuery)),
+            page("POST", "/confirm/tasks", partial(bulk.start, "tasks")),
+            page("GET", "/confirm/calls", partial(bulk.count, CallsQuery)),
+            page("POST", "/confirm/calls", partial(bulk.start, "calls")),
+            page("GET", "/bulk", bulk.list_jobs),
+            page("GET", f"/bulk/{one}", bulk.show_job),
+            page("POST", f"/bulk/{one}/stop", bulk.stop),
+            page("GET", "/confirm/erasure", erasure.confirm),
+            page("POST", "/confirm/erasure", erasure.erase),
+            page("GET", f"/erasures/{one}", erasure.show_erasure),
             page("GET", f"/files/{one}", files.download, access=self._require_approver),
             page("GET", "/usage", usage.show_usage),
             page("GET", "/schedules", schedules.list_schedules),
@@ -120,7 +134,7 @@ class Console:
                     await page_request.read_form()
                 response = await view(page_request)
             except AgentReachError as error:
-                response = _refusal(page_request, error)
+                response = await _refusal(page_request, error)
             if not response.prepared:
                 response.headers.update(assets.HEADERS)
             return response
@@ -192,7 +206,7 @@ async def _allow_anyone(page_request: PageRequest) -> None:
     pass
 
 
-def _refusal(page_request: PageRequest, error: AgentReachError) -> web.Response:
+async def _refusal(page_request: PageRequest, error: AgentReachError) -> web.Response:
     is_stranger = isinstance(error, AccessDenied) and page_request.identity is None
     is_browser = "text/html" in page_request.request.headers.get("Accept", "")
     could_sign_in = (
@@ -203,9 +217,9 @@ def _refusal(page_request: PageRequest, error: AgentReachError) -> web.Response:
     if is_stranger and could_sign_in and page_request.request.method == "GET":
         return page_request.redirect(address("login", back=page_request.here or None))
     if is_stranger and could_sign_in and error.code != "stale_form":
-        return page_request.render(
-            "login.html", 403, error="your sign-in has ended, so nothing was done"
-        )
+        detail = "your sign-in has ended, so nothing was done"
+        typed = await page_request.what_was_typed()
+        return page_request.render("login.html", 403, error=detail, typed=typed)
     response = page_request.render("error.html", error.status, error=error)
     if error.status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"

@@ -31,14 +31,14 @@ def pause(by: str, task: StoredTask, settings: Settings, now: float) -> None:
     if task.record.state in FINAL:
         raise Conflict("wrong_state", f"cannot pause a task that is {task.record.state}")
     if not task.execution.pause_requested:
-        task.execution.pause_requested = True
+        task.execution.pause_requested = task.record.pause_requested = True
         task.add_event("pause_requested", {"by": by}, now)
 
 
 def resume(by: str, task: StoredTask, settings: Settings, now: float) -> None:
     if task.record.state in FINAL or not task.execution.pause_requested:
         raise Conflict("wrong_state", f"cannot resume a task that is {task.record.state}")
-    task.execution.pause_requested = False
+    task.execution.pause_requested, task.record.pause_requested = False, UNSET
     task.add_event("resumed", {"by": by}, now)
     if (paused := task.operations.get(PAUSE)) and paused.hold:
         task.close_hold(paused, "completed", now, then="resume")

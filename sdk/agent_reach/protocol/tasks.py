@@ -213,6 +213,7 @@ class TaskRecord(Struct, kw_only=True):
     attempts: list[Attempt] = []
     steps: list[StepRecord] = []  # of a flow
     usage: Usage = Usage()  # its own, and that of all below it
+    pause_requested: bool | UnsetType = UNSET  # from a pause until its resume
     erased: Erased | UnsetType = UNSET
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ def test_the_list_is_filtered(office, operator):
         "agent_id=nobody": [],
     }.items():
         assert operator.get(f"/tasks?{query}").ids("task-") == found
-    assert operator.get(f"/tasks?id=+{bad}+").url.path == f"/tasks/{bad}"
+    assert operator.get(f"/tasks?q=+{bad}+").ids("task-") == [bad]
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,9 @@ def test_a_task_is_paused_resumed_and_cancelled(cluster, client, visitor):
 @pytest.mark.parametrize("task_id", ["..", ".", "a:b.c"])
 def test_any_task_id_has_a_page(client, visitor, task_id):
     client.submit_task(Task(task_id=task_id, tags=["absent"]))
-    assert "no live skill has the tag" in visitor.get(f"/tasks?id={task_id}").text
+    listed = visitor.get(f"/tasks?id={task_id}")
+    [its_page] = (each for each in listed.addresses("href") if each.path.startswith("/tasks/"))
+    assert "no live skill has the tag" in visitor.get(its_page).text
 
 
 def test_try_it_explains_without_running_and_then_submits(office, operator):

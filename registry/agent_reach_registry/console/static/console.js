@@ -21,6 +21,7 @@ const NEAR_PX = 24; // more than the gap between two cards
 
 const CARD = "article, tr";
 const FORM = "form[data-in-place]";
+const TICK = "[name=ticked]";
 
 let paused = false;
 let generation = 0; // grows with each action, so that a page fetched before it is thrown away
@@ -34,6 +35,8 @@ const isElement = (node) => node?.nodeType === Node.ELEMENT_NODE;
 const isCard = (element) => element.matches(CARD) && element.querySelector(FORM);
 const cardOf = (form) => form.closest(CARD) ?? form;
 const formsOf = (element) => (element.matches(FORM) ? [element] : [...element.querySelectorAll(FORM)]);
+// Rows stay as they are while some are ticked.
+const isPaused = () => paused || main.querySelector(`${TICK}:checked:not([data-gone] *)`) !== null;
 const isInView = ({ top, bottom }) => bottom > 0 && top < innerHeight;
 
 // Patching
@@ -43,11 +46,18 @@ function keyOf(element) {
   return `${element.nodeName} ${element.getAttribute("id") ?? element.classList[0]} ${hold}`;
 }
 
+function isEdited(field) {
+  if (field.matches("select")) {
+    return field.selectedIndex !== Math.max([...field.options].findIndex((each) => each.defaultSelected), 0);
+  }
+  const isBox = field.matches("[type=checkbox], [type=radio]");
+  return isBox ? field.checked !== field.defaultChecked : field.value !== field.defaultValue;
+}
+
 function isInUse(element) {
-  const fields = element.querySelectorAll("textarea, input:not([type])");
   return (
     (element !== document.activeElement && element.contains(document.activeElement)) ||
-    [...fields].some((field) => field.value !== field.defaultValue)
+    [...element.querySelectorAll("textarea, input, select")].some(isEdited)
   );
 }
 
@@ -251,8 +261,8 @@ function showStatus(problem = "") {
   const text = problem && `Not up to date. ${problem}`;
   if (stale.textContent !== text) steadily(() => (stale.textContent = text));
   live.hidden = !main.dataset.refreshSec;
-  live.dataset.status = paused ? "paused" : problem ? "stale" : "live";
-  live.textContent = paused ? "Paused" : problem ? "Retrying" : "Live";
+  live.dataset.status = isPaused() ? "paused" : problem ? "stale" : "live";
+  live.textContent = isPaused() ? "Paused" : problem ? "Retrying" : "Live";
 }
 
 function announce(text, isBadNews = false) {
@@ -283,7 +293,7 @@ async function refresh() {
 async function keepFresh() {
   while (main.dataset.refreshSec) {
     await new Promise((wake) => setTimeout(wake, main.dataset.refreshSec * 1000));
-    if (!paused && !sending.size && !document.hidden) await refresh();
+    if (!isPaused() && !sending.size && !document.hidden) await refresh();
   }
 }
 
@@ -308,7 +318,10 @@ async function act(form, button) {
   if (form.dataset.answerIn && page?.getElementById(form.dataset.answerIn)) return showAnswer(form, page);
   if (response?.redirected) showDone(form, page);
   else if (page?.getElementById("sign-in")) offerSignIn(form, problem);
-  else complain(form, problem);
+  else if (page?.querySelector("[data-code=stale_form]")) {
+    signedOut.add(form);
+    complain(form, "Nothing was done, as this form is from an earlier sign-in. Send it again.");
+  } else complain(form, problem);
   const wasRefused = response?.status >= 400 && response.status < 500;
   if (wasRefused) return;
   // A form that was in no card may have given its place to another, as Pause does to Resume.
@@ -395,8 +408,18 @@ document.documentElement.addEventListener("pointerleave", (event) => {
 // A page that an action has left would come back from the browser's cache with its form still busy.
 addEventListener("pageshow", (event) => event.persisted && sending.size && location.reload());
 
+document.addEventListener("change", ({ target }) => {
+  if (target.matches("[data-tick-all]")) {
+    for (const each of target.closest("table").querySelectorAll(TICK)) each.checked = target.checked;
+  }
+  if (!target.matches(`${TICK}, [data-tick-all]`)) return;
+  generation += 1;
+  showStatus();
+});
+
 live.addEventListener("click", () => {
-  paused = !paused;
+  paused = !isPaused();
+  if (!paused) for (const each of main.querySelectorAll(`${TICK}, [data-tick-all]`)) each.checked = false;
   showStatus();
 });
 
