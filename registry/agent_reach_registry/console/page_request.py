@@ -212,18 +212,23 @@ class PageRequest:
     async def post(
         self, kind: type[T], *segments: str, body: Any, method: str = "POST", **query: Any
     ) -> T:
-        """Sent once, and to one router: only the operator may decide to repeat an action."""
+        """Sent once, to the first router that is there: only the operator may repeat an action."""
         target, headers = path(*segments, **query), self._credentials()
-        try:
-            async with self._router.open(
-                method, target, body, _ROUTER_TIMEOUT_SEC, codec.JSON, headers
-            ) as response:
-                return codec.from_json(await response.read(), kind)
-        except Unavailable as error:
-            if error.code != "unreachable" or isinstance(error.__context__, _NEVER_SENT):
-                raise
-            detail = "the router was asked and has not answered, so this may have been done"
-            raise Unavailable("no_answer", detail) from None
+        others = self._router.url_count - 1
+        while True:
+            try:
+                async with self._router.open(
+                    method, target, body, _ROUTER_TIMEOUT_SEC, codec.JSON, headers
+                ) as response:
+                    return codec.from_json(await response.read(), kind)
+            except Unavailable as error:
+                if error.code != "unreachable":
+                    raise
+                if not isinstance(error.__context__, _NEVER_SENT):
+                    detail = "the router was asked and has not answered, so this may have been done"
+                    raise Unavailable("no_answer", detail) from None
+                if (others := others - 1) < 0:
+                    raise
 
     def render(self, template: str, status: int = 200, **context: Any) -> web.Response:
         context.setdefault("section", self._page.partition("/")[0])

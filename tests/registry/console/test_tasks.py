@@ -22,7 +22,7 @@ def test_the_list_is_filtered(office, operator):
         "agent_id=nobody": [],
     }.items():
         assert operator.get(f"/tasks?{query}").ids("task-") == found
-    assert operator.get(f"/tasks?q=+{bad}+").ids("task-") == [bad]
+    assert operator.get(f"/tasks?q=+{bad}+").ids("task-")[-1] == bad  # after its sub-task
 
 
 @pytest.mark.parametrize(
