@@ -196,6 +196,7 @@ def test_an_external_agent_is_tried_and_one_that_is_down_says_why(page, serve):
         page.goto(f"{cluster.registry_url}/try?skill_id=plan")
         page.get_by_label("Payload").fill('"to Oslo"')
         button(page, "Submit the task").click()
+        page.wait_for_url(re.compile("/tasks/"))
         updates_to(page, page.locator("#output"), "heard to Oslo")
         page.goto(f"{cluster.registry_url}/tasks?q=oslo&agent_id=planner")
         expect(rows(page)).to_contain_text(["to Oslo"])
