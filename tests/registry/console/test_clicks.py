@@ -315,7 +315,8 @@ def test_the_row_of_a_replica_that_has_left_keeps_its_place(page, office, posts)
     click(page)
 
     assert sent_by(page, posts) == []
-    assert stays(after, box)
+    # It may have grown a line, as routers find that they cannot dial it.
+    assert after.bounding_box()["y"] == pytest.approx(box["y"], abs=1)
 
 
 def test_a_browser_signs_in_and_out_with_a_large_jwt(page):
