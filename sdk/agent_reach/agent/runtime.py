@@ -319,6 +319,8 @@ class AgentRuntime:
     async def _stop(self, started: _Started, timeout_sec: float) -> None:
         if self._started is started:
             self._started = None
+        if isinstance(started.transport, Uplink):
+            started.transport.is_leaving = True
         try:
             if self._runtime.dials_in and timeout_sec and started.executions.has_open_attempts:
                 await self._finish_while_listed(started, timeout_sec)

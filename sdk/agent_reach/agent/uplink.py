@@ -59,6 +59,7 @@ class _PingedLink(RouterLink):
 
 class Uplink:
     def __init__(self, executions: Executions, router: Remote, runtime: Runtime) -> None:
+        self.is_leaving = False  # then a router may close the link, and know the instance no more
         self._executions = executions
         self._router = router
         self._target = path("instances", runtime.instance_id or "", "link")
@@ -107,7 +108,7 @@ class Uplink:
                 await self._connect()
             except AgentReachError as error:
                 fault = await self._explained(error, url)
-                if self._has_connected.is_set() and not self._failures:
+                if self._has_connected.is_set() and not (self._failures or self.is_leaving):
                     logger.warning("the link is down, and will be dialled again: %s", fault)
                 self._fault, self._failures = fault, self._failures + 1
                 self._router.move_on(url)
