@@ -12,6 +12,13 @@ from agent_reach_hosting.protocol.snapshot import GoneReason, Instance, LastErro
 _KEEP_SEC = 86400
 _MAX_DEPARTURES, _MAX_PER_AGENT = 2000, 20
 _MAX_SKILL_IDS = 20
+_WHY: dict[GoneReason, str] = {
+    "left": "it left by itself",
+    "replaced": "another instance took its endpoint",
+    "expired": "its heartbeats stopped",
+    "revoked": "its identity or token was withdrawn",
+    "peer_lost": "the peer registry that held it no longer lists it",
+}
 
 
 class Departure(Struct, frozen=True):
@@ -23,6 +30,10 @@ class Departure(Struct, frozen=True):
     at: float
     heard_at: float  # its last sign of life
     last_error: LastError | None = None
+
+    @property
+    def why(self) -> str:
+        return _WHY[self.reason]
 
     @property
     def is_loss(self) -> bool:

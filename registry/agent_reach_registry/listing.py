@@ -87,6 +87,7 @@ class FleetView:
     def __init__(self, registry: Registry) -> None:
         self._snapshot, now = registry.catalog.snapshot, registry.now()
         self.drained_agents = self._snapshot.drained_agents
+        self.is_reach_known = registry.reachability.is_known
         live, gone = defaultdict[str, list[Replica]](list), defaultdict[str, list[Departure]](list)
         for instance in self._snapshot.instances.values():
             live[instance.manifest.agent_id].append(_replica(registry, instance, now))

@@ -33,6 +33,10 @@ class Reachability:
         self._faults: dict[str, list[str]] = {}  # by instance_id
         self._routers: Counter[str | None] = Counter()  # by region
 
+    @property
+    def is_known(self) -> bool:
+        return bool(self._reports)
+
     def take(self, report: ReachReport, now: float) -> set[str]:
         """Returns the instances that this router can reach again."""
         before = self._reports.pop(report.router_id, None)

@@ -178,7 +178,6 @@ class Registry:
 
     def put(self, instance: Instance, schemas: Mapping[str, str]) -> None:
         """Into the catalog, whoever holds its lease."""
-        self.departures.pop(instance.instance_id, None)
         if replaced := self.catalog.put(instance, schemas):
             self.note_departure(replaced, "replaced")
             if self.leases.get(replaced.instance_id):
@@ -314,6 +313,9 @@ class Registry:
             self._publishing.cancel()
             self._publishing = None
         flags, change = self.catalog.snapshot.drain_flags, self.catalog.publish()
+        for instance_id in change.instance_ids:  # not sooner, or it would be listed nowhere
+            if instance_id in self.catalog.snapshot.instances:
+                self.departures.pop(instance_id, None)
         has_new_flags = flags is not self.catalog.snapshot.drain_flags
         if change.instance_ids or change.has_new_splits or has_new_flags:
             self.checkpoint.touch()

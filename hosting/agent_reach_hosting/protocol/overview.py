@@ -6,6 +6,10 @@ from typing import Literal
 from msgspec import Struct
 
 from agent_reach.protocol.tasks import Error
+from agent_reach_hosting.protocol.spending import BudgetStatus
+
+FAILURES = "failed", "timed_out", "unrouted"  # the ends of a task that nobody chose
+MINUTES = 60
 
 
 class TargetStatus(Struct):
@@ -32,12 +36,43 @@ class TargetStatus(Struct):
 
 
 class Queue(Struct):
-    """The tasks at one router that wait for the same skill for the same reason."""
+    """The tasks that wait for the same skill for the same reason."""
 
     wanted: str
     reason: str
     tasks: int
     last_error: Error | None = None  # of a skill that is failing
+
+
+class Minute(Struct):
+    """The tasks that ended in it, sub-tasks too, and how long they took from their start."""
+
+    at: datetime
+    ended: int
+    failed: int
+    queued: int  # at most, at one time
+    median_ms: float | None
+    p95_ms: float | None
+
+
+class Expiring(Struct):
+    """A hold on a task, or else on a call."""
+
+    queue: str
+    expires_at: datetime
+    task_id: str | None
+    call_id: str | None
+
+
+class Summary(Struct):
+    """Of all the routers on one journal."""
+
+    minutes: list[Minute]  # the oldest first, and the last still under way
+    queues: list[Queue]
+    targets: list[TargetStatus]  # that are failing
+    expiring: list[Expiring]
+    dead_letters: int
+    budgets: list[BudgetStatus]
 
 
 EdgeKind = Literal["handoff", "delegation", "call", "run", "step", "step_call"]

@@ -3,8 +3,10 @@
 import asyncio
 import bisect
 import heapq
+import time
 from collections import Counter
 from collections.abc import Sequence
+from functools import partial
 from statistics import fmean
 from typing import NamedTuple
 
@@ -13,15 +15,16 @@ from aiohttp import web
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import AgentReachError, NotFound
 from agent_reach.protocol.manifest import Skill
-from agent_reach.protocol.names import Page, moment
+from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting import log
 from agent_reach_hosting.exchange import Query
-from agent_reach_hosting.protocol.overview import Queue
+from agent_reach_hosting.protocol.overview import Summary
 from agent_reach_hosting.protocol.snapshot import LastError, ProbeReport, Score, address_of
 from agent_reach_hosting.protocol.versions import version_of
 from agent_reach_hosting.settings import HealthWeights
-from agent_reach_registry.console import versions
+from agent_reach_registry.console import status, versions
+from agent_reach_registry.console.charts import charts
 from agent_reach_registry.console.formats import tone
 from agent_reach_registry.console.outline import outline
 from agent_reach_registry.console.page_request import PageRequest
@@ -40,7 +43,7 @@ from agent_reach_registry.registry import Registry
 from agent_reach_registry.traffic import view
 
 _PAGE = 50
-_QUEUES_TIMEOUT_SEC = _DETAIL_TIMEOUT_SEC = 1
+_DETAIL_TIMEOUT_SEC = 1
 _POPULAR_TAGS = 12
 _MAX_SAMPLE_SEC = 10
 _SAMPLES_PER_TTL = 9
@@ -170,7 +173,12 @@ class FleetPages:
             }
 
     async def list_agents(self, page_request: PageRequest) -> web.Response:
-        query, fleet = page_request.query(FleetQuery), FleetView(self._registry)
+        """A search or a later page leaves the status out, so that its rows are at the top."""
+        query = page_request.query(FleetQuery)
+        summary = await status.ask_router(page_request) if query == FleetQuery() else None
+        fleet, now = FleetView(self._registry), time.time()
+        verdict = None if summary is None else status.judge(fleet, summary, now)
+        queues = summary.queues if isinstance(summary, Summary) else []
         found = fleet.find(query.q, query.tag, query.state)
         paging = _after(sorted(map(fleet.sort_key, found)), query.cursor)
         by_tag = self._registry.catalog.snapshot.by_tag
@@ -178,14 +186,16 @@ class FleetPages:
             "fleet.html",
             query=query,
             fleet=fleet,
-            queues=await _queues(page_request),
+            verdict=verdict,
+            charts=charts(verdict.minutes if verdict else [], sum(each.tasks for each in queues)),
+            queues=queues,
             found=len(found),
             agents=[
                 self._agent(key.partition(".")[2], fleet, page_request) for key in paging.shown
             ],
             paging=paging,
             moment=moment,
-            address_of=address_of,
+            ailment=partial(status.ailment, now=time.time()),
             popular_tags=heapq.nsmallest(
                 _POPULAR_TAGS, by_tag, key=lambda tag: (-len(by_tag[tag]), tag)
             ),
@@ -230,6 +240,7 @@ class FleetPages:
             outline=outline,
             moment=moment,
             address_of=address_of,
+            ailment=partial(status.ailment, now=time.time()),
             awake_sec=awake_sec,
             trend_sec=self._sample_sec * TREND_SAMPLES,
         )
@@ -271,15 +282,6 @@ class FleetPages:
         return HealthSummary(score, parts, [*mean_trend(trends), score], worst)
 
 
-async def _queues(page_request: PageRequest) -> list[Queue]:
-    """The fleet's page is the registry's own, and needs no router."""
-    try:
-        async with asyncio.timeout(_QUEUES_TIMEOUT_SEC):
-            return (await page_request.get(Page[Queue], "queues")).items
-    except (AgentReachError, TimeoutError):
-        return []
-
-
 async def _detail(page_request: PageRequest, agent: Agent) -> str | None:
     """Of its last error. Only the task has it, so that it goes when the task is erased."""
     if not (last := agent.last_error) or not last.task_id:
@@ -287,7 +289,7 @@ async def _detail(page_request: PageRequest, agent: Agent) -> str | None:
     try:
         async with asyncio.timeout(_DETAIL_TIMEOUT_SEC):
             task = await page_request.get(TaskRecord, "tasks", last.task_id)
-    except (AgentReachError, TimeoutError):
+    except (AgentReachError, TimeoutError, ValueError):
         return None
     errors = (each.error for each in reversed(task.attempts) if each.agent_id == agent.agent_id)
     return next((it.detail for it in errors if it and it.code.startswith(last.code)), None)

@@ -59,7 +59,7 @@ async def show_map(page_request: PageRequest) -> web.Response:
         links=busiest[:_MAX_LISTED],
         arrows=[(link, 1 + 2 * math.sqrt(link.times / busiest[0].times)) for link in drawn],
         uses=uses,
-        layout=lay_out(in_order, ends),
+        layout=lay_out(in_order, ends, lambda node: node.name),
     )
 
 

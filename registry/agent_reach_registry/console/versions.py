@@ -36,7 +36,7 @@ async def side_by_side(page_request: PageRequest, traffic: Traffic) -> Versions 
     try:
         async with asyncio.timeout(_ROUTER_TIMEOUT_SEC):
             found = await page_request.get(Comparison, "versions", traffic.agent_id, limit=_LINKS)
-    except (AgentReachError, TimeoutError):
+    except (AgentReachError, TimeoutError, ValueError):
         found = None
     reports = {each.version: each for each in found.versions} if found else {}
     shown = sorted(traffic.versions, key=lambda each: each.share is None)[:MAX_VERSIONS]

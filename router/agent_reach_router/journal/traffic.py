@@ -16,12 +16,12 @@ _WAITING = {
 }
 
 
-def latest_tasks() -> Script[list[bytes]]:
-    """In outline, and fewer if their records are large."""
+def latest_tasks() -> Script[list[tuple[bytes, bytes]]]:
+    """The record and the execution of each, in outline; fewer if those are large."""
     latest = "FROM tasks ORDER BY created_at DESC, task_id DESC LIMIT ?"
-    sizes = yield Sql(f"SELECT length(record) {latest}", [_SAMPLE])
-    rows = yield Sql(f"SELECT record {latest}", [len(within_page(sizes, _SAMPLE))])
-    return [values.outline(row[0]) for row in rows]
+    sizes = yield Sql(f"SELECT length(record) + length(execution) {latest}", [_SAMPLE])
+    rows = yield Sql(f"SELECT record, execution {latest}", [len(within_page(sizes, _SAMPLE))])
+    return [(values.outline(row[0]), values.outline(row[1])) for row in rows]
 
 
 def latest_calls() -> Script[list[Row]]:
