@@ -42,6 +42,7 @@ _COMMANDS = {
         ("resolve", "decide", "Finish, route again or fail a task that needs a human"),
     ],
     "Fleet": [
+        ("status", "status", "Say whether anything is wrong"),
         ("agents", "agents", "List the live agents, or describe one"),
         ("drain", "drain", "Send an agent or an instance no new hops, or undo that"),
         ("traffic", "traffic", "Share an agent's new work among its versions"),

@@ -34,6 +34,7 @@ from agent_reach_router.api.operations import OperationApi
 from agent_reach_router.api.overview import OverviewApi
 from agent_reach_router.api.protocols import ProtocolApi
 from agent_reach_router.api.schedules import ScheduleApi
+from agent_reach_router.api.summary import SummaryApi
 from agent_reach_router.api.tasks import TaskApi
 from agent_reach_router.api.timeline import TimelineApi
 from agent_reach_router.api.usage import UsageApi
@@ -53,6 +54,7 @@ from agent_reach_router.placement.intent.index import Index
 from agent_reach_router.registry_watcher import RegistryWatcher
 from agent_reach_router.schedules import Scheduler
 from agent_reach_router.tasks import webhooks
+from agent_reach_router.tasks.activity import Activity
 from agent_reach_router.tasks.connections import Connections
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.handovers import Handovers
@@ -111,6 +113,7 @@ class RouterService:
         self._maintenance = Maintenance(
             self._engine, self._gateway.deliveries, self._connections.expects_handovers
         )
+        self._activity = Activity(tasks, placer.slots, fleet)
         self._scheduler = Scheduler(self._engine, config)
         self._operations = OperationApi(self._engine, self._gateway)
         self._express = ExpressApi(self._engine, self._operations, config)
@@ -124,11 +127,13 @@ class RouterService:
         self._skipped: set[tuple[str, str, str]] = set()
 
     def routes(self) -> list[Route]:
+        overview = OverviewApi(self._gateway, self._engine.slots, self._registry.fleet)
         return [
             *TaskApi(self._engine, self._gateway, self._config.omissions).routes(),
             *self._operations.routes(),
             *CallApi(self._gateway, self._engine.store, self._config).routes(),
-            *OverviewApi(self._gateway, self._engine.slots, self._registry.fleet).routes(),
+            *overview.routes(),
+            *SummaryApi(self._engine.store, self._activity, overview).routes(),
             *ScheduleApi(self._engine, self._scheduler).routes(),
             *self._express.routes(),
             *LinkApi(self._engine, self._registry, self._connections).routes(),
@@ -212,6 +217,7 @@ class RouterService:
         await self._maintenance.start()
         self._jobs.repeat(self._connections.sync)
         self._reachability.start()
+        self._jobs.repeat(self._activity.publish)
         self._jobs.repeat(self._handovers.free_slots)
         self._jobs.repeat(self._files.sweep)
         self._jobs.repeat(self._gateway.deliveries.tidy)

@@ -40,6 +40,7 @@ from agent_reach_registry.console.filters import CallsQuery, TasksQuery
 from agent_reach_registry.console.fleet import FleetPages
 from agent_reach_registry.console.page_request import PageRequest, address
 from agent_reach_registry.console.sessions import Sessions
+from agent_reach_registry.console.status import StatusApi
 from agent_reach_registry.console.try_it import TryPage
 from agent_reach_registry.registry import Registry
 
@@ -56,6 +57,7 @@ class Console:
         self._router = Remote("router", router_urls, "", trust)  # each visitor brings a token
         self._sessions = Sessions(config.current, registry)
         self._fleet = FleetPages(registry, config.current.registry.ttl_sec)
+        self._status = StatusApi(registry, self._router)
         self._try = TryPage(registry)
         self._jobs = Jobs()
         app[aiohttp_jinja2.APP_KEY] = assets.TEMPLATES
@@ -71,6 +73,7 @@ class Console:
     def routes(self) -> list[Route]:
         page, one = self._page, "{id:[^/]+}"
         return [
+            *self._status.routes(),
             page("GET", "/", self._fleet.list_agents),
             page("GET", f"/agents/{one}", self._fleet.show_agent),
             page("POST", f"/agents/{one}/{{action:drain|undrain}}", self._fleet.drain),

@@ -15,7 +15,7 @@ _ROWS_AT_ONCE = 200
 _PATIENCE_SEC = 600
 # These are about routers that run, and none may.
 _LEFT_BEHIND = {"migrations", "routers", "wakeups", "reservations", "file_stores"}
-_LEFT_BEHIND |= {"connections", "connection_marks"}
+_LEFT_BEHIND |= {"connections", "connection_marks", "activity", "router_queues"}
 
 
 async def copy(data_dir: Path, url: str) -> dict[str, int]:

@@ -199,6 +199,17 @@ CREATE TABLE connection_marks (
     mark      TEXT NOT NULL
 ) WITHOUT ROWID;
 
+CREATE TABLE activity (
+    minute    BIGINT NOT NULL,  -- since 1970
+    router_id TEXT NOT NULL,
+    figures   BLOB NOT NULL,
+    PRIMARY KEY (minute, router_id)
+) WITHOUT ROWID;
+CREATE TABLE router_queues (
+    router_id TEXT PRIMARY KEY,
+    queues    BLOB NOT NULL
+) WITHOUT ROWID;
+
 CREATE TABLE large_values (
     holder TEXT NOT NULL,  -- `task` and a tree's id, or `call` and its id
     digest TEXT NOT NULL,

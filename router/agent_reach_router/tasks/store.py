@@ -27,6 +27,7 @@ from agent_reach_router.operations.operation import Waits
 from agent_reach_router.tasks import budgets, masking, telemetry, webhooks
 from agent_reach_router.tasks.execution import ExecutionState
 from agent_reach_router.tasks.stored_task import StoredTask
+from agent_reach_router.tasks.tally import Tally
 
 _RETENTION_STEP = 200
 
@@ -87,6 +88,7 @@ class TaskStore(Store[StoredTask]):
     def __init__(self, journal: Journal, config: Config, router_id: str) -> None:
         super().__init__(journal, config, router_id)
         self.files = FileStore(journal, config, router_id)
+        self.tally = Tally()
 
     def read(self, its_id: str) -> Script[StoredTask | None]:
         if (found := (yield from task_reads.one(its_id))) is None:
@@ -222,6 +224,8 @@ class TaskStore(Store[StoredTask]):
             return False
         record, was, summary = task.record, task.committed, task.summary
         telemetry.report(task)
+        if record.finished_at and was.state != record.state:
+            self.tally.count(record, record.finished_at.timestamp())
         task.events, task.committed, task.is_touched, task.is_parked = [], summary, False, False
         task.is_just_read = False
         self._committed(task, is_news=summary.hold_id != was.hold_id)

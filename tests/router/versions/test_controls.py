@@ -90,7 +90,7 @@ def test_the_command_sets_shows_and_clears_shares(cluster, rollout):
     assert "Version 3 has no live instance" in shown.stdout
     assert json.loads(cli("traffic", "writer", "--json").stdout)["shares"]["3"] == 10.5
     rollout.settle()
-    assert ["version", "1"] in rows(cli("route", "--skill", "same"))
+    assert ["version", "1"] in rows(cli("route", "--skill", "same", code=1))
     assert rows(cli("agents"))[1][:3] == ["writer", "1,", "2"]
     headings = [each for each in cli("agents", "writer").stdout.splitlines() if "Skill" in each]
     assert sorted(headings) == [
