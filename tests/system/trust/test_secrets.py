@@ -196,14 +196,14 @@ def look_everywhere(services):
         "agents": ids("registry", "agents", "agent_id"),
         "tasks": ids("router", "tasks", "task_id"),
         "calls": ids("router", "calls", "call_id"),
-        "files": ["none"],
     }
+    known["versions"] = known["agents"]
     with cluster_with_routes({}) as bare:
         routes = bare.routes
     for service in routes:
         for method, path in routes[service]:
             kind = re.search(r"(\w+)/\{id\}", path)
-            for its_id in (known[kind[1]] if kind else [""]) if method == "GET" else []:
+            for its_id in (known.get(kind[1], ["none"]) if kind else [""]) if method == "GET" else []:
                 reply = services.ask(service, method, filled(path, its_id))
                 assert reply.status < 500, path
     for path, method in [("/mcp", "tools/list"), ("/a2a", "ListTasks")]:
