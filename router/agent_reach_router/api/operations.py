@@ -21,6 +21,7 @@ from agent_reach.protocol.operations import (
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting.access import AGENT, CALLER, check_acts_as
 from agent_reach_hosting.exchange import Exchange, Query
+from agent_reach_hosting.protocol.versions import UNVERSIONED
 from agent_reach_hosting.routes import Route
 from agent_reach_hosting.settings import Identity
 from agent_reach_router.api.paging import WaitQuery
@@ -33,7 +34,7 @@ from agent_reach_router.journal.records import TASKS
 from agent_reach_router.journal.script import Row, Script
 from agent_reach_router.journal.task_writes import Fence
 from agent_reach_router.journal.values import Values
-from agent_reach_router.operations import steps
+from agent_reach_router.operations import steps, wordings
 from agent_reach_router.operations import table as operations
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.operations.side_effects import Level
@@ -129,8 +130,13 @@ class OperationApi:
         attempt, store, waits = task.record.attempts[-1], self._store, self._engine.waits
         level, key = task.level_of(attempt), f"wait {codec.digest([attempt.skill_id, body.key])}"
         deadline = time.monotonic() + (math.inf if query.wait is None else query.wait)
+        wording = outdated_key = None
+        if body.question:
+            blank, version = task.operation("wording", key, level), attempt.version or UNVERSIONED
+            script = wordings.find(blank, key, body.question, version)
+            key, wording, outdated_key = await store.journal.read(script)
 
-        async def find() -> Operation | None:
+        async def find(key: str = key) -> Operation | None:
             return await store.journal.read(find_wait(level.scope, key, task.record.root_task_id))
 
         with store.watchers.watch(task.id, every_event=True) as watch:
@@ -141,10 +147,13 @@ class OperationApi:
                     raise NotFound("unknown_wait", "the hop has no wait under this key")
                 await waits.withdraw(task, found, level.attempt)
                 return _shown(await find() or found)
+            outdated = await find(outdated_key) if outdated_key else None
+            if outdated and outdated.state == "pending" and outdated.task_id == task.id:
+                await waits.withdraw(task, outdated)
             if not found or not is_known or found.state == "cancelled":
                 tally = None if found else self._tally(task, level)
                 try:
-                    found = await waits.find_or_begin(task, level, key, body, tally)
+                    found = await waits.find_or_begin(task, level, key, body, tally, wording)
                 except AlreadyExists:
                     raise attempt_over() from None
             while found.state == "pending" and not store.watchers.closing:

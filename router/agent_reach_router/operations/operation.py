@@ -24,6 +24,7 @@ Kind = Literal[
     "model",
     "read",
     "input",
+    "wording",
     "signal",
     "timer",
     "turn",

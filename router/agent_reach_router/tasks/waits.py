@@ -50,6 +50,7 @@ class DurableWaits:
         key: str,
         asked: WaitRequest,
         tally: Tally | None = None,
+        wording: Operation | None = None,
         /,
         **shown: str,
     ) -> Operation:
@@ -68,6 +69,8 @@ class DurableWaits:
                 return tally.refusal()
             if is_new:
                 yield from operations.put_with_values(found)
+                if wording:
+                    yield from operations.put([operations.row_of(wording)])
                 if found.hold:
                     settings = self._store.config.current
                     yield from webhooks.add_held(task.id, task.tree_id, [found.hold], settings, now)

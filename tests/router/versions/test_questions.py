@@ -1,0 +1,52 @@
+"""A question that one version has asked, when another resumes its hop."""
+
+import pytest
+
+from agent_reach import Hop, Task
+from benchmarks.processes import wait_until
+
+pytestmark = pytest.mark.journals("sqlite", "postgres")
+
+
+@pytest.fixture
+def replace_with(cluster, client, rollout):
+    """Version 1 has asked, and is stopped."""
+
+    def deploy(version, words):
+        agent = cluster.agent("writer", version=version)
+
+        @agent.skill(suspend_after_sec=0)
+        def refund(hop: Hop):
+            return hop.ask(words(hop), returns=bool, key="ok")
+
+        return agent
+
+    def replace_with(words):
+        deploy("2", words)
+        old.stop()
+        rollout.settle()
+
+    old = deploy("1", lambda hop: "Refund 5?")
+    client.submit_task(Task(skill_id="refund", task_id="t"))
+    wait_until(lambda: client.get_task("t").attempts[-1].status == "suspended")
+    return replace_with
+
+
+def answer(client, value):
+    wait_until(lambda: client.get_task("t").attempts[-1].status == "suspended")
+    held = client.get_task("t")
+    client.answer("t", held.hold.hold_id, value)
+    return client.submit_task(held.request)
+
+
+def test_the_same_words_keep_their_answer(client, replace_with):
+    replace_with(lambda hop: "Refund 5?")
+
+    assert answer(client, True).output is True
+
+
+def test_other_words_are_asked_anew_and_once(client, replace_with):
+    replace_with(lambda hop: f"Refund {hop.attempt}00?")
+
+    assert answer(client, True).hold.pending["question"] == "Refund 200?"
+    assert answer(client, False).output is False
