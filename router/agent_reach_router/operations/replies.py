@@ -164,10 +164,13 @@ def mark_hung(ref: str) -> Script[bool]:
 
 
 def forget_last(level: Level) -> Script[None]:
-    """The handler has raised. An error from the provider would explain that better."""
+    """The handler has raised. A reply that it never had cannot be the cause, and an error from the
+    provider would explain it better.
+    """
     last = "FROM operations WHERE scope = ? AND attempt = ? AND failed = 1 AND kind = 'model'"
     yield Sql(
-        f"DELETE {last} AND NOT EXISTS (SELECT 1 {last} AND state = 'failed')",
+        f"""DELETE {last} AND content <> 'unread'
+            AND NOT EXISTS (SELECT 1 {last} AND state = 'failed')""",
         [level.scope, level.attempt] * 2,
     )
 

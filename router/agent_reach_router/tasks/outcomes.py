@@ -88,7 +88,8 @@ def settle(
         case Rejected():
             _reject(outcome, task, settings, now)
         case Failed():
-            task.raised_at = task.level_of(task.record.attempts[-1])
+            if outcome.retry_after_sec is None:  # or the cause is known, and is no model's reply
+                task.raised_at = task.level_of(task.record.attempts[-1])
             task.finish_attempt("failed", outcome.error, now, traceback=outcome.traceback)
             if not outcome.retryable or active.at_most_once:
                 task.finish("fail", outcome.error, now)

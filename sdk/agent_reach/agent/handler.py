@@ -13,7 +13,7 @@ from weakref import ref
 import msgspec
 from msgspec import UNSET
 
-from agent_reach.agent import keys, throttling
+from agent_reach.agent import disconnects, keys, throttling
 from agent_reach.agent.hop import Hop, running_hop
 from agent_reach.agent.outcomes import (
     Fail,
@@ -32,12 +32,21 @@ from agent_reach.protocol.calls import CallError
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.hops import Answer, Done, Failed
 from agent_reach.protocol.manifest import JsonSchema, Skill
-from agent_reach.protocol.tasks import Error
+from agent_reach.protocol.tasks import Error, TaskError, has_ended
 
 _MAX_CODE = 128
 _MAX_DETAIL = 2000
 _MAX_TRACEBACK = 16_000
 _OWN_MODULES = "agent_reach.agent.", "agent_reach.net.", "concurrent.futures.", "asyncio."
+# A sub-task that has ended with one of these may succeed when its parent asks for it again.
+_MAY_PASS = (
+    "handler_error",
+    "invalid_output",
+    "bad_reply",
+    "connection_lost",
+    "hop_timeout",
+    "task_timeout",
+)
 
 
 class Handler:
@@ -90,7 +99,12 @@ class Handler:
                 raise
             return failure(error)
         except (Exception, SystemExit) as error:
-            return _raised(error)
+            answer = _raised(error)
+            if isinstance(answer, Failed) and answer.retry_after_sec is None:
+                with contextlib.suppress(Exception):  # its `request` may be a property, and raise
+                    if disconnects.is_from(hop._router, error):
+                        answer.retry_after_sec = 0
+            return answer
 
     async def _call(self, call: Callable[[], Any]) -> Any:
         result = await (call() if self.is_async else in_thread(call))
@@ -127,19 +141,29 @@ def _raised(error: BaseException) -> Answer:
 
 
 def failure(error: BaseException) -> Failed:
-    """Retryable, unless a target or a router has refused what it would refuse again."""
+    """Retryable, unless a target, a router or a sub-task has refused what it would refuse again."""
     leaves = dict.fromkeys(f"{type(each).__name__}: {each}" for each in _leaves(error))
     detail = "; ".join(leaves)
-    is_call = isinstance(error, CallError)
+    verdicts = list(map(_verdict_of_subtask, _leaves(error)))
+    code = all(verdicts) and verdicts[0]
+    code = code or ("call_failed" if isinstance(error, CallError) else "handler_error")
     is_refusal = all(
-        isinstance(each, AgentReachError) and each.status in (413, 422) for each in _leaves(error)
+        verdict or (isinstance(each, AgentReachError) and each.status in (413, 422))
+        for each, verdict in zip(_leaves(error), verdicts, strict=True)
     )
     return Failed(
-        Error("call_failed" if is_call else "handler_error", _text(detail, _MAX_DETAIL)),
+        Error(code, _text(detail, _MAX_DETAIL)),
         retryable=error.may_pass if isinstance(error, CallError) else not is_refusal,
         traceback=_text(_traceback(error)[-_MAX_TRACEBACK:], _MAX_TRACEBACK),
         retry_after_sec=_requested_delay_sec(error),
     )
+
+
+def _verdict_of_subtask(error: BaseException) -> str | None:
+    """The code with which it has failed for good, if that is the error."""
+    if isinstance(error, TaskError) and error.record and has_ended(error.record):
+        return error.code if error.record.error and error.code not in _MAY_PASS else None
+    return None
 
 
 def _leaves(error: BaseException) -> list[BaseException]:

@@ -126,6 +126,9 @@ class Remote:
                     raise
                 await asyncio.sleep(pause)
 
+    def serves(self, url: str) -> bool:
+        return any(url.startswith(f"{base}/") for base in self._urls)
+
     def move_on(self, failed: str) -> None:
         if self.url == failed:
             self._urls = [*self._urls[1:], failed]

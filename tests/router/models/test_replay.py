@@ -4,8 +4,10 @@ import asyncio
 
 import openai
 import pytest
+from yarl import URL
 
-from agent_reach import Fail, Hop, RetryLater, Task
+from agent_reach import AgentRuntime, Fail, Hop, RetryLater, Task
+from tests.hosting.wire import NOWHERE
 from tests.router.models.provider import refusing
 from tests.router.models.stage import chat
 from tests.router.tasks.stage import until
@@ -192,3 +194,64 @@ async def test_a_token_that_has_worked_gets_nothing_after_its_attempt(stage, pro
         async with openai.AsyncOpenAI(**key) as llm:
             await (chat(key, prompt) if prompt else llm.models.list())
     assert len(provider.requests) == 1
+
+
+async def test_a_reply_that_came_after_its_client_left_outlasts_a_raise(stage, provider):
+    async def work(hop: Hop):
+        asking = asyncio.create_task(chat(hop.model("openai")))
+        if hop.attempt == 1:
+            await until(lambda: provider.requests)
+            asking.cancel()
+            await asyncio.sleep(0.3)
+            provider.gate.set()
+            await until(lambda: it.calls(hop))
+            raise TimeoutError
+        return await asking
+
+    provider.gate.clear()
+    it = await stage()
+
+    assert ((await it.run(work)).output, len(provider.requests)) == ("reply 1", 1)
+
+
+async def test_cuts_on_the_way_to_the_router_cost_no_attempt_and_no_reply(stage, provider):
+    """The router has sent the whole reply, so it cannot know that nobody got it."""
+
+    async def swallow_the_reply(reader, writer):
+        router = URL(it.cluster.router_url)
+        reply, request = await asyncio.open_connection(router.host, router.port)
+
+        async def forward():
+            while data := await reader.read(65536):
+                request.write(data)
+
+        forwarding = asyncio.create_task(forward())
+        await reply.read(1)
+        forwarding.cancel()
+        request.close()
+        writer.close()
+
+    async def work(hop: Hop):
+        base_url = f"{cut_url if hop.attempt < 4 else it.cluster.router_url}/models/openai"
+        return await chat(hop.model("openai") | {"base_url": base_url})
+
+    it = await stage()
+    async with await asyncio.start_server(swallow_the_reply, "127.0.0.1") as cut:
+        cut_url = f"http://127.0.0.1:{cut.sockets[0].getsockname()[1]}"
+        urls = {"registry": it.cluster.registry_url, "router": [it.cluster.router_url, cut_url]}
+        agent = AgentRuntime("agent", token="agent", **urls)
+        agent.skill(work)
+        async with agent:
+            record = await it.client.submit_task(Task(skill_id="work"))
+
+    assert (record.output, len(provider.requests)) == ("reply 1", 1)
+    assert [each.counts for each in record.attempts[:-1]] == [False] * 3
+
+
+async def test_a_connection_error_from_elsewhere_costs_attempts(stage):
+    async def work(hop: Hop):
+        await chat({"base_url": NOWHERE, "api_key": "own"})
+
+    record = await (await stage()).run(work)
+
+    assert (record.state, [each.counts for each in record.attempts]) == ("failed", [True] * 3)

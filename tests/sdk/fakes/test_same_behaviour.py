@@ -284,7 +284,9 @@ def test_a_failed_subtask_is_a_record_and_a_key_is_for_one_content(run):
 
 def test_a_failed_subtask_that_failed_its_parent_is_run_again(run):
     def hopeful(hop: Hop):
-        return hop.delegate(Task(skill_id="flaky", payload=[1])).output_as(int)
+        record = hop.delegate(Task(skill_id="flaky", payload=[1]))
+        assert record.state == "succeeded"
+        return record.output_as(int)
 
     assert run(hopeful, subtasks={"flaky": iter([Fail("no"), 7])}) == Seen(7, subtasks=[[1], [1]])
 
