@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, Self, TypedDict, TypeVar, Unpack, overload
 
 import msgspec
 from msgspec.structs import replace
@@ -37,7 +37,13 @@ from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import Error
 from agent_reach.testing.schema_check import first_fault
 from agent_reach.testing.script import NotScripted, Script
-from agent_reach.testing.scripted_router import ScriptedRouter, Scripts, as_json, full_context
+from agent_reach.testing.scripted_router import (
+    ScriptedRouter,
+    Scripts,
+    as_json,
+    full_context,
+    question_key,
+)
 
 T = TypeVar("T")
 
@@ -66,8 +72,8 @@ class HopFields(TypedDict, total=False):
 class FakeHop(Hop):
     """One attempt at a hop, with no services. No wait takes any time.
 
-    `answers` go by question, `signals` by name, `subtasks` by skill, tag, flow or intent, and
-    `calls` by `target:action`. `reads` are calls that change nothing, and so are sent each time.
+    `answers` go by key or question, `signals` by name, `subtasks` by skill, tag, flow or intent,
+    and `calls` by `target:action`. `reads` are calls that change nothing, so are sent each time.
     An entry is a value, a function of the request, or an iterator of those. `steps` are results
     that are kept already. `models` and `mcp_url` are URLs of the test's own servers.
 
@@ -143,6 +149,15 @@ class FakeHop(Hop):
     def streamed(self) -> str:
         """All that this attempt has given to `stream`."""
         return "".join(note.data for note in self.notes if note.type == "text")
+
+    if not TYPE_CHECKING:  # so that `returns` still gives the answer its type
+
+        async def aask(self, question: str, *, key: str | None = None, **options: Any) -> Any:
+            token = question_key.set(key)
+            try:
+                return await super().aask(question, key=key, **options)
+            finally:
+                question_key.reset(token)
 
     def model(self, target_id: str) -> dict[str, Any]:
         with self._script.noting_faults():

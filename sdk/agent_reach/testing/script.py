@@ -32,6 +32,11 @@ class Script:
 
     def __init__(self, argument: str, entries: Mapping[str, Any] | None, *, once: bool = False):
         """With `once`, a plain value is used up, as an answer or a signal is."""
+        if not isinstance(entries, Mapping | None):
+            raise TypeError(
+                f"`{argument}` must be a dict, not {type(entries).__name__}; "
+                f"a function is one of its entries, as in {argument}={{name: function}}"
+            )
         self._argument = argument
         self._entries = {
             name: iter([entry]) if once and _is_plain(entry) else entry

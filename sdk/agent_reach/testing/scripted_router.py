@@ -6,6 +6,7 @@ its conversions to its errors, is then the real code.
 
 import contextlib
 from collections.abc import AsyncIterator, Iterator, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from hashlib import sha256
@@ -39,6 +40,9 @@ T = TypeVar("T")
 # No wait takes time here, so a handler that polls for something else would spin for ever.
 _MAX_REQUESTS = 20_000
 _MAX_NESTING = 64
+
+# As the handler gave it. On the wire it is a digest.
+question_key = ContextVar[str | None]("question_key", default=None)
 
 
 def as_json(value: Any) -> Any:
@@ -162,7 +166,10 @@ class ScriptedRouter(Remote):
             return self.sleeps.append(asked.sleep_sec or 0)
         self.questions.append(asked.question)
         name, what = asked.question.partition(ASKED_AGAIN)[0], f"the answer to {asked.question!r}"
-        answer = self._scripts.answers.take(name, asked.question, what)
+        key, answers = question_key.get(), self._scripts.answers
+        if key and (key in answers or name not in answers):
+            name = key
+        answer = answers.take(name, asked.question, what)
         if not isinstance(answer, TimeoutError) and (
             fault := first_fault(_scripted_json(answer), asked.schema)
         ):

@@ -180,3 +180,17 @@ def test_its_check_of_a_schema_agrees_with_a_validators():
         document, given = schema() | {"$defs": {"a/b": {"type": "integer"}}}, value()
         is_valid = jsonschema.Draft202012Validator(document).is_valid(given)
         assert (first_fault(given, document) is None) == is_valid, (given, document)
+
+
+def test_a_question_is_scripted_by_its_key_or_its_text():
+    def work(hop: Hop):
+        return [hop.ask(f"Pay {random.random()}?", key="pay"), hop.ask("Why?", key="why")]
+
+    assert FakeHop(answers={"pay": "yes", "Why?": "so"}).run(work) == ["yes", "so"]
+    with pytest.raises(NotScripted, match="'pay': "):
+        FakeHop().run(work)
+
+
+def test_a_script_that_is_no_dict_is_refused_by_name():
+    with pytest.raises(TypeError, match="`answers` must be a dict"):
+        FakeHop(answers=lambda question: True)
