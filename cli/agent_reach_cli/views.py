@@ -85,7 +85,7 @@ def attempts(screen: Screen, tried: Sequence[Attempt]) -> None:
         (
             (
                 f"{each.hop}.{each.attempt}" if each.attempt > 1 else str(each.hop),
-                each.agent_id,
+                f"{each.agent_id} (version {each.version})" if each.version else each.agent_id,
                 each.skill_id,
                 render.state(each.status),
                 render.duration(each.duration_ms),

@@ -80,7 +80,7 @@ def warning(event: str, **fields: Any) -> None:
     if _lines is not None:
         _lines.add("warning", event, fields)
     else:
-        _logger.warning("%s %s", event, fields)
+        _logger.warning("%s: %s", event, _in_words(fields), extra={"event": event})
 
 
 def error(event: str, cause: BaseException, **fields: Any) -> None:
@@ -89,4 +89,8 @@ def error(event: str, cause: BaseException, **fields: Any) -> None:
             "error", event, fields | {"traceback": "".join(traceback.format_exception(cause))}
         )
     else:
-        _logger.error("%s %s", event, fields, exc_info=cause)
+        _logger.error("%s: %s", event, _in_words(fields), exc_info=cause)
+
+
+def _in_words(fields: dict[str, Any]) -> str:
+    return " ".join(f"{name}={value!r}" for name, value in fields.items())

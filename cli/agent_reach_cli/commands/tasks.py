@@ -233,15 +233,16 @@ def _failures(
     payloads: Mapping[int, Any],
     full: bool,
 ) -> None:
-    """Attempts that failed alike are told once."""
+    """Attempts that failed alike are told once. Those of a hop that was then done are no news."""
     tracebacks = {
         (event.hop, event.attempt): event.data.get("traceback")
         for event in events
         if event.type == "attempt_finished"
     }
     alike: dict[tuple[int, str, str, str], list[Attempt]] = {}
+    done = {each.hop for each in task.attempts if each.status in ("done", "handoff")}
     for each in task.attempts:
-        if each.status in ("failed", "timed_out"):
+        if each.status in ("failed", "timed_out") and (full or each.hop not in done):
             story = tracebacks.get((each.hop, each.attempt)) or render.error(each.error)
             alike.setdefault((each.hop, each.agent_id, each.skill_id, story), []).append(each)
     given = {1}  # the first hop's payload is the task's, shown above
@@ -250,5 +251,9 @@ def _failures(
             given.add(hop)
             views.value(screen, f"Payload of hop {hop}", payloads[hop], whole=full)
         times = render.count(len(attempts), "attempt")
-        screen.heading(styled(f"Hop {hop} failed: {agent_id} running {skill_id}, {times}", "red"))
+        what = f"{agent_id} running {skill_id}, {times}"
+        if hop in done:
+            screen.heading(f"Hop {hop} was done after failing: {what}")
+        else:
+            screen.heading(styled(f"Hop {hop} failed: {what}", "red"))
         screen.quote(story)

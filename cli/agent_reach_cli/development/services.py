@@ -1,6 +1,7 @@
 """The services that an agent is developed against: those that answer, or else new ones."""
 
 import contextlib
+import logging
 import os
 from collections.abc import AsyncIterator
 from pathlib import Path
@@ -41,8 +42,14 @@ async def found_or_started(path: Path | None) -> AsyncIterator[tuple[dict[str, s
         if urls[name] != own[name]:
             section = replace(getattr(settings, name), listen=_listen_at(name, urls[name]))
             settings = replace(settings, **{name: section})
+    logging.getLogger("agent_reach").addFilter(_is_news)
     async with launcher.running_for_dev(settings, path) as urls:
         yield urls, True
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """The agent tells of a failed attempt itself, with its traceback."""
+    return getattr(record, "event", None) != "attempt_failed"
 
 
 async def _answers(name: Service, url: str) -> bool:

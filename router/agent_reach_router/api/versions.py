@@ -21,7 +21,7 @@ from agent_reach_hosting.protocol.versions import (
     PinnedTask,
     VersionReport,
 )
-from agent_reach_router.journal import task_reads, usage
+from agent_reach_router.journal import agent_tasks, task_reads, usage
 from agent_reach_router.journal.script import MAX_BATCH, Script
 from agent_reach_router.journal.task_reads import TaskFilter
 from agent_reach_router.operations import pins
@@ -42,6 +42,7 @@ class _Error(Struct):
 
 
 class _Attempt(Struct):
+    hop: int
     agent_id: str
     status: str
     started_at: datetime
@@ -55,6 +56,12 @@ class _Attempt(Struct):
         """One that never arrived, or that asked to be run later, says nothing of the code."""
         is_deferred = not self.counts and self.error and self.error.code in _DEFERRALS
         return self.status in (*_SUCCEEDED, *_FAILED) and not is_deferred
+
+    def is_excused_by(self, last: "_Attempt") -> bool:
+        """It cost nothing, as in a provider's outage, and the same code then did the hop."""
+        is_crash = self.error is not None and self.error.code == "connection_lost"
+        is_made_good = last.status in _SUCCEEDED and last.version == self.version
+        return self.status in _FAILED and not self.counts and not is_crash and is_made_good
 
 
 class _Request(Struct):
@@ -73,18 +80,22 @@ class _Task(Struct):
 
 def compare(agent_id: str, query: VersionQuery, live: Collection[str]) -> Script[Comparison]:
     """All versions are judged on the same stretch of traffic, so that an outage hits them alike."""
-    latest, _ = yield from task_reads.page(TaskFilter(labels=[agent_label(agent_id)]), _SAMPLE)
-    tasks, used = [], dict[str, usage.TaskUsage]()
+    label = agent_label(agent_id)
+    latest, _ = yield from task_reads.page(TaskFilter(labels=[label]), _SAMPLE)
+    tasks, used, nested = [], dict[str, usage.TaskUsage](), set[str]()
     for start in range(0, len(latest), MAX_BATCH):
-        tasks += yield from _read(latest[start : start + MAX_BATCH])
-        used |= yield from usage.of_tasks(latest[start : start + MAX_BATCH])
-    performances = _performances(agent_id, tasks, {key: it.usage for key, it in used.items()})
-    open_tasks, reports = (yield from pins.count_open(agent_id)), []
+        batch = latest[start : start + MAX_BATCH]
+        tasks += yield from _read(batch)
+        used |= yield from usage.of_tasks(batch)
+        nested |= yield from agent_tasks.nested(batch, label)
+    usages = {key: it.usage for key, it in used.items()}
+    performances = _performances(agent_id, tasks, usages, nested)
+    open_tasks, reports = (yield from pins.count_open(agent_id, label)), []
     limit, since = min(query.limit, MAX_BATCH), time.time() - _SESSIONS_SEC
     for version in sorted({*live, *performances, *open_tasks}):
         oldest = []
         if version in open_tasks:
-            oldest = yield from pins.oldest_open(agent_id, version, limit)
+            oldest = yield from pins.oldest_open(agent_id, label, version, limit)
         sessions, turn_ids = yield from pins.sessions_since(agent_id, version, since, limit)
         turns = (yield from _read(turn_ids)) if turn_ids else []
         reports.append(
@@ -109,8 +120,9 @@ def _read(task_ids: list[str]) -> Script[list[_Task]]:
 
 
 def _performances(
-    agent_id: str, tasks: Sequence[_Task], used: Mapping[str, Usage]
+    agent_id: str, tasks: Sequence[_Task], used: Mapping[str, Usage], nested: Collection[str]
 ) -> dict[str, Performance]:
+    """What the `nested` tasks have used is part of what one above them has."""
     attempts = defaultdict[str, list[_Attempt]](list)
     usages = defaultdict[str, list[Usage]](list)
     for task in tasks:
@@ -120,9 +132,12 @@ def _performances(
             for each in task.attempts
             if each.agent_id == agent_id and each.has_verdict and each.started_at >= task.created_at
         ]
+        last_of_hop = {each.hop: each for each in own}
         for attempt in own:
-            attempts[attempt.version or UNVERSIONED].append(attempt)
-        if task.state in FINAL and len({each.version for each in own}) == 1:
+            if not attempt.is_excused_by(last_of_hop[attempt.hop]):
+                attempts[attempt.version or UNVERSIONED].append(attempt)
+        is_of_one_version = len({each.version for each in own}) == 1
+        if task.state in FINAL and is_of_one_version and task.task_id not in nested:
             usages[own[0].version or UNVERSIONED].append(used.get(task.task_id, Usage()))
     return {version: _performance(own, usages[version]) for version, own in attempts.items()}
 
