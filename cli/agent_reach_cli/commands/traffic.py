@@ -1,5 +1,7 @@
 """`agent-reach traffic`."""
 
+import shlex
+
 import click
 
 from agent_reach.protocol.errors import InvalidRequest
@@ -47,6 +49,10 @@ def _show(screen: Screen, found: Traffic) -> None:
         if each.share and not each.instances:
             warning = f"Version {each.version} has no live instance, so others get its share."
             screen.line(styled(warning, "yellow"))
+        if each.instances and each.effective_share == 0:
+            screen.line(f"Tasks and sessions that have used version {each.version} stay on it.")
+            move = ["agent-reach", "drain", found.agent_id, "--version", each.version]
+            screen.line(f"To move them, stop it, or run: {shlex.join(move)}")
     if not found.shares:
         screen.line("No shares are set, so new work goes to any version.")
 

@@ -33,6 +33,7 @@ from agent_reach_router.tasks import (
     files,
     handovers,
     hops,
+    misfits,
     outcomes,
     queueing,
     routing,
@@ -143,7 +144,7 @@ class HopRun(TaskRun):
     async def _find_slot(self) -> None:
         task, settings = self.stored, self._config.current
         if task.remaining_sec(time.time()) <= 0:
-            return await self.commit(hops.time_out)
+            return await self._time_out()
         if task.execution.gate == "turn" and not task.revision:
             admission.check_room_for_turn(task, self._placer, settings)
         if task.execution.pause_requested or task.execution.gate:
@@ -212,9 +213,21 @@ class HopRun(TaskRun):
             return await self._queue(
                 alternatives, (), Wait("settings_incomplete", until=now + _LOOK_SEC)
             )
-        if (wait := queueing.for_agent(task, alternatives, fleet, settings, now)) is None:
-            return await self.commit(partial(hops.find_nobody, explain(fleet, alternatives, now)))
-        return await self._queue(alternatives, (), wait)
+        refusals = misfits.find(task, fleet, settings, now)
+        if wait := queueing.for_agent(task, alternatives, fleet, settings, now):
+            cause = misfits.in_words(refusals) if refusals else ""
+            return await self._queue(alternatives, (), wait._replace(cause=cause))
+        if refusals:
+            return await self.commit(partial(misfits.ask_person, refusals))
+        return await self.commit(partial(hops.find_nobody, explain(fleet, alternatives, now)))
+
+    async def _time_out(self, seen: Error | None = None) -> None:
+        task, why = self.stored, self.stored.record.waiting_for
+        if why and why.reason == "agent_away" and not task.is_firm:
+            fleet, settings = self._registry.fleet, self._config.current
+            if refusals := misfits.find(task, fleet, settings, time.monotonic()):
+                return await self.commit(partial(misfits.ask_person, refusals))
+        return await self.commit(partial(hops.time_out, seen=seen))
 
     async def _queue(
         self, alternatives: list[PlacementRequest], candidates: Sequence[Offer] | None, wait: Wait
@@ -242,7 +255,7 @@ class HopRun(TaskRun):
         is_timed = wait.reason in ("backoff", "retry_later")
         told = Waiting(
             wait.reason,
-            queueing.detail(wait.reason, wanted),
+            queueing.detail(wait, wanted),
             wanted,
             wait.offer.agent_id if wait.offer else None,
             moment(now),
@@ -265,7 +278,7 @@ class HopRun(TaskRun):
         elif not in_time and not self.is_woken:
             seen = self._wait.offer.health.last_error if self._wait.offer else None
             self._release()
-            await self.commit(partial(hops.time_out, seen=seen))
+            await self._time_out(seen)
         elif not entry.waiting or time.monotonic() >= self._wait.until:
             self._release()
 

@@ -29,6 +29,7 @@ class Wait(NamedTuple):
     reason: WaitReason
     offer: Offer | None = None  # one of those that are waited for
     until: float = math.inf  # monotonic
+    cause: str = ""  # what its reason leaves unsaid
 
 
 def for_agent(
@@ -88,8 +89,9 @@ def wanted_in_words(task: StoredTask, offer: Offer | None) -> str:
     return wanted.skill_id or ", ".join(wanted.tags) or (wanted.intent or "")[:_MAX_INTENT_CHARS]
 
 
-def detail(reason: WaitReason, wanted: str) -> str:
-    return _DETAILS[reason].format(wanted=wanted)
+def detail(wait: Wait, wanted: str) -> str:
+    said = _DETAILS[wait.reason].format(wanted=wanted)
+    return f"{said}; {wait.cause}" if wait.cause else said
 
 
 def rank(task: StoredTask) -> tuple[float, ...]:

@@ -172,3 +172,20 @@ def test_the_page_sets_shares_while_no_router_answers():
         page = visitor.press(visitor.get("/agents/writer"), "traffic", **{"share:1": "100"})
 
         assert "No router has answered" in page.text and shares_at(cluster) == {"1": 100}
+
+
+def test_a_rollback_says_how_to_move_sessions_and_that_moves_them(cluster, client, rollout):
+    for version in "122":
+        rollout.deploy(version)
+    rollout.share({"2": 100})
+    client.submit_task(turn("s"))
+
+    advice = run("traffic", "writer", "1=100", env=cluster.env).stdout.partition("agent-reach ")[2]
+    rollout.settle()
+    assert client.submit_task(turn("s")).output == "2"
+    assert "stays on the version" in Visitor(cluster.registry_url).get("/agents/writer").text
+    run(*advice.split(), env=cluster.env)
+    rollout.settle()
+
+    assert client.submit_task(turn("s")).output == "1"
+    run("drain", "writer", "--version", "3", env=cluster.env, code=4)

@@ -203,7 +203,9 @@ def look_everywhere(services):
     for service in routes:
         for method, path in routes[service]:
             kind = re.search(r"(\w+)/\{id\}", path)
-            for its_id in (known.get(kind[1], ["none"]) if kind else [""]) if method == "GET" else []:
+            for its_id in (
+                (known.get(kind[1], ["none"]) if kind else [""]) if method == "GET" else []
+            ):
                 reply = services.ask(service, method, filled(path, its_id))
                 assert reply.status < 500, path
     for path, method in [("/mcp", "tools/list"), ("/a2a", "ListTasks")]:
