@@ -1,0 +1,1 @@
+"""A million tasks under a thousand faults, and a check of what became of them. See README.md."""
