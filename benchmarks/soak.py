@@ -3,13 +3,16 @@
 python -m benchmarks.soak --minutes 20
 
 The rate is fixed and retention is one minute, so whatever still grows in the last third is a leak.
-Each passing agent has an id, a tag and a schema of its own, to fill any table keyed by them.
+Each passing agent has an id, a version, a tag and a schema of its own, and each session, end user
+and label is new, to fill any table keyed by them.
 """
 
 import argparse
 import asyncio
+import contextlib
 import itertools
 import os
+import random
 import statistics
 import sys
 import time
@@ -18,12 +21,13 @@ from collections import Counter
 import aiohttp
 from aiohttp import web
 
-from agent_reach import AgentRuntime, AsyncClient, Handoff, Hop, Task
+from agent_reach import AgentRuntime, AsyncClient, File, Handoff, Hop, RetryLater, Task
 from benchmarks.ports import free_port
 from benchmarks.processes import Deployment, cpu_sec
 
 KEEP_SEC = 60
 SAMPLE_SEC = 5
+TRANSPORTS = "link", "http", "connect"
 # How far the median of the last third may stand above that of the middle third.
 SLACK = {
     "registry MiB": 1,
@@ -32,6 +36,7 @@ SLACK = {
     "router MiB": 2,
     "router fds": 10,
     "journal MiB": 1,
+    "files": 60,
 }
 _MAX_UNDER_WAY = 1000
 _ROWS = 10
@@ -42,6 +47,7 @@ def settings(outside_url):
         "save": {"method": "POST", "path": "/ok"},
         "erase": {"method": "POST", "path": "/ok", "approval_required": True},
     }
+    provider = {"api": "openai", "base_url": outside_url, "prices": {"small": {"input": 1}}}
     steps = [
         {"id": "each", "for_each": "input.items", "skill_id": "echo", "payload": "{text: item}"},
         {"id": "save", "needs": ["each"], "call": {"target": "store", "action": "save"}},
@@ -53,6 +59,7 @@ def settings(outside_url):
         "targets": [
             {"id": "store", "base_url": outside_url, "actions": actions, "timeout_ms": 30_000},
             {"id": "broken", "base_url": f"{outside_url}/broken"},
+            {"id": "provider", **provider},
         ],
         "webhooks": [{"url": f"{outside_url}/ok", "secret": "soak"}],
         "flows": [{"id": "batch", "steps": steps}],
@@ -61,12 +68,15 @@ def settings(outside_url):
 
 
 async def outside(request):
-    """The targets, and the receiver of webhooks."""
+    """The targets, a model's provider, and the receiver of webhooks."""
     await request.read()
+    if request.path == "/chat/completions":
+        usage = {"prompt_tokens": 10, "completion_tokens": 1}
+        return web.json_response({"choices": [{"message": {"content": "Yes"}}], "usage": usage})
     return web.json_response({}, status=200 if request.path == "/ok" else 503)
 
 
-def declare_skills(runtime):
+def declare_skills(runtime, http):
     @runtime.skill
     async def echo(text: str) -> dict[str, str]:
         return {"text": text}
@@ -92,6 +102,27 @@ def declare_skills(runtime):
     async def crash() -> None:
         raise RuntimeError("as planned")
 
+    @runtime.skill(suspend_after_sec=0)
+    async def onboard(hop: Hop) -> str:
+        await hop.astep("research", time.time)
+        plan = await hop.aask("Which plan?")
+        await hop.areceive("signed")
+        await hop.asleep(0.1)
+        return plan
+
+    @runtime.skill
+    async def think(hop: Hop) -> None:
+        model, body = hop.model("provider"), {"model": "small", "messages": [], "max_tokens": 1}
+        url, key = f"{model['base_url']}/chat/completions", f"Bearer {model['api_key']}"
+        async with http.post(url, json=body, headers={"Authorization": key}) as reply:
+            reply.raise_for_status()
+        if hop.attempt == 1:
+            raise RetryLater(0)  # so that the reply is replayed
+
+    @runtime.skill
+    async def copy(hop: Hop) -> File:
+        return await hop.aupload(await hop.adownload(hop.payload["file"]) * 2, name="copy.txt")
+
 
 class Mix:
     """Each story returns the state that it ended in."""
@@ -114,6 +145,12 @@ class Mix:
             (self.held_call, "delivered"),
             (self.dead_letter, "discarded"),
             (self.flow, "succeeded"),
+            (self.waits, "succeeded"),
+            (self.model_call, "succeeded"),
+            (self.session, "succeeded"),
+            (self.file, "succeeded"),
+            (self.bulk_cancel, "cancelled"),
+            (self.erasure, "erased"),
             (self.passing_agent, "succeeded"),
             *[(self.vanishing_agent, "registered")] * 10,
             (self.onlooker, "served"),
@@ -161,6 +198,38 @@ class Mix:
         await events.aclose()
         return (await self.client.cancel(record.task_id)).state
 
+    async def waits(self):
+        held = await self.client.submit_task(Task(skill_id="onboard"))
+        await self.client.answer(held.task_id, held.hold.hold_id, "team")
+        await self.client.signal(held.task_id, "signed")
+        return (await self.client.wait(held.task_id)).state
+
+    async def model_call(self):
+        labels = {"order": str(next(self.numbers))}
+        return await self.run(skill_id="think", budget={"cost": 1}, labels=labels)
+
+    async def session(self):
+        name = f"user-{next(self.numbers)}"
+        turn = {"skill_id": "echo", "payload": {"text": ""}, "on_behalf_of": name}
+        await self.run(**turn, session_id=name)
+        return await self.run(**turn, session_id=name)
+
+    async def file(self):
+        file = await self.client.upload(b"%01000d" % next(self.numbers), name="letter.txt")
+        return await self.run(skill_id="copy", payload={"file": file})
+
+    async def bulk_cancel(self):
+        word = f"order{next(self.numbers)}"
+        task = Task(skill_id="onboard", payload={"text": word})
+        held = await self.client.submit_task(task)
+        await self.client.bulk_tasks("cancel", {"q": word})
+        return (await self.client.wait(held.task_id)).state
+
+    async def erasure(self):
+        record = await self.client.submit_task(Task(skill_id="relay"))
+        await self.client.erase(record.task_id)
+        return "erased" if (await self.client.get_task(record.task_id)).erased else "kept"
+
     async def call(self):
         return (await self.client.reach("store", "save", {"n": next(self.numbers)})).state
 
@@ -175,7 +244,7 @@ class Mix:
     async def passing_agent(self):
         number = next(self.numbers)
         name = f"passing-{number}"
-        runtime = self.runtime(name, transport="http" if number % 2 else "link")
+        runtime = self.runtime(name, transport=random.choice(TRANSPORTS), version=str(number))
 
         @runtime.skill(skill_id=name, input_schema={"title": name}, output_schema={})
         async def answer(payload):
@@ -199,6 +268,7 @@ class Mix:
     async def onlooker(self):
         registry, router = self.deployment.registry_url, self.deployment.router_url
         urls = [f"{registry}{path}" for path in ("/", "/tasks", "/inbox", "/calls", "/metrics")]
+        urls += [f"{registry}/usage", f"{router}/v1/versions/steady"]
         urls += [f"{router}/metrics", f"{router}/v1/tasks"]
         async with self.http.get(urls[int(time.time()) % len(urls)], raise_for_status=True) as page:
             await page.read()
@@ -217,6 +287,7 @@ def sample(deployment):
         "router MiB": router.memory_mib(),
         "router fds": len(os.listdir(f"/proc/{router.popen.pid}/fd")),
         "journal MiB": size("router/journal.sqlite*") / 2**20,
+        "files": sum(len(names) for _, _, names in os.walk(deployment.dir / "router/files")),
     }
 
 
@@ -251,10 +322,11 @@ async def soak(deployment, outside_port, seconds):
     await web.TCPSite(runner, "127.0.0.1", outside_port).start()
     async with AsyncClient(deployment.router_url) as client, aiohttp.ClientSession() as http:
         mix = Mix(deployment, client, http)
-        by_link, by_http = (mix.runtime("steady", transport=each) for each in ("link", "http"))
-        declare_skills(by_link)
-        declare_skills(by_http)
-        async with by_link, by_http:
+        async with contextlib.AsyncExitStack() as agents:
+            for transport, version in zip(TRANSPORTS, "112", strict=True):
+                runtime = mix.runtime("steady", transport=transport, version=version)
+                declare_skills(runtime, http)
+                await agents.enter_async_context(runtime)
             samples, driving = [], asyncio.create_task(drive(mix, seconds))
             print(f"{'minute':>6}", *(f"{name:>15}" for name in SLACK))
             began, rows = time.monotonic(), 0

@@ -77,7 +77,7 @@ class Faults:
     async def _kill(self, kind, process, source):
         await asyncio.to_thread(process.kill)
         await asyncio.sleep(source.uniform(*_DOWN_SEC))
-        await asyncio.to_thread(process.start)
+        await self._start(kind, process)
 
     async def _freeze(self, kind, process, source):
         await asyncio.to_thread(process.freeze)
@@ -88,7 +88,13 @@ class Faults:
         await asyncio.to_thread(process.terminate, 120)
         if kind == "agent":
             process.change_version()
-        await asyncio.to_thread(process.start)
+        await self._start(kind, process)
+
+    async def _start(self, kind, process):
+        if kind == "agent":
+            await process.keep_starting()
+        else:
+            await asyncio.to_thread(process.start(wait=False).wait_until_ready)
 
     async def _cut(self, kind, wires, source):
         for wire in wires:

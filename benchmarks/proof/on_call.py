@@ -59,11 +59,11 @@ class OnCall:
         self._ledger.add(call.params["story"], "in_doubt", call_id=call.call_id)
         if receipt := await self._site.ask_outside("receipt", call_id=call.same_as or call.call_id):
             await client.resolve_call(call.call_id, applied=True, result={"receipt": receipt})
-        elif all(attempt.status for attempt in call.attempts):
-            self._ledger.add(call.params["story"], "abandoned", name=call.params["name"])
+            return
+        self._ledger.add(call.params["story"], "abandoned", name=call.params["name"])
+        if all(attempt.status for attempt in call.attempts):
             await client.resolve_call(call.call_id, applied=False)
         else:
-            self._ledger.add(call.params["story"], "abandoned", name=call.params["name"])
             await client.discard_call(call.call_id)
 
     async def _resolve(self, task):

@@ -31,7 +31,8 @@ _LONGEST_REPLY_SEC = 0.1  # so that faults strike in mid-request
 
 class Outside:
     def __init__(self, ledger, seed):
-        self._ledger, self._random = ledger, random.Random(seed)
+        self._ledger = ledger
+        self._sources = {whose: random.Random(f"{seed} {whose}") for whose in MOODS}
         self._troubles = []
         self._receipts = {}  # by call_id
 
@@ -82,10 +83,10 @@ class Outside:
     def _mood(self, whose):
         troubles = [TROUBLES[name] for name in self._troubles]
         moods = next((moods for who, moods in troubles if who == whose), MOODS[whose])
-        return self._random.choices(list(moods), list(moods.values()))[0]
+        return self._sources[whose].choices(list(moods), list(moods.values()))[0]
 
     async def _pause(self):
-        await asyncio.sleep(self._random.uniform(0, _LONGEST_REPLY_SEC))
+        await asyncio.sleep(random.uniform(0, _LONGEST_REPLY_SEC))
 
 
 def _refusal(status):

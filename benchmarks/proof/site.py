@@ -84,18 +84,13 @@ class Agent:
         self._options["version"] = "2" if self._options["version"] == "1" else "1"
         self._process.args[-1] = json.dumps(self._options)
 
-    def start(self):
+    async def keep_starting(self):
+        async with asyncio.timeout(180):
+            while not self._ready.exists():
+                if self._process.popen.poll() is not None:
+                    self._process.start()
+                await asyncio.sleep(0.1)
         self._ready.unlink()
-        self._process.start()
-        self.wait_until_ready()
-
-    def wait_until_ready(self):
-        def is_ready():
-            if self._process.popen.poll() is not None:
-                self._process.start()
-            return self._ready.exists()
-
-        wait_until(is_ready, timeout=180, every=0.1)
 
 
 class Site:
@@ -115,7 +110,7 @@ class Site:
             for each in AGENTS:
                 await self._hire(exits, *each)
             for agent in self.agents:
-                await asyncio.to_thread(agent.wait_until_ready)
+                await agent.keep_starting()
             self._exits = exits.pop_all()
         return self
 
