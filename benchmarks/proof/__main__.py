@@ -10,6 +10,7 @@ import uvloop
 
 from benchmarks.proof import checker
 from benchmarks.proof.run import run
+from benchmarks.proof.stories import EVEN_MIX, MIX
 
 
 def main():
@@ -18,6 +19,7 @@ def main():
     parser.add_argument("--faults", type=int, help="one for every thousand tasks")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--postgres", action="store_true", help="with a failover to a standby")
+    parser.add_argument("--even", action="store_true", help="as many tasks of each kind")
     parser.add_argument("--keep", type=Path, help="a new folder for the ledgers, logs and data")
     options = parser.parse_args()
     tasks = options.tasks
@@ -33,8 +35,9 @@ def main():
     with tempfile.TemporaryDirectory() as temporary:
         folder = (options.keep or Path(temporary)).resolve()
         folder.mkdir(parents=True, exist_ok=True)
+        mix = EVEN_MIX if options.even else MIX
         how = {"on_postgres": options.postgres, "keep": bool(options.keep)}
-        uvloop.run(run(folder, tasks, faults, options.seed, **how))
+        uvloop.run(run(folder, tasks, faults, options.seed, mix=mix, **how))
         report = checker.check(folder)
     journal = "PostgreSQL" if options.postgres else "SQLite"
     print(f"\n{report}\n\nseed {options.seed}, {journal}, {time.monotonic() - began:,.0f} s")

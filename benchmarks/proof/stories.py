@@ -11,17 +11,18 @@ import msgspec
 from agent_reach import AgentReachError, AsyncClient, Conflict, Task, Unavailable
 from agent_reach.protocol.tasks import FINAL
 
-# In a hundred stories. The cheapest kind is the commonest, or a million would take hours.
+# In a thousand stories. The others cost about ten times as much as one hop.
 MIX = {
-    "one hop": 76,
-    "chain": 5,
-    "side effect": 7,
-    "steps": 3,
-    "wait": 3,
-    "model": 3,
-    "tree": 2,
-    "flow": 1,
+    "one hop": 900,
+    "side effect": 30,
+    "chain": 15,
+    "steps": 15,
+    "wait": 15,
+    "model": 15,
+    "tree": 5,
+    "flow": 5,
 }
+EVEN_MIX = dict.fromkeys(MIX, 1)
 CALLS = {"named_call": 4, "unnamed_call": 2, "reworded_call": 2, "idempotent_call": 1}
 CALLS |= {"approved_call": 1}
 HOPS = {"plain": 16, "blocking": 4, "once": 4, "stepping": 2, "thinking": 2, **CALLS}

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
 
 async def test_nothing_is_lost_doubled_or_misreported_under_each_kind_of_fault(tmp_path):
-    await run(tmp_path, 400, len(faults.FAULTS), seed=1, mix=dict.fromkeys(stories.MIX, 1))
+    await run(tmp_path, 400, len(faults.FAULTS), seed=1, mix=stories.EVEN_MIX)
     report = checker.check(tmp_path)
 
     assert not report.violations, str(report)
@@ -32,7 +32,7 @@ async def test_nothing_is_lost_doubled_or_misreported_under_each_kind_of_fault(t
 async def test_the_same_holds_on_postgresql_through_a_crash_and_a_failover(tmp_path, program):
     program("initdb")
     count = len(faults.FAULTS | faults.ON_POSTGRES) + 1
-    await run(tmp_path, 300, count, seed=1, on_postgres=True, mix=dict.fromkeys(stories.MIX, 1))
+    await run(tmp_path, 300, count, seed=1, on_postgres=True, mix=stories.EVEN_MIX)
     report = checker.check(tmp_path)
 
     assert not report.violations, str(report)
