@@ -255,7 +255,6 @@ class Relay:
             if not result.error and (packed := reading.packed()):
                 kinds = (v for name, v in answer.headers.items() if name.lower() == "content-type")
                 kept = KeptReply.of(next(kinds, codec.JSON), packed)
-            return answer
         except AgentReachError as error:
             result.error = Error(error.code, error.detail)
             raise
@@ -263,7 +262,10 @@ class Relay:
             if result.status and 200 <= result.status < 300 and call.request.model:
                 self._meter(call, reading, result)
             result.is_unread = bool(client and client.has_left)
-            await self._settle(call, result, was_admitted=True, kept=kept)
+            is_settled = await self._settle(call, result, was_admitted=True, kept=kept)
+        if not is_settled:
+            raise Unavailable("stopping", "the router is stopping, and could not commit the reply")
+        return answer
 
     async def _ask_in_turn(
         self, call: ModelCall, pool: Pool, client: Client | None, reading: Reading, result: Result
@@ -308,10 +310,13 @@ class Relay:
 
     async def _settle(
         self, call: ModelCall, result: Result, *, was_admitted: bool, kept: KeptReply | None = None
-    ) -> None:
-        """While the journal is away, the client waits: its reply must not be paid for again."""
+    ) -> bool:
+        """While the journal is away, the client waits: its reply must not be paid for again.
+
+        A router that is stopping cannot wait for long. False if it has given up.
+        """
         if not call.request.model:
-            return
+            return True
         now, task, notes = time.time(), call.task, None
         if task:
             event = task.note("model_call", telemetry.event(call, result, now), now)
@@ -319,12 +324,14 @@ class Relay:
         settlement = Settlement(call, result.totals, notes, now, was_admitted, result.is_unread)
         if task and kept:
             settlement.keep(kept, task.tree_id)
+        limit = asyncio.timeout(_LAST_COMMIT_SEC if self._deliveries.stopping else None)
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(_LAST_COMMIT_SEC if self._deliveries.stopping else None):
+            async with limit:
                 await retry_forever(self._journal.write_batched, ledger.settle, settlement)
         if task:
             self._tasks.watchers.notify_streams(task.id)
         telemetry.report(call, result, now)
+        return not limit.expired()
 
 
 def _why_waiting(*, has_joined: bool) -> str:
