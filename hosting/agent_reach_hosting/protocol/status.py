@@ -23,6 +23,6 @@ class Trouble(Struct):
 
 class Status(Struct):
     state: Literal["well", "trouble", "unknown"]
-    troubles: list[Trouble]  # the worst first
+    troubles: list[Trouble]  # those of agents first
     unknown: list[str]  # why there may be more
     minutes: list[Minute]  # the last hour, the oldest first; none if no router answers

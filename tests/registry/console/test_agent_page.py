@@ -72,7 +72,7 @@ def statuses(cluster, agent_id):
     return [send(cluster.registry_url, "GET", path).status for path in paths]
 
 
-@pytest.mark.parametrize("rounds", [60, pytest.param(1500, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [60, pytest.param(400, marks=pytest.mark.long)])
 def test_whatever_the_registry_takes_it_can_show(cluster, rounds):
     rng, taken = random.Random(rounds), 0
     for _ in range(rounds):

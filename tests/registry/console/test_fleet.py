@@ -74,7 +74,9 @@ def test_one_replica_is_drained_and_an_absent_agent_can_be_undrained(cluster, vi
     for instance_id in "ab":
         send(cluster.registry_url, "DELETE", f"/v1/instances/{instance_id}")
     assert visitor.get("/").ids("agent-") == ["worker"]
-    assert visitor.press(visitor.get("/agents/worker"), "undrain").ids("agent-") == []
+    assert "none, drained" in visitor.get("/").text
+    visitor.press(visitor.get("/agents/worker"), "undrain")
+    assert "none, drained" not in visitor.get("/").text
 
 
 @pytest.mark.settings({"external_agents": [{"agent_id": "files", "mcp_command": ["./absent"]}]})
