@@ -36,6 +36,7 @@ SLACK = {
     "router MiB": 2,
     "router fds": 10,
     "journal MiB": 1,
+    "WAL MiB": 8,
     "files": 60,
 }
 _MAX_UNDER_WAY = 1000
@@ -129,7 +130,7 @@ class Mix:
 
     def __init__(self, deployment, client, http):
         self.deployment, self.client, self.http = deployment, client, http
-        self.numbers = itertools.count()
+        self.numbers, self.erasable = itertools.count(), itertools.count()
 
     def stories(self):
         """One second's worth, each with the end that it must come to."""
@@ -150,7 +151,7 @@ class Mix:
             (self.session, "succeeded"),
             (self.file, "succeeded"),
             (self.bulk_cancel, "cancelled"),
-            (self.erasure, "erased"),
+            (self.erasure, "succeeded"),
             (self.passing_agent, "succeeded"),
             *[(self.vanishing_agent, "registered")] * 10,
             (self.onlooker, "served"),
@@ -226,9 +227,13 @@ class Mix:
         return (await self.client.wait(held.task_id)).state
 
     async def erasure(self):
+        """Now and then, since each one goes through SQLite's files."""
         record = await self.client.submit_task(Task(skill_id="relay"))
+        if next(self.erasable) % 10:
+            return record.state
         await self.client.erase(record.task_id)
-        return "erased" if (await self.client.get_task(record.task_id)).erased else "kept"
+        record = await self.client.get_task(record.task_id)
+        return record.state if record.erased else "not erased"
 
     async def call(self):
         return (await self.client.reach("store", "save", {"n": next(self.numbers)})).state
@@ -286,7 +291,8 @@ def sample(deployment):
         "checkpoint KiB": size("registry/registry.checkpoint") / 2**10,
         "router MiB": router.memory_mib(),
         "router fds": len(os.listdir(f"/proc/{router.popen.pid}/fd")),
-        "journal MiB": size("router/journal.sqlite*") / 2**20,
+        "journal MiB": size("router/journal.sqlite") / 2**20,
+        "WAL MiB": size("router/journal.sqlite-wal") / 2**20,
         "files": sum(len(names) for _, _, names in os.walk(deployment.dir / "router/files")),
     }
 

@@ -61,7 +61,7 @@ class OnCall:
             await client.resolve_call(call.call_id, applied=True, result={"receipt": receipt})
             return
         self._ledger.add(call.params["story"], "abandoned", name=call.params["name"])
-        if all(attempt.status for attempt in call.attempts):
+        if call.attempts and all(attempt.status for attempt in call.attempts):
             await client.resolve_call(call.call_id, applied=False)
         else:
             await client.discard_call(call.call_id)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import random
-import shutil
 import time
 from collections import defaultdict
 
@@ -26,7 +25,7 @@ async def run(folder, tasks, faults, seed, *, on_postgres=False, mix=MIX, keep=F
         ledger.add(THE_RUN, "planned", tasks=tasks)
         site = await exits.enter_async_context(Site(folder, seed, on_postgres))
         if keep:
-            exits.callback(shutil.copytree, site.deployment.dir, folder / "site")
+            exits.callback(site.copy_to, folder / "site")
         urls, began = site.deployment.router_urls, time.monotonic()
         client = await exits.enter_async_context(AsyncClient(urls))
         callers = Callers(urls, ledger, seed, mix)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import shutil
 import signal
 from urllib.parse import urlsplit
 
@@ -116,6 +117,12 @@ class Site:
 
     async def __aexit__(self, *exc_info):
         await self._exits.aclose()
+
+    def copy_to(self, folder):
+        """The services end first, so that their files stand still."""
+        for process in (*self.deployment.routers, *self.deployment.registries):
+            process.kill()
+        shutil.copytree(self.deployment.dir, folder)
 
     async def ask_outside(self, route, **body):
         url = f"{self._outside_url}/v1/{route}"
