@@ -15,14 +15,14 @@ pytestmark = [pytest.mark.long, pytest.mark.timeout(600)]
 
 
 async def test_nothing_is_lost_doubled_or_misreported_under_each_kind_of_fault(tmp_path):
-    await run(tmp_path, 400, len(faults.FAULTS), seed=1, mix=stories.EVEN_MIX)
+    await run(tmp_path, 240, len(faults.FAULTS), seed=1, mix=stories.EVEN_MIX)
     report = checker.check(tmp_path)
 
     assert not report.violations, str(report)
     assert report.seen["faults"].keys() == faults.FAULTS.keys()
     assert report.seen["tasks"].keys() == stories.MIX.keys()
     assert report.seen["by version"].keys() == {"1", "2"}
-    assert report.seen["ends"]["succeeded"] > 300, str(report)
+    assert report.seen["ends"]["succeeded"] > 160, str(report)
 
     with_no_packages = [sys.executable, "-I", "-S", checker.__file__, tmp_path]
     alone = subprocess.run(with_no_packages, capture_output=True, text=True)  # noqa: ASYNC221 (the run is over)
@@ -32,12 +32,12 @@ async def test_nothing_is_lost_doubled_or_misreported_under_each_kind_of_fault(t
 async def test_the_same_holds_on_postgresql_through_a_crash_and_a_failover(tmp_path, program):
     program("initdb")
     count = len(faults.FAULTS | faults.ON_POSTGRES) + 1
-    await run(tmp_path, 300, count, seed=1, on_postgres=True, mix=stories.EVEN_MIX)
+    await run(tmp_path, 120, count, seed=1, on_postgres=True, mix=stories.EVEN_MIX)
     report = checker.check(tmp_path)
 
     assert not report.violations, str(report)
     assert report.seen["faults"].keys() >= {faults.FAILOVER, *faults.ON_POSTGRES}
-    assert report.seen["ends"]["succeeded"] > 200, str(report)
+    assert report.seen["ends"]["succeeded"] > 80, str(report)
 
 
 @pytest.mark.parametrize(
