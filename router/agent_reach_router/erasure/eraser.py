@@ -5,10 +5,8 @@ done twice, or by two at once.
 """
 
 import asyncio
-import sys
 import time
 from functools import partial
-from pathlib import Path
 
 from agent_reach.net.jobs import Jobs
 from agent_reach.net.wakeup import Wakeup
@@ -18,13 +16,13 @@ from agent_reach.protocol.names import new_id
 from agent_reach_hosting import log
 from agent_reach_router.erasure import table, usage_rows, webhooks
 from agent_reach_router.erasure.calls import CallEraser
-from agent_reach_router.erasure.table import SUBJECT, ErasureRow, Stage
+from agent_reach_router.erasure.table import SUBJECT, ErasureRow
 from agent_reach_router.erasure.trees import TreeEraser
+from agent_reach_router.erasure.wiper import Wiper
 from agent_reach_router.gateway.erasing import code_of
 from agent_reach_router.gateway.gateway import Gateway
-from agent_reach_router.journal import wipe
-from agent_reach_router.journal.journal import SQLITE_FILE
 from agent_reach_router.journal.pages import Position
+from agent_reach_router.journal.script import Script
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import request_labels
@@ -43,6 +41,7 @@ class Eraser:
         self._jobs = jobs
         self._calls = CallEraser(engine, gateway)
         self._trees = TreeEraser(engine, self._calls)
+        self._wiper = Wiper(engine.store)
         self._running: set[str] = set()
         self._has_work, self._has_wiping = Wakeup(), Wakeup()
         self._last_finished_at: float | None = None
@@ -80,15 +79,15 @@ class Eraser:
         return row.erasure_id
 
     async def _start_due(self) -> float:
-        for erasure in await self._claim(["listing", "emptying"], _AT_ONCE - len(self._running)):
+        for erasure in await self._claim(_AT_ONCE - len(self._running)):
             self._running.add(erasure.erasure_id)
             self._jobs.spawn(self._run(erasure))
         await self._has_work.wait(_POLL_SEC)
         return 0
 
-    async def _claim(self, stages: list[Stage], limit: int | None = None) -> list[ErasureRow]:
+    async def _claim(self, limit: int) -> list[ErasureRow]:
         now = time.time()
-        due = await self._journal.read(table.due(now, stages))
+        due = await self._journal.read(table.due(now, ["listing", "emptying"]))
         if not (wanted := [each for each in due if each not in self._running][:limit]):
             return []
         return await self._journal.write(table.claim(wanted, now, self._lease_end), SUBJECT)
@@ -121,8 +120,7 @@ class Eraser:
         if not is_done or (name and not await self._calls.erase_of_end_user(erasure, name)):
             return False
         if name:
-            forget = partial(usage_rows.forget_end_user, erasure.identity_id, name)
-            await self._trees.until_done(forget)
+            await self._trees.until_done(partial(_forget_usage, erasure, name))
         await self._calls.remove_quotes()
         await webhooks.remove_copies(journal)
         return await self._store.files.remove_released()
@@ -138,31 +136,13 @@ class Eraser:
         await self._journal.write(table.end_listing(erasure), SUBJECT)
 
     async def _wipe_due(self) -> float:
-        """One wipe serves all that are ready for it."""
-        if (ready := await self._claim(["wiping"])) and await self._wipe():
+        if erasure_ids := await self._wiper.serve_waiting():
             self._forget_errors()
-            erasure_ids = [each.erasure_id for each in ready]
             await self._journal.write(table.finish(erasure_ids, time.time()), SUBJECT)
             for erasure_id in erasure_ids:
                 log.info("erasure_finished", erasure_id=erasure_id)
         await self._has_wiping.wait(_POLL_SEC)
         return 0
-
-    async def _wipe(self) -> bool:
-        settings = self._store.config.current
-        if settings.router.journal != "sqlite":
-            return True
-        command = sys.executable, "-I", "-S", wipe.__file__, Path(settings.data_dir) / SQLITE_FILE
-        process = await asyncio.create_subprocess_exec(*command, stderr=asyncio.subprocess.PIPE)
-        try:
-            _, complaint = await process.communicate()
-        except asyncio.CancelledError:
-            process.kill()
-            await process.wait()
-            raise
-        if process.returncode:
-            log.warning("wipe_failed", detail=complaint.decode(errors="replace").strip())
-        return not process.returncode
 
     async def _follow_others(self) -> float:
         finished_at = await self._journal.read(table.last_finished_at())
@@ -187,6 +167,12 @@ class Eraser:
 
 def unknown(erasure_id: str) -> NotFound:
     return NotFound("unknown_erasure", f"there is no erasure {erasure_id[:128]!r}")
+
+
+def _forget_usage(erasure: ErasureRow, name: str) -> Script[bool]:
+    if were_any := (yield from usage_rows.forget_end_user(erasure.identity_id, name)):
+        yield from table.count(erasure)
+    return were_any
 
 
 def _pause_after(waited_sec: float) -> float:

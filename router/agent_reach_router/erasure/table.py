@@ -31,6 +31,7 @@ class ErasureRow(NamedTuple):
     stage: Stage
     tasks: int = 0
     calls: int = 0
+    needs_wipe: int = 0  # 1 once it has removed anything
     due_at: float | None = 0  # a router that works on it puts this off, and the others keep away
     finished_at: float | None = None
 
@@ -105,8 +106,10 @@ def put_off(erasure: ErasureRow, until: float) -> Script[None]:
 
 
 def count(erasure: ErasureRow, *, tasks: int = 0, calls: int = 0) -> Script[None]:
+    """Whatever removes something calls this, even if it is neither."""
     yield Sql(
-        "UPDATE erasures SET tasks = tasks + ?, calls = calls + ? WHERE erasure_id = ?",
+        """UPDATE erasures SET tasks = tasks + ?, calls = calls + ?, needs_wipe = 1
+           WHERE erasure_id = ?""",
         (tasks, calls, erasure.erasure_id),
     )
 
@@ -161,6 +164,44 @@ def end_emptying(erasure: ErasureRow) -> Script[None]:
            WHERE erasure_id = ? AND stage = 'emptying'""",
         (erasure.erasure_id,),
     )
+
+
+def claim_wipe(now: float, until: float) -> Script[tuple[list[str], bool]]:
+    """Those that wait for a wipe, unless one is under way; and whether there is anything to wipe.
+
+    One that has found nothing may have been beaten to it by another of its identity.
+    """
+    if (yield Sql("SELECT 1 FROM erasures WHERE due_at > ? AND stage = 'wiping' LIMIT 1", (now,))):
+        return [], False
+    ready = yield from claim((yield from due(now, ["wiping"])), now, until)
+    removers = yield Sql(
+        """SELECT 1 FROM erasures WHERE due_at IS NOT NULL AND needs_wipe = 1
+           AND identity_id IN ? LIMIT 1""",
+        [[each.identity_id for each in ready]],
+    )
+    erasure_ids = [each.erasure_id for each in ready]
+    if removers:
+        yield Sql("UPDATE erasures SET needs_wipe = 1 WHERE erasure_id IN ?", [erasure_ids])
+    return erasure_ids, bool(removers)
+
+
+def keep_wipe(erasure_ids: list[str], until: float) -> Script[None]:
+    yield Sql(
+        "UPDATE erasures SET due_at = ? WHERE erasure_id IN ? AND stage = 'wiping'",
+        (until, erasure_ids),
+    )
+
+
+def has_wiped_between(start: float, end: float) -> Script[bool]:
+    select = "SELECT 1 FROM erasures WHERE finished_at BETWEEN ? AND ? AND needs_wipe = 1 LIMIT 1"
+    return bool((yield Sql(select, (start, end))))
+
+
+def is_on_record(identity_id: str) -> Script[bool]:
+    for name in ("tasks", "calls", "erasures", "hourly_usage"):
+        if (yield Sql(f"SELECT 1 FROM {name} WHERE identity_id = ? LIMIT 1", (identity_id,))):
+            return True
+    return False
 
 
 def finish(erasure_ids: list[str], now: float) -> Script[None]:

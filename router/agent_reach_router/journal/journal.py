@@ -80,6 +80,8 @@ class Journal:
         try:
             await self.database.open()
             await self.database.write(migrate(), ["migrations"])
+            if isinstance(self.database, Sqlite):
+                await self.database.vacuum_if_asked()
         except Misconfigured:
             raise
         except Unavailable as error:

@@ -8,7 +8,8 @@ import re
 from agent_reach.protocol.errors import AgentReachError, Unavailable
 from agent_reach_router.journal import format_2, full_text, reindex
 from agent_reach_router.journal.records import CALLS, TASKS
-from agent_reach_router.journal.script import Script, Sql
+from agent_reach_router.journal.script import Script, Sql, is_sqlite
+from agent_reach_router.journal.sqlite import ASK_FOR_VACUUM
 
 _TASKS = """
 CREATE TABLE tasks (
@@ -341,6 +342,7 @@ CREATE TABLE erasures (
     stage        TEXT NOT NULL,
     tasks        BIGINT NOT NULL,
     calls        BIGINT NOT NULL,
+    needs_wipe   BIGINT NOT NULL,
     due_at       DOUBLE PRECISION,
     finished_at  DOUBLE PRECISION
 );
@@ -478,6 +480,8 @@ def migrate() -> Script[None]:
             f"the journal cannot be upgraded from format {version} until all older routers stop"
         )
         raise Unavailable("journal_unavailable", detail)
+    if version == 1 and (yield from is_sqlite()):
+        yield ASK_FOR_VACUUM  # it was written without `secure_delete`
     for number, migration in enumerate(MIGRATIONS[version:], version + 1):
         for statement in migration.split(";\n"):
             yield Sql(statement)

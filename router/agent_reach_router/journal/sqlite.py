@@ -17,6 +17,9 @@ from agent_reach_router.journal.script import DIALECT, Misconfigured, Row, Scrip
 
 T = TypeVar("T")
 
+# It is committed with its transaction, and stands until a VACUUM has ended.
+ASK_FOR_VACUUM = Sql("PRAGMA user_version = 1")
+
 _BUSY_TIMEOUT_SEC = 5
 _MAX_CHUNK = 64
 _MAX_PADDED = 1024
@@ -43,10 +46,10 @@ class Sqlite:
             raise Misconfigured("journal_unavailable", f"{detail}; use a newer one, or PostgreSQL")
 
     async def read(self, script: Script[T]) -> T:
-        return await self._run(script, self._readers, "BEGIN")
+        return await self._run(self._readers, self._transact, script, "BEGIN")
 
     async def write(self, script: Script[T], subjects: Iterable[str]) -> T:
-        return await self._run(script, self._writer, "BEGIN IMMEDIATE")
+        return await self._run(self._writer, self._transact, script, "BEGIN IMMEDIATE")
 
     write_group = write
 
@@ -57,11 +60,12 @@ class Sqlite:
     async def listen(self, on_news: Callable[[list[str]], None]) -> None:
         """A file sends no news."""
 
-    async def _run(self, script: Script[T], threads: ThreadPoolExecutor, begin: str) -> T:
+    async def vacuum_if_asked(self) -> None:
+        await self._run(self._writer, self._vacuum_if_asked)
+
+    async def _run(self, threads: ThreadPoolExecutor, work: Callable[..., T], *args: object) -> T:
         try:
-            return await asyncio.get_running_loop().run_in_executor(
-                threads, self._transact, script, begin
-            )
+            return await asyncio.get_running_loop().run_in_executor(threads, work, *args)
         except (sqlite3.DatabaseError, OSError) as error:
             detail = f"the journal {self._path.name} in the data_dir cannot be used: {error}"
             may_pass = getattr(error, "sqlite_errorname", "").startswith(_PASSING_FAULTS)
@@ -89,6 +93,21 @@ class Sqlite:
                 result: T = end.value
                 return result
 
+    def _vacuum_if_asked(self) -> None:
+        """It does not queue for the lock, whose holder may be another router that does the same."""
+        with contextlib.closing(self._connect()) as connection:
+            for pragma in ("temp_store = FILE", "busy_timeout = 0", "wal_autocheckpoint = 0"):
+                connection.execute(f"PRAGMA {pragma}")
+
+            def vacuum() -> None:
+                if connection.execute("PRAGMA user_version").fetchone()[0]:
+                    connection.execute("VACUUM")
+                    connection.execute(f"PRAGMA busy_timeout = {_BUSY_TIMEOUT_SEC * 1000}")
+                    connection.execute("PRAGMA user_version = 0")
+                    connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+
+            _when_free(vacuum)
+
     def _connection(self) -> sqlite3.Connection:
         connection: sqlite3.Connection | None = getattr(self._local, "connection", None)
         if connection is None:
@@ -108,7 +127,8 @@ class Sqlite:
         )
         connection.create_function("unix_now", 0, time.time)
         try:
-            _switch_to_wal(connection)
+            # When routers start together on a new file, this fails whatever the busy timeout.
+            _when_free(lambda: connection.execute("PRAGMA journal_mode = WAL"))
             connection.execute("PRAGMA synchronous = FULL")
             connection.execute("PRAGMA fullfsync = ON")  # macOS's fsync stops at the drive's cache
             connection.execute("PRAGMA secure_delete = ON")  # or erased data stays in free pages
@@ -175,14 +195,13 @@ def _expand(text: str, rows: int, columns: int) -> str:
     return text.format(values="VALUES " + ",".join([_marks(columns)] * rows))
 
 
-def _switch_to_wal(connection: sqlite3.Connection) -> None:
-    """When routers start together on a new file, this fails at once, whatever the busy timeout."""
+def _when_free(work: Callable[[], object]) -> None:
     deadline = time.monotonic() + _BUSY_TIMEOUT_SEC
     while True:
         try:
-            connection.execute("PRAGMA journal_mode = WAL")
+            work()
             return
         except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+            if not error.sqlite_errorname.startswith("SQLITE_BUSY") or time.monotonic() > deadline:
                 raise
             time.sleep(0.01)

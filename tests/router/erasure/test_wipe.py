@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import signal
 import sqlite3
 import subprocess
 import sys
@@ -17,6 +18,38 @@ WIPE = f"""import pathlib, runpy, sys
 wipe = runpy.run_path({wipe.__file__!r})["wipe"]
 wipe.__globals__["_STRETCH_BYTES"] = 16 * 4096
 wipe(pathlib.Path(sys.argv[1]))"""
+# It prints each key that it has committed, and keeps closing its connection.
+WRITE = """import itertools, random, sqlite3, sys
+for key in itertools.count(int(sys.argv[2]), 2):
+    if key % 10 < 2:
+        journal = sqlite3.connect(sys.argv[1], timeout=30)
+        journal.executescript("PRAGMA secure_delete = ON; PRAGMA synchronous = OFF")
+    with journal:
+        journal.execute("INSERT INTO kept VALUES (?)", [key])
+        for _ in range(5):
+            text = "x" * random.choice([1, 90, 700, 9000])
+            journal.execute("REPLACE INTO t VALUES (?, ?)", (random.randrange(600), text))
+    print(key, flush=True)
+    if key % 10 > 7:
+        journal.close()"""
+
+
+def connect(path):
+    return contextlib.closing(sqlite3.connect(path, isolation_level=None, timeout=30))
+
+
+@pytest.fixture
+def path(tmp_path):
+    with connect(path := tmp_path / "journal.sqlite") as journal:
+        journal.executescript(
+            """PRAGMA journal_mode = WAL;
+               CREATE TABLE t (key INTEGER PRIMARY KEY, text TEXT);
+               CREATE INDEX by_text ON t (text);
+               CREATE TABLE kept (key INTEGER PRIMARY KEY);
+               WITH n(i) AS (SELECT 1 UNION SELECT i + 1 FROM n WHERE i < 600)
+               INSERT INTO t SELECT i, hex(randomblob(200)) FROM n"""
+        )
+    return path
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -51,3 +84,61 @@ def test_a_wipe_removes_what_secure_delete_has_left_and_harms_no_write_beside_it
         assert (wiping.returncode, files_with(PHRASE, tmp_path)) == (0, [])
         assert journal.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
         assert dict(journal.execute("SELECT * FROM t")) == {k: v.upper() for k, v in rows.items()}
+
+
+def test_the_last_other_connection_to_close_leaves_the_wal_to_the_wiper(path):
+    pausing = WIPE.replace(
+        "wipe(pathlib", "import time; time.sleep = lambda _: input('.')\nwipe(pathlib"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", pausing, path], **pipes) as wiping:
+        assert wiping.stdout.read(1) == b"."  # after its first stretch
+        with connect(path) as journal:
+            journal.execute("INSERT INTO kept VALUES (1)")
+        assert path.with_name("journal.sqlite-wal").exists()
+        wiping.communicate(b"\n" * 1000)
+    assert wiping.returncode == 0
+
+
+@pytest.mark.parametrize("rounds", [4, pytest.param(100, marks=pytest.mark.long)])
+def test_no_commit_is_lost_among_wipers_and_writers_that_close_and_are_killed(path, rounds):
+    def start(code, *args):
+        command = [sys.executable, "-S", "-c", code, path, *map(str, args)]
+        return subprocess.Popen(command, stdout=subprocess.PIPE)
+
+    rng, committed = random.Random(rounds), set()
+    for number in range(rounds):
+        wipers = [start(WIPE.replace("\nwipe(", "\nwhile True: wipe(")) for _ in range(2)]
+        writers = [start(WRITE, number * 10**6 + odd) for odd in range(2)]
+        committed |= {int(each.stdout.readline()) for each in writers}
+        for each in rng.sample(wipers + writers, 4):
+            time.sleep(rng.random() / 4)
+            each.kill()
+            committed |= {int(key) for key in each.stdout.read().split(b"\n")[:-1]}
+            each.stdout.close()
+            assert each.wait() == -signal.SIGKILL
+
+    with connect(path) as journal:
+        assert journal.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
+        assert committed <= {key for (key,) in journal.execute("SELECT key FROM kept")}
+
+
+@pytest.mark.parametrize("content_start", [4, 4096, 5000])
+def test_a_damaged_page_is_refused_and_left_as_it_is(path, content_start):
+    before = bytearray(path.read_bytes())
+    leaf = next(at for at in range(4096, len(before), 4096) if before[at] == 13 and before[at + 4])
+    before[leaf + 5 : leaf + 7] = content_start.to_bytes(2)
+    path.write_bytes(before)
+
+    wiping = subprocess.run([sys.executable, "-c", WIPE, path], capture_output=True, check=False)
+
+    assert f"page {leaf // 4096 + 1} is damaged".encode() in wiping.stderr
+    assert path.read_bytes()[leaf:] == before[leaf:]
+
+
+def test_a_wiper_exits_when_its_parent_has_gone(path):
+    with connect(path) as journal:
+        journal.execute("BEGIN IMMEDIATE")  # for which it would wait a minute
+        with subprocess.Popen([sys.executable, wipe.__file__, path], stdin=subprocess.PIPE) as it:
+            it.stdin.close()
+            assert it.wait(20) == 1
