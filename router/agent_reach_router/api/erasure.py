@@ -5,7 +5,9 @@ from agent_reach.protocol.errors import AccessDenied, Conflict, invalid_field
 from agent_reach_hosting.access import CALLER
 from agent_reach_hosting.exchange import Exchange, Query, Wait
 from agent_reach_hosting.routes import Reply, Route
+from agent_reach_hosting.settings import Settings
 from agent_reach_router.api.tasks import visible_task
+from agent_reach_router.erasure import table
 from agent_reach_router.erasure.eraser import Eraser, unknown
 from agent_reach_router.tasks.engine import Engine
 
@@ -48,6 +50,8 @@ class ErasureApi:
             raise AccessDenied("role_required", "only an operator erases another's end user")
         if whose is None and "operator" in identity.roles and exchange.settings.agents:
             raise invalid_field("/identity_id", "an operator must say whose end user this is")
+        if whose is not None and whose != identity.id:
+            await self._check_known(whose, exchange.settings)
         erasure_id = await self._eraser.erase_end_user(
             whose or identity.id, body.on_behalf_of, exchange.actor
         )
@@ -58,6 +62,14 @@ class ErasureApi:
         if "operator" not in identity.roles and erasure.identity_id != identity.id:
             raise unknown(erasure.erasure_id)
         return await self._eraser.wait(erasure.erasure_id, query.wait)
+
+    async def _check_known(self, identity_id: str, settings: Settings) -> None:
+        """A mistyped one would be reported as erased. One that has been removed may have work."""
+        if any(each.id == identity_id for each in settings.agents):
+            return
+        if not await self._engine.store.journal.read(table.is_on_record(identity_id)):
+            detail = f"no identity {identity_id!r} is configured or on record"
+            raise invalid_field("/identity_id", detail, "unknown_identity")
 
     async def _outcome(self, erasure_id: str, query: EraseQuery) -> Reply[Erasure]:
         erasure = await self._eraser.wait(erasure_id, query.wait)

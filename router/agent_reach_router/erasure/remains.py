@@ -47,7 +47,10 @@ def of_execution(execution: ExecutionState) -> ExecutionState:
 
 def of_decision(data: dict[str, Any]) -> dict[str, Any]:
     blank = {name: _BLANKS[name] for name in _BLANKS if name in data}
-    return {name: data[name] for name in _OF_DECISION if name in data} | blank
+    left = {name: data[name] for name in _OF_DECISION if name in data}
+    if left.get("action") == "route_again":
+        left.pop("subject", None)  # the tags; any other is a name from the settings
+    return left | blank
 
 
 def _only(struct: S, kept: str, **others: Any) -> S:

@@ -33,7 +33,7 @@ class TreeEraser:
             some = task_ids[start : start + MAX_BATCH]
             has_no_call_out &= await self._calls.erase_in(erasure, "task_id", some)
             await self.until_done(partial(task_rows.remove_operations, some))
-        # Another identity may have taken the id of a first root that retention has removed.
+        # Format 1 removed a first root before its retries, and another identity may have its id.
         unshared = [*ended - {each.tree_id for each in everyones if not each.is_erased}]
         holders = [*map(TASKS.subject, unshared)]
         await self.until_done(partial(task_rows.remove_signals, unshared))

@@ -144,10 +144,12 @@ def last_progress_at(task_id: str) -> Script[float]:
 
 
 def finished_before(cutoff: float, limit: int) -> Script[list[TaskRow]]:
+    """A tree's first root goes last, so that no new task can take the id that names the tree."""
     sizes = yield Sql(
         f"""SELECT length(record), task_id FROM tasks old WHERE created_at < ? AND finished_at < ?
             AND NOT {tree_is_open("coalesce(old.tree_id, old.task_id)")}
             AND NOT EXISTS (SELECT 1 FROM outbox WHERE outbox.task_id = old.task_id)
+            AND NOT EXISTS (SELECT 1 FROM tasks WHERE tasks.tree_id = old.task_id)
             ORDER BY created_at LIMIT ?""",
         (cutoff, cutoff, limit),
     )

@@ -264,6 +264,10 @@ def amend(task_id: str, record: bytes, new_values: list[Row]) -> Script[None]:
 
 def delete(task_ids: list[str], tree_ids: set[str], labels: Sequence[Row]) -> Script[None]:
     """A tree's large values, signals and files go with the last of its tasks."""
+    rows = yield Sql("SELECT DISTINCT tree_id FROM tasks WHERE tree_id IN ?", [task_ids])
+    retried = {row[0] for row in rows}  # since they were chosen
+    task_ids = [each for each in task_ids if each not in retried]
+    labels = [each for each in labels if each[2] not in retried]
     yield from full_text.remove(TASKS, task_ids)
     for table in ("tasks", "events", "note_totals", "task_usage", "operations", "outbox_records"):
         yield Sql(f"DELETE FROM {table} WHERE task_id IN ?", [task_ids])
