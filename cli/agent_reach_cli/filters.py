@@ -52,7 +52,8 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
 
 def show_causes(screen: Screen, causes: Causes) -> None:
     if not causes.items:
-        return screen.line("No failures found.")
+        among = "" if causes.is_complete else " among the newest records; narrow the filters"
+        return screen.line(f"No failures found{among}.")
     rows = (
         (it.cause, str(it.count), render.age(it.last_at), f"{it.where}: {it.code}: {it.pattern}")
         for it in causes.items

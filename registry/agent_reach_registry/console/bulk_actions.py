@@ -73,6 +73,7 @@ _SKIPS = {
     "outcome_unknown": "It may have arrived. Find out, then decide on its own page.",
     "already_retried": "It has a retry. If that has failed too, retry that one.",
     "is_subtask": "A sub-task is retried with its root task.",
+    "undoing": "It undoes a step of a flow, and would leave that half done.",
     "held_below": "It is one of its sub-tasks that waits for a person.",
     "wrong_state": "The action does not fit its state.",
     "changed": "Someone acted on it after this began.",

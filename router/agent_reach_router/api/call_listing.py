@@ -61,9 +61,9 @@ class CallListing(Listing[CallRecord]):
     def id_of(self, record: CallRecord) -> str:
         return record.call_id
 
-    def _is_match(self, record: CallRecord) -> bool:
+    def _passes(self, record: CallRecord) -> bool:
         is_equal = all(getattr(record, name) == value for name, value in self._equal.items())
-        return is_equal and super()._is_match(record)
+        return is_equal and super()._passes(record)
 
     def _texts(self, record: CallRecord) -> list[str]:
         return searchable.call_texts(record)

@@ -14,8 +14,9 @@ from agent_reach_hosting.grants import GRANT
 from agent_reach_hosting.protocol.inbox import InboxItem, InboxPage, InboxQueue
 from agent_reach_hosting.routes import Route
 from agent_reach_hosting.settings import Settings
+from agent_reach_router.api import call_listing
 from agent_reach_router.api.paging import cursor_of, position_of
-from agent_reach_router.gateway import approvals, audit, claims
+from agent_reach_router.gateway import approvals, claims
 from agent_reach_router.journal import inbox, task_reads
 from agent_reach_router.journal.journal import Journal
 from agent_reach_router.journal.pages import PAGE_BYTES
@@ -84,8 +85,4 @@ def _call(call_id: str, exchange: Exchange) -> Script[InboxItem | None]:
     call = yield from claims.load(call_id)
     if call is None or not (call.record.hold or call.record.state in DEAD_LETTERS):
         return None
-    identity, record = exchange.identity, audit.shown(call, exchange.settings)
-    if "operator" not in identity.roles:
-        record = audit.without_notes(record)
-        record = record if record.identity_id == identity.id else approvals.for_approver(record)
-    return InboxItem(call=record)
+    return InboxItem(call=call_listing.shown(exchange, call))

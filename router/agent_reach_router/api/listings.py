@@ -2,6 +2,9 @@
 
 The journal's indexes only propose. Whatever a mask or a role could hide is checked against the
 record as the asker is shown it, so neither a hit, a count nor a cursor tells of anything hidden.
+
+The index does not know the order of words, so it also proposes near misses, which have a phrase's
+words apart. A request stops after so many. Only those count whose words the asker can see.
 """
 
 import re
@@ -32,11 +35,12 @@ from agent_reach_router.journal.pages import (
 from agent_reach_router.journal.records import Table
 from agent_reach_router.journal.script import MAX_BATCH
 from agent_reach_router.journal.searchable import Failure
-from agent_reach_router.journal.words import Phrases
+from agent_reach_router.journal.words import Phrases, terms_of
 
 R = TypeVar("R", TaskRecord, CallRecord)
 
-MAX_FAILURES = 10_000  # that are grouped by cause
+MAX_GROUPED = 10_000  # records that are looked at for their causes
+MAX_MISSES = 1000  # for one page
 _MAX_CAUSES = 100
 _ID = re.compile(r"[A-Za-z0-9._:-]+")
 
@@ -76,32 +80,30 @@ class Listing(ABC, Generic[R]):
         is_back = cursor is not None and cursor.startswith(BACKWARDS)
         start = position_of(cursor and cursor.removeprefix(BACKWARDS))
         window = self._window._replace(beyond=start, oldest_first=is_back)
-        found, has_more = await self._take(window, limit)
-        if is_back:
-            found.reverse()
-        if not found:  # all have gone since the cursor was given out
-            back = start and f"{BACKWARDS}{cursor_of(start._replace(id=''))}"
-            return await self.page(None, limit) if is_back else TwoWayPage([], None, back or UNSET)
-        has_newer, has_older = (has_more, True) if is_back else (start is not None, has_more)
-        first, last = (cursor_of(self._position(each)) for each in (found[0], found[-1]))
-        return TwoWayPage(
-            found, last if has_older else None, f"{BACKWARDS}{first}" if has_newer else UNSET
-        )
+        found, rest = await self._take(window, limit)
+        if is_back and not (found or rest):  # all have gone since the cursor was given out
+            return await self.page(None, limit)
+        # With nothing found, the way back begins just before the record that the cursor names.
+        edge = start and start._replace(id=f"{start.id}~" if is_back else "")
+        behind = start and (self._position(found[0]) if found else edge)
+        older, newer = (behind, rest) if is_back else (rest, behind)
+        previous = f"{BACKWARDS}{cursor_of(newer)}" if newer else UNSET
+        return TwoWayPage(found[::-1] if is_back else found, cursor_of(older), previous)
 
-    def all(self, *, oldest_first: bool = False) -> AsyncIterator[R]:
-        """Without their large values, unless words are looked for."""
+    def examine(self, *, oldest_first: bool = False) -> AsyncIterator[tuple[R, bool]]:
+        """Matches, with True, and near misses. Large values are read only to look for words."""
         window = self._window._replace(oldest_first=oldest_first)
-        return self._matches(window, MAX_BATCH, whole=bool(self._q))
+        return self._examine(window, MAX_BATCH, whole=bool(self._q))
 
     async def causes(self) -> Causes:
         groups: dict[str, Cause] = {}
-        given, total, is_complete = msgspec.to_builtins(self.search), 0, True
-        async for record in self.all():
-            if (failure := self._failure(record)) is None:
-                continue
-            if total == MAX_FAILURES:
+        given, examined, total, is_complete = msgspec.to_builtins(self.search), 0, 0, True
+        async for record, is_match in self.examine():
+            if (examined := examined + 1) > MAX_GROUPED:
                 is_complete = False
                 break
+            if not is_match or (failure := self._failure(record)) is None:
+                continue
             total, cause, at = total + 1, failure.cause, record.created_at
             if known := groups.get(cause):
                 groups[cause] = replace(known, count=known.count + 1, first_at=at)
@@ -126,29 +128,41 @@ class Listing(ABC, Generic[R]):
             terms += (searchable.cause_term(search.cause),)
         return [*filters, [HasTerms(self.table, terms)]] if terms else filters
 
-    def _is_match(self, record: R) -> bool:
-        if cause := self.search.cause:
-            failure = self._failure(record)
-            if failure is None or failure.cause != cause:
-                return False
-        return self.id_of(record).startswith(self._q) or self._phrases.are_in(self._texts(record))
+    def _passes(self, record: R) -> bool:
+        """The filters other than words."""
+        if not (cause := self.search.cause):
+            return True
+        failure = self._failure(record)
+        return failure is not None and failure.cause == cause
 
-    async def _take(self, window: Window, limit: int) -> tuple[list[R], bool]:
+    async def _take(self, window: Window, limit: int) -> tuple[list[R], Position | None]:
+        """And where the rest starts, if there may be more."""
         found: list[R] = []
-        size = 0
-        async for record in self._matches(window, limit + 1, whole=True):
-            if len(found) == limit or size >= PAGE_BYTES:
-                return found, True
-            found.append(record)
-            size += len(codec.to_json(record))
-        return found, False
+        size = misses = 0
+        async for record, is_match in self._examine(window, limit + 1, whole=True):
+            if not is_match:
+                if (misses := misses + 1) == MAX_MISSES:
+                    return found, self._position(record)
+            elif len(found) == limit or size >= PAGE_BYTES:
+                return found, self._position(found[-1])
+            else:
+                found.append(record)
+                size += len(codec.to_json(record))
+        return found, None
 
-    async def _matches(self, window: Window, step: int, *, whole: bool) -> AsyncIterator[R]:
+    async def _examine(
+        self, window: Window, step: int, *, whole: bool
+    ) -> AsyncIterator[tuple[R, bool]]:
         """Each step is a read of its own, so that a long search keeps no other waiting."""
+        phrases = self._phrases
         while True:
             records, last = await self._read(window, step, whole=whole)
-            for record in filter(self._is_match, records):
-                yield record
+            for record in filter(self._passes, records):
+                is_named = self.id_of(record).startswith(self._q)
+                if is_named or phrases.are_in(texts := self._texts(record)):
+                    yield record, True
+                elif phrases.terms <= terms_of(" ".join(texts)):
+                    yield record, False
             if last is None:
                 return
             window, step = window._replace(beyond=last), min(2 * step, MAX_BATCH)

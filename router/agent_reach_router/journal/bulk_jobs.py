@@ -89,7 +89,7 @@ def items(job_id: str, start: int, limit: int, outcome: Outcome | None) -> Scrip
 def page(
     identity_id: str | None, before: Position | None, limit: int
 ) -> Script[tuple[list[BulkJob], Position | None]]:
-    """Newest first."""
+    """Newest first. An identity's own are without those that it began as an operator."""
     walk = pages.Walk("bulk_jobs", "job_id", Window(beyond=before), limit)
     own = [Sql("identity_id = ?", [identity_id])] if identity_id else []
     where = pages.joined("AND", [*own, *walk.bounds])
@@ -98,7 +98,8 @@ def page(
             ORDER BY {walk.order} LIMIT ?""",
         [*where.params, limit + 1],
     )
-    jobs = [codec.from_json(row[0], StoredJob).record for row in rows[:limit]]
+    stored = (codec.from_json(row[0], StoredJob) for row in rows[:limit])
+    jobs = [each.record for each in stored if not (identity_id and each.is_for_anyone)]
     return jobs, Position(*rows[limit - 1][1:]) if len(rows) > limit else None
 
 

@@ -144,8 +144,11 @@ class CancelTasks(Action[TaskRecord]):
         return task is not None and task.record.state == "cancelled"
 
     async def do(self, item: Item, identity: Identity) -> None:
+        task = await self._engine.store.load(item.id)
+        if task.execution.is_undoing:  # it has its flow's labels, so a filter finds it by the way
+            raise Conflict("undoing", "it undoes a step of a flow; cancel it by itself if you must")
         rule = partial(decisions.cancel_as, self._order.actor, why=self._order.signature)
-        await self._engine.change(await self._engine.store.load(item.id), rule)
+        await self._engine.change(task, rule)
 
 
 class RouteAgain(_StartsTasks):

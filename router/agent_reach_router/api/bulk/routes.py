@@ -163,10 +163,15 @@ def _narrowed(search: S, action: type[Action[Any]]) -> S:
 async def _items_of(listing: Listing[Any], action: type[Action[Any]]) -> list[Item]:
     items: list[Item] = []
     missing = dict.fromkeys(listing.search.id or ())
-    async for record in listing.all(oldest_first=True):
-        if len(items) == MAX_MATCHED:
-            detail = f"matches more than {MAX_MATCHED:,} records; narrow it, as by until"
+    misses = 0
+    async for record, is_match in listing.examine(oldest_first=True):
+        if (len(items) if is_match else misses) == MAX_MATCHED:
+            how = "matches" if is_match else "has words that are in"
+            detail = f"{how} more than {MAX_MATCHED:,} records; narrow it, as by until"
             raise invalid_field("/filter", detail, "too_many_matches")
+        if not is_match:
+            misses += 1
+            continue
         item = Item(len(items), listing.id_of(record), action.mark(record))
         reason = action.obstacle(record)
         items.append(item._replace(outcome="skipped", reason=reason) if reason else item)
