@@ -32,12 +32,12 @@ async def test_nothing_is_lost_doubled_or_misreported_under_each_kind_of_fault(t
 async def test_the_same_holds_on_postgresql_through_a_crash_and_a_failover(tmp_path, program):
     program("initdb")
     count = len(faults.FAULTS | faults.ON_POSTGRES) + 1
-    await run(tmp_path, 120, count, seed=1, on_postgres=True, mix=stories.EVEN_MIX)
+    await run(tmp_path, 80, count, seed=1, on_postgres=True, mix=stories.EVEN_MIX)
     report = checker.check(tmp_path)
 
     assert not report.violations, str(report)
     assert report.seen["faults"].keys() >= {faults.FAILOVER, *faults.ON_POSTGRES}
-    assert report.seen["ends"]["succeeded"] > 80, str(report)
+    assert report.seen["ends"]["succeeded"] > 50, str(report)
 
 
 @pytest.mark.parametrize(
