@@ -73,6 +73,7 @@ class Summary(Struct):
     expiring: list[Expiring]
     dead_letters: int
     budgets: list[BudgetStatus]
+    more_expiring: int = 0  # than are listed
 
 
 EdgeKind = Literal["handoff", "delegation", "call", "run", "step", "step_call"]
