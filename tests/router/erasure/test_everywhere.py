@@ -28,6 +28,7 @@ WITHOUT_WORDS = {
     *("migrations", "last_commits", "routers", "wakeups", "file_stores"),
     *("connections", "connection_marks"),  # of routers, and agents that dial in
     *("schedules", "firings"),  # from server.yaml
+    *("activity", "router_queues"),  # counts, and what tasks wait for just now
     *(
         "note_totals",
         "task_usage",
