@@ -203,7 +203,7 @@ async def test_a_caller_acts_on_their_own_tasks_and_sees_their_own_jobs(cluster)
 
 async def test_a_job_stops_when_its_starter_is_an_operator_no_more(http, tmp_path, journal_url):
     def cluster(role):
-        people = identities(ann={}, work={}, boss={"roles": [role]})
+        people = identities(ann={}, work={}, boss={"roles": [role]}, heir={"roles": ["operator"]})
         router = {"journal": journal_url, "lease_sec": 1}
         settings = {"agents": people, "service_token": "s", "router": router}
         return Cluster(settings | {"data_dir": str(tmp_path)})
@@ -217,7 +217,7 @@ async def test_a_job_stops_when_its_starter_is_an_operator_no_more(http, tmp_pat
     async with cluster("caller") as running, running.async_client("boss") as boss:
 
         async def its_end():
-            [listed] = (await Calls(http, running.router_url, "boss").send("GET", "/v1/bulk"))[
+            [listed] = (await Calls(http, running.router_url, "heir").send("GET", "/v1/bulk"))[
                 "items"
             ]
             return listed["finished_at"] and listed
