@@ -144,7 +144,7 @@ def _of_routers(summary: Summary, now: float) -> Iterator[Trouble | None]:
         )
         for each in summary.expiring
     ]
-    yield _listed("expiring_holds", "hold", "near expiry", "inbox", holds)
+    yield _listed("expiring_holds", "hold", "near expiry", "inbox", holds, summary.more_expiring)
     budgets = [_budget(each) for each in summary.budgets if _is_spent(each)]
     yield _listed("spent_budgets", "budget", "spent", "usage#budgets", budgets)
     if count := summary.dead_letters:
@@ -152,9 +152,12 @@ def _of_routers(summary: Summary, now: float) -> Iterator[Trouble | None]:
         yield Trouble("dead_letters", count, f"{counted(count, 'dead letter')} to settle", page)
 
 
-def _listed(kind: str, noun: str, how: str, page: str, causes: list[Cause]) -> Trouble | None:
-    summary = f"{counted(len(causes), noun)} {how}"
-    return Trouble(kind, len(causes), summary, page, causes[:_MAX_CAUSES]) if causes else None
+def _listed(
+    kind: str, noun: str, how: str, page: str, causes: list[Cause], unlisted: int = 0
+) -> Trouble | None:
+    count = len(causes) + unlisted
+    summary = f"{counted(count, noun)} {how}"
+    return Trouble(kind, count, summary, page, causes[:_MAX_CAUSES]) if causes else None
 
 
 def _unserved(queues: Sequence[Queue]) -> Trouble | None:

@@ -19,7 +19,7 @@ from agent_reach_router.tasks.activity import Activity
 from agent_reach_router.tasks.store import TaskStore
 
 _NEAR_SEC, _NEAR_SHARE = 3600, 0.25  # the shorter; the share is of router.hold_timeout_sec
-_MAX_EXPIRING = 20  # in each queue
+_MAX_EXPIRING = 20  # that are listed of each queue
 
 
 class SummaryApi:
@@ -33,18 +33,18 @@ class SummaryApi:
     async def read(self, exchange: Exchange) -> Summary:
         near_sec = min(_NEAR_SEC, _NEAR_SHARE * exchange.settings.router.hold_timeout_sec)
         minutes, queues = await self._activity.read()
-        expiring, dead_letters = await self._journal.read(_inbox(time.time() + near_sec))
+        expiring, more, dead_letters = await self._journal.read(_inbox(time.time() + near_sec))
         targets = (await self._overview.targets(exchange)).items
         budgets = (await self._usage.budgets(exchange)).items
         failing = [each for each in targets if each.is_failing or each.breaker == "open"]
-        return Summary(minutes, queues, failing, expiring, dead_letters, budgets)
+        return Summary(minutes, queues, failing, expiring, dead_letters, budgets, more)
 
 
-def _inbox(near: float) -> Script[tuple[list[Expiring], int]]:
-    """Each queue begins with what expires first, so only its head is read."""
-    expiring = []
+def _inbox(near: float) -> Script[tuple[list[Expiring], int, int]]:
+    """Each queue begins with what expires first, so its head is listed and the rest counted."""
+    expiring, more = [], 0
     for queue in (each for each in get_args(InboxQueue) if each != "dead_letters"):
-        entries, _ = yield from inbox.page(queue, None, None, _MAX_EXPIRING)
+        entries, total = yield from inbox.page(queue, None, None, _MAX_EXPIRING)
         for entry in entries:
             if (expires_at := (yield from _expiry(entry))) is None:
                 continue
@@ -52,8 +52,22 @@ def _inbox(near: float) -> Script[tuple[list[Expiring], int]]:
                 break
             call_id = None if entry.task_id else entry.position.id
             expiring.append(Expiring(queue, expires_at, entry.task_id, call_id))
+        else:
+            more += (yield from _first_beyond(near, queue, len(entries), total)) - len(entries)
     _, dead_letters = yield from inbox.page("dead_letters", None, None, 0)
-    return sorted(expiring, key=lambda each: each.expires_at), dead_letters
+    return sorted(expiring, key=lambda each: each.expires_at), more, dead_letters
+
+
+def _first_beyond(near: float, queue: InboxQueue, low: int, high: int) -> Script[int]:
+    """By bisection, as a hold's time is in its record and not in a column."""
+    while low < high:
+        entry = yield from inbox.entry_at(queue, middle := (low + high) // 2)
+        expires_at = (yield from _expiry(entry)) if entry else None
+        if expires_at and expires_at.timestamp() <= near:
+            low = middle + 1
+        else:
+            high = middle
+    return low
 
 
 def _expiry(entry: inbox.Entry) -> Script[datetime | None]:

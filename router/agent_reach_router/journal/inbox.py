@@ -52,6 +52,14 @@ def page(
     return [Entry(Position(at, its_id), task_id) for at, its_id, task_id in rows], total
 
 
+def entry_at(queue: InboxQueue, index: int) -> Script[Entry | None]:
+    select, params = _entries(queue, None)
+    rows = yield Sql(
+        f"SELECT * FROM ({select}) AS queue ORDER BY at, id LIMIT 1 OFFSET ?", [*params, index]
+    )
+    return Entry(Position(*rows[0][:2]), rows[0][2]) if rows else None
+
+
 def _entries(queue: InboxQueue, reader: Reader | None) -> tuple[str, Row]:
     selects, params = list[str](), list[object]()
     if test := _HOLDS.get(queue):
