@@ -11,6 +11,9 @@ def test_erase_takes_a_tree_or_an_end_user_and_says_how_much(cli, client, worker
     client.reach("bank", "note", {"text": "hush"}, task_id="c")
 
     assert cli("erase", "--on-behalf-of", "kim").stdout == "Erased 2 tasks and 0 calls.\n"
+    for name in ("Lee", "kim"):
+        missed = cli("erase", "--on-behalf-of", name, code=1)
+        assert not missed.stdout and f"exactly the name '{name}'" in missed.stderr
     assert "hush" in cli("tasks", "show", "c").stdout
     assert cli("erase", "c").stdout == "Erased 1 task and 1 call.\n"
     shown = cli("tasks", "show", "c").stdout

@@ -66,6 +66,12 @@ async def erase(
         erasure = await session.get(Erasure, "erasures", erasure.erasure_id, wait=wait_sec)
         if not erasure.finished_at:
             await pace(began, wait_sec)
+    if task_id is None and erasure.finished_at and not (erasure.tasks or erasure.calls):
+        raise CommandError(
+            Exit.FAILED,
+            f"{erasure.identity_id} has no task or call under exactly the name {on_behalf_of!r}: "
+            "check its spelling and case; a repeat of a finished erasure also ends like this",
+        )
     session.answer(erasure, _show)
     return Exit.OK if erasure.finished_at else Exit.PENDING
 
