@@ -19,7 +19,7 @@ _PRIOR_SUCCESSES = 3
 _MAX_WEIGHT = 100
 _WORTH_PUBLISHING = 0.02
 # The score forgets quickly, so that work comes back. A person needs a longer memory.
-_FAILURES_HALF_LIFE_SEC, _FAILURES_MAX_WEIGHT = 600, 20
+_FAILURES_KEPT_SEC, _LATEST_ATTEMPTS = 1800, 20
 _FAILING_SHARE, _FAILING_AT_LEAST = 0.25, 2.5
 
 TREND_SAMPLES = 60
@@ -53,31 +53,34 @@ class OutcomeStats:
 
 @dataclass(slots=True)
 class Failures:
-    """Of about the latest twenty attempts."""
+    """Among the latest twenty attempts.
 
-    attempts: float = 0.0
-    failed: float = 0.0
-    as_of: float = 0.0
+    A report does not say in what order its attempts ended, so they share its failures evenly.
+    """
+
+    latest: bytes = b""  # how much of a failure each was, in percent, the oldest first
+    failed_at: float = 0.0
     last_error: LastError | None = None
 
     def add(self, outcomes: Outcomes, now: float) -> None:
-        kept = self._fade(now)
-        attempts = self.attempts * kept + outcomes.succeeded + outcomes.failed
-        scale = _FAILURES_MAX_WEIGHT / max(attempts, _FAILURES_MAX_WEIGHT)
-        self.failed = (self.failed * kept + outcomes.failed) * scale
-        self.attempts, self.as_of = attempts * scale, now
+        if now - self.failed_at >= _FAILURES_KEPT_SEC:
+            self.forgive()
+        if attempts := outcomes.succeeded + outcomes.failed:
+            share = bytes([round(100 * outcomes.failed / attempts)])
+            self.latest = (self.latest + share * min(attempts, _LATEST_ATTEMPTS))[
+                -_LATEST_ATTEMPTS:
+            ]
+        if outcomes.failed:
+            self.failed_at = now
         if (error := outcomes.last_error) and error.at >= (self.last_error or error).at:
             self.last_error = error
 
     def is_failing(self, now: float) -> bool:
-        is_often = self.failed >= _FAILING_SHARE * self.attempts
-        return is_often and self.failed * self._fade(now) >= _FAILING_AT_LEAST
+        enough = max(_FAILING_AT_LEAST, _FAILING_SHARE * len(self.latest))
+        return now - self.failed_at < _FAILURES_KEPT_SEC and sum(self.latest) / 100 >= enough
 
     def forgive(self) -> None:
-        self.attempts = self.failed = 0.0
-
-    def _fade(self, now: float) -> float:
-        return float(0.5 ** ((now - self.as_of) / _FAILURES_HALF_LIFE_SEC))
+        self.latest = b""
 
 
 class Health(NamedTuple):

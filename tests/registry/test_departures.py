@@ -136,6 +136,16 @@ def test_half_of_its_attempts_failing_shows_at_any_rate_and_a_twentieth_does_not
     assert not half.is_failing(now + 1800)
 
 
+@pytest.mark.parametrize("at_once", [1, 4, 16])
+def test_sixteen_successes_end_failing_however_they_are_reported(at_once):
+    failures = Failures()
+    failures.add(Outcomes(0, 500), 0)
+    for _ in range(16 // at_once):
+        assert failures.is_failing(1)
+        failures.add(Outcomes(at_once, 0), 1)
+    assert not failures.is_failing(1)
+
+
 IDENTITIES = [
     {"id": name, "token": token_of(name), "roles": [role]}
     for name, role in (("worker", "agent"), ("ann", "caller"), ("boss", "operator"))
