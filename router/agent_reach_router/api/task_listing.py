@@ -74,4 +74,5 @@ class TaskListing(Listing[TaskRecord]):
         return searchable.task_texts(record)
 
     def _failure(self, record: TaskRecord) -> searchable.Failure | None:
-        return searchable.task_failure(record)
+        """A task that has been retried is not left to mend. Its retry may be."""
+        return None if record.retried_as else searchable.task_failure(record)

@@ -5,6 +5,8 @@ its reader is shown it. So a hit never rests on what is hidden, whatever the ind
 """
 
 import re
+from collections.abc import Iterator
+from datetime import datetime, timedelta
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -23,6 +25,9 @@ _FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
 _ESCAPE = re.compile(rb"\\(?:u....|.)")
 _MAX_PATTERN_CHARS = 200
 _KIND_CHARS = 8
+# A larger input may be stored apart, and a cause must not depend on whether that part was read.
+_MAX_INPUT_BYTES = 1000
+_LAST_ERROR = "; the last error was "
 _PARTICULAR = re.compile(
     r"""(?<!\w) (['"]) (?![a-z_]+\1) .*? \1 (?!\w)  # quoted, unless it is a field's name
       | (?<![\w@.+-]) (?!(?<=HTTP\ )\d{3}\b) [\w.+-]* [\d@] (?:[\w@.+-]*\w)?""",
@@ -33,6 +38,8 @@ _PARTICULAR = re.compile(
 class Failure(NamedTuple):
     where: str  # the flow, the skill or the tags; or the target and the action
     error: Error
+    at: datetime | None = None
+    inputs: tuple[Any, ...] = ()  # whose names its error may repeat
 
     @property
     def kind(self) -> str:
@@ -43,11 +50,30 @@ class Failure(NamedTuple):
     def pattern(self) -> str:
         """The error's first line, without the numbers, ids and values that tell failures apart."""
         line = self.error.detail.strip()[: 4 * _MAX_PATTERN_CHARS].partition("\n")[0]
+        if self.error.code == "task_timeout":  # where it stood when its time ran out is chance
+            line = line.partition(_LAST_ERROR)[2] or line
+        small = [each for each in self.inputs if len(codec.to_json(each)) <= _MAX_INPUT_BYTES]
+        names = {each for each in _names_in(small) if each in line and each != line}
+        for name in sorted(names, key=lambda each: (-len(each), each)):
+            line = re.sub(rf"(?<!\w){re.escape(name)}(?!\w)", "…", line, flags=re.ASCII)
         return _PARTICULAR.sub("…", line)[:_MAX_PATTERN_CHARS].rstrip()
 
     @property
     def cause(self) -> str:
         return self.kind + codec.digest(self.pattern)[:_KIND_CHARS]
+
+
+def _names_in(value: Any) -> Iterator[str]:
+    """Texts with a capital, or in another script. A plain word may be the error's own."""
+    unread = [value]
+    while unread:
+        match each := unread.pop():
+            case dict():
+                unread += each.values()
+            case list():
+                unread += each
+            case str() if len(each) > 1 and (not each.isascii() or each != each.lower()):
+                yield each
 
 
 def cause_term(cause: str) -> str:
@@ -64,12 +90,14 @@ def task_failure(record: TaskRecord) -> Failure | None:
         return None
     request, tried = record.request, [each.skill_id for each in record.attempts[-1:]]
     where = request.flow or "".join(tried) or request.skill_id or ", ".join(request.tags)
-    return Failure(where, record.error)
+    return Failure(where, record.error, record.finished_at, (request.payload, request.on_behalf_of))
 
 
 def call_failure(record: CallRecord) -> Failure | None:
-    error = record.failure
-    return Failure(record.name, record.error or error) if error else None
+    if (error := record.failure) is None:
+        return None
+    ends = (each.started_at + timedelta(milliseconds=each.duration_ms) for each in record.attempts)
+    return Failure(record.name, record.error or error, max(ends, default=None), (record.params,))
 
 
 def task_texts(record: TaskRecord, mask: Mask | None = None) -> list[str]:

@@ -126,6 +126,21 @@ async def test_failures_are_grouped_by_cause_and_each_group_can_be_listed(cluste
         assert (tasks[-1].created_at, tasks[0].created_at) == (cause.first_at, cause.last_at)
 
 
+async def test_a_cause_is_not_split_by_names_and_leaves_out_what_was_retried(cluster, api, agents):
+    await agents.add("bad", fail_as_told)
+    for number, name in enumerate(("Ann O'Neil", "Дмитрий Ёлкин", "王小明")):
+        payload = {"why": f"no stock for {name}", "to": {"name": name}, "kind": "stock"}
+        await api.run("bad", task_id=f"t{number}", payload=payload)
+
+    async with cluster.async_client() as client:
+        retry = await client.wait((await client.retry("t0")).task_id)
+        [cause] = (await client.task_causes()).items
+        listed = [each.task_id for each in await client.list_tasks(**cause.filter)]
+
+    assert (cause.count, cause.pattern) == (3, "no stock for …")
+    assert listed == [retry.task_id, "t2", "t1"]
+
+
 async def test_calls_are_found_by_their_words_and_grouped_by_cause(gateway, outside):
     system = await outside({}, BUSY)
     api = await gateway(system.target(retry={"max_attempts": 1}))

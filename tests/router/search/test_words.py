@@ -82,3 +82,9 @@ def test_a_long_document_hides_no_field_beside_it_and_is_indexed_only_in_part():
 )
 def test_a_cause_leaves_out_what_is_particular_to_one_failure(detail, pattern):
     assert searchable.Failure("skill", Error("broke", detail)).pattern == pattern
+
+
+@pytest.mark.parametrize("how", ["queued: check is failing on every instance", "running"])
+def test_a_timeout_is_grouped_by_the_error_that_led_to_it(how):
+    detail = f"the task's time ran out while hop 1 was {how}; the last error was broke: no row 7"
+    assert searchable.Failure("check", Error("task_timeout", detail)).pattern == "broke: no row …"
