@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 import msgspec
 from aiohttp import web
 
-from agent_reach.protocol.calls import CallRecord
+from agent_reach.protocol.calls import DEAD_LETTERS, CallRecord
 from agent_reach.protocol.errors import AgentReachError
 from agent_reach.protocol.names import Page
 from agent_reach.protocol.search import TwoWayPage
@@ -15,6 +15,7 @@ from agent_reach_registry.console.assets import HEADERS
 from agent_reach_registry.console.filters import CallsQuery
 from agent_reach_registry.console.lists import render_list
 from agent_reach_registry.console.page_request import PageRequest
+from agent_reach_registry.console.task_fates import fates_of
 
 _EXPORT_PAGE = 1000
 _EXPORT_HEADERS = HEADERS | {
@@ -35,9 +36,9 @@ def _trouble(target: TargetStatus) -> tuple[bool, bool]:
 
 
 async def show_call(page_request: PageRequest) -> web.Response:
-    return page_request.render(
-        "call.html", call=await page_request.get(CallRecord, "calls", page_request.subject)
-    )
+    call = await page_request.get(CallRecord, "calls", page_request.subject)
+    fates = await fates_of(page_request, [call] if call.state in DEAD_LETTERS else [])
+    return page_request.render("call.html", call=call, fates=fates)
 
 
 async def export(page_request: PageRequest) -> web.StreamResponse:

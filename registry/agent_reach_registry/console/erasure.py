@@ -40,9 +40,13 @@ async def confirm(page_request: PageRequest) -> web.Response:
     if name and not whose:
         page = await page_request.get(Page[TaskRecord], "tasks", on_behalf_of=name)
         callers = sorted({each.identity_id for each in page.items})
-        whose = callers[0] if len(callers) == 1 and not page.next else None
+        whose = callers[0] if len(callers) == 1 else None
     if name and whose:
         extent = await _extent(page_request, [{"on_behalf_of": name, "identity_id": whose}], [])
+    if callers and extent:  # older tasks than those listed may be another caller's
+        of_all = await _extent(page_request, [{"on_behalf_of": name}], [])
+        if not of_all.is_whole or of_all.tasks > extent.tasks:
+            whose, extent = None, None
     return page_request.render(
         "erase_end_user.html",
         section="tasks",

@@ -16,6 +16,7 @@ from agent_reach_registry.console.answer_form import answer_in
 from agent_reach_registry.console.bulk_actions import offered_for
 from agent_reach_registry.console.edit_form import changes_in
 from agent_reach_registry.console.page_request import PageRequest
+from agent_reach_registry.console.task_fates import fates_of
 
 _PER_QUEUE = 20
 _CALL_WAIT_SEC = 3
@@ -48,8 +49,10 @@ async def show_inbox(page_request: PageRequest) -> web.Response:
 
     queues = dict(zip(names, await asyncio.gather(*map(read, names)), strict=True))
     total = sum(each.total for each in queues.values())
+    dead = queues["dead_letters"].items if "dead_letters" in queues else []
+    fates = await fates_of(page_request, [each.call for each in dead if each.call])
     return page_request.render(
-        "inbox.html", query=query, queues=queues, total=total, in_bulk=_IN_BULK
+        "inbox.html", query=query, queues=queues, total=total, in_bulk=_IN_BULK, fates=fates
     )
 
 
@@ -85,8 +88,9 @@ async def decide_call(page_request: PageRequest) -> web.Response:
     call = await page_request.post(
         CallRecord, "calls", page_request.subject, action, body=body, wait=_CALL_WAIT_SEC
     )
-    is_sent = action in ("approve", "retry")
-    return page_request.go_back(_fate(call, is_edited="params" in body) if is_sent else action)
+    done = _fate(call, is_edited="params" in body) if action in ("approve", "retry") else action
+    is_only_approved = (action, done) == ("approve", "not_applied")
+    return page_request.go_back("only_approved" if is_only_approved else done)
 
 
 def _fate(call: CallRecord, *, is_edited: bool) -> str:

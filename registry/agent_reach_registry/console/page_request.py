@@ -73,8 +73,9 @@ _NOTICES = {
     "referred": "Nothing was sent yet: an operator must check that it is no repeat.",
     "running": "The call is under way. The target has not taken it yet.",
     "not_applied": "The call did not get through.",
+    "only_approved": "Approved, and the approval stands, but the call did not get through.",
 }
-_BAD_NEWS = {"refused", "perhaps_applied", "not_applied", "held", "stop_too_late"}
+_BAD_NEWS = {"refused", "perhaps_applied", "not_applied", "only_approved", "held", "stop_too_late"}
 
 
 class PageRequest:

@@ -27,6 +27,7 @@ CallState = Literal[
 _STATES = frozenset(get_args(CallState))
 OPEN: frozenset[CallState] = frozenset({"running", "awaiting_approval"})
 DEAD_LETTERS: frozenset[CallState] = frozenset({"failed", "unknown"})
+_ENDINGS = {"failed": "failed", "unknown": "has an unknown outcome"}
 
 # On each reply of `/reach` whose body is the record of a call, and not a problem.
 CALL_ID_HEADER = "Agent-Reach-Call-Id"
@@ -151,7 +152,8 @@ class CallRecord(Struct, kw_only=True):
             status = self.result and self.result.status
             return self.error or Error("target_refused", f"{self.name} answered HTTP {status}")
         error = self.error or Error(self.state)
-        return Error(error.code, f"the call to {self.name} is {self.state}: {error.detail}")
+        ending = _ENDINGS.get(self.state, f"was {self.state}")
+        return Error(error.code, f"the call to {self.name} {ending}: {error.detail}")
 
     @property
     def data(self) -> Any:

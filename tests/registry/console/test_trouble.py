@@ -195,7 +195,11 @@ def test_a_mistyped_tag_is_refused_and_a_plain_sentence_is_an_answer(page, offic
     [
         ("desk", "held200", "Sent, and the target took it."),
         ("desk", "held403", "The target refused it, so nothing was done."),
-        ("closed", "held200", "The call did not get through."),
+        (
+            "closed",
+            "held200",
+            "Approved, and the approval stands, but the call did not get through.",
+        ),
         ("covered", "held200", "The target did not take it, but its fallback did."),
     ],
 )
