@@ -14,7 +14,7 @@ from agent_reach.protocol.erasure import Erasure
 from agent_reach.protocol.errors import NotFound, Unavailable
 from agent_reach.protocol.names import new_id
 from agent_reach_hosting import log
-from agent_reach_router.erasure import table, usage_rows, webhooks
+from agent_reach_router.erasure import table, webhooks
 from agent_reach_router.erasure.calls import CallEraser
 from agent_reach_router.erasure.table import SUBJECT, ErasureRow
 from agent_reach_router.erasure.trees import TreeEraser
@@ -22,7 +22,6 @@ from agent_reach_router.erasure.wiper import Wiper
 from agent_reach_router.gateway.erasing import code_of
 from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.journal.pages import Position
-from agent_reach_router.journal.script import Script
 from agent_reach_router.placement.fleet import Fleet
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.store import request_labels
@@ -167,12 +166,6 @@ class Eraser:
 
 def unknown(erasure_id: str) -> NotFound:
     return NotFound("unknown_erasure", f"there is no erasure {erasure_id[:128]!r}")
-
-
-def _forget_usage(erasure: ErasureRow, name: str) -> Script[bool]:
-    if were_any := (yield from usage_rows.forget_end_user(erasure.identity_id, name)):
-        yield from table.count(erasure)
-    return were_any
 
 
 def _pause_after(waited_sec: float) -> float:

@@ -31,7 +31,6 @@ class ErasureRow(NamedTuple):
     stage: Stage
     tasks: int = 0
     calls: int = 0
-    needs_wipe: int = 0  # 1 once it has removed anything
     due_at: float | None = 0  # a router that works on it puts this off, and the others keep away
     finished_at: float | None = None
 
@@ -106,10 +105,8 @@ def put_off(erasure: ErasureRow, until: float) -> Script[None]:
 
 
 def count(erasure: ErasureRow, *, tasks: int = 0, calls: int = 0) -> Script[None]:
-    """Whatever removes something calls this, even if it is neither."""
     yield Sql(
-        """UPDATE erasures SET tasks = tasks + ?, calls = calls + ?, needs_wipe = 1
-           WHERE erasure_id = ?""",
+        "UPDATE erasures SET tasks = tasks + ?, calls = calls + ? WHERE erasure_id = ?",
         (tasks, calls, erasure.erasure_id),
     )
 
@@ -166,23 +163,15 @@ def end_emptying(erasure: ErasureRow) -> Script[None]:
     )
 
 
-def claim_wipe(now: float, until: float) -> Script[tuple[list[str], bool]]:
-    """Those that wait for a wipe, unless one is under way; and whether there is anything to wipe.
+def claim_wipe(now: float, until: float) -> Script[list[str]]:
+    """Those that wait for a wipe, unless one is under way.
 
-    One that has found nothing may have been beaten to it by another of its identity.
+    One that has found nothing needs it too, for its own name and for what retention has removed.
     """
     if (yield Sql("SELECT 1 FROM erasures WHERE due_at > ? AND stage = 'wiping' LIMIT 1", (now,))):
-        return [], False
+        return []
     ready = yield from claim((yield from due(now, ["wiping"])), now, until)
-    removers = yield Sql(
-        """SELECT 1 FROM erasures WHERE due_at IS NOT NULL AND needs_wipe = 1
-           AND identity_id IN ? LIMIT 1""",
-        [[each.identity_id for each in ready]],
-    )
-    erasure_ids = [each.erasure_id for each in ready]
-    if removers:
-        yield Sql("UPDATE erasures SET needs_wipe = 1 WHERE erasure_id IN ?", [erasure_ids])
-    return erasure_ids, bool(removers)
+    return [each.erasure_id for each in ready]
 
 
 def keep_wipe(erasure_ids: list[str], until: float) -> Script[None]:
@@ -193,7 +182,7 @@ def keep_wipe(erasure_ids: list[str], until: float) -> Script[None]:
 
 
 def has_wiped_between(start: float, end: float) -> Script[bool]:
-    select = "SELECT 1 FROM erasures WHERE finished_at BETWEEN ? AND ? AND needs_wipe = 1 LIMIT 1"
+    select = "SELECT 1 FROM erasures WHERE finished_at BETWEEN ? AND ? LIMIT 1"
     return bool((yield Sql(select, (start, end))))
 
 

@@ -36,8 +36,8 @@ class Wiper:
             await asyncio.sleep(min(rest_sec, 1))
             now = time.time()
         claim = table.claim_wipe(now, now + self._lease_sec)
-        erasure_ids, is_needed = await journal.write(claim, table.SUBJECT)
-        if self._path and is_needed and not await self._wipe(self._path, erasure_ids):
+        erasure_ids = await journal.write(claim, table.SUBJECT)
+        if self._path and erasure_ids and not await self._wipe(self._path, erasure_ids):
             await self._keep(erasure_ids, self._lease_sec + rest_sec)
             return []
         return erasure_ids

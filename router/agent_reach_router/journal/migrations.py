@@ -342,7 +342,6 @@ CREATE TABLE erasures (
     stage        TEXT NOT NULL,
     tasks        BIGINT NOT NULL,
     calls        BIGINT NOT NULL,
-    needs_wipe   BIGINT NOT NULL,
     due_at       DOUBLE PRECISION,
     finished_at  DOUBLE PRECISION
 );

@@ -26,12 +26,9 @@ def wipes(tmp_path_factory, monkeypatch):
     return lambda: [*map(float, log.read_text().split())]
 
 
-async def test_routers_wipe_one_at_a_time_with_a_rest_and_not_for_nothing(site, wipes, monkeypatch):
+async def test_routers_wipe_one_at_a_time_with_a_rest(site, wipes, monkeypatch):
     monkeypatch.setattr(wiper.Wiper, "_rest_sec", lambda _: 1)
     one, other = [await site(router={"lease_sec": 1}) for _ in range(2)]
-    assert (await one.bob.erase(on_behalf_of="nobody")).state == "erased"
-    assert wipes() == []
-
     for task_id in "abc":
         await one.alice.submit_task(Task(task_id=task_id, tags=["nobody"]))
     await one.alice.erase("a", wait=0)
