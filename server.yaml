@@ -1,4 +1,4 @@
-# Every key is optional, and these are the defaults. docs/settings.md lists the rest.
+# Every key is optional, and these are the defaults. docs/reference/settings.md has the rest.
 version: 1
 data_dir: .agent-reach            # the journal and the checkpoints; relative to this file
 
@@ -22,7 +22,7 @@ router:
 #     token: ${ON_CALL_TOKEN}
 #     roles: [operator]
 
-# Outside systems that agents reach through the gateway. See docs/gateway.md.
+# Outside systems that agents reach through the gateway. See docs/reference/gateway.md.
 #
 # targets:
 #   - id: tickets

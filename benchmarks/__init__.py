@@ -1,1 +1,1 @@
-"""Benchmarks. Each is a module to run from the repository's root; see docs/performance.md."""
+"""Benchmarks. Each is a module to run from the repository's root; see benchmarks/README.md."""

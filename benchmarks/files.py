@@ -2,7 +2,7 @@
 
     python -m benchmarks.files [--mib 1024] [--weed PATH]
 
-With `--weed`, the store is SeaweedFS's S3 server. docs/performance.md says how to run that with
+With `--weed`, the store is SeaweedFS's S3 server. benchmarks/README.md says how to run that with
 loopback as the only network.
 """
 
@@ -59,7 +59,7 @@ def agent():
 @contextlib.contextmanager
 def seaweed(program):
     """Gives `router.files`."""
-    require_loopback_only("docs/performance.md")
+    require_loopback_only("benchmarks/README.md")
     with tempfile.TemporaryDirectory() as folder:
         options = "-ip=127.0.0.1", "-master.telemetry=false", "-master.volumeSizeLimitMB=1024"
         keys = {"accessKey": KEYS["access_key_id"], "secretKey": KEYS["secret_access_key"]}

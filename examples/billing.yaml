@@ -1,4 +1,4 @@
-# A small API description, for docs/real-apis.md.
+# A small API description, for docs/how-to/call-a-published-api.md.
 openapi: 3.1.0
 info: {title: Billing, version: "2"}
 paths:

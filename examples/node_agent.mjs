@@ -1,4 +1,5 @@
-// An agent with no SDK and no npm packages, as docs/no-sdk.md describes. Needs Node 18 or later.
+// An agent with no SDK and no npm packages, as docs/reference/no-sdk.md describes.
+// Needs Node 18 or later.
 //
 // With `agent-reach serve` running (set AGENT_REACH_REGISTRY if it is not on its usual port):
 //

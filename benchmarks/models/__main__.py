@@ -1,7 +1,7 @@
 """What the model gateway adds: to a stream's first byte, in memory, and in CPU. Linux only.
 
 Every request bears a running hop's token, so it is metered and its reply is kept. With `--litellm`
-this runs only where there is no network but loopback; see docs/performance.md.
+this runs only where there is no network but loopback; see benchmarks/README.md.
 """
 
 import argparse
@@ -134,7 +134,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=1.5)
     options = parser.parse_args()
     if options.litellm:
-        require_loopback_only("docs/performance.md")
+        require_loopback_only("benchmarks/README.md")
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     url = f"http://127.0.0.1:{(port := free_port())}"

@@ -3,7 +3,7 @@
 The job is an `echo`, beside taskiq, Celery and DBOS, or ten `steps`, beside Restate and DBOS.
 
 So that no peer can report home, this runs only where there is no network but loopback; see
-docs/performance.md. Each caller is a process, which measures once for each line that it reads.
+benchmarks/README.md. Each caller is a process, which measures once for each line that it reads.
 """
 
 import argparse
@@ -130,7 +130,7 @@ def main():
     parser.add_argument("--verbose", action="store_true", help="show what the peers log")
     parser.add_argument("--call", help=argparse.SUPPRESS)
     options = parser.parse_args()
-    require_loopback_only("docs/performance.md")
+    require_loopback_only("benchmarks/README.md")
     if options.call:
         return asyncio.run(call_on_demand(options.call, options.job))
     with contextlib.ExitStack() as exits:

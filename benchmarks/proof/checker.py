@@ -4,7 +4,7 @@ It uses nothing but the standard library, so it shares no code with what it judg
 each story's facts together on disk, and only one story is in memory at a time.
 
 A rule yields a verdict and its grounds. The verdict is one of `VIOLATIONS`, or else names an
-exception that docs/guarantees.md states.
+exception that docs/reference/guarantees.md states.
 """
 
 import itertools

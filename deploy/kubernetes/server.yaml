@@ -1,5 +1,5 @@
 data_dir: /var/lib/agent-reach
-# Each pod has its own data_dir, so for files, set router.files.store to a bucket (docs/files.md).
+# Each pod has its own data_dir, so for files, set router.files.store to a bucket (docs/reference/files.md).
 service_token: ${SERVICE_TOKEN}
 registry:
   listen: 0.0.0.0:8700

@@ -134,7 +134,7 @@ assert not [name for name in sys.modules if name.startswith(servers)]
 
 
 def test_the_manual_has_every_command_and_exit_code():
-    page = (ROOT / "docs/command-line.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/command-line.md").read_text(encoding="utf-8")
 
     for name in main.list_commands(None):
         below = getattr(main.get_command(None, name), "commands", [""])

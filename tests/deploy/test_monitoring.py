@@ -34,7 +34,7 @@ def test_prometheus_accepts_its_settings_and_the_dashboards_queries(program, tmp
 
 
 def test_every_metric_and_label_that_is_asked_for_is_served():
-    page = (ROOT / "docs/telemetry.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/telemetry.md").read_text(encoding="utf-8")
     served = dict(re.findall(r"^\| `(agent_reach_\w+)` \|(.*?)\|", page, re.M))
 
     for query in QUERIES + [rule["expr"] for rule in GROUP["rules"]]:

@@ -4,10 +4,13 @@ import contextlib
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 from benchmarks.processes import ROOT, Process
 
 AGENT_REACH = [sys.executable, "-c", "from agent_reach_cli import main; main()"]
+# As in an activated environment, where `python` and `agent-reach` are its own.
+ON_PATH = {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
 
 
 def output_of(args, env=None, cwd=ROOT):

@@ -1,4 +1,4 @@
-"""An agent that knows only docs/no-sdk.md. It sends that page's own requests, and no SDK code."""
+"""An agent that knows only docs/reference/no-sdk.md. It sends that page's own requests."""
 
 import json
 import threading
@@ -10,7 +10,7 @@ from benchmarks.processes import wait_until
 from tests.docs.test_examples import send
 from tests.docs.test_pages import blocks
 
-SHOWN = [json.loads(each) for each in blocks("docs/no-sdk.md", "json")]
+SHOWN = [json.loads(each) for each in blocks("docs/reference/no-sdk.md", "json")]
 [MANIFEST] = [each for each in SHOWN if "skills" in each]
 [REPORT] = [each for each in SHOWN if "step" in each]
 [WAITS] = [each for each in SHOWN if isinstance(each, list) and "key" in each[0]]

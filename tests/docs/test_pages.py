@@ -18,7 +18,7 @@ from tests.docs.running import output_of
 
 PAGES = {
     path.relative_to(ROOT).as_posix(): path.read_text(encoding="utf-8")
-    for pattern in ("README.md", "CHANGELOG.md", "docs/*.md", "examples/*.md", "deploy/*.md")
+    for pattern in ("*.md", "docs/**/*.md", "examples/*.md", "deploy/*.md", "benchmarks/**/*.md")
     for path in sorted(ROOT.glob(pattern))
 }
 
@@ -31,11 +31,12 @@ def prose(page):
     return re.sub(r"^```.*?^```$", "", PAGES[page], flags=re.M | re.S)
 
 
-def pages_with(language):
-    return pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, language)])
+def pages_with(language, but=()):
+    pages = [page for page in PAGES if blocks(page, language) and not page.startswith(but)]
+    return pytest.mark.parametrize("page", pages)
 
 
-@pages_with("python")
+@pages_with("python", but=("docs/tutorial.md", "docs/how-to/"))  # those have tests of their own
 def test_the_python_in_a_page_prints_what_the_page_shows(page, cluster, tmp_path):
     script = tmp_path / "page.py"
     script.write_text("\n".join(blocks(page, "python")), encoding="utf-8")
@@ -89,11 +90,12 @@ async def test_every_route_of_the_api_is_listed(cluster, http):
             paths = (await reply.json())["paths"]
         served.update(f"{method.upper()} {path}" for path in paths for method in paths[path])
 
-    assert set(re.findall(r"`((?:GET|POST|PUT|DELETE) /\S*)`", PAGES["docs/http-api.md"])) == served
+    page = PAGES["docs/reference/http-api.md"]
+    assert set(re.findall(r"`((?:GET|POST|PUT|DELETE) /\S*)`", page)) == served
 
 
 def test_the_state_diagram_is_the_lifecycle_table():
-    [diagram] = blocks("docs/http-api.md", "mermaid")
+    [diagram] = blocks("docs/reference/http-api.md", "mermaid")
     drawn = defaultdict(set)
     for source, target, move in re.findall(r"(\w+) --> (\w+): (\w+)", diagram):
         drawn[move, target].add(source)

@@ -12,7 +12,7 @@ from tests.docs.test_pages import blocks
 
 
 def settings_at(url):
-    text = blocks("docs/real-apis.md", "yaml")[0]
+    text = blocks("docs/how-to/call-a-published-api.md", "yaml")[0]
     assert len(text.splitlines()) <= 10
     text = re.sub(r"https://\w+\.example", url, text).replace("examples/", f"{ROOT}/examples/")
     return yaml.safe_load(re.sub(r"\$\{(\w+)\}", r"value-of-\1", text))

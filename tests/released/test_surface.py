@@ -20,7 +20,7 @@ from agent_reach_hosting.settings import Settings
 from tests.docs.test_pages import PAGES, keys_and_defaults
 
 RECORDED = Path(__file__).with_name("surface.txt")
-NOT_USER_DOCS = "CHANGELOG.md", "docs/design.md", "docs/performance.md"
+NOT_USER_DOCS = "CHANGELOG.md", "docs/design.md", "benchmarks/"
 MADE_BY_USERS = (
     *("AgentRuntime", "AsyncClient", "Client", "Cluster", "FakeHop", "Reply", "Router"),
     *("Fail", "Handoff", "Reject", "RetryLater"),
@@ -34,7 +34,7 @@ def names_in(*pages):
     return {*re.findall(r"\w+", code), *re.findall(r"(?<![\w-])--?\w[\w-]*", code)}
 
 
-SHOWN = names_in(*(text for page, text in PAGES.items() if page not in NOT_USER_DOCS))
+SHOWN = names_in(*(text for page, text in PAGES.items() if not page.startswith(NOT_USER_DOCS)))
 
 
 def parameters(name, function):
@@ -117,7 +117,7 @@ def api(service, url):
             yield (route := f"{service} {method.upper()} {path}")
             shown = SHOWN
             if path in BETWEEN_SERVICES:
-                shown = names_in(*re.findall(rf".* {path}`.*", PAGES["docs/http-api.md"]))
+                shown = names_in(*re.findall(rf".* {path}`.*", PAGES["docs/reference/http-api.md"]))
             else:
                 for side, schema in bodies(operation):
                     yield from fields(f"{route} {side}", schema, components)

@@ -16,7 +16,7 @@ SETTINGS = {"service_token": "between", "agents": identities(ann={}, worker={})}
 class Nginx(Server):
     def __init__(self, **services):
         super().__init__()
-        guide = (ROOT / "docs/production.md").read_text(encoding="utf-8")
+        guide = (ROOT / "docs/reference/production.md").read_text(encoding="utf-8")
         [location] = re.findall(r"```nginx\n(.*?)```", guide, re.S)
         self._locations = "".join(
             location.replace("/router/", f"/reach/{name}/").replace("8701", str(service.port))

@@ -76,7 +76,7 @@ def test_the_counts_are_of_what_happened(busy):
 
 
 def test_the_manual_lists_what_is_served_and_prometheus_accepts_it(busy, program):
-    page = (ROOT / "docs/telemetry.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/reference/telemetry.md").read_text(encoding="utf-8")
     rows = re.findall(r"^\| `((?:agent_reach|gen_ai)_\w+)` \|(.*?)\|", page, re.M)
     served = {}
     for url in (busy.registry_url, busy.router_url):

@@ -1,4 +1,4 @@
-"""Who may use which route. The tables in docs/security.md are the expected values."""
+"""Who may use which route. The tables in docs/reference/security.md are the expected values."""
 
 import hmac
 import re
@@ -46,7 +46,7 @@ def guarded():
 
 
 def documented(service):
-    page = (ROOT / "docs/security.md").read_text()
+    page = (ROOT / "docs/reference/security.md").read_text()
     section = page.partition(f"### {service.title()}\n")[2].partition("\n#")[0]
     header, _, *rows = (
         [cell.strip() for cell in line.split("|")]
