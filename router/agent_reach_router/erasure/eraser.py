@@ -119,7 +119,8 @@ class Eraser:
         if not is_done or (name and not await self._calls.erase_of_end_user(erasure, name)):
             return False
         if name:
-            await self._trees.until_done(partial(_forget_usage, erasure, name))
+            forget = partial(usage_rows.forget_end_user, erasure.identity_id, name)
+            await self._trees.until_done(forget)
         await self._calls.remove_quotes()
         await webhooks.remove_copies(journal)
         return await self._store.files.remove_released()
