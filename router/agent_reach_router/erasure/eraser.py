@@ -14,7 +14,7 @@ from agent_reach.protocol.erasure import Erasure
 from agent_reach.protocol.errors import NotFound, Unavailable
 from agent_reach.protocol.names import new_id
 from agent_reach_hosting import log
-from agent_reach_router.erasure import table, webhooks
+from agent_reach_router.erasure import table, usage_rows, webhooks
 from agent_reach_router.erasure.calls import CallEraser
 from agent_reach_router.erasure.table import SUBJECT, ErasureRow
 from agent_reach_router.erasure.trees import TreeEraser
