@@ -13,10 +13,9 @@ from typing import NamedTuple
 from aiohttp import web
 
 from agent_reach.protocol import codec
-from agent_reach.protocol.errors import AgentReachError, NotFound
+from agent_reach.protocol.errors import NotFound
 from agent_reach.protocol.manifest import Skill
 from agent_reach.protocol.names import moment
-from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting import log
 from agent_reach_hosting.exchange import Query
 from agent_reach_hosting.protocol.overview import Summary
@@ -43,7 +42,6 @@ from agent_reach_registry.registry import Registry
 from agent_reach_registry.traffic import view
 
 _PAGE = 50
-_DETAIL_TIMEOUT_SEC = 1
 _POPULAR_TAGS = 12
 _MAX_SAMPLE_SEC = 10
 _SAMPLES_PER_TTL = 9
@@ -177,7 +175,10 @@ class FleetPages:
         query = page_request.query(FleetQuery)
         summary = await status.ask_router(page_request) if query == FleetQuery() else None
         fleet, now = FleetView(self._registry), time.time()
-        verdict = None if summary is None else status.judge(fleet, summary, now)
+        details = (
+            await status.error_details(page_request, fleet) if isinstance(summary, Summary) else {}
+        )
+        verdict = None if summary is None else status.judge(fleet, summary, details, now)
         queues = summary.queues if isinstance(summary, Summary) else []
         found = fleet.find(query.q, query.tag, query.state)
         paging = _after(sorted(map(fleet.sort_key, found)), query.cursor)
@@ -222,7 +223,8 @@ class FleetPages:
         ]
         traffic = view(agent.agent_id, snapshot.instances.values(), snapshot.splits)
         compared, error_detail = await asyncio.gather(
-            versions.side_by_side(page_request, traffic), _detail(page_request, agent)
+            versions.side_by_side(page_request, traffic),
+            status.error_detail(page_request, agent.agent_id, agent.last_error),
         )
         return page_request.render(
             "agent.html",
@@ -280,19 +282,6 @@ class FleetPages:
         trends = [self._trends.get(each.instance.instance_id, b"") for each in replicas]
         worst = min((each.state for each in replicas), key=ORDER.index)
         return HealthSummary(score, parts, [*mean_trend(trends), score], worst)
-
-
-async def _detail(page_request: PageRequest, agent: Agent) -> str | None:
-    """Of its last error. Only the task has it, so that it goes when the task is erased."""
-    if not (last := agent.last_error) or not last.task_id:
-        return None
-    try:
-        async with asyncio.timeout(_DETAIL_TIMEOUT_SEC):
-            task = await page_request.get(TaskRecord, "tasks", last.task_id)
-    except (AgentReachError, TimeoutError, ValueError):
-        return None
-    errors = (each.error for each in reversed(task.attempts) if each.agent_id == agent.agent_id)
-    return next((it.detail for it in errors if it and it.code.startswith(last.code)), None)
 
 
 def _after(names: list[str], cursor: str) -> Paging:

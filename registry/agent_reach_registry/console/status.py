@@ -6,14 +6,15 @@ Nothing is called well on no evidence: what cannot be learnt is said, beside wha
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from agent_reach.net.remote import Remote
 from agent_reach.protocol.errors import AgentReachError
+from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting.access import OPERATOR, bearer_token
 from agent_reach_hosting.exchange import Exchange
 from agent_reach_hosting.protocol.overview import FAILURES, Minute, Queue, Summary, TargetStatus
-from agent_reach_hosting.protocol.snapshot import ProbeReport, address_of
+from agent_reach_hosting.protocol.snapshot import LastError, ProbeReport, address_of
 from agent_reach_hosting.protocol.spending import BudgetStatus
 from agent_reach_hosting.protocol.status import Cause, Status, Trouble
 from agent_reach_hosting.routes import Route
@@ -23,6 +24,7 @@ from agent_reach_registry.listing import AILMENTS, FleetView, Replica
 from agent_reach_registry.registry import Registry
 
 _ROUTER_TIMEOUT_SEC = 3
+_DETAIL_TIMEOUT_SEC = 1
 _MAX_CAUSES = 5
 _LATELY_MINUTES, _FAILING_SHARE, _FAILING_AT_LEAST = 5, 0.25, 3
 _TARGET_ERROR_KEPT_SEC = 86400
@@ -55,7 +57,8 @@ class StatusApi:
         in_their_name = PageRequest(exchange, self._router)
         in_their_name.token = bearer_token(exchange.request)
         summary = await ask_router(in_their_name)
-        return judge(FleetView(self._registry), summary, time.time())
+        fleet = FleetView(self._registry)
+        return judge(fleet, summary, await error_details(in_their_name, fleet), time.time())
 
 
 async def ask_router(page_request: PageRequest) -> Summary | str:
@@ -72,8 +75,36 @@ async def ask_router(page_request: PageRequest) -> Summary | str:
     return f"No router has told of queues, targets, holds or budgets: {why.rstrip('.')}."
 
 
-def judge(fleet: FleetView, summary: Summary | str, now: float) -> Status:
-    troubles, minutes = [*_of_agents(fleet, now)], []
+async def error_detail(
+    page_request: PageRequest, agent_id: str, last: LastError | None
+) -> str | None:
+    """Of an agent's last error. Only the task has it, so that it goes when the task is erased."""
+    if not last or not last.task_id:
+        return None
+    try:
+        async with asyncio.timeout(_DETAIL_TIMEOUT_SEC):
+            task = await page_request.get(TaskRecord, "tasks", last.task_id)
+    except (AgentReachError, TimeoutError, ValueError):
+        return None
+    errors = (each.error for each in reversed(task.attempts) if each.agent_id == agent_id)
+    return next((it.detail for it in errors if it and it.code.startswith(last.code)), None)
+
+
+async def error_details(page_request: PageRequest, fleet: FleetView) -> dict[str, str | None]:
+    """Of the failing agents that the status names, by their ids."""
+    failing = sorted(each for each in fleet.agents if fleet.state_of(each) == "failing")
+    errors = {
+        agent_id: next(it.last_error for it in fleet.agents[agent_id] if it.state == "failing")
+        for agent_id in failing[:_MAX_CAUSES]
+    }
+    details = await asyncio.gather(*(error_detail(page_request, *each) for each in errors.items()))
+    return dict(zip(errors, details, strict=True))
+
+
+def judge(
+    fleet: FleetView, summary: Summary | str, details: Mapping[str, str | None], now: float
+) -> Status:
+    troubles, minutes = [*_of_agents(fleet, details, now)], []
     unknown = [_NO_REPORT] if any(fleet.agents.values()) and not fleet.is_reach_known else []
     if isinstance(summary, str):
         unknown = [summary]
@@ -85,17 +116,27 @@ def judge(fleet: FleetView, summary: Summary | str, now: float) -> Status:
     )
 
 
-def _of_agents(fleet: FleetView, now: float) -> Iterator[Trouble]:
+def _of_agents(
+    fleet: FleetView, details: Mapping[str, str | None], now: float
+) -> Iterator[Trouble]:
     ailing = defaultdict[str, list[str]](list)
     for agent_id in fleet.agents:
         ailing[fleet.state_of(agent_id)].append(agent_id)
     for state in filter(ailing.get, AILMENTS):
         causes = [
-            Cause(each, _ailment(fleet, each, state, now), address("agents", each))
+            Cause(
+                each,
+                _ailment(fleet, each, state, now) + _then(details.get(each)),
+                address("agents", each),
+            )
             for each in sorted(ailing[state])[:_MAX_CAUSES]
         ]
         count, page = len(ailing[state]), address(state="gone" if state == "lost" else state)
         yield Trouble(state, count, f"{counted(count, 'agent')} {_OF_AGENTS[state]}", page, causes)
+
+
+def _then(detail: str | None) -> str:
+    return f": {brief(detail, 160)}" if detail else ""
 
 
 def _ailment(fleet: FleetView, agent_id: str, state: str, now: float) -> str:
@@ -165,12 +206,21 @@ def _unserved(queues: Sequence[Queue]) -> Trouble | None:
     causes = [
         Cause(
             brief(each.wanted, 80) or "an intent",
-            f"{counted(each.tasks, 'task')} waiting: {_UNSERVED[each.reason]}",
+            f"{counted(each.tasks, 'task')} waiting: {_why_unserved(each)}",
             page,
         )
         for each in queues
     ]
-    return _listed("unserved", "skill", "with work waiting and no agent for it", page, causes)
+    return _listed("unserved", "skill", "with work that cannot go on", page, causes)
+
+
+def _why_unserved(queue: Queue) -> str:
+    why, error = _UNSERVED[queue.reason], queue.last_error
+    if queue.reason != "skill_failing" or error is None:
+        return why
+    if error.code == "call_failed":
+        why = "its agents answer, but their calls to a target fail"
+    return why + _then(error.detail or error.code)
 
 
 def _failures(minutes: Sequence[Minute]) -> Trouble | None:

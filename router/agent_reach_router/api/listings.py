@@ -104,9 +104,10 @@ class Listing(ABC, Generic[R]):
                 break
             if not is_match or (failure := self._failure(record)) is None:
                 continue
-            total, cause, at = total + 1, failure.cause, record.created_at
+            total, cause, at = total + 1, failure.cause, failure.at or record.created_at
             if known := groups.get(cause):
-                groups[cause] = replace(known, count=known.count + 1, first_at=at)
+                first, last = min(known.first_at, at), max(known.last_at, at)
+                groups[cause] = replace(known, count=known.count + 1, first_at=first, last_at=last)
             else:
                 what = failure.where, failure.error.code, failure.pattern
                 its_own = given | {"cause": cause}

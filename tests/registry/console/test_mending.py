@@ -2,8 +2,12 @@
 
 import re
 
-from agent_reach import Task
+from agent_reach import Hop, Task
+from agent_reach.testing import Cluster
+from benchmarks.processes import wait_until
+from tests.hosting.wire import send
 from tests.registry.console.test_browser import complaints, page, tab, visit
+from tests.registry.console.test_status import SETTINGS, status_of
 
 __all__ = ["complaints", "page", "tab"]
 
@@ -28,3 +32,31 @@ def test_the_only_caller_of_a_busy_end_user_need_not_be_named(page, office):
     visit(page, office, "/confirm/erasure?on_behalf_of=kim&identity_id=")
 
     assert "51 tasks that portal has run" in page.locator("#extent").inner_text()
+
+
+def test_an_agent_whose_target_is_down_does_not_look_well():
+    with Cluster(SETTINGS) as cluster:
+
+        @cluster.agent("refunder").skill
+        def refund(hop: Hop) -> None:
+            hop.reach("crm", "add", {})
+
+        for _ in range(8):
+            cluster.client().submit_task(Task(skill_id="refund"), wait=0)
+
+        said = "their calls to a target fail: CallError: the call to crm:add failed: "
+        wait_until(lambda: said in str(status_of(cluster)))
+        wait_until(lambda: b"but refund is failing" in send(cluster.registry_url, "GET", "/").body)
+
+
+def test_the_status_gives_the_words_of_a_failing_agents_error():
+    with Cluster() as cluster:
+
+        @cluster.agent("triage").skill(at_most_once=True)
+        def classify() -> None:
+            raise RuntimeError("the provider answered 429")
+
+        for _ in range(4):
+            cluster.client().submit_task(Task(skill_id="classify"))
+
+        wait_until(lambda: "ago: RuntimeError: the provider answered" in str(status_of(cluster)))

@@ -275,6 +275,8 @@ def test_a_refused_undo_is_red_and_its_run_offers_no_retry(page, shop):
     expect(page.locator("#box-3")).to_contain_text("not run")
     expect(page.locator("#outcome")).to_contain_text("It cannot be retried")
     expect(button(page, "Retry")).to_have_count(0)
+    page.goto(f"{shop.registry_url}/tasks?id={task.task_id}")
+    expect(page.locator("#found")).to_contain_text("not run")
 
 
 def test_a_schedule_keeps_its_own_time_and_links_the_task_in_its_way(page, shop):

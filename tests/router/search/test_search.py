@@ -123,7 +123,7 @@ async def test_failures_are_grouped_by_cause_and_each_group_can_be_listed(cluste
     assert (causes.items[0].code, causes.items[0].pattern) == ("broke", "order … is locked")
     for cause, tasks in zip(causes.items, listed, strict=True):
         assert (len(tasks), tasks[0].task_id) == (cause.count, cause.example_id)
-        assert (tasks[-1].created_at, tasks[0].created_at) == (cause.first_at, cause.last_at)
+        assert (tasks[-1].finished_at, tasks[0].finished_at) == (cause.first_at, cause.last_at)
 
 
 async def test_a_cause_is_not_split_by_names_and_leaves_out_what_was_retried(cluster, api, agents):
