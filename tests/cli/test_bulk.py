@@ -50,3 +50,6 @@ def test_dead_letters_are_sent_again_by_a_filter(cli, client, target):
     [call] = cli.json("calls", "-s", "acme")
     assert (job["done"], client.get_call(call["call_id"], wait=30).state) == (1, "delivered")
     assert target.received[2:] == [{"for": "acme"}]
+    target.status = 429
+    again = cli("bulk", "calls", "retry", "--action", "note", "--yes", code=1)
+    assert "1 failed, 0 skipped, 0 left" in again.stdout

@@ -89,7 +89,10 @@ async def items(session: Session, job_id: str, outcome: str | None, limit: int) 
     found = await session.items(BulkItem, "bulk", job_id, "items", limit=limit + 1, outcome=outcome)
 
     def table(screen: Screen, shown: list[BulkItem]) -> None:
-        rows = ((it.id, it.outcome, it.reason or "", it.retried_as or "") for it in shown)
+        rows = (
+            (it.id, _result(it.result or it.outcome), it.reason or "", it.retried_as or "")
+            for it in shown
+        )
         screen.table(["id", "outcome", "reason", "retried as"], rows, cut=False)
 
     session.answer(session.first(limit, found, "records", "oldest"), table)
@@ -156,11 +159,18 @@ async def _follow(session: Session, job: BulkJob) -> Exit:
             session.err.line(_progress(job))
             reported_at = time.monotonic()
     session.answer(job, _show)
-    return Exit.OK if job.state == "done" else Exit.FAILED
+    all_arrived = {*(job.results or ())} <= {"delivered"}
+    return Exit.OK if job.state == "done" and all_arrived else Exit.FAILED
+
+
+def _result(name: str) -> str:
+    return "held for approval" if name == "awaiting_approval" else name
 
 
 def _progress(job: BulkJob) -> str:
-    return f"{job.done:,} done, {sum(job.skipped.values()):,} skipped, {job.pending:,} left"
+    results = (f"{count:,} {_result(each)}" for each, count in (job.results or {}).items())
+    done = ", ".join(results) or f"{job.done:,} done"
+    return f"{done}, {sum(job.skipped.values()):,} skipped, {job.pending:,} left"
 
 
 def _show(screen: Screen, job: BulkJob) -> None:

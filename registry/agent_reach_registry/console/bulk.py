@@ -17,7 +17,7 @@ from agent_reach.protocol.names import Id, Page, new_id
 from agent_reach.protocol.tasks import TaskRecord
 from agent_reach_hosting.exchange import Query
 from agent_reach_registry.console import formats
-from agent_reach_registry.console.bulk_actions import ACTIONS
+from agent_reach_registry.console.bulk_actions import ACTIONS, RESULTS
 from agent_reach_registry.console.filters import Kind, ListQuery
 from agent_reach_registry.console.page_request import PageRequest, address
 
@@ -105,7 +105,9 @@ async def start(kind: Kind, page_request: PageRequest) -> web.Response:
 async def list_jobs(page_request: PageRequest) -> web.Response:
     query = page_request.query(JobsQuery)
     page = await page_request.get(Page[BulkJob], "bulk", cursor=query.cursor)
-    return page_request.render("bulk_jobs.html", section="tasks", query=query, page=page)
+    return page_request.render(
+        "bulk_jobs.html", section="tasks", query=query, page=page, results=RESULTS
+    )
 
 
 async def show_job(page_request: PageRequest) -> web.Response:
@@ -122,6 +124,7 @@ async def show_job(page_request: PageRequest) -> web.Response:
         job=job,
         query=query,
         page=page,
+        results=RESULTS,
         rows=sorted(rows, key=lambda row: (not row.is_in_trouble_again, not row.item.reason)),
         in_trouble=sum(each.is_in_trouble_again for each in rows),
     )

@@ -69,7 +69,20 @@ _ACTIONS = {
 }
 ACTIONS = {kind: {each.name: each for each in listed} for kind, listed in _ACTIONS.items()}
 
+RESULTS = {
+    "delivered": "delivered",
+    "awaiting_approval": "held in the Inbox, not sent",
+    "failed": "failed again",
+    "unknown": "outcome unknown",
+    "refused": "refused",
+    "degraded": "given the default result",
+    "running": "still under way",
+}
+
 _SKIPS = {
+    "task_cancelled": "Its task was cancelled. If it is still wanted, retry it on its own page.",
+    "task_denied": "Its task was denied. If it is still wanted, retry it on its own page.",
+    "task_succeeded": "Its task has since succeeded, perhaps by doing something else in its place.",
     "outcome_unknown": "It may have arrived. Find out, then decide on its own page.",
     "already_retried": "It has a retry. If that has failed too, retry that one.",
     "is_subtask": "A sub-task is retried with its root task.",

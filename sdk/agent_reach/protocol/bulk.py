@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Literal
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from agent_reach.protocol.names import Id, Tags
 from agent_reach.protocol.search import CallSearch, TaskSearch
@@ -49,6 +49,7 @@ class BulkJob(Struct, kw_only=True):
     done: int = 0
     pending: int
     skipped: dict[str, int] = {}  # by the reason, which is an error's code
+    results: dict[str, int] | UnsetType = UNSET  # of the calls that were retried, by `result`
 
 
 class BulkItem(Struct, frozen=True):
@@ -56,3 +57,5 @@ class BulkItem(Struct, frozen=True):
     outcome: Outcome
     reason: str | None = None  # why it was skipped
     retried_as: str | None = None
+    # The state in which a retry left its call, or `refused` if the target answered so.
+    result: str | UnsetType = UNSET

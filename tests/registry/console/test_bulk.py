@@ -125,6 +125,7 @@ def test_a_retry_that_fails_again_is_not_shown_as_well_and_can_be_discarded(page
     button(page, "Retry…").click()
     start(page, "Retry 2 calls")
     updates_to(page, page.locator("#again"), "In trouble again: 2 of the 2")
+    updates_to(page, page.locator("#results"), "2 failed again")
     expect(page.locator("main .good")).to_have_count(0)
 
     link(page, "Inbox").click()
@@ -138,7 +139,7 @@ def test_a_retry_that_fails_again_is_not_shown_as_well_and_can_be_discarded(page
     assert (kept.state, gone.state) == ("failed", "discarded")
     assert gone.interventions[-1].note.startswith("sent by post")
     link(page, "Bulk actions").click()
-    expect(page.locator("#jobs tbody tr")).to_contain_text(["1 discarded", "2 sent again"])
+    expect(page.locator("#jobs tbody tr")).to_contain_text(["1 discarded", "2 failed again"])
 
 
 def test_the_inbox_routes_all_again_and_refuses_a_mistyped_tag(page, office, complaints):

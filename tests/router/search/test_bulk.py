@@ -179,6 +179,7 @@ async def test_dead_letters_go_out_in_order_and_an_unknown_one_never(gateway, ou
 
     assert [each.json["n"] for each in system.seen[5:]] == [0, 2, 4]
     assert (job.done, job.skipped) == (3, {"outcome_unknown": 1, "changed": 1})
+    assert job.results == {"delivered": 3}
     assert last["interventions"][0]["note"] == f"it is back (bulk job {job.job_id})"
     assert (dropped.done, (await api.get(calls[1]))["state"]) == (1, "discarded")
 
@@ -244,3 +245,50 @@ async def test_a_doubtful_request_is_refused_and_does_nothing(client, api, monke
     monkeypatch.setattr(routes, "MAX_MATCHED", 2)
     assert await refusal(client.bulk_tasks("retry", {})) == "too_many_matches"
     assert len(await api.ids()) == 3
+
+
+async def test_a_bulk_retry_spares_calls_that_their_tasks_may_not_want(gateway, outside):
+    gate = CallGate()
+    system = await outside(*[BUSY] * 6, gate, hang_up, BUSY)
+    api = await gateway(system.target(retry={"max_attempts": 1}, breaker={"failures": 100}))
+    async with api.cluster.async_client() as client:
+        for name in ("first", "cancelled", "succeeded", "late", "lost", "busy"):
+            waits = {"on_unrouted": "wait"} if name != "succeeded" else {}
+            await client.submit_task(Task(task_id=name, tags=[name], **waits), wait=0)
+            await api.reach(params={"for": name}, task_id=name)
+        await client.cancel("cancelled")
+        agents = PlainAgents(api.session, api.cluster.registry_url)
+        await agents.add("succeeded", done())
+        assert (await client.wait((await client.retry("succeeded")).task_id)).state == "succeeded"
+
+        counted = await client.bulk_calls("retry", {}, dry_run=True)
+        job = await client.bulk_calls("retry", {})
+        await system.has_seen(7)
+        await client.cancel("late")
+        gate.set()
+        job = await ended(client, job)
+        items = await client.bulk_items(job.job_id, "done")
+        await agents.close()
+
+    assert (counted.pending, counted.skipped) == (4, {"task_cancelled": 1, "task_succeeded": 1})
+    assert [each.json["for"] for each in system.seen[6:]] == ["first", "lost", "busy"]
+    assert job.skipped == {"task_cancelled": 2, "task_succeeded": 1}
+    assert job.results == {"delivered": 1, "unknown": 1, "failed": 1}
+    assert [each.result for each in items] == ["delivered", "unknown", "failed"]
+
+
+async def test_a_job_that_is_stopped_counts_the_call_that_is_under_way(gateway, outside):
+    gate = CallGate()
+    system = await outside(BUSY, BUSY, gate)
+    api = await gateway(system.target(retry={"max_attempts": 1}))
+    for number in range(2):
+        await api.reach(params={"n": number})
+
+    async with api.cluster.async_client() as client:
+        job = await client.bulk_calls("retry", {})
+        await system.has_seen(3)
+        await client.stop_bulk(job.job_id)
+        job = await ended(client, job)
+        gate.set()
+
+    assert (job.state, job.results, job.pending) == ("stopped", {"running": 1}, 1)

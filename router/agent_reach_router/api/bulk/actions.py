@@ -7,6 +7,7 @@ action can therefore tell its own work, and does nothing to a record that has mo
 import asyncio
 import contextlib
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_args
 
@@ -16,6 +17,7 @@ from agent_reach.protocol.errors import Conflict, InvalidRequest
 from agent_reach.protocol.names import new_id
 from agent_reach.protocol.tasks import FINAL, Resolution, Retry, State, TaskRecord
 from agent_reach_hosting.settings import Identity, Settings
+from agent_reach_router.api.bulk import task_fates
 from agent_reach_router.api.retrying import start_retry
 from agent_reach_router.durable.store import AlreadyExists
 from agent_reach_router.flows import decisions as runs
@@ -24,6 +26,7 @@ from agent_reach_router.gateway.gateway import Gateway
 from agent_reach_router.gateway.stored_call import StoredCall
 from agent_reach_router.journal import task_reads
 from agent_reach_router.journal.bulk_jobs import Item
+from agent_reach_router.journal.journal import Journal
 from agent_reach_router.tasks import decisions
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.stored_task import StoredTask
@@ -68,6 +71,11 @@ class Action(ABC, Generic[R]):
         """Why it will be skipped, as far as its record shows."""
 
     @staticmethod
+    async def objections(journal: Journal, records: Sequence[R]) -> dict[str, str]:
+        """Why some will be skipped, as other records show. By their ids."""
+        return {}
+
+    @staticmethod
     def mark(record: R) -> str:
         return ""
 
@@ -81,6 +89,10 @@ class Action(ABC, Generic[R]):
     async def has_room(self) -> bool:
         """Whether the next item may be done. If not, this has waited for a moment."""
         return True
+
+    async def result(self, item: Item) -> str | None:
+        """Of an item that is done. If it is `running`, this has waited for a moment."""
+        return None
 
 
 class _StartsTasks(Action[TaskRecord]):
@@ -221,30 +233,29 @@ class _OnDeadLetters(Action[CallRecord]):
 class RetryCalls(_OnDeadLetters):
     """Each waits for the one before it to end, so that a target gets them in order."""
 
-    _last_id: str | None = None
-
     @staticmethod
     def obstacle(record: CallRecord) -> str | None:
         return "outcome_unknown" if record.state == "unknown" else _OnDeadLetters.obstacle(record)
 
-    async def was_done(self, item: Item) -> bool:
-        if is_done := await super().was_done(item):
-            self._last_id = item.id
-        return is_done
+    @staticmethod
+    async def objections(journal: Journal, records: Sequence[CallRecord]) -> dict[str, str]:
+        return await task_fates.unwanted(journal, records)
 
-    async def has_room(self) -> bool:
-        last = await self._gateway.store.find(self._last_id)
-        last = last and await self._gateway.wait(last, ["running"], 10 * _LOOK_AGAIN_SEC)
-        return last is None or last.record.state != "running"
+    async def result(self, item: Item) -> str | None:
+        if (call := await self._gateway.store.find(item.id)) is None:
+            return None
+        record = (await self._gateway.wait(call, ["running"], 10 * _LOOK_AGAIN_SEC)).record
+        return "refused" if record.state == "delivered" and record.failure else record.state
 
     async def do(self, item: Item, identity: Identity) -> None:
         call = await self._gateway.store.load(item.id)
         self._check_unchanged(item, call)
         await runs.check_dead_letter(call, self._engine.store)
+        if why := (await self.objections(self._engine.store.journal, [call.record])).get(item.id):
+            raise Conflict(why, "its task may no longer want it; retry it by itself if it does")
         # The count is checked in the commit, and a call becomes `unknown` only by an attempt.
         given = CallRetry(self._order.signed_note, call.record.attempt_count)
         await self._gateway.retry(item.id, given, self._order.actor)
-        self._last_id = item.id
 
 
 class DiscardCalls(_OnDeadLetters):

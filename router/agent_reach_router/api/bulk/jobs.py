@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import UNSET
 from msgspec.structs import replace
 
 from agent_reach.net.jobs import Jobs
@@ -32,12 +33,14 @@ _REVOKED = "the loss of its starter's access"
 def advanced(job: StoredJob, settled: Sequence[Item], now: float) -> StoredJob:
     """With these items counted. It ends when none is left, or someone has stopped it."""
     record = job.record
-    reasons = Counter(each.reason for each in settled if each.reason)
+    reasons = Counter(each.reason or "" for each in settled if each.outcome == "skipped")
+    results = Counter(each.reason for each in settled if each.outcome == "done" and each.reason)
     record = replace(
         record,
         done=record.done + len(settled) - reasons.total(),
         pending=record.pending - len(settled),
         skipped=dict(Counter(record.skipped) + reasons),
+        results=dict(Counter(record.results or {}) + results) or UNSET,
     )
     job = job._replace(next_position=settled[-1].position + 1) if settled else job
     if record.pending and not record.stopped_by:
@@ -98,9 +101,14 @@ class BulkJobs:
         settled = await self._done_unnoted(action, await self._next_items(job_id, job))
         while saved := await self._journal.write(self._save(job_id, settled), SUBJECT):
             items, until = await self._next_items(job_id, saved), time.monotonic() + _SAVE_EVERY_SEC
-            settled = []
-            while len(settled) < len(items) and time.monotonic() < until:
+            settled = [each for each in settled if _is_running(each)]
+            while time.monotonic() < until:
                 self._engine.check_ready()
+                if settled and _is_running(settled[-1]):
+                    settled[-1] = await _with_result(action, settled[-1])
+                    continue
+                if len(settled) == len(items):
+                    break
                 if (identity := self._starter_of(saved)) is None:
                     await self._journal.write(stop(job_id, _REVOKED), SUBJECT)
                     break
@@ -117,7 +125,9 @@ class BulkJobs:
         for item in items:
             if not await action.was_done(item):
                 break
-            found.append(item._replace(outcome="done"))
+            found.append(await _with_result(action, item))
+            if _is_running(found[-1]):
+                break
         return found
 
     def _starter_of(self, job: StoredJob) -> Identity | None:
@@ -139,6 +149,8 @@ class BulkJobs:
         job = yield from bulk_jobs.find(job_id)
         if job is None or job.owner != self._router_id:
             return None
+        if not job.record.stopped_by:
+            settled = [each for each in settled if not _is_running(each)]
         if settled or job.record.stopped_by:
             yield from bulk_jobs.put(job := advanced(job, settled, time.time()), settled)
         return job if job.owner else None
@@ -156,4 +168,14 @@ async def _settle(action: Action[Any], item: Item, identity: Identity) -> Item:
     except Exception as error:
         log.error("bulk_item_failed", error, id=item.id)
         return item._replace(outcome="skipped", reason="internal_error")
-    return item._replace(outcome="done")
+    return await _with_result(action, item)
+
+
+async def _with_result(action: Action[Any], item: Item) -> Item:
+    """An item that is done keeps its result where one that is skipped keeps its reason."""
+    return item._replace(outcome="done", reason=await action.result(item))
+
+
+def _is_running(item: Item) -> bool:
+    """The next item waits for it, and it is counted only once it has ended or the job stops."""
+    return (item.outcome, item.reason) == ("done", "running")

@@ -24,7 +24,8 @@ from agent_reach_router.api.paging import cursor_of, position_of
 from agent_reach_router.api.task_listing import TaskListing
 from agent_reach_router.journal import bulk_jobs
 from agent_reach_router.journal.bulk_jobs import SUBJECT, Item, StoredJob
-from agent_reach_router.journal.script import Script
+from agent_reach_router.journal.journal import Journal
+from agent_reach_router.journal.script import MAX_BATCH, Script
 from agent_reach_router.tasks.engine import Engine
 
 S = TypeVar("S", TaskSearch, CallSearch)
@@ -115,7 +116,7 @@ class BulkApi:
             return _joined(known, request)
         tags = body.tags if isinstance(body, TaskBulk) else []
         await self._engine.check_tags(tags)
-        items = await _items_of(listing, ACTIONS[kind, body.action])
+        items = await _items_of(self._journal, listing, ACTIONS[kind, body.action])
         skipped = Counter(each.reason for each in items if each.reason)
         record = BulkJob(
             job_id=None if body.dry_run else body.job_id or new_id(),
@@ -147,6 +148,8 @@ class BulkApi:
 
 def _shown(item: Item, job: BulkJob) -> BulkItem:
     is_retried = (job.kind, job.action, item.outcome) == ("tasks", "retry", "done")
+    if item.outcome == "done" and item.reason:
+        return BulkItem(item.id, item.outcome, result=item.reason)
     return BulkItem(item.id, item.outcome, item.reason, item.mark if is_retried else None)
 
 
@@ -160,10 +163,21 @@ def _narrowed(search: S, action: type[Action[Any]]) -> S:
     return replace(search, state=states, until=min(search.until or now, now))
 
 
-async def _items_of(listing: Listing[Any], action: type[Action[Any]]) -> list[Item]:
+async def _items_of(
+    journal: Journal, listing: Listing[Any], action: type[Action[Any]]
+) -> list[Item]:
     items: list[Item] = []
     missing = dict.fromkeys(listing.search.id or ())
     misses = 0
+    unchecked: dict[int, Any] = {}  # records, by their positions
+
+    async def check() -> None:
+        reasons = await action.objections(journal, [*unchecked.values()])
+        for position in unchecked:
+            if reason := reasons.get(items[position].id):
+                items[position] = items[position]._replace(outcome="skipped", reason=reason)
+        unchecked.clear()
+
     async for record, is_match in listing.examine(oldest_first=True):
         if (len(items) if is_match else misses) == MAX_MATCHED:
             how = "matches" if is_match else "has words that are in"
@@ -176,6 +190,11 @@ async def _items_of(listing: Listing[Any], action: type[Action[Any]]) -> list[It
         reason = action.obstacle(record)
         items.append(item._replace(outcome="skipped", reason=reason) if reason else item)
         missing.pop(item.id, None)
+        if not reason:
+            unchecked[item.position] = record
+        if len(unchecked) == MAX_BATCH:
+            await check()
+    await check()
     for its_id in missing:
         items.append(Item(len(items), its_id, "", "skipped", "not_found"))
     return items
