@@ -64,7 +64,7 @@ def context(stage):
 
 
 def skills(stage):
-    wide = manifest("wide", [f"skill-{number}" for number in range(10_000)])
+    wide = manifest(stage, "wide", [f"skill-{number}" for number in range(10_000)])
     return post_whole(stage.registry_url, "/v1/agents", json.dumps(wide).encode())
 
 

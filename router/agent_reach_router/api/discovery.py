@@ -63,7 +63,7 @@ class DiscoveryApi:
             turn = requests.new_task(body, exchange.identity.id, "", exchange.settings, time.time())
             kept = await Pinning(self._engine.store.journal, self._registry).kept_by(turn)
             wanted = [replace(each, pins=Pins(kept, lambda _: random.random())) for each in wanted]
-        return await self._reachability.checked(lambda: self._engine.decide(wanted))
+        return await self._engine.decide(wanted, self._reachability.checked)
 
     async def versions(self, exchange: Exchange, query: VersionQuery) -> Comparison:
         agent_id = exchange.path("id")

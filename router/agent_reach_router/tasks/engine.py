@@ -1,7 +1,7 @@
 """The way in to tasks: submit, wait and change."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, NamedTuple
 
 from agent_reach.protocol.errors import Conflict, Unavailable, invalid_field
@@ -12,13 +12,16 @@ from agent_reach_router.durable.store import AlreadyExists
 from agent_reach_router.durable.supervisor import INTERNAL_ERROR, Supervisor
 from agent_reach_router.operations.operation import Operation
 from agent_reach_router.placement.explain import explain
-from agent_reach_router.placement.place import PlacementRequest
+from agent_reach_router.placement.place import Placement, PlacementRequest
 from agent_reach_router.tasks import decisions, files, handovers, hops, notes, requests, retries
 from agent_reach_router.tasks.hop_run import HopRun, HopServices
 from agent_reach_router.tasks.run import TaskRun
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
 from agent_reach_router.tasks.waits import DurableWaits
+
+# Takes a decision, and the means to place it again with no second match of its intent.
+DecisionCheck = Callable[[Decision, Callable[[], Decision]], Awaitable[Decision]]
 
 
 class Driver(NamedTuple):
@@ -125,16 +128,26 @@ class Engine(Supervisor[StoredTask]):
         await self.waits.answer(held, answer, by, receipt)
         return (await self.change(await self.store.load(task.id), decisions.touch)).record
 
-    async def decide(self, alternatives: list[PlacementRequest]) -> Decision:
+    async def decide(
+        self, alternatives: list[PlacementRequest], check: DecisionCheck | None = None
+    ) -> Decision:
         """Where a hop would go, without committing or reserving anything."""
         chosen = await self._placer.choose(alternatives)
-        if not isinstance(chosen, list):
-            request, offer = chosen[0], chosen[1].offer
+        if isinstance(chosen, list):
+            self._registry.check_ready()
+            reasons = explain(self._registry.fleet, chosen, time.monotonic())
+            return Decision("unrouted", reasons=reasons)
+        request, first = chosen
+
+        def routed(placement: Placement) -> Decision:
+            offer = placement.offer
             who = offer.agent_id, offer.skill.skill_id, offer.instance_id
             score = request.score_at(offer)
             return Decision("routed", *who, request.matched_by, score, version=offer.version)
-        self._registry.check_ready()
-        return Decision("unrouted", reasons=explain(self._registry.fleet, chosen, time.monotonic()))
+
+        if check is None:
+            return routed(first)
+        return await check(routed(first), lambda: routed(self.slots.place(request) or first))
 
     async def check_tags(self, tags: list[str] | None) -> None:
         """A person's slip is refused while they can still mend it."""

@@ -70,12 +70,12 @@ class Reachability:
         self._jobs.repeat(self._look)
         self._jobs.supervise(self._keep_reporting)
 
-    async def checked(self, decide: Callable[[], Awaitable[Decision]]) -> Decision:
+    async def checked(self, decision: Decision, place_again: Callable[[], Decision]) -> Decision:
         """A decision, with a reason if the task would only wait there.
 
         An instance that nobody has tried yet is dialled first, which may change the choice.
         """
-        decision, deadline = await decide(), time.monotonic() + _DECIDE_WITHIN_SEC
+        deadline = time.monotonic() + _DECIDE_WITHIN_SEC
         for _ in range(_DIALS_PER_DECISION):
             member = self._fleet.members.get(decision.instance_id or "")
             if member is None or not _is_dialled(member):
@@ -86,7 +86,7 @@ class Reachability:
             await asyncio.wait([self._begin_dial(member, watch)], timeout=deadline - now)
             if not member.dial_fault:
                 break
-            decision = await decide()
+            decision = place_again()
         member = self._fleet.members.get(decision.instance_id or "")
         if member is None or not (fault := _fault_of(member)):
             return decision

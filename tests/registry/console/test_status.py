@@ -59,7 +59,7 @@ def make_trouble(data_dir):
     with Cluster({"data_dir": data_dir, "registry": {"ttl_sec": 0.3}}) as cluster:
         register_reachable(cluster, "zz-killed")
         wait_until(lambda: listed(cluster, "state=gone"))
-    return SETTINGS | {"data_dir": data_dir}
+    return SETTINGS | {"data_dir": data_dir, "registry": {"ttl_sec": 900}}
 
 
 def fill(cluster, count):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from agent_reach.protocol import codec
 from agent_reach.protocol.errors import Conflict, InvalidRequest
 from agent_reach.protocol.hops import Deferred, Done, Failed, HandedOff, Next, Rejected
-from agent_reach.protocol.manifest import Skill
+from agent_reach.protocol.manifest import Manifest, Runtime, Skill
 from agent_reach.protocol.names import moment
 from agent_reach.protocol.tasks import (
     FINAL,
@@ -25,6 +25,7 @@ from agent_reach.protocol.tasks import (
     Verdict,
     Waiting,
 )
+from agent_reach_hosting.protocol.snapshot import Instance
 from agent_reach_hosting.settings import RouterSettings, Settings
 from agent_reach_router.operations.operation import Waits
 from agent_reach_router.placement.member import Member, Offer
@@ -40,7 +41,8 @@ SKILLS = [
     Skill("guarded", "", "", approval_required=True),
     Skill("once", "", "", at_most_once=True),
 ]
-OFFERS = [Offer(Member(None), "a", each.skill_id, each, frozenset(), None, None) for each in SKILLS]
+MEMBER = Member(Instance("i", Manifest("a", Runtime()), "default"))
+OFFERS = [Offer(MEMBER, "a", each.skill_id, each, frozenset(), None, None) for each in SKILLS]
 MISHAPS = ["busy", "unreachable", "handed_back", "connection_lost", "bad_reply", "hop_timeout"]
 OUTCOMES = [
     Done(1),

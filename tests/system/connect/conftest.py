@@ -53,7 +53,7 @@ class Pair:
 
     async def agent(self, *routers, **options):
         runtime = await self.site.enter(self.runtime(*routers, **options))
-        self.site._exits.callback(self.gate.set)
+        self.site._exits.push_async_callback(asyncio.to_thread, runtime.stop, 0)
         return runtime
 
 
