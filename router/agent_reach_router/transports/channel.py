@@ -20,7 +20,7 @@ from agent_reach_router.transports.agent_clock import AgentClock
 CONNECT_TIMEOUT_SEC = 5
 # An instance that has not answered a ping for this long gets no new hops until it does.
 SILENCE_SEC = 3
-_ADVICE = '; an agent that routers cannot dial can dial them, with transport="connect"'
+_ADVICE = '; if it runs where routers cannot dial it, use transport="connect"'
 
 TransportCode = Literal[
     "busy",  # not started
