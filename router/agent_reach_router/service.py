@@ -58,9 +58,10 @@ from agent_reach_router.tasks.activity import Activity
 from agent_reach_router.tasks.connections import Connections
 from agent_reach_router.tasks.engine import Engine
 from agent_reach_router.tasks.handovers import Handovers
-from agent_reach_router.tasks.hop_run import HopRun, HopServices
+from agent_reach_router.tasks.hop_run import HopRun
 from agent_reach_router.tasks.placer import Placer
 from agent_reach_router.tasks.reachability import Reachability
+from agent_reach_router.tasks.slot_search import HopServices
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.transports.channels import Channels
 from agent_reach_router.transports.connectors import Connectors

@@ -14,8 +14,9 @@ from agent_reach_router.operations.operation import Operation
 from agent_reach_router.placement.explain import explain
 from agent_reach_router.placement.place import Placement, PlacementRequest
 from agent_reach_router.tasks import decisions, files, handovers, hops, notes, requests, retries
-from agent_reach_router.tasks.hop_run import HopRun, HopServices
+from agent_reach_router.tasks.hop_run import HopRun
 from agent_reach_router.tasks.run import TaskRun
+from agent_reach_router.tasks.slot_search import HopServices
 from agent_reach_router.tasks.store import TaskStore
 from agent_reach_router.tasks.stored_task import StoredTask, TaskRule
 from agent_reach_router.tasks.waits import DurableWaits
