@@ -1,7 +1,7 @@
 """The hop loop: one coroutine that drives one task until it is final, held or taken away.
 
-Each step reads the task, makes one decision or waits for one thing, and commits. Finding a slot is in
-`slot_search`, and running the attempt is here.
+Each step reads the task, makes one decision or waits for one thing, and commits. Finding a slot
+is in `slot_search`, and running the attempt is here.
 """
 
 import contextlib
