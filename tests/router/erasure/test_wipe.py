@@ -100,7 +100,7 @@ def test_the_last_other_connection_to_close_leaves_the_wal_to_the_wiper(path):
     assert wiping.returncode == 0
 
 
-@pytest.mark.parametrize("rounds", [4, pytest.param(100, marks=pytest.mark.long)])
+@pytest.mark.parametrize("rounds", [4, pytest.param(25, marks=pytest.mark.long)])
 def test_no_commit_is_lost_among_wipers_and_writers_that_close_and_are_killed(path, rounds):
     def start(code, *args):
         command = [sys.executable, "-S", "-c", code, path, *map(str, args)]

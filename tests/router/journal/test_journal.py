@@ -172,9 +172,9 @@ async def test_an_open_retry_keeps_its_tree_and_the_last_task_takes_all_along(jo
     await journal.write(values.add([("task first", "digest", b"1")]))
     assert await removable() == []
 
-    await save(journal, 2, "retry", finished_at=99)
-    assert await removable() == ["first"]
-    for task_id, left in (("first", 2), ("retry", 0)):
+    await save(journal, 2, "retry", finished_at=2)
+    for task_id, left in (("retry", 2), ("first", 0)):
+        assert await removable() == [task_id]
         await journal.write(task_writes.delete([task_id], {"first"}, []))
         assert len(await run("SELECT 1 FROM mailbox UNION ALL SELECT 1 FROM large_values")) == left
 
